@@ -1,0 +1,1 @@
+"""The NVIDIA row engine: plan a kernel, compile it with NVRTC, launch it."""

@@ -1,0 +1,73 @@
+"""Compiled kernels on disk. A damaged entry is a miss, and a cache that cannot be written is only slower."""
+
+import contextlib
+import hashlib
+import os
+import tempfile
+import warnings
+from pathlib import Path
+
+_DIGEST_BYTES = hashlib.sha256().digest_size
+_reported: set[Path | None] = set()
+
+
+def directory() -> Path | None:
+    """None for an account that has no home and names no other place."""
+    if chosen := os.environ.get("SOFTFUSE_CACHE_DIR"):
+        return Path(chosen)
+    try:
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "softfuse"
+    except RuntimeError:
+        return None
+
+
+def key_of(*parts: str) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def read(key: str) -> bytes | None:
+    try:
+        entry = _path(key).read_bytes()
+    except OSError:
+        return None
+    seal, payload = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
+    return payload if seal == _seal(key, payload) else None
+
+
+def write(key: str, payload: bytes) -> None:
+    try:
+        _replace(_path(key), _seal(key, payload) + payload)
+    except OSError as error:
+        if directory() not in _reported:
+            _reported.add(directory())
+            warnings.warn(
+                f"softfuse cannot write its kernel cache ({error}), so every process compiles afresh. "
+                "Set SOFTFUSE_CACHE_DIR to a directory that it can write.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+
+def _path(key: str) -> Path:
+    folder = directory()
+    if folder is None:
+        raise OSError("there is no home directory")
+    return folder / f"{key}.kernel"
+
+
+def _seal(key: str, payload: bytes) -> bytes:
+    """Covers the key too, so that a sound entry under the wrong name is a miss."""
+    return hashlib.sha256(key.encode() + payload).digest()
+
+
+def _replace(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    descriptor, temporary = tempfile.mkstemp(dir=path.parent, suffix=".partial")
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(content)
+        os.chmod(temporary, 0o644)  # A cache built into an image is read by other accounts.
+        os.replace(temporary, path)
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(temporary)

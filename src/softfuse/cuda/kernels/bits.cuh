@@ -1,0 +1,27 @@
+// Plain types and helpers, in place of the standard headers that NVRTC lacks.
+#pragma once
+
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+struct Half { u16 bits; };
+struct BFloat16 { u16 bits; };
+struct Barrier { u64 state; };
+
+// What one memory access moves. Two bytes sit in the low half of a word.
+template <int BYTES> struct alignas(BYTES < 4 ? 4 : BYTES) Bits {
+  static constexpr int WORDS = (BYTES + 3) / 4;
+  u32 word[WORDS];
+};
+
+template <int... I> struct Indices {};
+
+template <bool CONDITION, class Yes, class No> struct Choice { using Type = Yes; };
+template <class Yes, class No> struct Choice<false, Yes, No> { using Type = No; };
+
+template <class T> DEVICE constexpr T lesser(T a, T b) { return a < b ? a : b; }
+template <class T> DEVICE constexpr T greater(T a, T b) { return a < b ? b : a; }
+template <class T> DEVICE constexpr T divide_up(T a, T b) { return (a + b - 1) / b; }
+DEVICE constexpr int next_power_of_two(int n) { return n <= 1 ? 1 : 2 * next_power_of_two((n + 1) / 2); }

@@ -1,0 +1,21 @@
+// The vocabulary of a plan. source.py writes one plan in these terms, between this header and kernel.cuh.
+#pragma once
+
+// Where a row waits between its reductions and its epilogue.
+enum class Hold { registers, shared, stream };
+
+// How an operand's memory lines up with the chunks that a row is cut into.
+enum class Access {
+  aligned,  // each chunk is one vector
+  shifted,  // consecutive values, but each chunk straddles two vectors
+  strided,  // one value at a time, any distance apart
+  per_row,  // a single value for the whole row
+};
+
+// Specialised for each operand: the row inputs, then any per-row input, then the output.
+template <int I> struct Operand;
+
+template <class T, Access HOW> struct OperandOf {
+  using Type = T;
+  static constexpr Access ACCESS = HOW;
+};

@@ -1,0 +1,96 @@
+// Where a block keeps its share of a row's body. `for_each_tile(f)` calls f(tile, its first chunk).
+#pragma once
+#include "memory.cuh"
+
+template <Hold> class Holder;
+
+// The whole share is one tile, read once.
+template <> class Holder<Hold::registers> {
+  BodyTile tile;
+
+ public:
+  DEVICE Holder(const RowMemory& memory, int) : tile(memory.load_tile(memory.begin, RowInputs{})) {}
+
+  template <class F> DEVICE void for_each_tile(const RowMemory& memory, F f) {
+    f(tile, memory.begin);
+    tile.keep_packed();
+  }
+};
+
+// Nothing is kept: every pass reads the share again.
+template <> class Holder<Hold::stream> {
+ public:
+  DEVICE Holder(const RowMemory&, int) {}
+
+  template <class F> DEVICE void for_each_tile(const RowMemory& memory, F f) {
+    for (Index start = memory.begin; start < memory.begin + memory.share(); start += TILE_SPAN)
+      f(memory.load_tile(start, RowInputs{}), start);
+  }
+};
+
+// The share is read once into shared memory, by the copy engine where the input is aligned. Each tile
+// has a barrier of its own, so work on the first starts while the last is in flight.
+template <Hold> class Holder {
+  struct Arrivals { Barrier tile[MAX_SHARED_TILES]; };
+  int lane;
+  bool arrived = false;
+
+ public:
+  DEVICE Holder(const RowMemory& memory, int lane) : lane(lane) {
+    start_copies(memory, RowInputs{});
+    sync_block();
+    copy_by_hand(memory, RowInputs{});
+  }
+
+  template <class F> DEVICE void for_each_tile(const RowMemory& memory, F f) {
+    Barrier* barrier = block_shared<Arrivals>().tile;
+    for (int start = memory.begin; start < memory.end; start += TILE_SPAN) {
+      if (!arrived) barrier_wait(*barrier++);
+      f(read(memory, start, RowInputs{}), start);
+    }
+    arrived = true;
+  }
+
+ private:
+  template <int I> using Chunk = Vector<Element<I>, CHUNK>;
+  template <int I> static constexpr bool BULK = Operand<I>::ACCESS == Access::aligned;
+
+  // The inputs' shares lie one after another.
+  template <int I> DEVICE static Chunk<I>* stored(const RowMemory& memory, int number) {
+    if constexpr (I == 0) return reinterpret_cast<Chunk<0>*>(dynamic_shared()) + (number - memory.begin);
+    else return reinterpret_cast<Chunk<I>*>(stored<I - 1>(memory, memory.begin + memory.share())) + (number - memory.begin);
+  }
+
+  template <int... I> DEVICE void start_copies(const RowMemory& memory, Indices<I...>) const {
+    const int start = memory.begin + lane * TILE_SPAN, count = lesser<int>(TILE_SPAN, memory.end - start);
+    if (count <= 0) return;
+    Barrier& barrier = block_shared<Arrivals>().tile[lane];
+    barrier_expect(barrier, count * ((BULK<I> ? Chunk<I>::BYTES : 0) + ...));
+    ((BULK<I> ? bulk_load(stored<I>(memory, start), memory.chunk<I>(start), count * Chunk<I>::BYTES, barrier) : void()), ...);
+  }
+
+  // A thread copies just the chunks that it reads back, so no barrier follows.
+  template <int... I> DEVICE void copy_by_hand(const RowMemory& memory, Indices<I...>) const {
+    (copy_input<I>(memory), ...);
+  }
+
+  template <int I> DEVICE void copy_input(const RowMemory& memory) const {
+    if constexpr (!BULK<I>) {
+      for (int start = memory.begin; start < memory.end; start += TILE_SPAN) {
+        BodyTile tile = memory.blank_tile(start);
+        memory.load_input<I>(tile, start);
+        UNROLL for (int j = 0; j < CHUNKS; ++j) {
+          if (j < tile.filled) stored<I>(memory, start + lane)[j * LANES] = tile.chunks<I>()[j];
+        }
+      }
+    }
+  }
+
+  template <int... I> DEVICE BodyTile read(const RowMemory& memory, int start, Indices<I...>) const {
+    BodyTile tile = memory.blank_tile(start);
+    UNROLL for (int j = 0; j < CHUNKS; ++j) {
+      ((tile.chunks<I>()[j] = j < tile.filled ? stored<I>(memory, start + lane)[j * LANES] : Chunk<I>{}), ...);
+    }
+    return tile;
+  }
+};

@@ -1,0 +1,167 @@
+// One row of every operand in global memory.
+//
+// A row is a head, a body of whole chunks that starts where the first input reaches a 16-byte boundary,
+// and a tail. The head and the tail (the edge) move one value at a time, so nothing outside is touched.
+#pragma once
+#include "place.cuh"
+#include "vector.cuh"
+
+constexpr int OUTPUT = OPERANDS - 1;
+template <int I> using Element = typename Operand<I>::Type;
+
+constexpr int GRANULE = CHUNK > 1 ? 16 / sizeof(Element<0>) : 1;  // the body is a multiple of this
+constexpr int EDGE_PER_LANE = greater(1, divide_up((int(HEAD) + int(TAIL)) * (GRANULE - 1), LANES));
+
+// A thread's chunks in a tile lie LANES apart, so that a warp's accesses are consecutive.
+using BodyTile = Tile<CHUNKS, CHUNK>;
+using EdgeTile = Tile<EDGE_PER_LANE, 1>;
+constexpr int TILE_SPAN = CHUNKS * LANES;
+
+// How many of first, first + LANES, ... lie below `end`, up to `limit`.
+template <class T> DEVICE int count_below(T end, T first, int limit) {
+  return u32(lesser<T>(greater<T>(end - first, 0), limit * LANES) + LANES - 1) / LANES;
+}
+
+class RowMemory {
+  const Arguments& arguments;
+  i64 offset[OPERANDS];
+  int lane, head, edge;
+  Index body;  // in values
+
+ public:
+  Index begin, end;  // this block's chunks
+
+  DEVICE RowMemory(const Arguments& arguments, Place place) : arguments(arguments), offset{}, lane(place.lane) {
+    u64 rest = place.row;
+    UNROLL for (int d = 0; d < BATCH_DIMS; ++d) {
+      const u64 outer = d + 1 < BATCH_DIMS ? rest / arguments.size[d] : 0;
+      const i64 index = rest - outer * arguments.size[d];
+      UNROLL for (int i = 0; i < OPERANDS; ++i) offset[i] += index * arguments.stride[i][d];
+      rest = outer;
+    }
+    const Index width = THREADS == LANES || place.row < arguments.rows ? arguments.width : 0;
+    head = HEAD ? lesser<Index>(to_boundary<GRANULE>(value<0>(0)), width) : 0;
+    body = (width - head) & -GRANULE;
+    edge = place.part == 0 ? width - body : 0;
+    begin = place.part * share();
+    end = lesser<Index>(begin + share(), u64(body) / CHUNK);
+  }
+
+  // Chunks per block. Unlike end - begin, it is the same for all the rows in a warp.
+  DEVICE Index share() const { return HOLD == Hold::registers ? TILE_SPAN : arguments.share; }
+
+  template <int I> DEVICE Element<I>* value(Index position) const {
+    const i64 step = Operand<I>::ACCESS == Access::strided ? arguments.step[I] : 1;
+    return reinterpret_cast<Element<I>*>(arguments.data[I]) + offset[I] + position * step;
+  }
+
+  template <int I> DEVICE Element<I>* chunk(Index number) const { return value<I>(head + number * CHUNK); }
+
+  // This thread's part of the tile that starts at chunk `start`, with no values in it yet.
+  DEVICE BodyTile blank_tile(Index start) const {
+    BodyTile tile;
+    tile.filled = count_below<Index>(end, start + lane, CHUNKS);
+    return tile;
+  }
+
+  template <int... I> DEVICE BodyTile load_tile(Index start, Indices<I...>) const {
+    BodyTile tile = blank_tile(start);
+    (load_input<I>(tile, start), ...);
+    return tile;
+  }
+
+  template <int I> DEVICE void load_input(BodyTile& tile, Index start) const {
+    using Chunk = Vector<Element<I>, CHUNK>;
+    auto& chunks = tile.chunks<I>();
+    const Element<I>* first = chunk<I>(start + lane);
+    if constexpr (Operand<I>::ACCESS == Access::shifted) {
+      // The vectors around the body's first and last chunks may reach outside the row.
+      const auto inner = [&](int j) { return u64(start + lane + j * LANES - 1) < u64(greater<Index>(body / CHUNK - 2, 0)); };
+      const int skip = (CHUNK - to_boundary<CHUNK>(first)) % CHUNK;
+      UNROLL for (int j = 0; j < CHUNKS; ++j) {
+        Chunk low{}, high{};
+        if (j < tile.filled && inner(j)) {
+          low.bits = load_global<Chunk::BYTES>(first + j * LANES * CHUNK - skip);
+          high.bits = load_global<Chunk::BYTES>(first + j * LANES * CHUNK - skip + CHUNK);
+        }
+        chunks[j] = Chunk::splice(low, high, skip);
+      }
+      UNROLL for (int j = 0; j < CHUNKS; ++j) {
+        if (j < tile.filled && !inner(j)) chunks[j] = gather(first + j * LANES * CHUNK, 1);
+      }
+    } else {
+      const i64 step = Operand<I>::ACCESS == Access::strided ? arguments.step[I] : 1;
+      UNROLL for (int j = 0; j < CHUNKS; ++j, first += LANES * CHUNK * step) {
+        chunks[j] = {};
+        if (j >= tile.filled) continue;
+        if constexpr (Operand<I>::ACCESS == Access::aligned) chunks[j].bits = load_global<Chunk::BYTES>(first);
+        else chunks[j] = gather(first, step);
+      }
+    }
+  }
+
+  // Every lane of the warp calls this together.
+  template <class F> DEVICE void store_tile(const BodyTile& tile, Index start, F f) const {
+    using T = Element<OUTPUT>;
+    constexpr Access ACCESS = Operand<OUTPUT>::ACCESS;
+    const i64 step = ACCESS == Access::strided ? arguments.step[OUTPUT] : 1;
+    T* to = chunk<OUTPUT>(start + lane);
+    UNROLL for (int j = 0; j < CHUNKS; ++j, to += LANES * CHUNK * step) {
+      if constexpr (ACCESS == Access::shifted) {
+        store_shifted(to, tile.map<T>(j, f), j < tile.filled, start + lane + j * LANES + 1 == end);
+      } else if (j < tile.filled) {
+        const auto values = tile.map<T>(j, f);
+        if constexpr (ACCESS == Access::aligned) store_global(to, values.bits);
+        else UNROLL for (int i = 0; i < CHUNK; ++i) store_global(to + i * step, values.element(i));
+      }
+    }
+  }
+
+  template <int... I> DEVICE EdgeTile load_edge(Indices<I...>) const {
+    EdgeTile tile{};
+    tile.filled = count_below(edge, lane, EDGE_PER_LANE);
+    UNROLL for (int j = 0; j < EDGE_PER_LANE; ++j) {
+      if (j < tile.filled) ((tile.chunks<I>()[j].bits = load_global<sizeof(Element<I>)>(value<I>(edge_position(j)))), ...);
+    }
+    return tile;
+  }
+
+  template <class F> DEVICE void store_edge(const EdgeTile& tile, F f) const {
+    UNROLL for (int j = 0; j < EDGE_PER_LANE; ++j) {
+      if (j < tile.filled) store_global(value<OUTPUT>(edge_position(j)), tile.map<Element<OUTPUT>>(j, f).bits);
+    }
+  }
+
+ private:
+  // How many values lie between `address` and the next multiple of N values.
+  template <int N, class T> DEVICE static int to_boundary(const T* address) {
+    return -u32(reinterpret_cast<u64>(address)) / u32(sizeof(T)) % N;
+  }
+
+  DEVICE Index edge_position(int j) const {
+    const int nth = lane + j * LANES;
+    return nth < head ? nth : body + nth;
+  }
+
+  template <class T> DEVICE static Vector<T, CHUNK> gather(const T* from, i64 step) {
+    Vector<T, CHUNK> values;
+    UNROLL for (int i = 0; i < CHUNK; ++i) values.append(i, load_global<sizeof(T)>(from + i * step));
+    return values;
+  }
+
+  // Each lane writes the aligned vector that starts in its chunk and ends in its neighbour's.
+  // The lanes at the two ends of a run of neighbours write what is left over.
+  template <class T> DEVICE void store_shifted(T* to, Vector<T, CHUNK> own, bool exists, bool ends_share) const {
+    constexpr int RUN = lesser(LANES, 32);
+    Vector<T, CHUNK> next;
+    UNROLL for (int w = 0; w < next.WORDS; ++w) next.bits.word[w] = shuffle_from_next(own.bits.word[w]);
+    if (!exists) return;
+    const int skip = to_boundary<CHUNK>(to);
+    const bool first = lane % RUN == 0, last = lane % RUN == RUN - 1 || ends_share;
+    if (!last) store_global(to + skip, own.splice(own, next, skip).bits);
+    const u32 before = (1u << skip) - 1, left_over = (first ? before : 0) | (last ? ~before : 0);
+    UNROLL for (int i = 0; i < CHUNK; ++i) {
+      if (left_over >> i & 1) store_global(to + i, own.element(i));
+    }
+  }
+};

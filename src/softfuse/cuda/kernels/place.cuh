@@ -1,0 +1,34 @@
+// The kernel's arguments, and which part of which row a thread works on.
+#pragma once
+
+// Packed field by field in launch.py. Strides count elements; batch dims run from innermost to outermost.
+struct Arguments {
+  char* data[OPERANDS];
+  char* partials;
+  i64 rows, width;
+  i64 share;  // chunks of a row per block
+  i64 size[BATCH_DIMS];
+  i64 stride[OPERANDS][BATCH_DIMS];
+  i64 step[OPERANDS];  // the stride along the row
+  u32 parts;           // blocks per row
+  float eps;
+};
+
+// A position in a row. Rows that stay on chip are short.
+using Index = Choice<HOLD == Hold::stream, i64, int>::Type;
+
+// COLUMNS rows are interleaved thread by thread, and each has LANES threads of the block.
+constexpr int SPAN = LANES * COLUMNS;
+
+struct Place {
+  i64 row;
+  int part;  // which of the row's blocks
+  int lane;  // which of the row's threads in this block
+
+  DEVICE Place(u32 block, u32 parts) {
+    const int thread = thread_index() % u32(THREADS);
+    row = i64(block / parts) * (THREADS / LANES) + thread / SPAN * COLUMNS + thread % COLUMNS;
+    part = block % parts;
+    lane = thread % SPAN / COLUMNS;
+  }
+};

@@ -1,0 +1,182 @@
+// Everything that only a GPU can do. The other headers are plain C++ on top of this one, so the
+// test emulator runs them on a CPU by replacing this file alone.
+#pragma once
+
+#define DEVICE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#if SOFTFUSE_CLUSTER > 1
+#define CLUSTER_SHAPE __cluster_dims__(SOFTFUSE_CLUSTER, 1, 1)
+#else
+#define CLUSTER_SHAPE
+#endif
+#define KERNEL(threads, resident) extern "C" __global__ void CLUSTER_SHAPE __launch_bounds__(threads, resident)
+
+#include "bits.cuh"
+
+// Position
+
+DEVICE int thread_index() { return threadIdx.x; }
+DEVICE u32 block_index() { return blockIdx.x; }
+DEVICE u32 block_count() { return gridDim.x; }
+
+// Arithmetic
+
+DEVICE float as_float(u32 bits) { return __uint_as_float(bits); }
+DEVICE u32 as_bits(float value) { return __float_as_uint(value); }
+
+DEVICE float fast_exp2(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+DEVICE float fast_log2(float x) {
+  float y;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+// The low word of (high:low) >> bits, for bits below 32.
+DEVICE u32 funnel_shift(u32 low, u32 high, int bits) { return __funnelshift_r(low, high, bits); }
+
+// Hides where a value came from, so that the compiler recomputes from it instead of keeping results.
+DEVICE void forget(u32& word) { asm volatile("" : "+r"(word)); }
+
+// Pairs of 16-bit values in one word. The maximum ignores NaN, as fmaxf does.
+
+DEVICE float unpack(Half, u32 pair, int which) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(u16(which ? pair >> 16 : pair)));
+  return value;
+}
+
+DEVICE float unpack(BFloat16, u32 pair, int which) { return as_float(which ? pair & 0xffff0000u : pair << 16); }
+
+DEVICE u32 pack(Half, float low, float high) {
+  u32 pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+DEVICE u32 pack(BFloat16, float low, float high) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+DEVICE u32 pair_max(Half, u32 a, u32 b) {
+  asm("max.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+DEVICE u32 pair_max(BFloat16, u32 a, u32 b) {
+  asm("max.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+// Global memory. An address is a multiple of the size of its access.
+
+template <int BYTES> DEVICE Bits<BYTES> load_global(const void* address) {
+  Bits<BYTES> bits;
+  u32* w = bits.word;
+  if constexpr (BYTES == 16)
+    asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+                 : "l"(address));
+  else if constexpr (BYTES == 8)
+    asm volatile("ld.global.v2.b32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(address));
+  else if constexpr (BYTES == 4)
+    asm volatile("ld.global.b32 %0, [%1];" : "=r"(w[0]) : "l"(address));
+  else
+    asm volatile("ld.global.u16 %0, [%1];" : "=r"(w[0]) : "l"(address));
+  return bits;
+}
+
+template <int BYTES> DEVICE void store_global(void* address, const Bits<BYTES>& bits) {
+  const u32* w = bits.word;
+  if constexpr (BYTES == 16)
+    asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
+  else if constexpr (BYTES == 8)
+    asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(address), "r"(w[0]), "r"(w[1]));
+  else if constexpr (BYTES == 4)
+    asm volatile("st.global.b32 [%0], %1;" ::"l"(address), "r"(w[0]));
+  else
+    asm volatile("st.global.u16 [%0], %1;" ::"l"(address), "r"(w[0]));
+}
+
+// Warps and blocks. Every thread of the warp or block takes part.
+
+DEVICE u32 shuffle_xor(u32 word, int mask) { return __shfl_xor_sync(~0u, word, mask); }
+DEVICE u32 shuffle_from_next(u32 word) { return __shfl_down_sync(~0u, word, 1); }
+DEVICE int warp_max(int value) { return __reduce_max_sync(~0u, value); }
+DEVICE void sync_block() { __syncthreads(); }
+
+// The block's one object of type T in shared memory, uninitialised.
+template <class T> DEVICE T& block_shared() {
+  __shared__ T object;
+  return object;
+}
+
+// The shared memory whose size is given at launch.
+DEVICE char* dynamic_shared() {
+  extern __shared__ __align__(128) char dynamic_bytes[];
+  return dynamic_bytes;
+}
+
+// Asynchronous copies and clusters (compute capability 9.0 and up).
+
+DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// Sets up a single-use barrier that opens once `bytes` have been delivered to it.
+DEVICE void barrier_expect(Barrier& barrier, u32 bytes) {
+  const u32 address = shared_address(&barrier);
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(address) : "memory");
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
+}
+
+DEVICE void barrier_wait(Barrier& barrier) {
+  asm volatile(
+      "{ .reg .pred open;\n"
+      "RETRY: mbarrier.try_wait.parity.shared::cta.b64 open, [%0], 0;\n"
+      "@!open bra RETRY; }" ::"r"(shared_address(&barrier))
+      : "memory");
+}
+
+// Starts a copy to shared memory. The calling thread has set up the barrier; all else is a multiple of 16.
+DEVICE void bulk_load(void* shared, const void* global, u32 bytes, Barrier& barrier) {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+                   shared_address(shared)),
+               "l"(global), "r"(bytes), "r"(shared_address(&barrier))
+               : "memory");
+}
+
+// Makes the barriers that this thread set up visible to whoever passes the next cluster_wait.
+DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+DEVICE void cluster_arrive() {
+  __syncwarp();
+  asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+}
+
+DEVICE void cluster_wait() {
+  __syncwarp();
+  asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+// Writes `bits` to block `rank`'s copy of `slot`, and delivers their size to its copy of `barrier`.
+template <int BYTES> DEVICE void send(int rank, Bits<BYTES>& slot, const Bits<BYTES>& bits, Barrier& barrier) {
+  u32 far_slot, far_barrier;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(far_slot) : "r"(shared_address(&slot)), "r"(rank));
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(far_barrier) : "r"(shared_address(&barrier)), "r"(rank));
+  const u32* w = bits.word;
+  if constexpr (BYTES == 16)
+    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(
+                     far_slot),
+                 "r"(far_barrier), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3])
+                 : "memory");
+  else
+    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [%0], {%2, %3}, [%1];" ::"r"(far_slot),
+                 "r"(far_barrier), "r"(w[0]), "r"(w[1])
+                 : "memory");
+}

@@ -1,0 +1,106 @@
+// A chunk of a row as it lies in memory, and the chunks that a thread has in hand.
+#pragma once
+
+constexpr float INF = __builtin_huge_valf();
+
+// N values, kept packed so that 16-bit rows take half the registers.
+template <class T, int N> struct Vector {
+  static constexpr int BYTES = sizeof(T) * N, WORDS = Bits<BYTES>::WORDS;
+  static constexpr bool PACKED = sizeof(T) == 2;
+  Bits<BYTES> bits;
+
+  DEVICE static Vector of(const float (&values)[N]) {
+    Vector vector;
+    UNROLL for (int w = 0; w < WORDS; ++w) {
+      if constexpr (PACKED) vector.bits.word[w] = pack(T{}, values[2 * w], N > 1 ? values[(2 * w + 1) % N] : 0.f);
+      else vector.bits.word[w] = as_bits(values[w]);
+    }
+    return vector;
+  }
+
+  DEVICE float operator[](int i) const {
+    if constexpr (PACKED) return unpack(T{}, bits.word[i / 2], i % 2);
+    else return as_float(bits.word[i]);
+  }
+
+  DEVICE Bits<sizeof(T)> element(int i) const { return {{PACKED ? bits.word[i / 2] >> i % 2 * 16 : bits.word[i]}}; }
+
+  // Elements are appended in order, starting from 0.
+  DEVICE void append(int i, Bits<sizeof(T)> element) {
+    if (PACKED && i % 2) bits.word[i / 2] |= element.word[0] << 16;
+    else bits.word[PACKED ? i / 2 : i] = element.word[0];
+  }
+
+  // The N values that start `skip` values into `low` and run on into `high`. Words move by selection,
+  // because an index known only at run time would put them in local memory.
+  DEVICE static Vector splice(const Vector& low, const Vector& high, int skip) {
+    const int bytes = skip * sizeof(T);
+    u32 words[2 * WORDS];
+    UNROLL for (int w = 0; w < WORDS; ++w) words[w] = low.bits.word[w], words[WORDS + w] = high.bits.word[w];
+    UNROLL for (int step = WORDS / 2; step > 0; step /= 2) {
+      UNROLL for (int w = 0; w < WORDS + step; ++w) words[w] = bytes & 4 * step ? words[w + step] : words[w];
+    }
+    Vector vector;
+    UNROLL for (int w = 0; w < WORDS; ++w)
+      vector.bits.word[w] = PACKED ? funnel_shift(words[w], words[w + 1], bytes % 4 * 8) : words[w];
+    return vector;
+  }
+};
+
+template <int I, int COUNT, int N> struct Chunks { Vector<typename Operand<I>::Type, N> chunk[COUNT]; };
+
+// Up to COUNT chunks of N values from each row input. Only the first `filled` exist, so there is no
+// padding value that could be mistaken for data.
+template <int COUNT, int N, class = RowInputs> struct Tile;
+
+template <int COUNT, int N, int... I> struct Tile<COUNT, N, Indices<I...>> : Chunks<I, COUNT, N>... {
+  int filled;
+
+  template <int INPUT> DEVICE auto& chunks() { return Chunks<INPUT, COUNT, N>::chunk; }
+  template <int INPUT> DEVICE const auto& chunks() const { return Chunks<INPUT, COUNT, N>::chunk; }
+
+  // The largest value of the first input, ignoring NaN.
+  DEVICE float max() const {
+    using T = typename Operand<0>::Type;
+    if constexpr (sizeof(T) == 2 && N > 1) {
+      u32 top = pack(T{}, -INF, -INF);
+      UNROLL for (int j = 0; j < COUNT; ++j) {
+        if (j < filled) UNROLL for (int w = 0; w < N / 2; ++w) top = pair_max(T{}, top, chunks<0>()[j].bits.word[w]);
+      }
+      return fmaxf(unpack(T{}, top, 0), unpack(T{}, top, 1));
+    } else {
+      float top = -INF;
+      UNROLL for (int j = 0; j < COUNT; ++j) {
+        if (j < filled) UNROLL for (int i = 0; i < N; ++i) top = fmaxf(top, chunks<0>()[j][i]);
+      }
+      return top;
+    }
+  }
+
+  // Calls add(total, one value of each input) at every position.
+  template <class Total, class Add> DEVICE Total fold(Total total, Add add) const {
+    UNROLL for (int j = 0; j < COUNT; ++j) {
+      if (j < filled) UNROLL for (int i = 0; i < N; ++i) add(total, chunks<I>()[j][i]...);
+    }
+    return total;
+  }
+
+  // f(one value of each input) at every position of chunk j.
+  template <class T, class F> DEVICE Vector<T, N> map(int j, F f) const {
+    float values[N];
+    UNROLL for (int i = 0; i < N; ++i) values[i] = f(chunks<I>()[j][i]...);
+    return Vector<T, N>::of(values);
+  }
+
+  // Without this the compiler keeps unpacked values from one pass to the next, in twice the registers.
+  DEVICE void keep_packed() { (keep_packed(chunks<I>()), ...); }
+
+ private:
+  template <class T> DEVICE static void keep_packed(Vector<T, N> (&chunk)[COUNT]) {
+    if constexpr (sizeof(T) == 2) {
+      UNROLL for (int j = 0; j < COUNT; ++j) {
+        UNROLL for (int w = 0; w < Vector<T, N>::WORDS; ++w) forget(chunk[j].bits.word[w]);
+      }
+    }
+  }
+};

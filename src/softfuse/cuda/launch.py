@@ -1,0 +1,146 @@
+"""The engine's front door: from tensors to a kernel that is ready to run on them."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from softfuse.cuda.driver import Gpu
+from softfuse.cuda.errors import Unsupported
+from softfuse.cuda.layout import VECTOR_BYTES, View, lay_out
+from softfuse.cuda.operations import OPERATIONS, Operation
+from softfuse.cuda.plan import Plan, plan
+from softfuse.cuda.schedule import Device, Schedule
+from softfuse.cuda.source import C_TYPES
+
+MAX_REMEMBERED = 4096
+
+
+class Runtime(Protocol):
+    """Something that runs kernels: a GPU, or the tests' emulator."""
+
+    device: Device
+
+    def load(self, plan: Plan, eps: float) -> Callable[..., None] | None:
+        """A function of the operands' addresses and the scratch's.
+
+        None if the plan asks too much of the hardware; `device` then holds the tighter limit.
+        """
+
+
+RUNTIMES: dict[str, Callable[[int], Runtime]] = {"cuda": Gpu}
+"""By device type."""
+
+_open: dict[torch.device, Runtime | Unsupported] = {}
+_prepared: dict[tuple[object, ...], "Prepared | Unsupported"] = {}
+
+
+class Prepared:
+    """A loaded kernel with its arguments, good for any tensors of the same layout."""
+
+    def __init__(self, plan: Plan, launch: Callable[..., None], shape: Sequence[int], device: torch.device) -> None:
+        self.plan = plan
+        self.launch = launch
+        self.shape = tuple(shape)
+        self.dtype = plan.layout.operands[-1].dtype
+        self.device = device
+        self.scratch_bytes = plan.scratch_bytes
+
+    def __call__(self, inputs: Sequence[Tensor], out: Tensor | None = None) -> Tensor:
+        if out is None:
+            out = torch.empty(self.shape, dtype=self.dtype, device=self.device)
+        # Each call has its own scratch from torch's allocator, which knows about streams and graphs.
+        scratch = torch.empty(self.scratch_bytes, dtype=torch.uint8, device=self.device) if self.scratch_bytes else None
+        addresses = [tensor.data_ptr() for tensor in inputs]
+        self.launch(*addresses, out.data_ptr(), 0 if scratch is None else scratch.data_ptr())
+        return out
+
+
+def objection(device: torch.device, *dtypes: torch.dtype) -> str | None:
+    """Why no kernel serves such tensors, as far as that is known without opening the device."""
+    if device.type not in RUNTIMES:
+        return f"there are no kernels for {device.type} tensors"
+    for dtype in dtypes:
+        if dtype not in C_TYPES:
+            return f"there are no kernels for {dtype}"
+    return None
+
+
+def runtime(device: torch.device) -> Runtime:
+    if device not in _open:
+        try:
+            _open[device] = RUNTIMES[device.type](device.index)
+        except Unsupported as error:
+            _open[device] = error
+    found = _open[device]
+    if isinstance(found, Unsupported):
+        raise type(found)(*found.args)
+    return found
+
+
+def prepare(
+    name: str,
+    inputs: Sequence[Tensor],
+    dim: int,
+    dtype: torch.dtype,
+    eps: float,
+    out: Tensor | None = None,
+    invariant: bool = False,
+    schedule: Schedule | None = None,
+) -> Prepared:
+    """Raises `Unsupported` if no kernel can serve. Refusals are remembered too: a failed compilation is slow."""
+    shape, device = inputs[0].shape, inputs[0].device
+    tensors = inputs if out is None else (*inputs, out)
+    views = [(tensor.dtype, tensor.stride(), tensor.data_ptr() % VECTOR_BYTES) for tensor in tensors]
+    key = (name, shape, device, dim, dtype, eps, invariant, schedule, *views)
+    found = _prepared.get(key)
+    if found is None:
+        try:
+            operands = [View(*view) for view in views]
+            found = _prepare(OPERATIONS[name], shape, device, dim, dtype, eps, operands, invariant, schedule)
+        except Unsupported as error:
+            found = type(error)(*error.args)  # Without the traceback, which would keep the tensors alive.
+        if len(_prepared) >= MAX_REMEMBERED:
+            _prepared.clear()
+        _prepared[key] = found
+    if isinstance(found, Unsupported):
+        raise type(found)(*found.args)
+    return found
+
+
+def forget() -> None:
+    """Drops every open device and prepared call."""
+    _open.clear()
+    _prepared.clear()
+
+
+def _prepare(
+    operation: Operation,
+    shape: Sequence[int],
+    device: torch.device,
+    dim: int,
+    dtype: torch.dtype,
+    eps: float,
+    views: list[View],
+    invariant: bool,
+    schedule: Schedule | None,
+) -> Prepared:
+    if reason := objection(device, dtype, *(view.dtype for view in views)):
+        raise Unsupported(reason)
+    if any(view.misalignment % view.dtype.itemsize for view in views):
+        raise Unsupported("the tensor's address is not a multiple of its element size")
+    result = [1 if operation.per_row_output and d == dim else size for d, size in enumerate(shape)]
+    if len(views) < operation.operands:
+        views = [*views, View.fresh(result, dtype)]
+    layout = lay_out(operation, shape, dim, views)
+    target = runtime(device)
+    while True:
+        chosen = plan(operation, layout, target.device, invariant, schedule)
+        launch = _nothing if 0 in result else target.load(chosen, eps)
+        if launch:
+            return Prepared(chosen, launch, result, device)
+
+
+def _nothing(*addresses: int) -> None:
+    """The launch for an empty result."""

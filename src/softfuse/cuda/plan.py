@@ -1,0 +1,160 @@
+"""From a layout to everything that a launch needs. Pure: no GPU, no timing, no state."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from softfuse.cuda import tuning
+from softfuse.cuda.errors import Unsupported
+from softfuse.cuda.layout import VECTOR_BYTES, Layout, Operand
+from softfuse.cuda.operations import Operation
+from softfuse.cuda.schedule import WARP, Device, Schedule
+from softfuse.cuda.tuning import divide_up
+
+Access = Literal["aligned", "shifted", "strided", "per_row"]
+"""See kernels/config.cuh."""
+
+MAX_BLOCKS = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """What is fixed at compile time. No size is part of it."""
+
+    operation: Operation
+    schedule: Schedule
+    operands: tuple[tuple[torch.dtype, Access], ...]
+    chunk: int
+    """Values per chunk."""
+    head: bool
+    """Whether a row may start before its first whole vector."""
+    tail: bool
+    batch_dims: int
+    resident: int
+
+    @property
+    def launches(self) -> range:
+        """See kernels/kernel.cuh."""
+        return range(0 if self.schedule.split else self.operation.rounds, self.operation.rounds + 1)
+
+
+@dataclass(frozen=True)
+class Plan:
+    kernel: Kernel
+    layout: Layout
+    parts: int
+    """Blocks per row."""
+    share: int
+    """Chunks of a row per block."""
+    shared_bytes: int
+
+    @property
+    def grids(self) -> tuple[int, ...]:
+        """Blocks in each launch."""
+        schedule = self.kernel.schedule
+        groups = divide_up(self.layout.rows, schedule.threads // schedule.lanes)
+        grids = [groups * self.parts for _ in self.kernel.launches]
+        if schedule.split and self.kernel.operation.per_row_output:
+            grids[-1] = groups
+        return tuple(grids)
+
+    @property
+    def scratch_bytes(self) -> int:
+        operation = self.kernel.operation
+        return self.kernel.schedule.split * operation.rounds * self.layout.rows * self.parts * operation.state_bytes
+
+    @property
+    def passes(self) -> int:
+        """How often each row is read."""
+        operation = self.kernel.operation
+        return operation.rounds + (not operation.per_row_output) if self.kernel.schedule.hold == "stream" else 1
+
+    @property
+    def bytes_read(self) -> int:
+        *inputs, _ = self.layout.operands
+        return sum(self._bytes(operand) * (1 if operand.per_row else self.passes) for operand in inputs)
+
+    @property
+    def bytes_written(self) -> int:
+        return self._bytes(self.layout.operands[-1])
+
+    def _bytes(self, operand: Operand) -> int:
+        return self.layout.rows * (1 if operand.per_row else self.layout.width) * operand.dtype.itemsize
+
+
+def plan(
+    operation: Operation, layout: Layout, device: Device, invariant: bool = False, schedule: Schedule | None = None
+) -> Plan:
+    """`invariant` cuts every row at the same places, wherever it lies. `schedule` overrides the tuned choice."""
+    schedule = schedule or _choose(operation, layout, device, invariant)
+    row = _cut(operation, layout, schedule.vector)
+    parts = tuning.split_parts(row.chunks, schedule) if schedule.split else schedule.cluster
+    # Shares start on 128-byte lines of the row.
+    share = schedule.tile if schedule.hold == "registers" else divide_up(row.chunks, parts * 8) * 8
+    shared_bytes = share * row.chunk_bytes if schedule.hold == "shared" else 0
+    result = Plan(_kernel(row, layout, schedule, invariant), layout, parts, share, shared_bytes)
+    _check_fits(result, row, device)
+    return result
+
+
+def _cut(operation: Operation, layout: Layout, vector: bool) -> tuning.Row:
+    widest = max(operand.dtype.itemsize for operand in layout.operands if not operand.per_row)
+    values = VECTOR_BYTES // widest if vector else 1
+    held = sum(operand.dtype.itemsize for operand in layout.operands[: operation.row_inputs])
+    return tuning.Row(operation, max(layout.width // values, 1), values * held, values)
+
+
+def _choose(operation: Operation, layout: Layout, device: Device, invariant: bool) -> Schedule:
+    interleaved = [operand.interleaved for operand in layout.operands if not operand.per_row]
+    if any(interleaved) and not invariant:
+        # Where the operands disagree, 8 rows × 4 lanes give each of them part of a warp's sectors.
+        columns = min(tuning.power_of_two(layout.batch[0]), WARP if all(interleaved) else 8)
+        return tuning.for_columns(_cut(operation, layout, vector=False), columns, device)
+    if layout.width < WARP and layout.width * layout.operands[0].dtype.itemsize % VECTOR_BYTES:
+        return tuning.for_short_rows(_cut(operation, layout, vector=False))
+    return tuning.for_vectors(_cut(operation, layout, vector=True), device)
+
+
+def _kernel(row: tuning.Row, layout: Layout, schedule: Schedule, invariant: bool) -> Kernel:
+    first = layout.operands[0]
+    granule = VECTOR_BYTES // first.dtype.itemsize if schedule.vector else 1
+    ragged = layout.width % granule != 0
+    head = not invariant and first.step == 1 and (ragged or not first.aligned(granule))
+
+    def access(operand: Operand) -> Access:
+        if operand.per_row:
+            return "per_row"
+        if operand.step != 1:
+            return "strided"
+        if not schedule.vector:
+            return "aligned"
+        # An input may be copied to shared memory, which takes whole vectors even where chunks are smaller.
+        period = row.chunk_values if operand is layout.operands[-1] else VECTOR_BYTES // operand.dtype.itemsize
+        if head:
+            return "aligned" if period <= granule and operand.in_phase(first, period) else "shifted"
+        return "aligned" if operand.aligned(period) else "shifted"
+
+    operands = tuple((operand.dtype, access(operand)) for operand in layout.operands)
+    words = sum(divide_up(dtype.itemsize * row.chunk_values, 4) for dtype, _ in operands[: row.operation.row_inputs])
+    extra = 8 * (head or ragged) + 8 * (row.operation.rounds - 1)
+    if schedule.vector and any(how in ("shifted", "strided") for _, how in operands):
+        extra += 16 + schedule.chunks * words * any(how in ("shifted", "strided") for _, how in operands[:-1])
+    resident = tuning.resident_blocks(schedule, words, extra)
+    return Kernel(row.operation, schedule, operands, row.chunk_values, head, head or ragged, len(layout.batch), resident)
+
+
+def _check_fits(plan: Plan, row: tuning.Row, device: Device) -> None:
+    schedule = plan.kernel.schedule
+    if schedule.cluster > device.max_cluster:
+        raise Unsupported(f"{device.name} has no clusters of {schedule.cluster} blocks")
+    if schedule.hold == "shared" and not device.has_bulk_copy:
+        raise Unsupported(f"{device.name} has no bulk copy to shared memory")
+    if (
+        plan.share * plan.parts < row.chunks
+        or plan.shared_bytes > device.shared_bytes - tuning.STATIC_SHARED_BYTES
+        or (schedule.hold == "shared" and plan.share > tuning.MAX_SHARED_TILES * schedule.tile)
+    ):
+        raise Unsupported(f"a row of {plan.layout.width:,} values does not fit the schedule ({schedule})")
+    if max(plan.grids) > MAX_BLOCKS:
+        raise Unsupported(f"{plan.layout.rows:,} rows need more than {MAX_BLOCKS:,} blocks")
