@@ -39,13 +39,16 @@ _prepared: dict[tuple[object, ...], "Prepared | Unsupported"] = {}
 class Prepared:
     """A loaded kernel with its arguments, good for any tensors of the same layout."""
 
-    def __init__(self, plan: Plan, launch: Callable[..., None], shape: Sequence[int], device: torch.device) -> None:
+    def __init__(
+        self, plan: Plan, launch: Callable[..., None], shape: Sequence[int], device: torch.device, views: Sequence[View]
+    ) -> None:
         self.plan = plan
         self.launch = launch
         self.shape = tuple(shape)
         self.dtype = plan.layout.operands[-1].dtype
         self.device = device
         self.scratch_bytes = plan.scratch_bytes
+        self._result_like_input = not self.scratch_bytes and views[0][:2] == views[-1][:2]
 
     def __call__(self, inputs: Sequence[Tensor], out: Tensor | None = None) -> Tensor:
         if out is None:
@@ -54,6 +57,14 @@ class Prepared:
         scratch = torch.empty(self.scratch_bytes, dtype=torch.uint8, device=self.device) if self.scratch_bytes else None
         addresses = [tensor.data_ptr() for tensor in inputs]
         self.launch(*addresses, out.data_ptr(), 0 if scratch is None else scratch.data_ptr())
+        return out
+
+    def on(self, input: Tensor) -> Tensor:
+        """A call with one input and a new result of its shape, in less host time."""
+        if not self._result_like_input:
+            return self([input])
+        out = torch.empty_like(input)
+        self.launch(input.data_ptr(), out.data_ptr(), 0)
         return out
 
 
@@ -139,7 +150,7 @@ def _prepare(
         chosen = plan(operation, layout, target.device, invariant, schedule)
         launch = _nothing if 0 in result else target.load(chosen, eps)
         if launch:
-            return Prepared(chosen, launch, result, device)
+            return Prepared(chosen, launch, result, device, views)
 
 
 def _nothing(*addresses: int) -> None:

@@ -1,6 +1,6 @@
 """Which schedule serves which row. The row count and the alignment play no part, so they cannot change a result."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from softfuse.cuda.operations import Operation
 from softfuse.cuda.schedule import WARP, Device, Schedule
@@ -35,10 +35,10 @@ def _bucket(count: int) -> int:
     return power * 3 // 4 if power >= 4 and count <= power * 3 // 4 else power
 
 
-def _in_registers(chunks: int, per_thread: int, max_lanes: int) -> Schedule:
+def _in_registers(chunks: int, per_thread: int, max_lanes: int, columns: int = 1, vector: bool = True) -> Schedule:
     threads = power_of_two(divide_up(chunks, per_thread))
     lanes = min(threads, max_lanes)
-    return Schedule(lanes, _bucket(divide_up(chunks, threads)), threads // lanes)
+    return Schedule(lanes, _bucket(divide_up(chunks, threads)), threads // lanes, columns=columns, vector=vector)
 
 
 def for_vectors(row: Row, device: Device) -> Schedule:
@@ -64,16 +64,16 @@ def for_vectors(row: Row, device: Device) -> Schedule:
 
 def for_short_rows(row: Row) -> Schedule:
     """For rows too short and odd to hold a useful vector."""
-    return replace(_in_registers(power_of_two(row.chunks), 4, WARP), vector=False)
+    return _in_registers(power_of_two(row.chunks), 4, WARP, vector=False)
 
 
 def for_columns(row: Row, columns: int, device: Device) -> Schedule:
     """For rows that interleave in memory, `columns` at a time."""
     per_thread = 32 // row.operation.row_inputs
     for max_threads in (256, 512):
-        shape = _in_registers(row.chunks, per_thread, max_threads // columns)
+        shape = _in_registers(row.chunks, per_thread, max_threads // columns, columns, vector=False)
         if shape.cluster <= device.max_cluster:
-            return replace(shape, columns=columns, vector=False)
+            return shape
     return Schedule(256 // columns, 16, hold="stream", split=True, columns=columns, vector=False)
 
 

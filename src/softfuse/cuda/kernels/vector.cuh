@@ -1,7 +1,7 @@
 // A chunk of a row as it lies in memory, and the chunks that a thread has in hand.
 #pragma once
 
-constexpr float INF = __builtin_huge_valf();
+#define INF as_float(0x7f800000u)
 
 // N values, kept packed so that 16-bit rows take half the registers.
 template <class T, int N> struct Vector {
@@ -60,8 +60,7 @@ template <int COUNT, int N, int... I> struct Tile<COUNT, N, Indices<I...>> : Chu
   template <int INPUT> DEVICE const auto& chunks() const { return Chunks<INPUT, COUNT, N>::chunk; }
 
   // The largest value of the first input, ignoring NaN.
-  DEVICE float max() const {
-    using T = typename Operand<0>::Type;
+  template <class T = typename Operand<0>::Type> DEVICE float max() const {
     if constexpr (sizeof(T) == 2 && N > 1) {
       u32 top = pack(T{}, -INF, -INF);
       UNROLL for (int j = 0; j < COUNT; ++j) {

@@ -1,0 +1,65 @@
+"""softmax, log_softmax, logsumexp and rms_softmax."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from softfuse.ops import backends, checks, routing, shortcut
+from softfuse.ops.checks import Request
+from softfuse.ops.out import check_memory, check_out
+from softfuse.ops.settings import current
+
+
+def softmax(input: Tensor, dim: int = -1, dtype: torch.dtype | None = None, *, out: Tensor | None = None) -> Tensor:
+    """`exp(input) / sum(exp(input))` along `dim`: a drop-in for `torch.softmax`.
+
+    `dtype=torch.float32` widens a 16-bit input inside the kernel. `out=input` works in place.
+    """
+    return _normalise("softmax", input, dim, dtype, 0.0, out)
+
+
+def log_softmax(input: Tensor, dim: int = -1, dtype: torch.dtype | None = None, *, out: Tensor | None = None) -> Tensor:
+    """The logarithm of `softmax`, exact where that underflows: a drop-in for `torch.log_softmax`."""
+    return _normalise("log_softmax", input, dim, dtype, 0.0, out)
+
+
+def rms_softmax(
+    input: Tensor, dim: int = -1, dtype: torch.dtype | None = None, *, eps: float = 1e-5, out: Tensor | None = None
+) -> Tensor:
+    """`softmax(input / sqrt(mean(input * input) + eps))` along `dim`. A non-finite entry makes its row NaN."""
+    return _normalise("rms_softmax", input, dim, dtype, checks.check_eps("rms_softmax", eps), out)
+
+
+def logsumexp(input: Tensor, dim: int | Sequence[int] = -1, keepdim: bool = False) -> Tensor:
+    """`log(sum(exp(input)))` over one dim or several: a drop-in for `torch.logsumexp`."""
+    request, shape = checks.reduction("logsumexp", input, dim, keepdim)
+    return routing.forward(request, current.settings).view(shape)
+
+
+def _normalise(name: str, input: Tensor, dim: int, dtype: torch.dtype | None, eps: float, out: Tensor | None) -> Tensor:
+    key = shortcut.key_of(name, input, dim, dtype, eps) if out is None else None
+    if key and (known := shortcut.recall(key)):
+        return known.on(input)
+
+    request = checks.normalisation(name, input, dim, dtype, out, eps)
+    if out is not None:
+        return _write(request, input, out)
+    result = routing.forward(request, current.settings)
+    if key and request.input is input and not backends.objection(name, input, current.settings):
+        kernel = backends.select(name, [input], request.dim, request.dtype, eps, current.settings)
+        if not isinstance(kernel, str):
+            shortcut.remember(key, kernel)
+    return result
+
+
+def _write(request: Request, input: Tensor, out: Tensor) -> Tensor:
+    check_out(request, input, out)
+    if routing.is_direct(input) and routing.is_direct(out):
+        check_memory(request.name, input, out)
+        inputs = [backends.materialised(request.input)]
+        kernel = backends.select(request.name, inputs, request.dim, request.dtype, request.eps, current.settings, out)
+        if not isinstance(kernel, str) and not out.is_neg():
+            torch.autograd.graph.increment_version(out)
+            return kernel(inputs, out)
+    return out.copy_(routing.forward(request, current.settings))

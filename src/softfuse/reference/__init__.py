@@ -1,0 +1,1 @@
+"""Plain torch formulas: the specification of every kernel, and the fallback on any device."""
