@@ -1,0 +1,57 @@
+"""The oracle, which is the plain formula in float64, and the measure, which is relative error."""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def formula(name: str, x: Tensor, dim: int = -1, eps: float = 1e-5) -> Tensor:
+    """Written apart from the reference, so that each checks the other. `logsumexp` drops `dim`."""
+    x = x.double()
+    if name == "rms_softmax":
+        x = x / (x.square().mean(dim, keepdim=True) + eps).sqrt()
+    top = x.detach().amax(dim, keepdim=True)
+    if name == "logsumexp":
+        top = torch.where(top.isinf(), 0.0, top)
+    weights = (x - top).exp()
+    total = weights.sum(dim, keepdim=True)
+    if name == "logsumexp":
+        return (top + total.log()).squeeze(dim)
+    return (x - top) - total.log() if name == "log_softmax" else weights / total
+
+
+def gradient(name: str, x: Tensor, upstream: Tensor, dim: int = -1, eps: float = 1e-5) -> Tensor:
+    with torch.enable_grad():
+        leaf = x.detach().double().requires_grad_()
+        return torch.autograd.grad(formula(name, leaf, dim, eps), leaf, upstream.double())[0]
+
+
+def error(name: str, result: Tensor, exact: Tensor) -> float:
+    """The largest relative error of any value. Infinite if a NaN or an infinity is misplaced.
+
+    A probability is judged against itself, down to the smallest normal number of its dtype. A logarithm is judged
+    against itself or 1, whichever is larger: near 0, its absolute error is its probability's relative error.
+    """
+    floor = 1.0 if name in ("log_softmax", "logsumexp") else _smallest(result.dtype)
+    return _worst(result, exact, exact.abs().clamp(min=floor))
+
+
+def gradient_error(result: Tensor, exact: Tensor, dim: int = -1) -> float:
+    """Against the largest entry of each row: single entries are differences, and may cancel to nothing."""
+    return _worst(result, exact, exact.abs().amax(dim, keepdim=True).clamp(min=_smallest(result.dtype)))
+
+
+def _smallest(dtype: torch.dtype) -> float:
+    """With a float32 exponent, what lies below the normal range may become zero."""
+    info = torch.finfo(dtype)
+    return info.tiny if dtype == torch.float16 else info.tiny / info.eps
+
+
+def _worst(result: Tensor, exact: Tensor, scale: Tensor) -> float:
+    if result.shape != exact.shape:
+        return math.inf
+    result, rounded = result.detach().double(), exact.to(result.dtype).double()
+    agree = ~rounded.isfinite() & ((result == rounded) | (result.isnan() & rounded.isnan()))
+    relative = ((result - exact).abs() / scale).nan_to_num(math.inf, math.inf).masked_fill(agree, 0.0)
+    return relative.max().item() if relative.numel() else 0.0

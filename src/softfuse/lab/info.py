@@ -1,0 +1,67 @@
+"""What this machine is, and which backends work on it."""
+
+import contextlib
+import importlib.metadata
+import platform
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+import softfuse
+from softfuse.cuda import cache, compile
+from softfuse.cuda.errors import Unavailable
+from softfuse.lab import accuracy
+from softfuse.lab.contenders import PEERS
+
+_PACKAGES = {"triton": "triton", "quack": "quack-kernels", "liger": "liger-kernel"}
+
+
+def machine(device: torch.device) -> dict[str, str]:
+    """The facts that a figure depends on."""
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else _processor()
+    facts = {"device": name, "softfuse": softfuse.__version__, "torch": str(torch.__version__)}
+    if device.type == "cuda":
+        with contextlib.suppress(Unavailable):
+            facts["nvrtc"] = compile.version()
+        for label, package in _PACKAGES.items():
+            with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+                facts[label] = importlib.metadata.version(package)
+    return facts | {"python": platform.python_version()}
+
+
+def describe() -> Iterator[tuple[str, str]]:
+    """Labelled lines. A backend "works" only if it has just given a right result."""
+    yield "softfuse", f"{softfuse.__version__}, with torch {torch.__version__} on Python {platform.python_version()}"
+    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    for gpu in gpus:
+        yield str(gpu), f"{torch.cuda.get_device_name(gpu)}: {trial('cuda', gpu)}"
+    if not gpus:
+        built = torch.version.cuda is not None
+        yield "cuda", f"unavailable: {'torch finds no GPU' if built else 'this build of torch has no CUDA support'}"
+    yield "reference", f"{trial('reference', torch.device('cpu'))}; serves CPUs, float64 and all else without a kernel"
+    try:
+        yield "compiler", f"NVRTC {compile.version()}"
+    except Unavailable as error:
+        yield "compiler", str(error)
+    yield "cache", str(cache.directory() or "none: set SOFTFUSE_CACHE_DIR")
+    peers = [peer.name for peer in PEERS if peer.runs_on(gpus[0] if gpus else torch.device("cpu"))]
+    yield "peers", f"{', '.join(peers)} (for `softfuse bench`)"
+
+
+def trial(backend: str, device: torch.device) -> str:
+    try:
+        x = torch.randn(4, 50257, generator=torch.Generator().manual_seed(0)).to(device)
+        with softfuse.use_backend(backend):
+            error = accuracy.error("softmax", softfuse.softmax(x), accuracy.formula("softmax", x))
+    except RuntimeError as failure:
+        return f"unavailable: {str(failure).rpartition('was forced, but ')[2]}"
+    return "works" if error < 1e-4 else f"broken: a trial had relative error {error:.2g}"
+
+
+def _processor() -> str:
+    name = platform.processor() or platform.machine()
+    with contextlib.suppress(OSError, StopIteration):
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        name = next(line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return f"{name} ({torch.get_num_threads()} threads)"

@@ -1,0 +1,94 @@
+"""A run as tables. Whatever comes from a file or a peer is printed as text, never as markup."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+
+from rich import box
+from rich.console import RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from softfuse.lab.runs import Result, Run
+
+LEGEND = "Times are µs per call. In brackets, softfuse's speed-up: below 1 it loses."
+
+
+def render(run: Run) -> Iterator[RenderableType]:
+    yield _text(", ".join(f"{name} {value}" if name != "device" else value for name, value in run.machine.items()))
+    groups: dict[str, list[Result]] = {}
+    for result in run.results:
+        groups.setdefault(result.case.title, []).append(result)
+    for title, results in groups.items():
+        yield Text()
+        yield _text(title, "bold")
+        yield _table(results)
+        yield from map(_text, _summary(results))
+    yield Text()
+    yield from map(_text, _footer(run))
+
+
+def _text(value: object, style: str = "") -> Text:
+    return Text("".join(character if character.isprintable() else " " for character in str(value)), style)
+
+
+def _table(results: Sequence[Result]) -> Table:
+    names = dict.fromkeys(name for result in results for name in result.measurements)
+    peers = [name for name in names if name not in ("copy", "softfuse")]
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    table.add_column("input", overflow="fold")
+    for heading in ("copy", "softfuse", "GB/s", "of copy", *peers):
+        table.add_column(_text(heading), justify="right", overflow="fold")
+    for result in results:
+        ours, share = result.time("softfuse"), result.share_of_copy
+        table.add_row(
+            _text(result.case),
+            _cell(result, "copy"),
+            _cell(result, "softfuse"),
+            f"{result.case.least_bytes / ours / 1000:,.0f}" if ours else "",
+            f"{share:.2f}" if share else "",
+            *(_cell(result, name, versus=ours) for name in peers),
+        )
+    return table
+
+
+def _cell(result: Result, name: str, versus: float | None = None) -> Text:
+    if name not in result.measurements:
+        return Text("-", "dim")
+    time = result.time(name)
+    if time is None:
+        return _text(str(result.measurements[name].note).partition(":")[0], "yellow")
+    if versus is None:
+        return Text(f"{time:,.1f}")
+    return Text(f"{time:,.1f} ({time / versus:.2f}×)", "red" if round(time / versus, 2) < 1 else "")
+
+
+def _summary(results: Sequence[Result]) -> Iterator[str]:
+    shares = [share for result in results if (share := result.share_of_copy)]
+    if len(shares) > 1:
+        yield f"Share of copy: lowest {min(shares):.3f}, geometric mean {statistics.geometric_mean(shares):.3f}."
+    ratios = [
+        (ours.error or 0.0) / theirs.error
+        for result in results
+        if (ours := result.measurements.get("softfuse")) and ours.microseconds
+        if (theirs := result.measurements.get("torch")) and theirs.error
+    ]
+    if ratios:
+        yield f"Error against float64: at most {max(ratios):.2f} times torch's."
+    notes: dict[str, list[str]] = {}
+    for result in results:
+        for name, measurement in result.measurements.items():
+            if measurement.note:
+                notes.setdefault(f"{name} {measurement.note}", []).append(str(result.case))
+    for note, cases in notes.items():
+        yield f"{note} ({'; '.join(cases)})"
+
+
+def _footer(run: Run) -> Iterator[str]:
+    yield LEGEND
+    if slow := sum(result.backend == "reference" for result in run.results):
+        yield f"In {slow} of {len(run.results)} cases softfuse ran torch formulas, not kernels: see `softfuse info`."
+    ours, theirs = run.overheads.get("host_microseconds"), run.overheads.get("torch_host_microseconds")
+    if ours and theirs:
+        yield f"Host time of an eager call: {ours:.1f} µs, {ours / theirs:.2f} times torch.softmax ({theirs:.1f} µs)."
+    if seconds := run.overheads.get("first_call_seconds"):
+        yield f"First call with a cold cache: {seconds:.2f} s."

@@ -1,0 +1,145 @@
+"""Times every plausible schedule of a kernel, for whoever maintains cuda/tuning.py. It needs a GPU.
+
+    python -m softfuse.lab.tune softmax,softmax_backward bfloat16,float32 4096 50257 64x131072 8192x8192:0 > sweep.jsonl
+
+A bare width stands for 2^27 values, and `:0` names the dim. Each line of output is one input, fastest schedule first.
+"""
+
+import argparse
+import contextlib
+import itertools
+import json
+import multiprocessing
+import sys
+from collections.abc import Iterator
+from dataclasses import astuple
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from softfuse.cuda import compile, launch
+from softfuse.cuda.errors import Unsupported
+from softfuse.cuda.layout import View, lay_out
+from softfuse.cuda.operations import OPERATIONS
+from softfuse.cuda.plan import Plan, plan
+from softfuse.cuda.schedule import Device, Schedule
+from softfuse.cuda.tuning import divide_up
+from softfuse.lab import timing
+from softfuse.lab.cases import DTYPES, GPU_VALUES
+
+CLUSTERS = (1, 2, 4, 8, 16)
+
+
+class Job(NamedTuple):
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    dim: int
+
+    def operand_shapes(self) -> list[list[int]]:
+        operation = OPERATIONS[self.name]
+        return [
+            [1 if operation.is_per_row(i) and d == self.dim else size for d, size in enumerate(self.shape)]
+            for i in range(operation.operands)
+        ]
+
+    def plan(self, device: Device, schedule: Schedule | None = None) -> Plan:
+        views = [View.fresh(shape, self.dtype) for shape in self.operand_shapes()]
+        operation = OPERATIONS[self.name]
+        return plan(operation, lay_out(operation, self.shape, self.dim, views), device, schedule=schedule)
+
+
+def _row_schedules(job: Job) -> Iterator[partial[Schedule]]:
+    operation = OPERATIONS[job.name]
+    vectors = job.shape[job.dim] * job.dtype.itemsize // 16
+    for lanes, cluster in itertools.product((2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), CLUSTERS):
+        each = divide_up(vectors, lanes * cluster)
+        held = each * operation.row_inputs
+        if cluster > 1 and (lanes < 128 or held < 4):
+            continue
+        if held <= 16 and lanes <= vectors and (held > 1 or vectors <= 64):
+            yield partial(Schedule, lanes, each, cluster)
+        if 128 <= lanes <= 512 and 4 <= held <= 48:
+            yield partial(Schedule, lanes, 4 // operation.row_inputs, cluster, "shared")
+        if lanes >= 64 and each >= 8 and (operation.per_row_output or (cluster >= 8 and lanes >= 512)):
+            yield partial(Schedule, lanes, 4, cluster, "stream")
+    if vectors >= 8192:
+        yield partial(Schedule, 256, 4, hold="stream", split=True)
+
+
+def _column_schedules(job: Job) -> Iterator[partial[Schedule]]:
+    width = job.shape[job.dim]
+    for columns, lanes, cluster in itertools.product((8, 16, 32), (1, 2, 4, 8, 16, 32, 64, 128), CLUSTERS):
+        each = divide_up(width, lanes * cluster)
+        if 4 <= each <= 64 // OPERATIONS[job.name].row_inputs and (cluster == 1 or lanes * columns >= 128):
+            yield partial(Schedule, lanes, each, cluster, columns=columns, vector=False)
+    if width > 1024:
+        yield partial(Schedule, 8, 16, hold="stream", split=True, columns=32, vector=False)
+
+
+def candidates(job: Job, device: Device) -> list[Plan]:
+    """The tuned plan comes first."""
+    plans = [job.plan(device)]
+    for make in _row_schedules(job) if job.dim == len(job.shape) - 1 else _column_schedules(job):
+        with contextlib.suppress(ValueError, Unsupported):
+            plans.append(job.plan(device, make()))
+    return list(dict.fromkeys(plans))
+
+
+def sweep(job: Job, plans: list[Plan]) -> dict[str, object]:
+    *inputs, out = [3 * torch.randn(shape, dtype=job.dtype, device="cuda") for shape in job.operand_shapes()]
+    if job.name in ("softmax_backward", "log_softmax_backward"):
+        inputs[0] = getattr(torch, job.name.removesuffix("_backward"))(inputs[0], job.dim)
+    short = inputs[0].nbytes < 2**27
+    clock = partial(timing.device_time, device=out.device) if short else partial(timing.event_time, repeats=9)
+    times, expected = {}, None
+    for candidate in plans:
+        schedule = candidate.kernel.schedule
+        with contextlib.suppress(Unsupported):
+            kernel = launch.prepare(job.name, inputs, job.dim, job.dtype, 1e-5, out, schedule=schedule)
+            sample = kernel(inputs, out.fill_(torch.nan)).flatten()[::61].double()
+            expected = sample if expected is None else expected
+            if not (sample - expected).norm() <= 0.01 * expected.norm():
+                raise RuntimeError(f"{job} gives another result with {schedule}")
+            times[schedule] = round(clock(partial(kernel, inputs, out)), 2)
+    return {
+        "job": [job.name, str(job.dtype), job.shape, job.dim],
+        "copy": round(clock(partial(torch.neg, inputs[0])), 2),
+        "tuned": times[plans[0].kernel.schedule],
+        "schedules": [[time, *astuple(schedule)] for schedule, time in sorted(times.items(), key=lambda item: item[1])],
+    }
+
+
+def _geometry(text: str) -> tuple[tuple[int, ...], int]:
+    sizes, _, dim = text.partition(":")
+    shape = tuple(map(int, sizes.split("x")))
+    shape = shape if len(shape) > 1 else (GPU_VALUES // shape[0], shape[0])
+    return shape, int(dim or -1) % len(shape)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("kernels", help=f"some of {','.join(OPERATIONS)}")
+    parser.add_argument("dtypes", help=f"some of {','.join(DTYPES)}")
+    parser.add_argument("inputs", nargs="+", type=_geometry)
+    options = parser.parse_args()
+    names, dtypes = options.kernels.split(","), options.dtypes.split(",")
+    if unknown := (set(names) - set(OPERATIONS)) | (set(dtypes) - set(DTYPES)):
+        parser.error(f"no such kernel or dtype: {', '.join(sorted(unknown))}")
+    if not torch.cuda.is_available():
+        parser.error("tuning needs a GPU")
+
+    device = launch.runtime(torch.device("cuda", torch.cuda.current_device())).device
+    jobs = [Job(name, DTYPES[dtype], *geometry) for name in names for dtype in dtypes for geometry in options.inputs]
+    plans = {job: candidates(job, device) for job in jobs}
+    kernels = {candidate.kernel for group in plans.values() for candidate in group}
+    print(f"compiling {len(kernels)} kernels for {device.name}", file=sys.stderr)
+    with multiprocessing.get_context("spawn").Pool() as pool:
+        pool.map(partial(compile.cubin, architecture=device.architecture), kernels, chunksize=4)
+    for job, group in plans.items():
+        print(json.dumps(sweep(job, group)), flush=True)
+
+
+if __name__ == "__main__":
+    main()

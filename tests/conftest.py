@@ -1,0 +1,100 @@
+"""One suite for two machines: kernels run on the GPU if there is one, and in the emulator if not."""
+
+import os
+
+import pytest
+import torch
+from emulator import COMPILER, HOPPER, Emulator
+
+import softfuse
+from softfuse.cuda import launch
+from softfuse.ops import shortcut
+
+HAS_GPU = torch.cuda.is_available() and not torch.version.hip and torch.cuda.get_device_capability() >= (8, 0)
+
+
+def pytest_report_header():
+    return f"softfuse kernels run on: {torch.cuda.get_device_name() if HAS_GPU else 'the emulator'}"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def builds(tmp_path_factory):
+    """A folder that this run's workers share. It also keeps the tests out of the user's kernel cache."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "builds"
+    folder.mkdir(exist_ok=True)
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        torch.set_num_threads(1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SOFTFUSE_CACHE_DIR", str(folder))
+        yield folder
+
+
+@pytest.fixture(autouse=True)
+def _clean_slate():
+    torch.manual_seed(0)
+    yield
+    launch.forget()
+    shortcut.forget()
+
+
+@pytest.fixture
+def emulate(builds, monkeypatch):
+    """Makes an emulator the runtime of CPU tensors, and returns it."""
+    if not COMPILER:
+        pytest.skip("the emulator needs g++")
+
+    def install(device=HOPPER, edit=None):
+        emulator = Emulator(builds, device, edit)
+        monkeypatch.setitem(launch.RUNTIMES, "cpu", lambda index: emulator)
+        launch.forget()
+        shortcut.forget()
+        return emulator
+
+    return install
+
+
+@pytest.fixture
+def kernel_device(request):
+    """Where tensors go to meet the kernels. The backend is not forced."""
+    if HAS_GPU:
+        return torch.device("cuda", torch.cuda.current_device())
+    request.getfixturevalue("emulate")()
+    return torch.device("cpu")
+
+
+@pytest.fixture
+def device(kernel_device):
+    """The same, with the CUDA backend forced: any fallback raises."""
+    with softfuse.use_backend("cuda"):
+        yield kernel_device
+
+
+@pytest.fixture(params=["cuda", "reference"])
+def any_backend(request):
+    """A device, with each backend forced in turn."""
+    where = request.getfixturevalue("kernel_device") if request.param == "cuda" or HAS_GPU else torch.device("cpu")
+    with softfuse.use_backend(request.param):
+        yield where
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The operation of each kernel launch, in order."""
+    names = []
+    prepare = launch.Prepared.__init__
+
+    def spy(self, plan, run, *rest):
+        def counted(*addresses):
+            names.append(plan.kernel.operation.name)
+            run(*addresses)
+
+        prepare(self, plan, counted, *rest)
+
+    monkeypatch.setattr(launch.Prepared, "__init__", spy)
+    return names

@@ -1,0 +1,142 @@
+"""Runs the library's CUDA source on a CPU, in the place of a GPU and its driver.
+
+It checks every global access against the exact values of the operands, and every barrier against late arrivals.
+It cannot see PTX or memory ordering: those take a GPU.
+"""
+
+import collections
+import ctypes
+import functools
+import hashlib
+import itertools
+import os
+import shutil
+import subprocess
+import tempfile
+import threading
+from pathlib import Path
+
+import numpy as np
+
+from softfuse.cuda import source
+from softfuse.cuda.schedule import Device
+from softfuse.cuda.tuning import STATIC_SHARED_BYTES
+
+HERE = Path(__file__).parent
+COMPILER = shutil.which(os.environ.get("CXX", "g++"))
+HOPPER = Device("emulated H100", (9, 0), 232_448, 16)
+AMPERE = Device("emulated A100", (8, 0), 166_912, 1)
+
+_FLAGS = ["-std=c++17", "-O1", "-w", "-shared", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE"]
+_COUNTERS = ("loaded", "stored", "vector_loaded", "vector_stored")
+_one_at_a_time = threading.Lock()
+_seeds = itertools.count()
+
+
+class Fault(AssertionError):
+    """The kernel did what a GPU does not allow."""
+
+
+class _Region(ctypes.Structure):
+    _fields_ = (
+        ("start", ctypes.c_void_p),
+        ("bytes", ctypes.c_int64),
+        ("is_value", ctypes.c_void_p),
+        *((name, ctypes.c_int64) for name in ("element_bytes", "readable", "writable")),
+    )
+
+
+class _Launch(ctypes.Structure):
+    _fields_ = (
+        ("kernel", ctypes.c_void_p),
+        ("arguments", ctypes.c_void_p),
+        ("regions", ctypes.POINTER(_Region)),
+        *(
+            (name, ctypes.c_int64)
+            for name in ("region_count", "blocks", "threads", "cluster", "dynamic_bytes", "static_limit", "seed")
+        ),
+        *((name, ctypes.c_int64) for name in _COUNTERS),
+    )
+
+
+class Emulator:
+    """A `softfuse.cuda.launch.Runtime`. `edit` maps a header's name to (old, new) text, to plant a bug in it."""
+
+    def __init__(self, builds, device=HOPPER, edit=None):
+        self.device = device
+        self.traffic = collections.Counter()
+        self._builds = Path(builds)
+        self._headers = source.headers() | {name: (HERE / name).read_text() for name in ("ptx.cuh", "machine.h")}
+        for name, (old, new) in (edit or {}).items():
+            assert old in self._headers[name]
+            self._headers[name] = self._headers[name].replace(old, new)
+
+    def load(self, plan, eps):
+        names = source.entry_points(plan.kernel)
+        entries = [f'extern "C" void run_{name}(const Arguments* arguments) {{ {name}(*arguments); }}' for name in names]
+        with _one_at_a_time:
+            machine = _machine(self._builds)
+            library = _library(self._builds, "\n".join([source.source(plan.kernel), *entries]), *self._headers.items())
+        kernels = [ctypes.cast(library[f"run_{name}"], ctypes.c_void_p) for name in names]
+        layout, rest = source.arguments(plan, eps)
+        schedule = plan.kernel.schedule
+
+        def launch(*addresses):
+            maps = [_value_map(plan.layout, operand) for operand in plan.layout.operands]
+            maps.append((np.ones(plan.scratch_bytes, np.uint8), 1))
+            output = len(plan.layout.operands) - 1
+            regions = (_Region * len(maps))(
+                *(
+                    _Region(address, flags.size * size, flags.ctypes.data, size, i != output, i >= output)
+                    for i, (address, (flags, size)) in enumerate(zip(addresses, maps, strict=True))
+                )
+            )
+            ctypes.memset(addresses[-1], 0xFF, plan.scratch_bytes)
+            arguments = ctypes.create_string_buffer(layout.pack(*addresses, rest))
+            for kernel, blocks in zip(kernels, plan.grids, strict=True):
+                shape = (blocks, schedule.threads, schedule.cluster, plan.shared_bytes, STATIC_SHARED_BYTES)
+                record = _Launch(kernel, ctypes.addressof(arguments), regions, len(regions), *shape, next(_seeds))
+                with _one_at_a_time:
+                    failure = machine.emulate(ctypes.byref(record))
+                if failure:
+                    raise Fault(f"{failure.decode()} ({schedule})")
+                self.traffic.update({name: getattr(record, name) for name in _COUNTERS})
+
+        return launch
+
+
+def _value_map(layout, operand):
+    """One flag for each element from an operand's first to its last, set where it is a value of the operand."""
+    shape = (*layout.batch, 1 if operand.per_row else layout.width)
+    strides = (*operand.strides, operand.step)
+    span = 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    flags = np.zeros(span, np.uint8)
+    np.lib.stride_tricks.as_strided(flags, shape, strides)[...] = 1
+    return flags, operand.dtype.itemsize
+
+
+@functools.cache
+def _machine(builds):
+    text, header = (HERE / "machine.cpp").read_text(), (HERE / "machine.h").read_text()
+    machine = ctypes.CDLL(_build(builds, text, {"machine.h": header}), ctypes.RTLD_GLOBAL)
+    machine.emulate.restype = ctypes.c_char_p
+    return machine
+
+
+@functools.cache
+def _library(builds, text, *headers):
+    # Without these flags, kernels would share the symbols of their inline functions, which differ from plan to plan.
+    return ctypes.CDLL(_build(builds, text, dict(headers), "-fno-gnu-unique", "-Wl,-Bsymbolic", "-nostdlib", "-lm"))
+
+
+def _build(builds, text, headers, *flags):
+    target = builds / f"{hashlib.sha256(repr((text, headers, _FLAGS, flags)).encode()).hexdigest()[:32]}.so"
+    if not target.exists():
+        with tempfile.TemporaryDirectory(dir=builds) as folder:
+            for name, content in {**headers, "main.cpp": text}.items():
+                Path(folder, name).write_text(content)
+            command = [COMPILER, *_FLAGS, "main.cpp", "-o", "main.so", *flags]
+            result = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+            assert result.returncode == 0, result.stderr
+            Path(folder, "main.so").replace(target)
+    return str(target)

@@ -1,0 +1,284 @@
+// Runs a kernel's threads as fibers, one cluster at a time, in the most awkward order that a GPU is allowed:
+// a random warp runs until it blocks, copies and messages arrive late, and shared memory starts as NaN.
+#include "machine.h"
+
+#include <setjmp.h>
+#include <ucontext.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <deque>
+#include <map>
+#include <memory>
+#include <numeric>
+#include <random>
+#include <vector>
+
+// Region and Launch are mirrored in __init__.py.
+struct Region {
+  const char* start;
+  int64_t bytes;
+  const char* is_value;  // one flag per element, clear in the gaps between rows
+  int64_t element_bytes, readable, writable;
+};
+
+struct Launch {
+  void (*kernel)(const void*);
+  const void* arguments;
+  const Region* regions;
+  int64_t region_count, blocks, threads, cluster, dynamic_bytes, static_limit, seed;
+  int64_t loaded, stored, vector_loaded, vector_stored;  // bytes, counted here
+};
+
+namespace {
+
+constexpr int WARP = 32, STACK_BYTES = 32 << 10, GUARD_BYTES = 1 << 10, BARRIER_SET_UP = 0x600d;
+constexpr char POISON = char(0xff);
+
+struct Fiber {
+  jmp_buf home, paused;
+  std::unique_ptr<char[]> stack;
+  bool started, finished;
+  const int* counter;  // the fiber may go on once *counter >= target
+  int target, exchanges, syncs, arrivals;
+};
+
+struct Warp {
+  unsigned words[2][WARP];
+  int arrived;
+};
+
+struct Block {
+  std::vector<char> shared;
+  int arrived, running;
+};
+
+struct TransactionBarrier {
+  int delivered;  // counts up to zero
+  int mark;
+};
+
+struct Delivery {
+  int block, bytes;
+  char* to;
+  const void* from;  // null for a message, which is in `payload`
+  char payload[16];
+  TransactionBarrier* barrier;
+};
+
+Launch* launch;
+const char* failure;
+jmp_buf scheduler;
+std::mt19937 chance;
+std::deque<Fiber> fibers;
+std::vector<Warp> warps;
+std::vector<Block> blocks;
+std::vector<Delivery> in_flight;
+std::map<const void*, int> static_offsets;
+int static_bytes, cluster_arrived, running;  // `running` is a fiber's number in its cluster
+const int ZERO = 0;
+
+Fiber& fiber() { return fibers[running]; }
+Block& block() { return blocks[running / launch->threads]; }
+
+void require(bool condition, const char* otherwise) {
+  if (condition) return;
+  failure = otherwise;
+  _longjmp(scheduler, 1);
+}
+
+void wait_until(const int& counter, int target) {
+  if (counter >= target) return;
+  fiber().counter = &counter, fiber().target = target;
+  if (!_setjmp(fiber().paused)) _longjmp(scheduler, 1);
+}
+
+// swapcontext makes a system call, so it only serves to get a fiber onto its stack.
+void fiber_main() {
+  if (!_setjmp(fibers.back().home)) _longjmp(scheduler, 1);
+  launch->kernel(launch->arguments);
+  fiber().finished = true;
+  --block().running;
+  _longjmp(scheduler, 1);
+}
+
+void add_fiber() {
+  fibers.emplace_back().stack.reset(new char[STACK_BYTES]);
+  ucontext_t context;
+  getcontext(&context);
+  context.uc_stack.ss_sp = fibers.back().stack.get(), context.uc_stack.ss_size = STACK_BYTES;
+  makecontext(&context, fiber_main, 0);
+  if (!_setjmp(scheduler)) setcontext(&context);
+}
+
+__attribute__((noinline)) void resume(int number, unsigned first_block) {
+  running = number;
+  machine::position = {int(number % launch->threads), unsigned(first_block + number / launch->threads),
+                       unsigned(launch->blocks)};
+  const bool started = fiber().started;
+  fiber().started = true;
+  if (!_setjmp(scheduler)) _longjmp(started ? fiber().paused : fiber().home, 1);
+}
+
+bool run_warp(int warp, unsigned first_block) {
+  const int order = chance() % WARP;
+  bool ran = false;
+  for (bool moved = true; moved && !failure; ran |= moved) {
+    moved = false;
+    for (int lane = 0; lane < WARP && !failure; ++lane) {
+      const int number = warp * WARP + (lane ^ order);
+      const Fiber& next = fibers[number];
+      if (next.finished || *next.counter < next.target) continue;
+      resume(number, first_block);
+      moved = true;
+    }
+  }
+  return ran;
+}
+
+// Delivers about half of what is in flight, and at least one.
+void deliver_some() {
+  std::shuffle(in_flight.begin(), in_flight.end(), chance);
+  for (size_t keep = in_flight.size() / 2; in_flight.size() > keep; in_flight.pop_back()) {
+    const Delivery& delivery = in_flight.back();
+    if (!blocks[delivery.block].running) failure = "data arrived in a block that had exited";
+    std::memcpy(delivery.to, delivery.from ? delivery.from : delivery.payload, delivery.bytes);
+    if ((delivery.barrier->delivered += delivery.bytes) > 0) failure = "a barrier got more bytes than it expected";
+  }
+}
+
+void run_cluster(unsigned first_block) {
+  const int threads = launch->threads * launch->cluster;
+  for (int number = 0; number < threads; ++number) {
+    Fiber& fresh = fibers[number];
+    fresh.started = fresh.finished = false;
+    fresh.counter = &ZERO;
+    fresh.target = fresh.exchanges = fresh.syncs = fresh.arrivals = 0;
+  }
+  warps.assign(threads / WARP, {});
+  blocks.resize(launch->cluster);
+  for (Block& fresh : blocks) {
+    fresh.shared.assign(launch->static_limit + launch->dynamic_bytes + GUARD_BYTES, POISON);
+    fresh.arrived = 0, fresh.running = launch->threads;
+  }
+  in_flight.clear();
+  cluster_arrived = 0;
+
+  std::vector<int> order(warps.size());
+  std::iota(order.begin(), order.end(), 0);
+  while (!failure) {
+    std::shuffle(order.begin(), order.end(), chance);
+    bool ran = false;
+    for (int warp : order) ran |= run_warp(warp, first_block);
+    if (ran) continue;
+    if (in_flight.empty()) break;
+    deliver_some();
+  }
+  for (const Block& done : blocks) {
+    if (done.running && !failure) failure = "deadlock: some threads wait for what never comes";
+    if (std::count(done.shared.end() - GUARD_BYTES, done.shared.end(), POISON) != GUARD_BYTES && !failure)
+      failure = "a write past the end of shared memory";
+  }
+}
+
+bool allowed(const void* address, int64_t bytes, int64_t Region::*permission) {
+  return std::any_of(launch->regions, launch->regions + launch->region_count, [&](const Region& region) {
+    const int64_t offset = static_cast<const char*>(address) - region.start;
+    return region.*permission && offset >= 0 && offset + bytes <= region.bytes &&
+           !std::memchr(region.is_value + offset / region.element_bytes, 0, bytes / region.element_bytes);
+  });
+}
+
+bool is_multiple(const void* address, int bytes) { return reinterpret_cast<uintptr_t>(address) % bytes == 0; }
+
+TransactionBarrier* set_up(void* barrier) {
+  auto* checked = static_cast<TransactionBarrier*>(barrier);
+  require(checked->mark == BARRIER_SET_UP, "a barrier was used before it was set up");
+  return checked;
+}
+
+}  // namespace
+
+namespace machine {
+
+Position position;
+
+void check_load(const void* address, int bytes) {
+  require(is_multiple(address, bytes), "a misaligned load");
+  require(allowed(address, bytes, &Region::readable), "a load outside the inputs");
+  launch->loaded += bytes, launch->vector_loaded += bytes > 4 ? bytes : 0;
+}
+
+void check_store(const void* address, int bytes) {
+  require(is_multiple(address, bytes), "a misaligned store");
+  require(allowed(address, bytes, &Region::writable), "a store outside the output");
+  launch->stored += bytes, launch->vector_stored += bytes > 4 ? bytes : 0;
+}
+
+const unsigned* exchange(unsigned word) {
+  Warp& warp = warps[running / WARP];
+  unsigned* words = warp.words[fiber().exchanges % 2];
+  words[running % WARP] = word;
+  wait_until(++warp.arrived, ++fiber().exchanges * WARP);
+  return words;
+}
+
+void sync_block() { wait_until(++block().arrived, ++fiber().syncs * launch->threads); }
+
+void cluster_arrive() { ++cluster_arrived, ++fiber().arrivals; }
+
+void cluster_wait() {
+  require(fiber().arrivals, "a thread waited for its cluster without arriving");
+  wait_until(cluster_arrived, fiber().arrivals * launch->threads * launch->cluster);
+}
+
+void* static_shared(const void* tag, int bytes) {
+  const auto [entry, is_new] = static_offsets.try_emplace(tag, static_bytes);
+  if (is_new) static_bytes += (bytes + 15) / 16 * 16;
+  require(static_bytes <= launch->static_limit, "too much static shared memory");
+  return block().shared.data() + entry->second;
+}
+
+char* dynamic_shared() { return block().shared.data() + launch->static_limit; }
+
+void barrier_expect(void* barrier, unsigned bytes) {
+  *static_cast<TransactionBarrier*>(barrier) = {-int(bytes), BARRIER_SET_UP};
+}
+
+void barrier_wait(void* barrier) { wait_until(set_up(barrier)->delivered, 0); }
+
+void bulk_load(void* shared, const void* global, unsigned bytes, void* barrier) {
+  char* to = static_cast<char*>(shared);
+  require(is_multiple(shared, 16) && is_multiple(global, 16) && bytes % 16 == 0, "a misaligned bulk copy");
+  require(allowed(global, bytes, &Region::readable), "a bulk copy from outside the inputs");
+  require(to >= dynamic_shared() && to + bytes <= dynamic_shared() + launch->dynamic_bytes,
+          "a bulk copy to outside shared memory");
+  launch->loaded += bytes, launch->vector_loaded += bytes;
+  in_flight.push_back({int(running / launch->threads), int(bytes), to, global, {}, set_up(barrier)});
+}
+
+void send(int rank, void* slot, const void* bits, int bytes, void* barrier) {
+  require(rank >= 0 && rank < launch->cluster, "a message to a block outside the cluster");
+  const auto far = [&](void* near) { return blocks[rank].shared.data() + (static_cast<char*>(near) - block().shared.data()); };
+  Delivery message{rank, bytes, far(slot), nullptr, {}, set_up(far(barrier))};
+  std::memcpy(message.payload, bits, bytes);
+  in_flight.push_back(message);
+}
+
+}  // namespace machine
+
+// Returns what went wrong, or null.
+extern "C" const char* emulate(Launch* requested) {
+  launch = requested, failure = nullptr, static_bytes = 0;
+  static_offsets.clear();
+  chance.seed(launch->seed);
+  while (int64_t(fibers.size()) < launch->threads * launch->cluster) add_fiber();
+  std::vector<unsigned> clusters(launch->blocks / launch->cluster);
+  std::iota(clusters.begin(), clusters.end(), 0);
+  std::shuffle(clusters.begin(), clusters.end(), chance);
+  for (unsigned cluster : clusters) {
+    if (!failure) run_cluster(cluster * launch->cluster);
+  }
+  return failure;
+}

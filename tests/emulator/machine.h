@@ -1,0 +1,31 @@
+// What an emulated thread may ask of the machine around it. No standard header: kernels compile often.
+#pragma once
+
+namespace machine {
+
+struct Position {
+  int thread;
+  unsigned block, blocks;
+};
+extern Position position;  // of the thread that is running
+
+// Fail the launch unless the access is aligned and lies wholly on values of an operand.
+void check_load(const void* address, int bytes);
+void check_store(const void* address, int bytes);
+
+// Waits for the whole warp, and returns the word that each lane brought.
+const unsigned* exchange(unsigned word);
+
+void sync_block();
+void cluster_arrive();
+void cluster_wait();
+
+void* static_shared(const void* tag, int bytes);
+char* dynamic_shared();
+
+void barrier_expect(void* barrier, unsigned bytes);
+void barrier_wait(void* barrier);
+void bulk_load(void* shared, const void* global, unsigned bytes, void* barrier);
+void send(int rank, void* slot, const void* bits, int bytes, void* barrier);
+
+}  // namespace machine

@@ -1,0 +1,106 @@
+// Stands in for the library's ptx.cuh, so that a host compiler builds the very same kernels.
+#pragma once
+#include "machine.h"
+
+#define DEVICE inline
+#define UNROLL
+#define KERNEL(threads, resident) extern "C" void
+
+#include "bits.cuh"
+
+#define memcpy __builtin_memcpy
+#define fabsf __builtin_fabsf
+#define fmaf __builtin_fmaf
+#define expf __builtin_expf
+#define logf __builtin_logf
+#define sqrtf __builtin_sqrtf
+
+inline int thread_index() { return machine::position.thread; }
+inline u32 block_index() { return machine::position.block; }
+inline u32 block_count() { return machine::position.blocks; }
+
+inline float as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
+inline u32 as_bits(float value) { return __builtin_bit_cast(u32, value); }
+inline float fmaxf(float a, float b) { return a > b || b != b ? a : b; }
+
+inline float flush_to_zero(float x) { return fabsf(x) < 0x1p-126f ? 0.f : x; }
+inline float fast_exp2(float x) { return flush_to_zero(__builtin_exp2f(x)); }
+inline float fast_log2(float x) { return __builtin_log2f(flush_to_zero(x)); }
+
+inline u32 funnel_shift(u32 low, u32 high, int bits) { return (u64(high) << 32 | low) >> bits % 32; }
+inline void forget(u32&) {}
+
+inline float unpack(Half, u32 pair, int which) {
+  const u32 bits = pair >> 16 * which, rest = bits & 0x7fff;
+  const float size = rest >= 0x7c00 ? as_float(0x7f800000 | rest << 13) : as_float(rest << 13) * 0x1p112f;
+  return bits & 0x8000 ? -size : size;
+}
+
+inline float unpack(BFloat16, u32 pair, int which) { return as_float(pair >> 16 * which << 16); }
+
+// Drops the low `bits` bits, rounding to the nearest, and ties to even.
+inline u32 round_off(u32 word, int bits) { return (word + (1u << (bits - 1)) - 1 + (word >> bits & 1)) >> bits; }
+
+inline u32 narrow(Half, float value) {
+  const float size = fabsf(value);
+  if (value != value) return 0x7fff;
+  const u32 rest = size >= 65520.f   ? 0x7c00
+                   : size < 0x1p-14f ? as_bits(size + 0.5f) - as_bits(0.5f)
+                                     : round_off(as_bits(size) - (112u << 23), 13);
+  return as_bits(value) >> 31 << 15 | rest;
+}
+
+inline u32 narrow(BFloat16, float value) { return value != value ? 0x7fff : round_off(as_bits(value), 16); }
+
+template <class T> u32 pack(T, float low, float high) { return narrow(T{}, low) | narrow(T{}, high) << 16; }
+
+template <class T> u32 pair_max(T, u32 a, u32 b) {
+  const auto half = [&](int which) {
+    const float ours = unpack(T{}, a, which), theirs = unpack(T{}, b, which);
+    return (ours > theirs || theirs != theirs ? a : b) & 0xffffu << 16 * which;
+  };
+  return half(0) | half(1);
+}
+
+template <int BYTES> Bits<BYTES> load_global(const void* address) {
+  machine::check_load(address, BYTES);
+  Bits<BYTES> bits{};
+  memcpy(&bits, address, BYTES);
+  return bits;
+}
+
+template <int BYTES> void store_global(void* address, const Bits<BYTES>& bits) {
+  machine::check_store(address, BYTES);
+  memcpy(address, &bits, BYTES);
+}
+
+inline u32 shuffle_xor(u32 word, int mask) { return machine::exchange(word)[thread_index() % 32 ^ mask]; }
+inline u32 shuffle_from_next(u32 word) { return machine::exchange(word)[lesser(thread_index() % 32 + 1, 31)]; }
+
+inline int warp_max(int value) {
+  const u32* words = machine::exchange(value);
+  for (int lane = 0; lane < 32; ++lane) value = greater<int>(value, words[lane]);
+  return value;
+}
+
+template <class T> T& block_shared() {
+  static char tag;
+  return *static_cast<T*>(machine::static_shared(&tag, sizeof(T)));
+}
+
+using machine::cluster_arrive;
+using machine::cluster_wait;
+using machine::dynamic_shared;
+using machine::sync_block;
+
+inline void barrier_expect(Barrier& barrier, u32 bytes) { machine::barrier_expect(&barrier, bytes); }
+inline void barrier_wait(Barrier& barrier) { machine::barrier_wait(&barrier); }
+inline void publish_barriers() {}
+
+inline void bulk_load(void* shared, const void* global, u32 bytes, Barrier& barrier) {
+  machine::bulk_load(shared, global, bytes, &barrier);
+}
+
+template <int BYTES> void send(int rank, Bits<BYTES>& slot, const Bits<BYTES>& bits, Barrier& barrier) {
+  machine::send(rank, &slot, &bits, BYTES, &barrier);
+}

@@ -1,0 +1,99 @@
+"""Inputs, and comparisons with float64, that the tests share."""
+
+import contextlib
+
+import pytest
+import torch
+
+import softfuse
+from softfuse.cuda import launch
+from softfuse.cuda.schedule import Schedule
+from softfuse.lab import accuracy
+from softfuse.ops.settings import use_schedule
+
+NAMES = ("softmax", "log_softmax", "logsumexp", "rms_softmax")
+DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+INF, NAN = float("inf"), float("nan")
+
+# A small instance of each way to own a row, and a width that leaves its last threads or blocks short.
+SCHEDULES = {
+    "scalar": (Schedule(4, 8, vector=False), 29),
+    "warp": (Schedule(8, 4), 107),
+    "block": (Schedule(96, 3), 1003),
+    "cluster": (Schedule(64, 2, cluster=4), 1501),
+    "shared": (Schedule(64, 2, hold="shared"), 2501),
+    "shared-cluster": (Schedule(64, 2, cluster=3, hold="shared"), 5003),
+    "stream-cluster": (Schedule(64, 2, cluster=2, hold="stream"), 5003),
+    "split": (Schedule(64, 2, hold="stream", split=True), 9001),
+    "column": (Schedule(4, 8, columns=32, vector=False), 29),
+    "column-cluster": (Schedule(8, 8, cluster=4, columns=8, vector=False), 203),
+    "column-split": (Schedule(2, 4, hold="stream", split=True, columns=32, vector=False), 701),
+}
+
+
+def short(value):
+    """For the ids of parameters."""
+    return str(value).removeprefix("torch.")
+
+
+def logits(*shape, dtype=torch.float32, device="cpu"):
+    """Far from zero, so that padding with zeros or a missed maximum shows."""
+    return (3 * torch.randn(shape) - 20).to(device, dtype)
+
+
+def tolerance(dtype, name="softmax"):
+    """In 16 bits, one rounding. In float32, `x - max` rounds too, and the exponential magnifies that by up to 32."""
+    if dtype == torch.float64:
+        return 1e-13
+    if dtype == torch.float32:
+        return 4e-6 if name in ("softmax", "rms_softmax") else 5e-7
+    return 0.51 * torch.finfo(dtype).eps
+
+
+def assert_right(name, result, x, dim=-1, eps=1e-5):
+    error = accuracy.error(name, result, accuracy.formula(name, x.detach(), dim, eps))
+    assert error <= tolerance(result.dtype, name), f"{name} of {tuple(x.shape)}: relative error {error:.3g}"
+
+
+def assert_right_gradient(name, x, dim=-1, upstream=None, **options):
+    """Checks the result too."""
+    x = x.detach().requires_grad_()
+    result = getattr(softfuse, name)(x, dim, **options)
+    assert_right(name, result, x, dim)
+    upstream = torch.randn(result.shape).to(result) if upstream is None else upstream
+    (grad,) = torch.autograd.grad(result, x, upstream)
+    assert grad.dtype == x.dtype
+
+    # As in torch, the first two start from their rounded result, so the oracle does too.
+    y, dy = result.detach().double(), upstream.double()
+    if name == "softmax":
+        exact = y * (dy - (y * dy).sum(dim, keepdim=True))
+    elif name == "log_softmax":
+        exact = dy - y.exp() * dy.sum(dim, keepdim=True)
+    else:
+        exact = accuracy.gradient(name, x, upstream, dim)
+    error = accuracy.gradient_error(grad, exact, dim)
+    allowed = tolerance(x.dtype) + 1e-4 * (x.dtype != torch.float64)
+    assert error <= allowed, f"gradient of {name} of {tuple(x.shape)}: relative error {error:.3g}"
+
+
+@contextlib.contextmanager
+def forced(label, device):
+    """Forces one of SCHEDULES, and gives its width."""
+    schedule, width = SCHEDULES[label]
+    limits = launch.runtime(device).device
+    if schedule.cluster > limits.max_cluster or (schedule.hold == "shared" and not limits.has_bulk_copy):
+        pytest.skip(f"{limits.name} cannot run this schedule")
+    with use_schedule(schedule):
+        yield width
+
+
+def rows_for(label, rows, width, dtype, device):
+    """(rows, width), laid out in memory as the schedule likes it."""
+    if label.startswith("column"):
+        return logits(width, rows, dtype=dtype, device=device).t()
+    return logits(rows, width, dtype=dtype, device=device)
+
+
+def bits(tensor):
+    return tensor.detach().contiguous().view(torch.int16 if tensor.itemsize == 2 else torch.int32)
