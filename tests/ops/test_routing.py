@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from support import NAMES, assert_right, logits
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -69,7 +68,8 @@ def test_torch_func_and_forward_mode(kernel_device, name):
     for transform in transforms:
         close(transform(function), transform(lambda x: formula(name, x)))
     with forward_ad.dual_level():
-        close(forward_ad.unpack_dual(function(forward_ad.make_dual(x, tangent))).tangent, transforms[0](function))
+        dual = forward_ad.unpack_dual(function(forward_ad.make_dual(x, tangent)))
+    close(dual.tangent, transforms[0](function))
 
 
 @each_operation
@@ -84,14 +84,14 @@ def test_vmap_over_the_backward_of_a_kernel(kernel_device, launches, name):
 
 @each_operation
 def test_compiles_whole_with_dynamic_shapes(device, launches, name):
-    counter = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(lambda x: getattr(softfuse, name)(x * 2), fullgraph=True, dynamic=True, backend=counter)
+    compiled = torch.compile(lambda x: getattr(softfuse, name)(x * 2), fullgraph=True, dynamic=True, backend="aot_eager")
     for shape in ((3, 64), (5, 1003), (7, 60)):
         x = small(device, *shape).requires_grad_()
-        ours, exact = compiled(x), formula(name, x * 2)
+        with torch.compiler.set_stance("fail_on_recompile" if launches else "default"):
+            ours, exact = compiled(x), formula(name, x * 2)
         close(ours, exact)
-        close(*(torch.autograd.grad(result.sin().sum(), x)[0] for result in (ours, exact)))
-    assert counter.frame_count == 1
+        upstream = torch.randn_like(ours)
+        close(*(torch.autograd.grad(result, x, upstream.to(result))[0] for result in (ours, exact)))
     assert launches == [name, f"{name}_backward"] * 3
 
 

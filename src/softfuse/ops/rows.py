@@ -33,10 +33,16 @@ def rms_softmax(
 
 def logsumexp(input: Tensor, dim: int | Sequence[int] = -1, keepdim: bool = False) -> Tensor:
     """`log(sum(exp(input)))` over one dim or several: a drop-in for `torch.logsumexp`."""
-    request, shape = checks.reduction("logsumexp", input, dim, keepdim)
+    return _reduce("logsumexp", input, dim, keepdim)
+
+
+@torch.fx.wrap
+def _reduce(name: str, input: Tensor, dim: int | Sequence[int], keepdim: bool) -> Tensor:
+    request, shape = checks.reduction(name, input, dim, keepdim)
     return routing.forward(request, current.settings).view(shape)
 
 
+@torch.fx.wrap
 def _normalise(name: str, input: Tensor, dim: int, dtype: torch.dtype | None, eps: float, out: Tensor | None) -> Tensor:
     key = shortcut.key_of(name, input, dim, dtype, eps) if out is None else None
     if key and (known := shortcut.recall(key)):
