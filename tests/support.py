@@ -26,8 +26,8 @@ SCHEDULES = {
     "stream-cluster": (Schedule(64, 2, cluster=2, hold="stream"), 5003),
     "split": (Schedule(64, 2, hold="stream", split=True), 9001),
     "column": (Schedule(4, 8, columns=32, vector=False), 29),
-    "column-cluster": (Schedule(8, 8, cluster=4, columns=8, vector=False), 203),
-    "column-split": (Schedule(2, 4, hold="stream", split=True, columns=32, vector=False), 701),
+    "column-cluster": (Schedule(8, 2, cluster=4, columns=8), 203),
+    "column-split": (Schedule(2, 2, hold="stream", split=True, columns=32), 701),
 }
 
 
@@ -67,7 +67,7 @@ def assert_right_gradient(name, x, dim=-1, upstream=None, **options):
     # As in torch, the first two start from their rounded result, so the oracle does too.
     y, dy = result.detach().double(), upstream.double()
     if name == "softmax":
-        exact = y * (dy - (y * dy).sum(dim, keepdim=True))
+        exact = y * (dy - (y * dy).sum(dim, keepdim=True) / y.sum(dim, keepdim=True))
     elif name == "log_softmax":
         exact = dy - y.exp() * dy.sum(dim, keepdim=True)
     else:

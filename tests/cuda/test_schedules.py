@@ -13,13 +13,13 @@ import softfuse
 COMBINATIONS = [
     (label, name, DTYPES[(i + j) % 3]) for (i, label), (j, name) in itertools.product(enumerate(SCHEDULES), enumerate(NAMES))
 ]
-VECTOR_SCHEDULES = [label for label, (schedule, _) in SCHEDULES.items() if schedule.vector]
+VECTOR_SCHEDULES = [label for label, (schedule, _) in SCHEDULES.items() if schedule.vector and schedule.columns == 1]
 
 
 @pytest.mark.parametrize(("label", "name", "dtype"), COMBINATIONS, ids=short)
 def test_result_and_gradient(device, launches, label, name, dtype):
     with forced(label, device) as width:
-        for rows, narrower in ((37 if width < 1000 else 9, width), (3, width // 3 | 1), (2, 3)):
+        for rows, narrower in ((38 if width < 1000 else 9, width), (3, width // 3 | 1), (2, 3)):
             # A row of three is flattened: if one value took all the weight, its gradient would cancel to nothing.
             assert_right_gradient(name, rows_for(label, rows, narrower, dtype, device).mul_(0.25 if rows == 2 else 1))
     assert launches == [name, f"{name}_backward"] * 3

@@ -28,7 +28,13 @@ inline float fast_exp2(float x) { return flush_to_zero(__builtin_exp2f(x)); }
 inline float fast_log2(float x) { return __builtin_log2f(flush_to_zero(x)); }
 
 inline u32 funnel_shift(u32 low, u32 high, int bits) { return (u64(high) << 32 | low) >> bits % 32; }
-inline void forget(u32&) {}
+template <class Word> void forget(Word&) {}
+
+inline u32 pick_bytes(u32 low, u32 high, u32 choice) {
+  u32 word = 0;
+  for (int i = 0; i < 4; ++i) word |= u32((u64(high) << 32 | low) >> 8 * (choice >> 4 * i & 7) & 0xff) << 8 * i;
+  return word;
+}
 
 inline float unpack(Half, u32 pair, int which) {
   const u32 bits = pair >> 16 * which, rest = bits & 0x7fff;

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -18,6 +19,8 @@ MIN_CAPABILITY = (8, 0)
 MAX_CLUSTER = 16
 PORTABLE_CLUSTER = 8
 MAX_ARGUMENT_BYTES = 4096
+MAX_STREAMS = 64
+"""Whose launch settings a prepared call remembers."""
 
 
 class _Parameters(threading.local):
@@ -82,11 +85,13 @@ class Gpu:
     def _launcher(self, functions: Sequence[Any], plan: Plan, eps: float) -> Callable[..., None]:
         # What follows runs on every call, so all that can be is looked up here.
         layout, rest = source.arguments(plan, eps)
-        pack = layout.pack_into
-        steps = list(zip(functions, plan.grids, strict=True))
-        threads, shared_bytes, index = plan.kernel.schedule.threads, plan.shared_bytes, self._index
-        launch_kernel, get_context = self._driver.cuLaunchKernel, self._driver.cuCtxGetCurrent
+        pack, index = layout.pack_into, self._index
+        launch_kernel, get_context = self._driver.cuLaunchKernelEx, self._driver.cuCtxGetCurrent
         get_stream, context = torch._C._cuda_getCurrentRawStream, int(self._context)
+
+        @functools.lru_cache(MAX_STREAMS)
+        def steps(stream: int) -> list[tuple[Any, Any]]:
+            return [(self._config(plan, blocks, stream), f) for blocks, f in zip(plan.grids, functions, strict=True)]
 
         def launch(*addresses: int) -> None:
             if int(get_context()[1]) != context:
@@ -94,13 +99,20 @@ class Gpu:
                     return launch(*addresses)
             buffer, table = _parameters.both
             pack(buffer, 0, *addresses, rest)
-            stream = get_stream(index)
-            for function, blocks in steps:
-                (status,) = launch_kernel(function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, table, 0)
+            for config, function in steps(get_stream(index)):
+                (status,) = launch_kernel(config, function, table, 0)
                 if status:
                     raise RuntimeError(f"softfuse could not launch {plan.kernel.operation.name}: {status.name}")
 
         return launch
+
+    def _config(self, plan: Plan, blocks: int, stream: int) -> Any:
+        config = self._driver.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = plan.kernel.schedule.threads, 1, 1
+        config.sharedMemBytes = plan.shared_bytes
+        config.hStream = self._driver.CUstream(stream)
+        return config
 
     def _load_module(self, kernel: Kernel) -> list[Any]:
         driver, attribute = self._driver, self._driver.CUfunction_attribute
@@ -122,10 +134,7 @@ class Gpu:
 
     def _can_place(self, function: Any, plan: Plan) -> bool:
         """Smaller cards, and slices of a card, have too few multiprocessors side by side for the largest clusters."""
-        config = self._driver.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = plan.kernel.schedule.cluster, 1, 1
-        config.blockDimX, config.blockDimY, config.blockDimZ = plan.kernel.schedule.threads, 1, 1
-        config.sharedMemBytes = plan.shared_bytes
+        config = self._config(plan, plan.kernel.schedule.cluster, 0)
         status, clusters = self._driver.cuOccupancyMaxActiveClusters(function, config)
         return not status and bool(clusters)
 

@@ -16,6 +16,9 @@ from softfuse.cuda.source import C_TYPES
 
 MAX_REMEMBERED = 4096
 
+# The allocation that torch.compile's generated code uses. It skips the dispatcher, and takes the current device.
+_allocate = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+
 
 class Runtime(Protocol):
     """Something that runs kernels: a GPU, or the tests' emulator."""
@@ -39,16 +42,13 @@ _prepared: dict[tuple[object, ...], "Prepared | Unsupported"] = {}
 class Prepared:
     """A loaded kernel with its arguments, good for any tensors of the same layout."""
 
-    def __init__(
-        self, plan: Plan, launch: Callable[..., None], shape: Sequence[int], device: torch.device, views: Sequence[View]
-    ) -> None:
+    def __init__(self, plan: Plan, launch: Callable[..., None], shape: Sequence[int], device: torch.device) -> None:
         self.plan = plan
         self.launch = launch
         self.shape = tuple(shape)
         self.dtype = plan.layout.operands[-1].dtype
         self.device = device
         self.scratch_bytes = plan.scratch_bytes
-        self._result_like_input = not self.scratch_bytes and views[0][:2] == views[-1][:2]
 
     def __call__(self, inputs: Sequence[Tensor], out: Tensor | None = None) -> Tensor:
         if out is None:
@@ -59,13 +59,26 @@ class Prepared:
         self.launch(*addresses, out.data_ptr(), 0 if scratch is None else scratch.data_ptr())
         return out
 
-    def on(self, input: Tensor) -> Tensor:
-        """A call with one input and a new result of its shape, in less host time."""
-        if not self._result_like_input:
-            return self([input])
-        out = torch.empty_like(input)
-        self.launch(input.data_ptr(), out.data_ptr(), 0)
-        return out
+    def unary(self, shape: Sequence[int]) -> Callable[[Tensor], Tensor]:
+        """The same for one input and a new result of `shape`, in less host time."""
+        shape, dtype, device, launch, index = tuple(shape), self.dtype, self.device, self.launch, self.device.index
+        strides = View.fresh(shape, dtype).strides
+
+        def anywhere(input: Tensor) -> Tensor:
+            return self([input], torch.empty(shape, dtype=dtype, device=device))
+
+        if self.scratch_bytes or device.type != "cuda" or _allocate is None:
+            return anywhere
+        current_device, allocate = torch._C._cuda_getDevice, _allocate
+
+        def on_current_device(input: Tensor) -> Tensor:
+            if current_device() != index:
+                return anywhere(input)
+            out: Tensor = allocate(shape, strides, dtype)
+            launch(input.data_ptr(), out.data_ptr(), 0)
+            return out
+
+        return on_current_device
 
 
 def objection(device: torch.device, *dtypes: torch.dtype) -> str | None:
@@ -150,7 +163,7 @@ def _prepare(
         chosen = plan(operation, layout, target.device, invariant, schedule)
         launch = _nothing if 0 in result else target.load(chosen, eps)
         if launch:
-            return Prepared(chosen, launch, result, device, views)
+            return Prepared(chosen, launch, result, device)
 
 
 def _nothing(*addresses: int) -> None:

@@ -12,7 +12,7 @@ from softfuse.cuda.operations import Operation
 from softfuse.cuda.schedule import WARP, Device, Schedule
 from softfuse.cuda.tuning import divide_up
 
-Access = Literal["aligned", "shifted", "strided", "per_row"]
+Access = Literal["aligned", "shifted", "strided", "paired", "per_row"]
 """See kernels/config.cuh."""
 
 MAX_BLOCKS = 2**31 - 1
@@ -102,15 +102,15 @@ def _cut(operation: Operation, layout: Layout, vector: bool) -> tuning.Row:
     widest = max(operand.dtype.itemsize for operand in layout.operands if not operand.per_row)
     values = VECTOR_BYTES // widest if vector else 1
     held = sum(operand.dtype.itemsize for operand in layout.operands[: operation.row_inputs])
-    return tuning.Row(operation, max(layout.width // values, 1), values * held, values)
+    return tuning.Row(operation, max(layout.width // values, 1), values * held, values, layout.width % values != 0)
 
 
 def _choose(operation: Operation, layout: Layout, device: Device, invariant: bool) -> Schedule:
     interleaved = [operand.interleaved for operand in layout.operands if not operand.per_row]
     if any(interleaved) and not invariant:
-        # Where the operands disagree, 8 rows × 4 lanes give each of them part of a warp's sectors.
-        columns = min(tuning.power_of_two(layout.batch[0]), WARP if all(interleaved) else 8)
-        return tuning.for_columns(_cut(operation, layout, vector=False), columns, device)
+        # Where the operands disagree, 16 rows × 2 lanes fill a 32-byte sector in either direction.
+        columns = min(tuning.power_of_two(layout.batch[0]), WARP if all(interleaved) else 16)
+        return tuning.for_columns(_cut(operation, layout, vector=True), columns, device)
     if layout.width < WARP and layout.width * layout.operands[0].dtype.itemsize % VECTOR_BYTES:
         return tuning.for_short_rows(_cut(operation, layout, vector=False))
     return tuning.for_vectors(_cut(operation, layout, vector=True), device)
@@ -126,22 +126,31 @@ def _kernel(row: tuning.Row, layout: Layout, schedule: Schedule, invariant: bool
         if operand.per_row:
             return "per_row"
         if operand.step != 1:
-            return "strided"
+            return "paired" if schedule.columns > 1 and schedule.vector and not head and _pairs(operand, layout) else "strided"
         if not schedule.vector:
             return "aligned"
         # An input may be copied to shared memory, which takes whole vectors even where chunks are smaller.
         period = row.chunk_values if operand is layout.operands[-1] else VECTOR_BYTES // operand.dtype.itemsize
-        if head:
-            return "aligned" if period <= granule and operand.in_phase(first, period) else "shifted"
-        return "aligned" if operand.aligned(period) else "shifted"
+        if (period <= granule and operand.in_phase(first, period)) if head else operand.aligned(period):
+            return "aligned"
+        # A shifted store takes values from the next thread, which in a column schedule has another row.
+        return "strided" if schedule.columns > 1 else "shifted"
 
     operands = tuple((operand.dtype, access(operand)) for operand in layout.operands)
     words = sum(divide_up(dtype.itemsize * row.chunk_values, 4) for dtype, _ in operands[: row.operation.row_inputs])
-    extra = 8 * (head or ragged) + 8 * (row.operation.rounds - 1)
-    if schedule.vector and any(how in ("shifted", "strided") for _, how in operands):
-        extra += 16 + schedule.chunks * words * any(how in ("shifted", "strided") for _, how in operands[:-1])
-    resident = tuning.resident_blocks(schedule, words, extra)
+    edge = divide_up((head + (head or ragged)) * (granule - 1), schedule.lanes) * row.operation.row_inputs
+    held = schedule.chunks * words
+    # Values that are still on their way into a chunk take registers of their own.
+    loose = any(how == "shifted" or (how == "strided" and dtype.itemsize == 2) for dtype, how in operands[:-1])
+    plain = all(how in ("aligned", "per_row") for _, how in operands)
+    resident = tuning.resident_blocks(row.operation, schedule, held + edge + (held + 8) * loose + 8 * (not plain))
     return Kernel(row.operation, schedule, operands, row.chunk_values, head, head or ragged, len(layout.batch), resident)
+
+
+def _pairs(operand: Operand, layout: Layout) -> bool:
+    """Whether rows 2n and 2n + 1 share aligned 32-bit words."""
+    even = (layout.batch[0], operand.start, operand.step, *operand.strides[1:])
+    return operand.dtype.itemsize == 2 and operand.strides[0] == 1 and all(number % 2 == 0 for number in even)
 
 
 def _check_fits(plan: Plan, row: tuning.Row, device: Device) -> None:

@@ -33,7 +33,7 @@ class Schedule:
     lanes: int
     """Threads of one block that work on the same row."""
     chunks: int
-    """Chunks that a thread has in hand at once. A chunk is one vector, or one value if not `vector`."""
+    """Chunks that a thread has in hand at once. A chunk is 16 bytes of a row, or one value if not `vector`."""
     cluster: int = 1
     """Blocks per row that exchange their states on chip."""
     hold: Literal["registers", "shared", "stream"] = "registers"
@@ -51,8 +51,7 @@ class Schedule:
             "lanes × columns divides a warp or is whole warps": span > 0 and 0 in (WARP % span, span % WARP),
             "a block has at most 1,024 threads": span <= 1024,
             "a row that has its blocks to itself has whole warps": not self._owns_blocks or span % WARP == 0,
-            "columns move one value at a time": self.columns == 1 or not self.vector,
-            "shared memory holds vectors": self.hold != "shared" or self.vector,
+            "shared memory holds the vectors of one row": self.hold != "shared" or (self.vector and self.columns == 1),
             "a split row streams, outside any cluster": not self.split or (self.hold, self.cluster) == ("stream", 1),
         }
         for rule, kept in rules.items():
@@ -89,7 +88,7 @@ class Schedule:
         owner = f"{blocks}{_count(self.lanes, 'thread')} per row"
         if self.columns > 1:
             owner += f", {self.columns} rows side by side"
-        load = _count(self.chunks, "vector" if self.vector else "value")
+        load = _count(self.chunks, "value" if not self.vector else "vector" if self.columns == 1 else "chunk")
         where = {
             "registers": f"{load} each in registers",
             "shared": f"held in shared memory, {load} at a time",

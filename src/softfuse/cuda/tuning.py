@@ -1,5 +1,7 @@
 """Which schedule serves which row. The row count and the alignment play no part, so they cannot change a result."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from softfuse.cuda.operations import Operation
@@ -19,6 +21,8 @@ class Row:
     chunk_bytes: int
     """Of all the row inputs together."""
     chunk_values: int
+    ragged: bool
+    """Whether values are left over."""
 
 
 def divide_up(a: int, b: int) -> int:
@@ -35,31 +39,47 @@ def _bucket(count: int) -> int:
     return power * 3 // 4 if power >= 4 and count <= power * 3 // 4 else power
 
 
-def _in_registers(chunks: int, per_thread: int, max_lanes: int, columns: int = 1, vector: bool = True) -> Schedule:
-    threads = power_of_two(divide_up(chunks, per_thread))
-    lanes = min(threads, max_lanes)
-    return Schedule(lanes, _bucket(divide_up(chunks, threads)), threads // lanes, columns=columns, vector=vector)
+def _in_registers(chunks: int, most: int, max_lanes: int, columns: int = 1, vector: bool = True) -> Schedule:
+    """The fewest threads, a power of two, that hold no more than `most` chunks each."""
+    threads = power_of_two(divide_up(chunks, most))
+    lanes, each = min(threads, max_lanes), divide_up(chunks, threads)
+    # A cluster holds a vocabulary, which seldom varies, and its spare registers would cost resident blocks.
+    return Schedule(lanes, each if threads > lanes else _bucket(each), threads // lanes, columns=columns, vector=vector)
 
 
 def for_vectors(row: Row, device: Device) -> Schedule:
     """For rows of consecutive values."""
-    inputs = row.operation.row_inputs
-    if row.chunks <= 64:
-        return _in_registers(power_of_two(row.chunks), 2, WARP)
-    if row.chunks <= 1024:
-        return _in_registers(row.chunks, 4, 256)
-    if row.operation.per_row_output:
-        return Schedule(256, 4, hold="stream", split=row.chunks > 8192)
-    schedule = _in_registers(row.chunks, 8 // inputs, 256)
-    if schedule.cluster <= device.max_cluster:
-        return schedule
+    operation, chunks = row.operation, row.chunks
+    if chunks <= 32:
+        return _in_registers(power_of_two(chunks), 2, WARP)
+    # Small threads run closest to a copy, unless there are no stores to hide the reduction behind.
+    if chunks <= 256 and not operation.per_row_output:
+        return _in_registers(chunks, 3, 128)
+    if chunks <= 2048:
+        return _in_registers(chunks, 4, 512)
+    fitting = (schedule for schedule in _on_chip(row, device) if schedule.cluster <= device.max_cluster)
+    return next(fitting, Schedule(256, 4, hold="stream", split=True))
+
+
+def _on_chip(row: Row, device: Device) -> Iterator[Schedule]:
+    """Ways to own a long row, best first. Many small blocks beat a few large ones: their phases overlap."""
+    operation, chunks = row.operation, row.chunks
+    inputs = operation.row_inputs
+    if operation.rounds == 1:
+        yield _in_registers(chunks, 8 // inputs, 256)
+        yield _in_registers(chunks, 8, 256)
+    elif not row.ragged:
+        # A second round doubles what each thread spends on merging, so fewer and larger threads pay.
+        yield _in_registers(chunks, 16 // inputs, 128)
+    if operation.per_row_output and chunks <= 2**17:
+        yield Schedule(256, 4, min(4, device.max_cluster), "stream")
     if device.has_bulk_copy:
-        share = divide_up(row.chunks, device.max_cluster)
-        if share * row.chunk_bytes <= device.shared_bytes - STATIC_SHARED_BYTES:
-            return Schedule(256, 4 // inputs, device.max_cluster, "shared")
-    if device.max_cluster == 1 and row.chunks * inputs <= 8192:
-        return _in_registers(row.chunks, 8 // inputs, 1024)
-    return Schedule(256, 4, hold="stream", split=True)
+        cluster = min(power_of_two(divide_up(chunks * row.chunk_bytes, 32 * 1024)), device.max_cluster)
+        share_bytes = divide_up(chunks, cluster * 8) * 8 * row.chunk_bytes
+        if share_bytes <= device.shared_bytes - STATIC_SHARED_BYTES:
+            lanes = 512 if inputs == 1 and share_bytes > 56 * 1024 else 256
+            yield Schedule(lanes, 4 // inputs, cluster, "shared")
+    yield _in_registers(chunks, 8 // inputs, 1024)
 
 
 def for_short_rows(row: Row) -> Schedule:
@@ -68,22 +88,25 @@ def for_short_rows(row: Row) -> Schedule:
 
 
 def for_columns(row: Row, columns: int, device: Device) -> Schedule:
-    """For rows that interleave in memory, `columns` at a time."""
-    per_thread = 32 // row.operation.row_inputs
-    for max_threads in (256, 512):
-        shape = _in_registers(row.chunks, per_thread, max_threads // columns, columns, vector=False)
-        if shape.cluster <= device.max_cluster:
-            return shape
-    return Schedule(256 // columns, 16, hold="stream", split=True, columns=columns, vector=False)
+    """For rows that interleave in memory, up to `columns` at a time."""
+    most = 8 // row.operation.row_inputs
+    # Below 64 bytes side by side, the memory's bursts go partly unused.
+    narrow = min(columns, 4 * row.chunk_values)
+    for side_by_side, each, threads in ((columns, most, 256), (narrow, most, 256), (narrow, 2 * most, 256)):
+        schedule = _in_registers(row.chunks, each, threads // side_by_side, side_by_side)
+        if schedule.cluster <= device.max_cluster:
+            return schedule
+    return Schedule(256 // columns, 4, hold="stream", split=True, columns=columns)
 
 
 def split_parts(chunks: int, schedule: Schedule) -> int:
     """Blocks per split row. Each reads every state of its row back, so their number grows as a square root."""
-    per_block = schedule.lanes * (8 if schedule.vector else 128)
-    return max(1, min(divide_up(chunks, per_block), int((chunks / 4) ** 0.5), 1024))
+    per_block = schedule.lanes * (8 if schedule.columns == 1 else 32)
+    return max(1, min(divide_up(chunks, per_block), math.isqrt(chunks // 4), 1024))
 
 
-def resident_blocks(schedule: Schedule, words_per_chunk: int, extra_words: int) -> int:
+def resident_blocks(operation: Operation, schedule: Schedule, held_registers: int) -> int:
     """Blocks per multiprocessor that the compiler must leave room for. It caps a thread's registers."""
-    registers = divide_up(schedule.chunks * words_per_chunk + 32 + extra_words, 8) * 8
+    working = 28 + 2 * (operation.state_bytes - 8) + 8 * (schedule.hold == "stream")
+    registers = divide_up(held_registers + working, 8) * 8
     return max(1, min(65536 // (registers * schedule.threads), 1536 // schedule.threads, 16))

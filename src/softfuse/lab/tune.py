@@ -69,13 +69,16 @@ def _row_schedules(job: Job) -> Iterator[partial[Schedule]]:
 
 
 def _column_schedules(job: Job) -> Iterator[partial[Schedule]]:
-    width = job.shape[job.dim]
-    for columns, lanes, cluster in itertools.product((8, 16, 32), (1, 2, 4, 8, 16, 32, 64, 128), CLUSTERS):
-        each = divide_up(width, lanes * cluster)
-        if 4 <= each <= 64 // OPERATIONS[job.name].row_inputs and (cluster == 1 or lanes * columns >= 128):
-            yield partial(Schedule, lanes, each, cluster, columns=columns, vector=False)
-    if width > 1024:
-        yield partial(Schedule, 8, 16, hold="stream", split=True, columns=32, vector=False)
+    chunks = job.shape[job.dim] * job.dtype.itemsize // 16
+    for columns, lanes, cluster in itertools.product((16, 32), (1, 2, 4, 8, 16, 32, 64), CLUSTERS):
+        each = divide_up(chunks, lanes * cluster)
+        held = each * OPERATIONS[job.name].row_inputs
+        if 2 <= held <= 16 and (cluster == 1 or (lanes * columns >= 128 and held >= 4)):
+            yield partial(Schedule, lanes, each, cluster, columns=columns)
+        if each >= 16 and columns == 32 and lanes >= 8 and cluster >= 4:
+            yield partial(Schedule, lanes, 4, cluster, "stream", columns=columns)
+    if chunks > 128:
+        yield partial(Schedule, 8, 4, hold="stream", split=True, columns=32)
 
 
 def candidates(job: Job, device: Device) -> list[Plan]:

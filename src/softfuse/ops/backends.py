@@ -63,7 +63,7 @@ def compute(
 def by_reference(
     name: str, inputs: Sequence[Tensor], dim: int, dtype: torch.dtype, eps: float, settings: Settings
 ) -> Tensor:
-    if not settings.invariant or inputs[0].dim() == 0 or inputs[0].numel() == 0:
+    if not settings.invariant or inputs[0].dim() == 0 or inputs[0].numel() == 0 or inputs[0].is_meta:
         return reference.run(name, inputs, dim, dtype, eps)
     # Torch picks an order of summation from the whole shape and the address, so each row goes alone, in new memory.
     moved = [tensor.movedim(dim, -1) for tensor in inputs]
@@ -72,6 +72,10 @@ def by_reference(
     return torch.stack(results).view(*moved[0].shape[:-1], -1).movedim(-1, dim).contiguous()
 
 
-def materialised(tensor: Tensor) -> Tensor:
+def is_lazy(tensor: Tensor) -> bool:
     """Torch may keep a negation, or a tensor of zeros, as a flag that memory does not show."""
-    return tensor.clone() if tensor.is_neg() or tensor._is_zerotensor() else tensor
+    return tensor.is_neg() or tensor._is_zerotensor()
+
+
+def materialised(tensor: Tensor) -> Tensor:
+    return tensor.clone() if is_lazy(tensor) else tensor

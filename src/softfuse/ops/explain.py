@@ -18,6 +18,7 @@ _ACCESS = {
     "aligned": "aligned vectors",
     "shifted": "vectors, realigned in registers",
     "strided": "single values",
+    "paired": "pairs of values",
     "per_row": "one value per row",
 }
 

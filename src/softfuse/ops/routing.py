@@ -5,6 +5,7 @@
 - formula: what has to look inside the operation (torch.func, forward AD, DTensor) gets the reference.
 """
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ SAVES_OUTPUT = ("softmax", "log_softmax")
 """The others compute their gradient from the input."""
 
 _PLAIN = (Tensor, torch.nn.Parameter)
+_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 
 
 def needs_formula(tensor: Tensor) -> str | None:
@@ -47,7 +49,12 @@ def _wraps_its_data(kind: type[Tensor]) -> bool:
 
 
 def needs_operator(tensor: Tensor) -> bool:
-    return torch.compiler.is_compiling() or type(tensor) not in _PLAIN or torch._C._len_torch_dispatch_stack() > 0
+    return (
+        torch.compiler.is_compiling()
+        or type(tensor) not in _PLAIN
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
+    )
 
 
 def is_direct(tensor: Tensor) -> bool:
@@ -66,15 +73,37 @@ def formula_reason(request: Request, settings: Settings) -> str | None:
 def forward(request: Request, settings: Settings) -> Tensor:
     name, input, dim, dtype, eps = request
     result: Tensor
-    if formula_reason(request, settings):
+
+    def compute(input: Tensor) -> Tensor:
+        return backends.compute(name, [input], dim, dtype, eps, settings)
+
+    # The invariant reference loops over rows, which a compiler must not unroll and autograd must not regroup.
+    opaque = settings.invariant and dtype.is_floating_point and not (needs_formula(input) or input.is_meta)
+    if formula_reason(request, settings) and not opaque:
         result = backends.by_reference(name, [input], dim, dtype, eps, settings)
     elif needs_operator(input):
         result = getattr(torch.ops.softfuse, name)(input, dim, dtype, eps, settings.backend, settings.invariant)
     elif input.requires_grad and torch.is_grad_enabled():
-        result = Fused.apply(input, (name, dim, dtype, eps, settings))
+        result = Fused.apply(input, (name, dim, eps, settings), compute)
     else:
-        result = backends.compute(name, [input], dim, dtype, eps, settings)
+        result = compute(input)
     return result
+
+
+def repeatable(request: Request, shape: Sequence[int], settings: Settings) -> Callable[[Tensor], Tensor] | None:
+    """If the request takes the direct route to a kernel: that route, for any tensor like its input."""
+    name, input, dim, dtype, eps = request
+    if backends.objection(name, input, settings) or not is_direct(input) or backends.is_lazy(input):
+        return None
+    kernel = backends.select(name, [input], dim, dtype, eps, settings)
+    if isinstance(kernel, str):
+        return None
+    if not (input.requires_grad and torch.is_grad_enabled()):
+        return kernel.unary(shape)
+    call, compute = (name, dim, eps, settings), kernel.unary(kernel.shape)
+    if kernel.shape == tuple(shape):
+        return lambda input: Fused.apply(input, call, compute)
+    return lambda input: Fused.apply(input, call, compute).view(shape)
 
 
 def backward(ctx: Any, grad: Tensor) -> Tensor:
@@ -97,15 +126,15 @@ def _save(ctx: Any, name: str, input: Tensor, output: Tensor, dim: int, eps: flo
 
 class Fused(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, input: Tensor, call: tuple[str, int, torch.dtype, float, Settings]) -> Tensor:
-        name, dim, dtype, eps, settings = call
-        output = backends.compute(name, [input], dim, dtype, eps, settings)
+    def forward(ctx: Any, input: Tensor, call: tuple[str, int, float, Settings], run: Callable[..., Tensor]) -> Tensor:
+        name, dim, eps, settings = call
+        output = run(input)
         _save(ctx, name, input, output, dim, eps, settings)
         return output
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
-        return backward(ctx, grad), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+        return backward(ctx, grad), None, None
 
 
 def _define_operator(name: str, tensors: str) -> Any:

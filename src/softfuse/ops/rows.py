@@ -38,25 +38,28 @@ def logsumexp(input: Tensor, dim: int | Sequence[int] = -1, keepdim: bool = Fals
 
 @torch.fx.wrap
 def _reduce(name: str, input: Tensor, dim: int | Sequence[int], keepdim: bool) -> Tensor:
+    call = (name, keepdim, type(keepdim))
+    if repeat := shortcut.recall(call, input, dim):
+        return repeat(input)
     request, shape = checks.reduction(name, input, dim, keepdim)
-    return routing.forward(request, current.settings).view(shape)
+    return _first(call, input, dim, request, shape)
 
 
 @torch.fx.wrap
 def _normalise(name: str, input: Tensor, dim: int, dtype: torch.dtype | None, eps: float, out: Tensor | None) -> Tensor:
-    key = shortcut.key_of(name, input, dim, dtype, eps) if out is None else None
-    if key and (known := shortcut.recall(key)):
-        return known.on(input)
-
+    call = (name, dtype, eps)
+    if out is None and (repeat := shortcut.recall(call, input, dim)):
+        return repeat(input)
     request = checks.normalisation(name, input, dim, dtype, out, eps)
-    if out is not None:
-        return _write(request, input, out)
+    return _first(call, input, dim, request, input.shape) if out is None else _write(request, input, out)
+
+
+def _first(call: tuple[object, ...], input: Tensor, dim: object, request: Request, shape: Sequence[int]) -> Tensor:
+    if request.input is input and (repeat := routing.repeatable(request, shape, current.settings)):
+        shortcut.remember(call, input, dim, repeat)
+        return repeat(input)
     result = routing.forward(request, current.settings)
-    if key and request.input is input and not backends.objection(name, input, current.settings):
-        kernel = backends.select(name, [input], request.dim, request.dtype, eps, current.settings)
-        if not isinstance(kernel, str):
-            shortcut.remember(key, kernel)
-    return result
+    return result.view(shape) if request.name == "logsumexp" else result
 
 
 def _write(request: Request, input: Tensor, out: Tensor) -> Tensor:

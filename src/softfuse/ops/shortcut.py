@@ -3,55 +3,52 @@
 A small softmax takes the GPU less time than the host needs to launch it, so this sets the speed of eager code.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
-from softfuse.cuda.launch import MAX_REMEMBERED, Prepared
+from softfuse.cuda.launch import MAX_REMEMBERED
 from softfuse.ops.settings import current
 
-Key = tuple[object, ...]
+Repeat = Callable[[Tensor], Tensor]
 
-_known: dict[Key, Prepared] = {}
+MAX_VARIANTS = 8
+"""Of one shape and one set of arguments."""
 
+# One C++ call that compares a tensor's type, dtype, device, strides, requires_grad and dispatch keys with those seen
+# before. The keys include the thread's: autocast, inference mode, tracers and torch.func.
+_Guard = getattr(torch._C._dynamo.guards, "TensorGuards", None)
+_known: dict[tuple[object, ...], list[tuple[Callable[[Tensor], bool], Repeat]]] = {}
+_grad_enabled = torch.is_grad_enabled
 _dispatch_modes = torch._C._len_torch_dispatch_stack
-_transforming = torch._C._are_functorch_transforms_active
-_tracing = torch._C._is_tracing
-_autocasting = torch._C._is_any_autocast_enabled
 
 
-def key_of(name: str, input: object, dim: object, dtype: object, eps: float) -> Key | None:
-    """All that the checks and the plan depend on. None unless the call takes the direct route, with no gradient."""
-    if (
-        is_compiling()
-        or type(input) is not Tensor
-        or type(dim) is not int
-        or (dtype is not None and type(dtype) is not torch.dtype)
-        or (input.requires_grad and torch.is_grad_enabled())
-        or forward_ad._current_level >= 0
-        or _dispatch_modes()
-        or _transforming()
-        or _tracing()
-        or input.is_neg()
-    ):
+def recall(call: tuple[object, ...], input: Tensor, dim: object) -> Repeat | None:
+    """`call` holds the name and the other arguments. An unhashable one is bad, and left to the checks."""
+    if is_compiling() or type(dim) is not int or forward_ad._current_level >= 0 or _dispatch_modes():
         return None
     try:
-        address = input.data_ptr()
-        layout = (input.shape, input.stride(), input.dtype, input.device, address & 15)
-    except RuntimeError:  # Sparse and nested tensors have no address or strides.
+        variants = _known.get((call, dim, input.shape, input.data_ptr() & 15, current.settings, _grad_enabled()), ())
+    except (AttributeError, RuntimeError, TypeError):
         return None
-    autocast = _autocasting() and torch.is_autocast_enabled("cuda")
-    return (name, dim, dtype, eps, layout, autocast, current.settings) if address else None
+    for matches, repeat in variants:
+        if matches(input):
+            return repeat
+    return None
 
 
-recall = _known.get
-
-
-def remember(key: Key, kernel: Prepared) -> None:
+def remember(call: tuple[object, ...], input: Tensor, dim: object, repeat: Repeat) -> None:
+    if _Guard is None or type(dim) is not int:
+        return
     if len(_known) >= MAX_REMEMBERED:
         _known.clear()
-    _known[key] = kernel
+    guard = _Guard(input, dynamic_dims_sizes=[list(input.shape)], dynamic_dims_strides=[list(input.stride())])
+    key = (call, dim, input.shape, input.data_ptr() & 15, current.settings, _grad_enabled())
+    _known[key] = [(guard.check, repeat), *_known.get(key, ())][:MAX_VARIANTS]
 
 
-forget = _known.clear
+def forget() -> None:
+    _known.clear()

@@ -9,6 +9,7 @@ enum class Access {
   aligned,  // each chunk is one vector
   shifted,  // consecutive values, but each chunk straddles two vectors
   strided,  // one value at a time, any distance apart
+  paired,   // strided 16-bit values, moved as words that span two neighbouring rows
   per_row,  // a single value for the whole row
 };
 

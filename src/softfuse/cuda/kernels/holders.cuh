@@ -9,7 +9,9 @@ template <> class Holder<Hold::registers> {
   BodyTile tile;
 
  public:
-  DEVICE Holder(const RowMemory& memory, int) : tile(memory.load_tile(memory.begin, RowInputs{})) {}
+  DEVICE Holder(const RowMemory& memory, int) : tile(memory.load_tile(memory.begin, RowInputs{})) {
+    if constexpr (COLUMNS > 1) forget(tile.filled);
+  }
 
   template <class F> DEVICE void for_each_tile(const RowMemory& memory, F f) {
     f(tile, memory.begin);

@@ -50,9 +50,12 @@ class RowMemory {
   // Chunks per block. Unlike end - begin, it is the same for all the rows in a warp.
   DEVICE Index share() const { return HOLD == Hold::registers ? TILE_SPAN : arguments.share; }
 
+  template <int I> DEVICE i64 step_of() const {
+    return Operand<I>::ACCESS == Access::strided || Operand<I>::ACCESS == Access::paired ? arguments.step[I] : 1;
+  }
+
   template <int I> DEVICE Element<I>* value(Index position) const {
-    const i64 step = Operand<I>::ACCESS == Access::strided ? arguments.step[I] : 1;
-    return reinterpret_cast<Element<I>*>(arguments.data[I]) + offset[I] + position * step;
+    return reinterpret_cast<Element<I>*>(arguments.data[I]) + offset[I] + position * step_of<I>();
   }
 
   template <int I> DEVICE Element<I>* chunk(Index number) const { return value<I>(head + number * CHUNK); }
@@ -89,8 +92,17 @@ class RowMemory {
       UNROLL for (int j = 0; j < CHUNKS; ++j) {
         if (j < tile.filled && !inner(j)) chunks[j] = gather(first + j * LANES * CHUNK, 1);
       }
+    } else if constexpr (Operand<I>::ACCESS == Access::paired) {
+      const i64 step = step_of<I>();
+      first = pair_start(first, step);
+      UNROLL for (int j = 0; j < CHUNKS; ++j, first += LANES * CHUNK * step) {
+        chunks[j] = {};
+        if (j >= tile.filled) continue;
+        UNROLL for (int w = 0; w < Chunk::WORDS; ++w) chunks[j].bits.word[w] = load_global<4>(first + 2 * w * step).word[0];
+      }
+      UNROLL for (int j = 0; j < CHUNKS; ++j) chunks[j] = transpose_pairs(chunks[j]);
     } else {
-      const i64 step = Operand<I>::ACCESS == Access::strided ? arguments.step[I] : 1;
+      const i64 step = step_of<I>();
       UNROLL for (int j = 0; j < CHUNKS; ++j, first += LANES * CHUNK * step) {
         chunks[j] = {};
         if (j >= tile.filled) continue;
@@ -104,11 +116,16 @@ class RowMemory {
   template <class F> DEVICE void store_tile(const BodyTile& tile, Index start, F f) const {
     using T = Element<OUTPUT>;
     constexpr Access ACCESS = Operand<OUTPUT>::ACCESS;
-    const i64 step = ACCESS == Access::strided ? arguments.step[OUTPUT] : 1;
+    const i64 step = step_of<OUTPUT>();
     T* to = chunk<OUTPUT>(start + lane);
+    if constexpr (ACCESS == Access::paired) to = pair_start(to, step);
     UNROLL for (int j = 0; j < CHUNKS; ++j, to += LANES * CHUNK * step) {
       if constexpr (ACCESS == Access::shifted) {
         store_shifted(to, tile.map<T>(j, f), j < tile.filled, start + lane + j * LANES + 1 == end);
+      } else if constexpr (ACCESS == Access::paired) {
+        const auto pairs = transpose_pairs(tile.map<T>(j, f));
+        if (j >= tile.filled) continue;
+        UNROLL for (int w = 0; w < pairs.WORDS; ++w) store_global(to + 2 * w * step, Bits<4>{{pairs.bits.word[w]}});
       } else if (j < tile.filled) {
         const auto values = tile.map<T>(j, f);
         if constexpr (ACCESS == Access::aligned) store_global(to, values.bits);
@@ -146,6 +163,16 @@ class RowMemory {
   template <class T> DEVICE static Vector<T, CHUNK> gather(const T* from, i64 step) {
     Vector<T, CHUNK> values;
     UNROLL for (int i = 0; i < CHUNK; ++i) values.append(i, load_global<sizeof(T)>(from + i * step));
+    return values;
+  }
+
+  // Of two threads with neighbouring rows, the even one moves both rows' even positions, and the other the odd.
+  template <class T> DEVICE static T* pair_start(T* own, i64 step) { return own + thread_index() % 2u * (step - 1); }
+
+  // From words that span two rows to words that span two positions, or back.
+  template <class T> DEVICE static Vector<T, CHUNK> transpose_pairs(Vector<T, CHUNK> values) {
+    const u32 choice = thread_index() % 2u ? 0x3276 : 0x5410;
+    UNROLL for (u32& word : values.bits.word) word = pick_bytes(word, shuffle_xor(word, 1), choice);
     return values;
   }
 

@@ -67,8 +67,11 @@ template <class Row> DEVICE void rms_softmax(Row& row) {
   row.store(Probability({state.max, total.sum[0]}, scale));
 }
 
+// The saved probabilities are rounded, so they do not quite sum to 1. Where one of them is near 1, `dy - mean`
+// cancels and would magnify that shortfall; dividing by their real sum takes it out.
 template <class Row> DEVICE void softmax_backward(Row& row) {
-  const float mean = row_sums<1>(row, [](float* sum, float y, float dy) { *sum = fmaf(y, dy, *sum); }).sum[0];
+  const auto total = row_sums<2>(row, [](float* sum, float y, float dy) { sum[0] += y, sum[1] = fmaf(y, dy, sum[1]); });
+  const float mean = total.sum[1] / (total.sum[0] > 0.5f ? total.sum[0] : 1.f);
   row.store([&](float y, float dy) { return y * (dy - mean); });
 }
 

@@ -39,8 +39,11 @@ DEVICE float fast_log2(float x) {
 // The low word of (high:low) >> bits, for bits below 32.
 DEVICE u32 funnel_shift(u32 low, u32 high, int bits) { return __funnelshift_r(low, high, bits); }
 
+// Each hex digit of `choice` picks one byte of the result from (high:low).
+DEVICE u32 pick_bytes(u32 low, u32 high, u32 choice) { return __byte_perm(low, high, choice); }
+
 // Hides where a value came from, so that the compiler recomputes from it instead of keeping results.
-DEVICE void forget(u32& word) { asm volatile("" : "+r"(word)); }
+template <class Word> DEVICE void forget(Word& word) { asm volatile("" : "+r"(word)); }
 
 // Pairs of 16-bit values in one word. The maximum ignores NaN, as fmaxf does.
 

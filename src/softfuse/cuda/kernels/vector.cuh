@@ -91,8 +91,11 @@ template <int COUNT, int N, int... I> struct Tile<COUNT, N, Indices<I...>> : Chu
     return Vector<T, N>::of(values);
   }
 
-  // Without this the compiler keeps unpacked values from one pass to the next, in twice the registers.
-  DEVICE void keep_packed() { (keep_packed(chunks<I>()), ...); }
+  // Without this the compiler keeps unpacked values, and a flag for each chunk, from one pass to the next.
+  DEVICE void keep_packed() {
+    (keep_packed(chunks<I>()), ...);
+    if constexpr (COUNT > 4) forget(filled);
+  }
 
  private:
   template <class T> DEVICE static void keep_packed(Vector<T, N> (&chunk)[COUNT]) {
