@@ -7,7 +7,7 @@ import torch
 from emulator import COMPILER, HOPPER, Emulator
 
 import softfuse
-from softfuse.cuda import launch
+from softfuse.cuda import engine
 from softfuse.ops import shortcut
 
 HAS_GPU = torch.cuda.is_available() and not torch.version.hip and torch.cuda.get_device_capability() >= (8, 0)
@@ -39,7 +39,7 @@ def builds(tmp_path_factory):
 def _clean_slate():
     torch.manual_seed(0)
     yield
-    launch.forget()
+    engine.forget()
     shortcut.forget()
 
 
@@ -51,8 +51,8 @@ def emulate(builds, monkeypatch):
 
     def install(device=HOPPER, edit=None):
         emulator = Emulator(builds, device, edit)
-        monkeypatch.setitem(launch.RUNTIMES, "cpu", lambda index: emulator)
-        launch.forget()
+        monkeypatch.setitem(engine.RUNTIMES, "cpu", lambda index: emulator)
+        engine.forget()
         shortcut.forget()
         return emulator
 
@@ -87,7 +87,7 @@ def any_backend(request):
 def launches(monkeypatch):
     """The operation of each kernel launch, in order."""
     names = []
-    prepare = launch.Prepared.__init__
+    prepare = engine.Prepared.__init__
 
     def spy(self, plan, run, *rest):
         def counted(*addresses):
@@ -96,5 +96,5 @@ def launches(monkeypatch):
 
         prepare(self, plan, counted, *rest)
 
-    monkeypatch.setattr(launch.Prepared, "__init__", spy)
+    monkeypatch.setattr(engine.Prepared, "__init__", spy)
     return names

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import softfuse
-from softfuse.cuda import launch
+from softfuse.cuda import engine
 from softfuse.cuda.schedule import Schedule
 from softfuse.lab import accuracy
 from softfuse.ops.settings import use_schedule
@@ -23,6 +23,7 @@ SCHEDULES = {
     "cluster": (Schedule(64, 2, cluster=4), 1501),
     "shared": (Schedule(64, 2, hold="shared"), 2501),
     "shared-cluster": (Schedule(64, 2, cluster=3, hold="shared"), 5003),
+    "both": (Schedule(64, 2, cluster=2, hold="both"), 5003),
     "stream-cluster": (Schedule(64, 2, cluster=2, hold="stream"), 5003),
     "split": (Schedule(64, 2, hold="stream", split=True), 9001),
     "column": (Schedule(4, 8, columns=32, vector=False), 29),
@@ -81,8 +82,8 @@ def assert_right_gradient(name, x, dim=-1, upstream=None, **options):
 def forced(label, device):
     """Forces one of SCHEDULES, and gives its width."""
     schedule, width = SCHEDULES[label]
-    limits = launch.runtime(device).device
-    if schedule.cluster > limits.max_cluster or (schedule.hold == "shared" and not limits.has_bulk_copy):
+    limits = engine.runtime(device).device
+    if schedule.cluster > limits.max_cluster or (schedule.uses_shared and not limits.has_bulk_copy):
         pytest.skip(f"{limits.name} cannot run this schedule")
     with use_schedule(schedule):
         yield width

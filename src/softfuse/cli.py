@@ -21,7 +21,7 @@ from softfuse.lab import bench, cases, info, report, runs
 from softfuse.lab.cases import Case
 from softfuse.lab.contenders import PEERS, Contender
 
-QUICK_SECONDS = 35
+QUICK_SECONDS = 32
 """With no options, peers that compile slowly start no new case after this long, so the run ends within a minute."""
 PIPED_WIDTH = 160
 
@@ -94,7 +94,7 @@ def _bench(options: argparse.Namespace, arguments: Sequence[str], console: Conso
     path = _new_file(options.output, now)
     run = runs.Run(now.isoformat(timespec="seconds"), shlex.join(["softfuse", *arguments]), info.machine(device))
     hurried = not (options.suite or options.shape or options.peers)
-    deadline = time.monotonic() + QUICK_SECONDS
+    deadline = time.monotonic() + QUICK_SECONDS - time.process_time()  # Importing torch counts too.
 
     columns = (BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False))
     errors = Console(stderr=True)
@@ -164,7 +164,9 @@ def _cases(options: argparse.Namespace, device: torch.device) -> list[Case]:
         raise UsageError("--op and --dtype leave no case of that suite; choose another --suite, or give a --shape")
     for case in chosen:
         if case.tensor_bytes > room:
-            raise UsageError(f"{case} needs about {case.tensor_bytes * bench.WORKING_COPIES >> 20:,} MiB, more than is free")
+            raise UsageError(
+                f"{case} needs about {case.tensor_bytes * bench.WORKING_COPIES >> 20:,} MiB, more than is free"
+            )
     return list(dict.fromkeys(replace(case, backward=case.backward or options.backward) for case in chosen))
 
 

@@ -7,7 +7,7 @@ import torch
 from support import DTYPES, NAMES, SCHEDULES, assert_right, forced, logits, rows_for, short
 
 import softfuse
-from softfuse.cuda import launch
+from softfuse.cuda import engine
 from softfuse.lab import accuracy
 from softfuse.lab.cases import Case
 from softfuse.lab.contenders import PEERS
@@ -21,7 +21,7 @@ def test_a_first_call_inside_a_capture_follows_its_input(device, label, tmp_path
     graph = torch.cuda.CUDAGraph()
     with forced(label, device) as width:
         x = rows_for(label, 9, width, torch.float32, device)
-        launch.forget()
+        engine.forget()
         with torch.cuda.graph(graph):
             result = softfuse.rms_softmax(x)
     assert list(tmp_path.iterdir())
@@ -80,14 +80,15 @@ def test_the_kernel_waits_its_turn_on_a_side_stream(device):
 
 def test_a_thread_that_has_never_touched_cuda(device):
     x = logits(8, 4096, device=device)
-    out = torch.empty_like(x)
+    softfuse.softmax(x).fill_(torch.nan)
 
-    def work():
+    def work(out):
         with softfuse.use_backend("cuda"):
             return softfuse.softmax(x, out=out)
 
-    with ThreadPoolExecutor(1) as pool:
-        assert_right("softmax", pool.submit(work).result(), x)
+    for out in (None, torch.full_like(x, torch.nan)):
+        with ThreadPoolExecutor(1) as pool:
+            assert_right("softmax", pool.submit(work, out).result(), x)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

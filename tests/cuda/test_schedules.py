@@ -4,14 +4,27 @@ import itertools
 
 import pytest
 import torch
-from support import DTYPES, INF, NAMES, NAN, SCHEDULES, assert_right, assert_right_gradient, bits, forced, logits
-from support import rows_for, short
+from support import (
+    DTYPES,
+    INF,
+    NAMES,
+    NAN,
+    SCHEDULES,
+    assert_right,
+    assert_right_gradient,
+    bits,
+    forced,
+    logits,
+    rows_for,
+    short,
+)
 
 import softfuse
 
 # Each schedule and each operation meets each dtype, without compiling the whole product.
 COMBINATIONS = [
-    (label, name, DTYPES[(i + j) % 3]) for (i, label), (j, name) in itertools.product(enumerate(SCHEDULES), enumerate(NAMES))
+    (label, name, DTYPES[(i + j) % 3])
+    for (i, label), (j, name) in itertools.product(enumerate(SCHEDULES), enumerate(NAMES))
 ]
 VECTOR_SCHEDULES = [label for label, (schedule, _) in SCHEDULES.items() if schedule.vector and schedule.columns == 1]
 
@@ -64,7 +77,9 @@ def test_gradient_out_of_phase_with_the_result(device, label):
         assert_right_gradient("softmax", logits(9, width, dtype=torch.float16, device=device), upstream=upstream)
 
 
-@pytest.mark.parametrize(("label", "name"), list(zip(VECTOR_SCHEDULES, itertools.cycle(["rms_softmax", "log_softmax"]))))
+@pytest.mark.parametrize(
+    ("label", "name"), list(zip(VECTOR_SCHEDULES, itertools.cycle(["rms_softmax", "log_softmax"])))
+)
 def test_widening(device, label, name):
     with forced(label, device) as width:
         assert_right_gradient(name, logits(9, width, dtype=torch.bfloat16, device=device), dtype=torch.float32)

@@ -6,7 +6,7 @@ from emulator import AMPERE
 from support import NAMES, assert_right, assert_right_gradient, logits, short
 
 import softfuse
-from softfuse.cuda import launch
+from softfuse.cuda import engine
 from softfuse.cuda.schedule import Device
 from softfuse.lab.tune import Job
 
@@ -16,7 +16,7 @@ def limits(name, dtype, device, upto, columns=False):
 
     def schedule(width):
         job = Job(name, dtype, (width, 64), 0) if columns else Job(name, dtype, (2, width), 1)
-        return job.plan(launch.runtime(device).device).kernel.schedule
+        return job.plan(engine.runtime(device).device).kernel.schedule
 
     def search(low, high):
         if schedule(low) == schedule(high):
@@ -65,7 +65,7 @@ def test_vocabularies(device, name, dtype, width):
     assert_right_gradient(name, x)
     explanation = softfuse.explain(name, x)
     assert explanation.bytes_read == explanation.bytes_written == x.nbytes or explanation.plan.kernel.schedule.split
-    assert explanation.schedule == "cluster" or launch.runtime(device).device.max_cluster < 16
+    assert explanation.schedule == "cluster" or engine.runtime(device).device.max_cluster < 16
 
 
 @pytest.mark.parametrize("name", ["softmax", "logsumexp"])
@@ -75,7 +75,9 @@ def test_a_row_of_2_to_the_24(device, name):
     assert_right(name, getattr(softfuse, name)(x), x)
 
 
-@pytest.mark.parametrize("hardware", [AMPERE, Device("a slice of a Hopper", (9, 0), 232_448, 2)], ids=["sm_80", "slice"])
+@pytest.mark.parametrize(
+    "hardware", [AMPERE, Device("a slice of a Hopper", (9, 0), 232_448, 2)], ids=["sm_80", "slice"]
+)
 @pytest.mark.parametrize(("shape", "dim"), [((2, 20000), 1), ((2, 50257), 1), ((2, 262208), 1), ((5000, 40), 0)])
 def test_gpus_with_small_clusters_or_none(emulate, hardware, shape, dim):
     emulate(hardware)

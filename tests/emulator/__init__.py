@@ -27,7 +27,16 @@ COMPILER = shutil.which(os.environ.get("CXX", "g++"))
 HOPPER = Device("emulated H100", (9, 0), 232_448, 16)
 AMPERE = Device("emulated A100", (8, 0), 166_912, 1)
 
-_FLAGS = ["-std=c++17", "-O1", "-w", "-shared", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE"]
+_FLAGS = [
+    "-std=c++17",
+    "-O1",
+    "-w",
+    "-shared",
+    "-fPIC",
+    "-ffp-contract=off",
+    "-fno-strict-aliasing",
+    "-U_FORTIFY_SOURCE",
+]
 _COUNTERS = ("loaded", "stored", "vector_loaded", "vector_stored")
 _one_at_a_time = threading.Lock()
 _seeds = itertools.count()
@@ -60,7 +69,7 @@ class _Launch(ctypes.Structure):
 
 
 class Emulator:
-    """A `softfuse.cuda.launch.Runtime`. `edit` maps a header's name to (old, new) text, to plant a bug in it."""
+    """A `softfuse.cuda.engine.Runtime`. `edit` maps a header's name to (old, new) text, to plant a bug in it."""
 
     def __init__(self, builds, device=HOPPER, edit=None):
         self.device = device
@@ -73,7 +82,9 @@ class Emulator:
 
     def load(self, plan, eps):
         names = source.entry_points(plan.kernel)
-        entries = [f'extern "C" void run_{name}(const Arguments* arguments) {{ {name}(*arguments); }}' for name in names]
+        entries = [
+            f'extern "C" void run_{name}(const Arguments* arguments) {{ {name}(*arguments); }}' for name in names
+        ]
         with _one_at_a_time:
             machine = _machine(self._builds)
             library = _library(self._builds, "\n".join([source.source(plan.kernel), *entries]), *self._headers.items())

@@ -84,7 +84,9 @@ def test_vmap_over_the_backward_of_a_kernel(kernel_device, launches, name):
 
 @each_operation
 def test_compiles_whole_with_dynamic_shapes(device, launches, name):
-    compiled = torch.compile(lambda x: getattr(softfuse, name)(x * 2), fullgraph=True, dynamic=True, backend="aot_eager")
+    compiled = torch.compile(
+        lambda x: getattr(softfuse, name)(x * 2), fullgraph=True, dynamic=True, backend="aot_eager"
+    )
     for shape in ((3, 64), (5, 1003), (7, 60)):
         x = small(device, *shape).requires_grad_()
         with torch.compiler.set_stance("fail_on_recompile" if launches else "default"):

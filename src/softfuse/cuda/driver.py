@@ -1,10 +1,8 @@
-"""One GPU, through the CUDA driver: load kernels, and launch them on torch's current stream."""
+"""One GPU, through the CUDA driver: what it can do, and the kernels loaded on it."""
 
 import contextlib
-import ctypes
-import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -12,27 +10,13 @@ import torch
 
 from softfuse.cuda import compile, source
 from softfuse.cuda.errors import Unavailable, Unsupported
+from softfuse.cuda.launcher import Launcher, launch_config
 from softfuse.cuda.plan import Kernel, Plan
 from softfuse.cuda.schedule import Device
 
 MIN_CAPABILITY = (8, 0)
 MAX_CLUSTER = 16
 PORTABLE_CLUSTER = 8
-MAX_ARGUMENT_BYTES = 4096
-MAX_STREAMS = 64
-"""Whose launch settings a prepared call remembers."""
-
-
-class _Parameters(threading.local):
-    """Where a thread packs a launch's arguments. The driver copies them, but without holding the GIL."""
-
-    def __init__(self) -> None:
-        self.buffer = ctypes.create_string_buffer(MAX_ARGUMENT_BYTES)
-        self.table = ctypes.c_void_p(ctypes.addressof(self.buffer))
-        self.both = (self.buffer, ctypes.addressof(self.table))
-
-
-_parameters = _Parameters()
 
 
 def _checked(result: tuple[Any, ...], doing: str) -> Any:
@@ -45,7 +29,7 @@ class Gpu:
     def __init__(self, index: int) -> None:
         if torch.version.hip:
             raise Unsupported("there are no kernels for AMD GPUs")
-        properties = torch.cuda.get_device_properties(index)
+        properties: Any = torch.cuda.get_device_properties(index)
         capability = (properties.major, properties.minor)
         if capability < MIN_CAPABILITY:
             raise Unsupported(f"the kernels need compute capability 8.0, and {properties.name} has {capability}")
@@ -70,8 +54,8 @@ class Gpu:
             properties.name, capability, properties.shared_memory_per_block_optin, MAX_CLUSTER if clusters else 1
         )
 
-    def load(self, plan: Plan, eps: float) -> Callable[..., None] | None:
-        """See `launch.Runtime`."""
+    def load(self, plan: Plan, eps: float) -> Launcher | None:
+        """See `engine.Runtime`."""
         with self._loading, self._current(), self._outside_capture():
             if plan.kernel not in self._functions:
                 self._functions[plan.kernel] = self._load_module(plan.kernel)
@@ -80,39 +64,7 @@ class Gpu:
             if cluster > 1 and not self._can_place(functions[0], plan):
                 self.device = replace(self.device, max_cluster=min(self.device.max_cluster, cluster // 2))
                 return None
-        return self._launcher(functions, plan, eps)
-
-    def _launcher(self, functions: Sequence[Any], plan: Plan, eps: float) -> Callable[..., None]:
-        # What follows runs on every call, so all that can be is looked up here.
-        layout, rest = source.arguments(plan, eps)
-        pack, index = layout.pack_into, self._index
-        launch_kernel, get_context = self._driver.cuLaunchKernelEx, self._driver.cuCtxGetCurrent
-        get_stream, context = torch._C._cuda_getCurrentRawStream, int(self._context)
-
-        @functools.lru_cache(MAX_STREAMS)
-        def steps(stream: int) -> list[tuple[Any, Any]]:
-            return [(self._config(plan, blocks, stream), f) for blocks, f in zip(plan.grids, functions, strict=True)]
-
-        def launch(*addresses: int) -> None:
-            if int(get_context()[1]) != context:
-                with self._current():
-                    return launch(*addresses)
-            buffer, table = _parameters.both
-            pack(buffer, 0, *addresses, rest)
-            for config, function in steps(get_stream(index)):
-                (status,) = launch_kernel(config, function, table, 0)
-                if status:
-                    raise RuntimeError(f"softfuse could not launch {plan.kernel.operation.name}: {status.name}")
-
-        return launch
-
-    def _config(self, plan: Plan, blocks: int, stream: int) -> Any:
-        config = self._driver.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
-        config.blockDimX, config.blockDimY, config.blockDimZ = plan.kernel.schedule.threads, 1, 1
-        config.sharedMemBytes = plan.shared_bytes
-        config.hStream = self._driver.CUstream(stream)
-        return config
+        return Launcher(self._driver, self._index, self._current, functions, plan, eps)
 
     def _load_module(self, kernel: Kernel) -> list[Any]:
         driver, attribute = self._driver, self._driver.CUfunction_attribute
@@ -120,7 +72,7 @@ class Gpu:
         functions = []
         for name in source.entry_points(kernel):
             function = _checked(driver.cuModuleGetFunction(module, name.encode()), "find a kernel")
-            if kernel.schedule.hold == "shared":
+            if kernel.schedule.uses_shared:
                 static = driver.cuFuncGetAttribute(attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
                 room = self.device.shared_bytes - _checked(static, "describe a kernel")
                 self._allow(function, attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, room)
@@ -134,7 +86,7 @@ class Gpu:
 
     def _can_place(self, function: Any, plan: Plan) -> bool:
         """Smaller cards, and slices of a card, have too few multiprocessors side by side for the largest clusters."""
-        config = self._config(plan, plan.kernel.schedule.cluster, 0)
+        config = launch_config(self._driver, plan, plan.kernel.schedule.cluster, 0)
         status, clusters = self._driver.cuOccupancyMaxActiveClusters(function, config)
         return not status and bool(clusters)
 

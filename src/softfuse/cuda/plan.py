@@ -92,7 +92,7 @@ def plan(
     parts = tuning.split_parts(row.chunks, schedule) if schedule.split else schedule.cluster
     # Shares start on 128-byte lines of the row.
     share = schedule.tile if schedule.hold == "registers" else divide_up(row.chunks, parts * 8) * 8
-    shared_bytes = share * row.chunk_bytes if schedule.hold == "shared" else 0
+    shared_bytes = max(share - schedule.tile * (schedule.hold == "both"), 0) * row.chunk_bytes * schedule.uses_shared
     result = Plan(_kernel(row, layout, schedule, invariant), layout, parts, share, shared_bytes)
     _check_fits(result, row, device)
     return result
@@ -126,7 +126,11 @@ def _kernel(row: tuning.Row, layout: Layout, schedule: Schedule, invariant: bool
         if operand.per_row:
             return "per_row"
         if operand.step != 1:
-            return "paired" if schedule.columns > 1 and schedule.vector and not head and _pairs(operand, layout) else "strided"
+            return (
+                "paired"
+                if schedule.columns > 1 and schedule.vector and not head and _pairs(operand, layout)
+                else "strided"
+            )
         if not schedule.vector:
             return "aligned"
         # An input may be copied to shared memory, which takes whole vectors even where chunks are smaller.
@@ -139,12 +143,14 @@ def _kernel(row: tuning.Row, layout: Layout, schedule: Schedule, invariant: bool
     operands = tuple((operand.dtype, access(operand)) for operand in layout.operands)
     words = sum(divide_up(dtype.itemsize * row.chunk_values, 4) for dtype, _ in operands[: row.operation.row_inputs])
     edge = divide_up((head + (head or ragged)) * (granule - 1), schedule.lanes) * row.operation.row_inputs
-    held = schedule.chunks * words
+    held = schedule.chunks * words * (2 if schedule.hold == "both" else 1)
     # Values that are still on their way into a chunk take registers of their own.
     loose = any(how == "shifted" or (how == "strided" and dtype.itemsize == 2) for dtype, how in operands[:-1])
     plain = all(how in ("aligned", "per_row") for _, how in operands)
     resident = tuning.resident_blocks(row.operation, schedule, held + edge + (held + 8) * loose + 8 * (not plain))
-    return Kernel(row.operation, schedule, operands, row.chunk_values, head, head or ragged, len(layout.batch), resident)
+    return Kernel(
+        row.operation, schedule, operands, row.chunk_values, head, head or ragged, len(layout.batch), resident
+    )
 
 
 def _pairs(operand: Operand, layout: Layout) -> bool:
@@ -157,12 +163,12 @@ def _check_fits(plan: Plan, row: tuning.Row, device: Device) -> None:
     schedule = plan.kernel.schedule
     if schedule.cluster > device.max_cluster:
         raise Unsupported(f"{device.name} has no clusters of {schedule.cluster} blocks")
-    if schedule.hold == "shared" and not device.has_bulk_copy:
+    if schedule.uses_shared and not device.has_bulk_copy:
         raise Unsupported(f"{device.name} has no bulk copy to shared memory")
     if (
         plan.share * plan.parts < row.chunks
         or plan.shared_bytes > device.shared_bytes - tuning.STATIC_SHARED_BYTES
-        or (schedule.hold == "shared" and plan.share > tuning.MAX_SHARED_TILES * schedule.tile)
+        or (schedule.uses_shared and plan.share > tuning.MAX_SHARED_TILES * schedule.tile)
     ):
         raise Unsupported(f"a row of {plan.layout.width:,} values does not fit the schedule ({schedule})")
     if max(plan.grids) > MAX_BLOCKS:

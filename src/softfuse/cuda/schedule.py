@@ -36,7 +36,8 @@ class Schedule:
     """Chunks that a thread has in hand at once. A chunk is 16 bytes of a row, or one value if not `vector`."""
     cluster: int = 1
     """Blocks per row that exchange their states on chip."""
-    hold: Literal["registers", "shared", "stream"] = "registers"
+    hold: Literal["registers", "shared", "both", "stream"] = "registers"
+    """With "both", one tile stays in registers and the rest in shared memory. "stream" reads for each pass."""
     split: bool = False
     """Whether a row's blocks leave partial states for another launch to merge."""
     columns: int = 1
@@ -51,7 +52,7 @@ class Schedule:
             "lanes × columns divides a warp or is whole warps": span > 0 and 0 in (WARP % span, span % WARP),
             "a block has at most 1,024 threads": span <= 1024,
             "a row that has its blocks to itself has whole warps": not self._owns_blocks or span % WARP == 0,
-            "shared memory holds the vectors of one row": self.hold != "shared" or (self.vector and self.columns == 1),
+            "shared memory holds the vectors of one row": not self.uses_shared or (self.vector and self.columns == 1),
             "a split row streams, outside any cluster": not self.split or (self.hold, self.cluster) == ("stream", 1),
         }
         for rule, kept in rules.items():
@@ -59,8 +60,12 @@ class Schedule:
                 raise ValueError(f"{self!r} breaks the rule that {rule}")
 
     @property
+    def uses_shared(self) -> bool:
+        return self.hold in ("shared", "both")
+
+    @property
     def _owns_blocks(self) -> bool:
-        return self.cluster > 1 or self.split or self.hold == "shared"
+        return self.cluster > 1 or self.split or self.uses_shared
 
     @property
     def threads(self) -> int:
@@ -92,6 +97,7 @@ class Schedule:
         where = {
             "registers": f"{load} each in registers",
             "shared": f"held in shared memory, {load} at a time",
+            "both": f"{load} each in registers and the rest in shared memory",
             "stream": f"streamed {load} at a time",
         }
         return f"{self.kind}: {owner}, {where[self.hold]}"

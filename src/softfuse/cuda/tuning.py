@@ -65,11 +65,10 @@ def _on_chip(row: Row, device: Device) -> Iterator[Schedule]:
     """Ways to own a long row, best first. Many small blocks beat a few large ones: their phases overlap."""
     operation, chunks = row.operation, row.chunks
     inputs = operation.row_inputs
-    if operation.rounds == 1:
+    if operation.rounds == 1 and not operation.per_row_output:
         yield _in_registers(chunks, 8 // inputs, 256)
-        yield _in_registers(chunks, 8, 256)
-    elif not row.ragged:
-        # A second round doubles what each thread spends on merging, so fewer and larger threads pay.
+    elif operation.per_row_output or (row.chunk_values == 8 and not row.ragged):
+        # With a second round, or no stores, merging is more of a thread's work, so fewer and larger threads pay.
         yield _in_registers(chunks, 16 // inputs, 128)
     if operation.per_row_output and chunks <= 2**17:
         yield Schedule(256, 4, min(4, device.max_cluster), "stream")
@@ -92,8 +91,8 @@ def for_columns(row: Row, columns: int, device: Device) -> Schedule:
     most = 8 // row.operation.row_inputs
     # Below 64 bytes side by side, the memory's bursts go partly unused.
     narrow = min(columns, 4 * row.chunk_values)
-    for side_by_side, each, threads in ((columns, most, 256), (narrow, most, 256), (narrow, 2 * most, 256)):
-        schedule = _in_registers(row.chunks, each, threads // side_by_side, side_by_side)
+    for side_by_side, each in ((columns, most), (narrow, most), (narrow, 2 * most), (min(narrow, 16), 2 * most)):
+        schedule = _in_registers(row.chunks, each, 256 // side_by_side, side_by_side)
         if schedule.cluster <= device.max_cluster:
             return schedule
     return Schedule(256 // columns, 4, hold="stream", split=True, columns=columns)

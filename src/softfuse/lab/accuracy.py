@@ -38,8 +38,12 @@ def error(name: str, result: Tensor, exact: Tensor) -> float:
 
 
 def gradient_error(result: Tensor, exact: Tensor, dim: int = -1) -> float:
-    """Against the largest entry of each row: single entries are differences, and may cancel to nothing."""
-    return _worst(result, exact, exact.abs().amax(dim, keepdim=True).clamp(min=_smallest(result.dtype)))
+    """Against the largest entry of the row, or that of the median row if it is larger.
+
+    Entries are differences. One may cancel to nothing, and so does a whole row where one value has all the weight.
+    """
+    largest = exact.abs().amax(dim, keepdim=True)
+    return _worst(result, exact, largest.maximum(largest.nanmedian()).clamp(min=_smallest(result.dtype)))
 
 
 def _smallest(dtype: torch.dtype) -> float:

@@ -96,12 +96,12 @@ def _errors(case: Case, x: Tensor, upstream: Tensor | None, result: Tensor, grad
 
     def slabs(tensor: Tensor) -> Sequence[Tensor]:
         rows = tensor.movedim(case.dim, -1).reshape(-1, width) if tensor.dim() == x.dim() else tensor.reshape(-1)
-        return rows.split(max(1, SLAB_VALUES // width))
+        return torch.split(rows, max(1, SLAB_VALUES // width))
 
     inputs = slabs(x)
     pairs = zip(slabs(result), inputs, strict=True)
     errors = [max(accuracy.error(name, ours, accuracy.formula(name, rows)) for ours, rows in pairs)]
     if upstream is not None and grad is not None:
         triples = zip(slabs(grad), inputs, slabs(upstream), strict=True)
-        errors.append(max(accuracy.gradient_error(ours, accuracy.gradient(name, *rest)) for ours, *rest in triples))
+        errors.append(max(accuracy.gradient_error(ours, accuracy.gradient(name, v, dy)) for ours, v, dy in triples))
     return errors

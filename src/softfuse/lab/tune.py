@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 import torch
 
-from softfuse.cuda import compile, launch
+from softfuse.cuda import compile, engine
 from softfuse.cuda.errors import Unsupported
 from softfuse.cuda.layout import View, lay_out
 from softfuse.cuda.operations import OPERATIONS
@@ -60,8 +60,11 @@ def _row_schedules(job: Job) -> Iterator[partial[Schedule]]:
             continue
         if held <= 16 and lanes <= vectors and (held > 1 or vectors <= 64):
             yield partial(Schedule, lanes, each, cluster)
-        if 128 <= lanes <= 512 and 4 <= held <= 48:
-            yield partial(Schedule, lanes, 4 // operation.row_inputs, cluster, "shared")
+        if lanes >= 128 and 4 <= held <= 72:
+            for chunks in {4 // operation.row_inputs, 4}:
+                yield partial(Schedule, lanes, chunks, cluster, "shared")
+                if each > chunks:
+                    yield partial(Schedule, lanes, chunks, cluster, "both")
         if lanes >= 64 and each >= 8 and (operation.per_row_output or (cluster >= 8 and lanes >= 512)):
             yield partial(Schedule, lanes, 4, cluster, "stream")
     if vectors >= 8192:
@@ -100,7 +103,7 @@ def sweep(job: Job, plans: list[Plan]) -> dict[str, object]:
     for candidate in plans:
         schedule = candidate.kernel.schedule
         with contextlib.suppress(Unsupported):
-            kernel = launch.prepare(job.name, inputs, job.dim, job.dtype, 1e-5, out, schedule=schedule)
+            kernel = engine.prepare(job.name, inputs, job.dim, job.dtype, 1e-5, out, schedule=schedule)
             sample = kernel(inputs, out.fill_(torch.nan)).flatten()[::61].double()
             expected = sample if expected is None else expected
             if not (sample - expected).norm() <= 0.01 * expected.norm():
@@ -133,7 +136,7 @@ def main() -> None:
     if not torch.cuda.is_available():
         parser.error("tuning needs a GPU")
 
-    device = launch.runtime(torch.device("cuda", torch.cuda.current_device())).device
+    device = engine.runtime(torch.device("cuda", torch.cuda.current_device())).device
     jobs = [Job(name, DTYPES[dtype], *geometry) for name in names for dtype in dtypes for geometry in options.inputs]
     plans = {job: candidates(job, device) for job in jobs}
     kernels = {candidate.kernel for group in plans.values() for candidate in group}

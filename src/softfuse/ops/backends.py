@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from softfuse.cuda import launch
+from softfuse.cuda import engine
 from softfuse.cuda.errors import Unavailable, Unsupported
 from softfuse.ops.settings import Settings
 from softfuse.reference import rows as reference
@@ -20,7 +20,7 @@ def objection(name: str, input: Tensor, settings: Settings) -> str | None:
         return "use_backend('reference') is in force"
     if settings.backend not in (None, "cuda"):
         return f"that backend has no {name}"
-    return launch.objection(input.device, input.dtype)
+    return engine.objection(input.device, input.dtype)
 
 
 def allow_fallback(name: str, reason: str, settings: Settings) -> None:
@@ -36,13 +36,13 @@ def select(
     eps: float,
     settings: Settings,
     out: Tensor | None = None,
-) -> launch.Prepared | str:
+) -> engine.Prepared | str:
     """A kernel, or the reason why the reference has to serve."""
     reason = objection(name, inputs[0], settings)
     broken = False
     if reason is None:
         try:
-            return launch.prepare(name, inputs, dim, dtype, eps, out, settings.invariant, settings.schedule)
+            return engine.prepare(name, inputs, dim, dtype, eps, out, settings.invariant, settings.schedule)
         except Unsupported as error:
             reason, broken = str(error), isinstance(error, Unavailable)
     allow_fallback(name, reason, settings)

@@ -84,7 +84,7 @@ def explain(op: Callable[..., Tensor] | str, *args: Any, **kwargs: Any) -> Expla
             check_memory(name, input, out)
 
     held, settings = request.input, current.settings
-    copies = held is not input and not torch._C._is_alias_of(held, input)
+    copies = held is not input and not torch._C._is_alias_of(held, input)  # type: ignore[attr-defined]
     found = routing.formula_reason(request, settings) or backends.select(
         name, [held], request.dim, request.dtype, request.eps, settings, out
     )

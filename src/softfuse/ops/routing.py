@@ -5,7 +5,7 @@
 - formula: what has to look inside the operation (torch.func, forward AD, DTensor) gets the reference.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
+from softfuse.cuda.launcher import Unary
 from softfuse.ops import backends
 from softfuse.ops.checks import Request
 from softfuse.ops.settings import Settings
@@ -74,7 +75,7 @@ def forward(request: Request, settings: Settings) -> Tensor:
     name, input, dim, dtype, eps = request
     result: Tensor
 
-    def compute(input: Tensor) -> Tensor:
+    def compute(input: Tensor, address: int = 0) -> Tensor:
         return backends.compute(name, [input], dim, dtype, eps, settings)
 
     # The invariant reference loops over rows, which a compiler must not unroll and autograd must not regroup.
@@ -90,7 +91,7 @@ def forward(request: Request, settings: Settings) -> Tensor:
     return result
 
 
-def repeatable(request: Request, shape: Sequence[int], settings: Settings) -> Callable[[Tensor], Tensor] | None:
+def repeatable(request: Request, shape: Sequence[int], settings: Settings) -> Unary | None:
     """If the request takes the direct route to a kernel: that route, for any tensor like its input."""
     name, input, dim, dtype, eps = request
     if backends.objection(name, input, settings) or not is_direct(input) or backends.is_lazy(input):
@@ -98,12 +99,18 @@ def repeatable(request: Request, shape: Sequence[int], settings: Settings) -> Ca
     kernel = backends.select(name, [input], dim, dtype, eps, settings)
     if isinstance(kernel, str):
         return None
-    if not (input.requires_grad and torch.is_grad_enabled()):
-        return kernel.unary(shape)
-    call, compute = (name, dim, eps, settings), kernel.unary(kernel.shape)
-    if kernel.shape == tuple(shape):
-        return lambda input: Fused.apply(input, call, compute)
-    return lambda input: Fused.apply(input, call, compute).view(shape)
+    plain = kernel.unary(shape)
+    if not input.requires_grad:
+        return plain
+    call, with_dim = (name, dim, eps, settings), kernel.unary(kernel.shape)
+
+    def differentiable(input: Tensor, address: int) -> Tensor:
+        if not torch.is_grad_enabled():
+            return plain(input, address)
+        result: Tensor = Fused.apply(input, call, with_dim)
+        return result.view(shape) if name == "logsumexp" else result
+
+    return differentiable
 
 
 def backward(ctx: Any, grad: Tensor) -> Tensor:
@@ -126,9 +133,9 @@ def _save(ctx: Any, name: str, input: Tensor, output: Tensor, dim: int, eps: flo
 
 class Fused(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, input: Tensor, call: tuple[str, int, float, Settings], run: Callable[..., Tensor]) -> Tensor:
+    def forward(ctx: Any, input: Tensor, call: tuple[str, int, float, Settings], run: Unary) -> Tensor:
         name, dim, eps, settings = call
-        output = run(input)
+        output = run(input, input.data_ptr())
         _save(ctx, name, input, output, dim, eps, settings)
         return output
 

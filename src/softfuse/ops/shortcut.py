@@ -3,17 +3,16 @@
 A small softmax takes the GPU less time than the host needs to launch it, so this sets the speed of eager code.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
-from softfuse.cuda.launch import MAX_REMEMBERED
+from softfuse.cuda.engine import MAX_REMEMBERED
+from softfuse.cuda.launcher import Unary
 from softfuse.ops.settings import current
-
-Repeat = Callable[[Tensor], Tensor]
 
 MAX_VARIANTS = 8
 """Of one shape and one set of arguments."""
@@ -21,33 +20,33 @@ MAX_VARIANTS = 8
 # One C++ call that compares a tensor's type, dtype, device, strides, requires_grad and dispatch keys with those seen
 # before. The keys include the thread's: autocast, inference mode, tracers and torch.func.
 _Guard = getattr(torch._C._dynamo.guards, "TensorGuards", None)
-_known: dict[tuple[object, ...], list[tuple[Callable[[Tensor], bool], Repeat]]] = {}
-_grad_enabled = torch.is_grad_enabled
 _dispatch_modes = torch._C._len_torch_dispatch_stack
+_known: dict[tuple[object, ...], list[tuple[Callable[[Tensor], bool], Unary]]] = {}
 
 
-def recall(call: tuple[object, ...], input: Tensor, dim: object) -> Repeat | None:
-    """`call` holds the name and the other arguments. An unhashable one is bad, and left to the checks."""
-    if is_compiling() or type(dim) is not int or forward_ad._current_level >= 0 or _dispatch_modes():
+def repeat(name: str, input: Tensor, dim: object, option: Hashable = None) -> Tensor | None:
+    """The result, if such a call is known. `option` stands for the other arguments; bad ones are never known."""
+    if is_dynamo_compiling() or type(dim) is not int or forward_ad._current_level >= 0 or _dispatch_modes():
         return None
     try:
-        variants = _known.get((call, dim, input.shape, input.data_ptr() & 15, current.settings, _grad_enabled()), ())
-    except (AttributeError, RuntimeError, TypeError):
+        address = input.data_ptr() if type(input) is Tensor else 0
+        variants = _known.get((name, dim, option, input.shape, address & 15, current.settings), ()) if address else ()
+    except (RuntimeError, TypeError):  # A tensor with no address or shape, or an argument that cannot be hashed.
         return None
-    for matches, repeat in variants:
+    for matches, run in variants:
         if matches(input):
-            return repeat
+            return run(input, address)
     return None
 
 
-def remember(call: tuple[object, ...], input: Tensor, dim: object, repeat: Repeat) -> None:
-    if _Guard is None or type(dim) is not int:
+def remember(name: str, input: Tensor, dim: object, option: Hashable, run: Unary) -> None:
+    if _Guard is None or type(dim) is not int or type(input) is not Tensor or not input.data_ptr():
         return
     if len(_known) >= MAX_REMEMBERED:
         _known.clear()
     guard = _Guard(input, dynamic_dims_sizes=[list(input.shape)], dynamic_dims_strides=[list(input.stride())])
-    key = (call, dim, input.shape, input.data_ptr() & 15, current.settings, _grad_enabled())
-    _known[key] = [(guard.check, repeat), *_known.get(key, ())][:MAX_VARIANTS]
+    key = (name, dim, option, input.shape, input.data_ptr() & 15, current.settings)
+    _known[key] = [(guard.check, run), *_known.get(key, ())][:MAX_VARIANTS]
 
 
 def forget() -> None:

@@ -2,7 +2,7 @@
 #pragma once
 
 // Where a row waits between its reductions and its epilogue.
-enum class Hold { registers, shared, stream };
+enum class Hold { registers, shared, both, stream };
 
 // How an operand's memory lines up with the chunks that a row is cut into.
 enum class Access {

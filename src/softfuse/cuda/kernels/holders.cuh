@@ -31,14 +31,18 @@ template <> class Holder<Hold::stream> {
 };
 
 // The share is read once into shared memory, by the copy engine where the input is aligned. Each tile
-// has a barrier of its own, so work on the first starts while the last is in flight.
-template <Hold> class Holder {
+// has a barrier of its own, so work on the first starts while the last is in flight. Hold::both keeps the
+// first tile in registers, which can make room for one more block beside this one.
+template <Hold HOW> class Holder {
+  static constexpr int KEPT = HOW == Hold::both ? TILE_SPAN : 0;
   struct Arrivals { Barrier tile[MAX_SHARED_TILES]; };
   int lane;
   bool arrived = false;
+  BodyTile kept;
 
  public:
   DEVICE Holder(const RowMemory& memory, int lane) : lane(lane) {
+    if constexpr (KEPT > 0) kept = memory.load_tile(memory.begin, RowInputs{});
     start_copies(memory, RowInputs{});
     sync_block();
     copy_by_hand(memory, RowInputs{});
@@ -46,7 +50,8 @@ template <Hold> class Holder {
 
   template <class F> DEVICE void for_each_tile(const RowMemory& memory, F f) {
     Barrier* barrier = block_shared<Arrivals>().tile;
-    for (int start = memory.begin; start < memory.end; start += TILE_SPAN) {
+    if constexpr (KEPT > 0) f(kept, memory.begin), kept.keep_packed();
+    for (int start = memory.begin + KEPT; start < memory.end; start += TILE_SPAN) {
       if (!arrived) barrier_wait(*barrier++);
       f(read(memory, start, RowInputs{}), start);
     }
@@ -59,12 +64,13 @@ template <Hold> class Holder {
 
   // The inputs' shares lie one after another.
   template <int I> DEVICE static Chunk<I>* stored(const RowMemory& memory, int number) {
-    if constexpr (I == 0) return reinterpret_cast<Chunk<0>*>(dynamic_shared()) + (number - memory.begin);
-    else return reinterpret_cast<Chunk<I>*>(stored<I - 1>(memory, memory.begin + memory.share())) + (number - memory.begin);
+    const int nth = number - memory.begin - KEPT;
+    if constexpr (I == 0) return reinterpret_cast<Chunk<0>*>(dynamic_shared()) + nth;
+    else return reinterpret_cast<Chunk<I>*>(stored<I - 1>(memory, memory.begin + memory.share())) + nth;
   }
 
   template <int... I> DEVICE void start_copies(const RowMemory& memory, Indices<I...>) const {
-    const int start = memory.begin + lane * TILE_SPAN, count = lesser<int>(TILE_SPAN, memory.end - start);
+    const int start = memory.begin + KEPT + lane * TILE_SPAN, count = lesser<int>(TILE_SPAN, memory.end - start);
     if (count <= 0) return;
     Barrier& barrier = block_shared<Arrivals>().tile[lane];
     barrier_expect(barrier, count * ((BULK<I> ? Chunk<I>::BYTES : 0) + ...));
@@ -78,7 +84,7 @@ template <Hold> class Holder {
 
   template <int I> DEVICE void copy_input(const RowMemory& memory) const {
     if constexpr (!BULK<I>) {
-      for (int start = memory.begin; start < memory.end; start += TILE_SPAN) {
+      for (int start = memory.begin + KEPT; start < memory.end; start += TILE_SPAN) {
         BodyTile tile = memory.blank_tile(start);
         memory.load_input<I>(tile, start);
         UNROLL for (int j = 0; j < CHUNKS; ++j) {

@@ -91,13 +91,14 @@ template <class Row> DEVICE void logsumexp_backward(Row& row) {
 // As g sums to zero, x - max can stand for x inside that mean, which spares it a cancellation.
 template <class Row> DEVICE void rms_softmax_backward(Row& row) {
   const SquaresState state = row.reduce([](const auto& tile) { return SquaresState::of(tile); });
-  const float scale = state.inverse_rms(row.width(), row.eps());
+  const float scale = state.inverse_rms(row.width(), row.eps()), scale2 = scale * LOG2_E;
   const auto total = row_sums<4>(row, [&](float* sum, float x, float dy) {
-    const float z = (x - state.max) * scale, e = output_exp(z), e_dy = e * dy;
-    sum[0] += e, sum[1] += e_dy, sum[2] = fmaf(e, z, sum[2]), sum[3] = fmaf(e_dy, z, sum[3]);
+    const float z2 = (x - state.max) * scale2, e = fast_exp2(z2), e_dy = e * dy;
+    sum[0] += e, sum[1] += e_dy, sum[2] = fmaf(e, z2, sum[2]), sum[3] = fmaf(e_dy, z2, sum[3]);
   });
   const float inverse = 1.f / total.sum[0], mean_dy = total.sum[1] * inverse;
-  const float pull = fmaf(-mean_dy, total.sum[2], total.sum[3]) * inverse / row.width() * scale;
-  const Probability probability({state.max, total.sum[0]}, scale);
-  row.store([&](float x, float dy) { return scale * fmaf(probability(x), dy - mean_dy, -x * pull); });
+  const float pull = fmaf(-mean_dy, total.sum[2], total.sum[3]) * inverse * scale / (row.width() * LOG2_E);
+  row.store([&](float x, float dy) {
+    return scale * fmaf(fast_exp2((x - state.max) * scale2), (dy - mean_dy) * inverse, -x * pull);
+  });
 }

@@ -1,7 +1,7 @@
 // The kernel's arguments, and which part of which row a thread works on.
 #pragma once
 
-// Packed field by field in launch.py. Strides count elements; batch dims run from innermost to outermost.
+// Packed field by field in source.py. Strides count elements; batch dims run from innermost to outermost.
 struct Arguments {
   char* data[OPERANDS];
   char* partials;

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from softfuse.cuda.driver import Gpu
 from softfuse.cuda.errors import Unsupported
+from softfuse.cuda.launcher import Launcher, Unary
 from softfuse.cuda.layout import VECTOR_BYTES, View, lay_out
 from softfuse.cuda.operations import OPERATIONS, Operation
 from softfuse.cuda.plan import Plan, plan
@@ -15,9 +16,6 @@ from softfuse.cuda.schedule import Device, Schedule
 from softfuse.cuda.source import C_TYPES
 
 MAX_REMEMBERED = 4096
-
-# The allocation that torch.compile's generated code uses. It skips the dispatcher, and takes the current device.
-_allocate = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
 
 
 class Runtime(Protocol):
@@ -59,26 +57,14 @@ class Prepared:
         self.launch(*addresses, out.data_ptr(), 0 if scratch is None else scratch.data_ptr())
         return out
 
-    def unary(self, shape: Sequence[int]) -> Callable[[Tensor], Tensor]:
+    def unary(self, shape: Sequence[int]) -> Unary:
         """The same for one input and a new result of `shape`, in less host time."""
-        shape, dtype, device, launch, index = tuple(shape), self.dtype, self.device, self.launch, self.device.index
-        strides = View.fresh(shape, dtype).strides
+        shape = tuple(shape)
 
-        def anywhere(input: Tensor) -> Tensor:
-            return self([input], torch.empty(shape, dtype=dtype, device=device))
+        def general(input: Tensor, address: int) -> Tensor:
+            return self([input], torch.empty(shape, dtype=self.dtype, device=self.device))
 
-        if self.scratch_bytes or device.type != "cuda" or _allocate is None:
-            return anywhere
-        current_device, allocate = torch._C._cuda_getDevice, _allocate
-
-        def on_current_device(input: Tensor) -> Tensor:
-            if current_device() != index:
-                return anywhere(input)
-            out: Tensor = allocate(shape, strides, dtype)
-            launch(input.data_ptr(), out.data_ptr(), 0)
-            return out
-
-        return on_current_device
+        return self.launch.unary(shape, self.dtype, general) if isinstance(self.launch, Launcher) else general
 
 
 def objection(device: torch.device, *dtypes: torch.dtype) -> str | None:

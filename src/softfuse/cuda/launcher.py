@@ -1,0 +1,99 @@
+"""Launches a loaded kernel on torch's current stream. This runs on every call, so it looks nothing up twice."""
+
+import ctypes
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from softfuse.cuda import source
+from softfuse.cuda.layout import View
+from softfuse.cuda.plan import Plan
+
+Unary = Callable[[Tensor, int], Tensor]
+"""From an input and its address to a new result."""
+
+MAX_ARGUMENT_BYTES = 4096
+MAX_STREAMS = 64
+"""Whose launch settings are remembered."""
+
+
+class _Parameters(threading.local):
+    """Where a thread packs a launch's arguments. The driver copies them, but without holding the GIL."""
+
+    def __init__(self) -> None:
+        self.buffer = ctypes.create_string_buffer(MAX_ARGUMENT_BYTES)
+        self.table = ctypes.c_void_p(ctypes.addressof(self.buffer))
+        self.both = (self.buffer, ctypes.addressof(self.table))
+
+
+_parameters = _Parameters()
+
+
+def launch_config(driver: Any, plan: Plan, blocks: int, stream: int) -> Any:
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = plan.kernel.schedule.threads, 1, 1
+    config.sharedMemBytes = plan.shared_bytes
+    config.hStream = driver.CUstream(stream)
+    return config
+
+
+class Launcher:
+    def __init__(
+        self,
+        driver: Any,
+        index: int,
+        on_device: Callable[[], AbstractContextManager[None]],
+        functions: Sequence[Any],
+        plan: Plan,
+        eps: float,
+    ) -> None:
+        self._launch, self._index, self._on_device, self._plan = driver.cuLaunchKernelEx, index, on_device, plan
+        layout, self._rest = source.arguments(plan, eps)
+        self._pack = layout.pack_into
+        self._steps = [
+            (function, functools.lru_cache(MAX_STREAMS)(functools.partial(launch_config, driver, plan, blocks)))
+            for function, blocks in zip(functions, plan.grids, strict=True)
+        ]
+        self._get_context = driver.cuCtxGetCurrent
+        with on_device():
+            self._context = int(self._get_context()[1])
+
+    def __call__(self, *addresses: int) -> None:
+        if int(self._get_context()[1]) != self._context:
+            with self._on_device():
+                return self(*addresses)
+        buffer, table = _parameters.both
+        self._pack(buffer, 0, *addresses, self._rest)
+        stream = torch._C._cuda_getCurrentRawStream(self._index)
+        for function, config_for in self._steps:
+            (status,) = self._launch(config_for(stream), function, table, 0)
+            if status:
+                raise RuntimeError(f"softfuse could not launch {self._plan.kernel.operation.name}: {status.name}")
+
+    def unary(self, shape: tuple[int, ...], dtype: torch.dtype, general: Unary) -> Unary:
+        """`general`, made faster for a single launch on the current device."""
+        # The allocation that torch.compile's generated code uses, which skips the dispatcher.
+        allocate = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+        if allocate is None or len(self._steps) > 1:
+            return general
+        launch, index, pack, rest = self._launch, self._index, self._pack, self._rest
+        get_device, get_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
+        strides, (function, config_for) = View.fresh(shape, dtype).strides, self._steps[0]
+
+        def run(input: Tensor, address: int) -> Tensor:
+            if get_device() == index:
+                out: Tensor = allocate(shape, strides, dtype)
+                buffer, table = _parameters.both
+                pack(buffer, 0, address, out.data_ptr(), 0, rest)
+                if not launch(config_for(get_stream(index)), function, table, 0)[0]:
+                    return out
+            # A launch is refused in a thread that has no context yet. Any other error comes again, and is reported.
+            return general(input, address)
+
+        return run
