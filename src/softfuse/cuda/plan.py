@@ -118,39 +118,43 @@ def _choose(operation: Operation, layout: Layout, device: Device, invariant: boo
 
 def _kernel(row: tuning.Row, layout: Layout, schedule: Schedule, invariant: bool) -> Kernel:
     first = layout.operands[0]
-    granule = VECTOR_BYTES // first.dtype.itemsize if schedule.vector else 1
+    granule = _per_vector(first) if schedule.vector else 1
     ragged = layout.width % granule != 0
+    # A ragged width takes a head even where no row needs one, so that one kernel serves every row count.
     head = not invariant and first.step == 1 and (ragged or not first.aligned(granule))
+    tail = head or ragged
+    operands = tuple((operand.dtype, _access(operand, row, layout, schedule, head)) for operand in layout.operands)
 
-    def access(operand: Operand) -> Access:
-        if operand.per_row:
-            return "per_row"
-        if operand.step != 1:
-            return (
-                "paired"
-                if schedule.columns > 1 and schedule.vector and not head and _pairs(operand, layout)
-                else "strided"
-            )
-        if not schedule.vector:
-            return "aligned"
-        # An input may be copied to shared memory, which takes whole vectors even where chunks are smaller.
-        period = row.chunk_values if operand is layout.operands[-1] else VECTOR_BYTES // operand.dtype.itemsize
-        if (period <= granule and operand.in_phase(first, period)) if head else operand.aligned(period):
-            return "aligned"
-        # A shifted store takes values from the next thread, which in a column schedule has another row.
-        return "strided" if schedule.columns > 1 else "shifted"
+    inputs = operands[: row.operation.row_inputs]
+    held = schedule.chunks * sum(divide_up(dtype.itemsize * row.chunk_values, 4) for dtype, _ in inputs)
+    registers = held * (2 if schedule.hold == "both" else 1)
+    if any(how == "shifted" or (how == "strided" and dtype.itemsize == 2) for dtype, how in inputs):
+        registers += held + 8  # Values on their way into a chunk.
+    if any(how not in ("aligned", "per_row") for _, how in operands):
+        registers += 8 + 4 * (len(layout.batch) > 1)  # Addresses.
+    registers += divide_up((head + tail) * (granule - 1), schedule.lanes) * len(inputs)  # The edge.
+    resident = tuning.resident_blocks(row.operation, schedule, registers)
+    return Kernel(row.operation, schedule, operands, row.chunk_values, head, tail, len(layout.batch), resident)
 
-    operands = tuple((operand.dtype, access(operand)) for operand in layout.operands)
-    words = sum(divide_up(dtype.itemsize * row.chunk_values, 4) for dtype, _ in operands[: row.operation.row_inputs])
-    edge = divide_up((head + (head or ragged)) * (granule - 1), schedule.lanes) * row.operation.row_inputs
-    held = schedule.chunks * words * (2 if schedule.hold == "both" else 1)
-    # Values that are still on their way into a chunk take registers of their own.
-    loose = any(how == "shifted" or (how == "strided" and dtype.itemsize == 2) for dtype, how in operands[:-1])
-    plain = all(how in ("aligned", "per_row") for _, how in operands)
-    resident = tuning.resident_blocks(row.operation, schedule, held + edge + (held + 8) * loose + 8 * (not plain))
-    return Kernel(
-        row.operation, schedule, operands, row.chunk_values, head, head or ragged, len(layout.batch), resident
-    )
+
+def _per_vector(operand: Operand) -> int:
+    return VECTOR_BYTES // operand.dtype.itemsize
+
+
+def _access(operand: Operand, row: tuning.Row, layout: Layout, schedule: Schedule, head: bool) -> Access:
+    if operand.per_row:
+        return "per_row"
+    if operand.step != 1:
+        paired = schedule.columns > 1 and schedule.vector and not head and _pairs(operand, layout)
+        return "paired" if paired else "strided"
+    # An input may be copied to shared memory, which takes whole vectors even where chunks are smaller.
+    period = row.chunk_values if operand is layout.operands[-1] else _per_vector(operand)
+    first = layout.operands[0]
+    lined_up = period <= _per_vector(first) and operand.in_phase(first, period) if head else operand.aligned(period)
+    if lined_up or not schedule.vector:
+        return "aligned"
+    # A shifted store takes values from the next thread, which in a column schedule has another row.
+    return "strided" if schedule.columns > 1 else "shifted"
 
 
 def _pairs(operand: Operand, layout: Layout) -> bool:

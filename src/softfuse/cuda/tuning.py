@@ -1,4 +1,7 @@
-"""Which schedule serves which row. The row count and the alignment play no part, so they cannot change a result."""
+"""Which schedule serves which row. The row count and the alignment play no part, so they cannot change a result.
+
+The numbers come from `python -m softfuse.lab.tune` on an H200, whose fast memory leaves the least time per value.
+"""
 
 import math
 from collections.abc import Iterator
@@ -7,8 +10,9 @@ from dataclasses import dataclass
 from softfuse.cuda.operations import Operation
 from softfuse.cuda.schedule import WARP, Device, Schedule
 
+KIB = 1024
 MAX_SHARED_TILES = 32
-STATIC_SHARED_BYTES = 10 * 1024
+STATIC_SHARED_BYTES = 10 * KIB
 """Room left for the teams' slots and the barriers."""
 
 
@@ -55,7 +59,7 @@ def for_vectors(row: Row, device: Device) -> Schedule:
     # Small threads run closest to a copy, unless there are no stores to hide the reduction behind.
     if chunks <= 256 and not operation.per_row_output:
         return _in_registers(chunks, 3, 128)
-    if chunks <= 2048:
+    if chunks <= 2048 // min(operation.row_inputs, operation.rounds):
         return _in_registers(chunks, 4, 512)
     fitting = (schedule for schedule in _on_chip(row, device) if schedule.cluster <= device.max_cluster)
     return next(fitting, Schedule(256, 4, hold="stream", split=True))
@@ -73,12 +77,20 @@ def _on_chip(row: Row, device: Device) -> Iterator[Schedule]:
     if operation.per_row_output and chunks <= 2**17:
         yield Schedule(256, 4, min(4, device.max_cluster), "stream")
     if device.has_bulk_copy:
-        cluster = min(power_of_two(divide_up(chunks * row.chunk_bytes, 32 * 1024)), device.max_cluster)
-        share_bytes = divide_up(chunks, cluster * 8) * 8 * row.chunk_bytes
-        if share_bytes <= device.shared_bytes - STATIC_SHARED_BYTES:
-            lanes = 512 if inputs == 1 and share_bytes > 56 * 1024 else 256
-            yield Schedule(lanes, 4 // inputs, cluster, "shared")
+        yield from _in_shared_memory(row, device)
     yield _in_registers(chunks, 8 // inputs, 1024)
+
+
+def _in_shared_memory(row: Row, device: Device) -> Iterator[Schedule]:
+    """Once a share is large, keeping one tile in registers lets two or three blocks share a multiprocessor."""
+    inputs = row.operation.row_inputs
+    wanted = 80 * KIB if inputs * row.operation.rounds == 4 else 32 * KIB
+    cluster = min(power_of_two(divide_up(row.chunks * row.chunk_bytes, wanted)), device.max_cluster)
+    share_bytes = divide_up(row.chunks, cluster * 8) * 8 * row.chunk_bytes
+    if inputs == 1 and share_bytes <= 32 * KIB:
+        yield Schedule(256, 4, cluster, "shared")
+    elif share_bytes <= device.shared_bytes - STATIC_SHARED_BYTES:
+        yield Schedule((256 if share_bytes <= 80 * KIB else 512) // inputs, 4, cluster, "both")
 
 
 def for_short_rows(row: Row) -> Schedule:

@@ -58,7 +58,7 @@ class Case:
 
 def _over_widths(operations: tuple[str, ...], values: int, backward: bool = False) -> list[Case]:
     return [
-        Case(operation, (values // width, width), dtype, backward=backward)
+        Case(operation, (max(values // width, 1), width), dtype, backward=backward)
         for operation in operations
         for dtype in ("bfloat16", "float32")
         for width in WIDTHS

@@ -1,0 +1,111 @@
+"""The real compiler, which needs no GPU, and the disk cache."""
+
+import re
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from emulator import AMPERE, HOPPER
+from support import SCHEDULES
+
+from softfuse.cuda import cache, compile
+from softfuse.cuda.errors import Unavailable
+from softfuse.cuda.schedule import Device
+from softfuse.lab import cases
+from softfuse.lab.tune import Job
+
+pytest.importorskip("cuda.bindings", reason="NVRTC is not offered on this platform")
+
+DEVICES = {"sm_80": AMPERE, "sm_90": HOPPER, "sm_100": Device("B200", (10, 0), 232_448, 16)}
+KERNEL = Job("softmax", torch.float32, (2, 64), 1).plan(HOPPER).kernel
+
+
+def assert_compiles_cleanly(kernel, architecture):
+    log = compile.compile_kernel(kernel, architecture).log
+    spills = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores", log)
+    assert spills == [("0", "0")] * len(kernel.launches), f"{kernel}\n{log}"
+    assert "warning" not in log
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("SOFTFUSE_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    done, real = [], compile.compile_kernel
+    monkeypatch.setattr(compile, "compile_kernel", lambda *arguments: done.append(arguments) or real(*arguments))
+    return done
+
+
+@pytest.mark.parametrize("operation", cases.OPERATIONS)
+@pytest.mark.parametrize("architecture", DEVICES)
+def test_no_benchmarked_plan_spills(architecture, operation):
+    jobs = [
+        Job(operation + "_backward" * case.backward, cases.DTYPES[case.dtype], case.shape, case.dim % len(case.shape))
+        for case in cases.suites(cases.GPU_VALUES)["all"]
+        if case.operation == operation
+    ]
+    for kernel in {job.plan(DEVICES[architecture]).kernel for job in jobs}:
+        assert_compiles_cleanly(kernel, architecture)
+
+
+@pytest.mark.parametrize("label", SCHEDULES)
+def test_every_schedule_compiles_in_float16(label):
+    schedule, width = SCHEDULES[label]
+    shape, dim = ((width, 38), 0) if schedule.columns > 1 else ((38, width), 1)
+    assert_compiles_cleanly(Job("softmax", torch.float16, shape, dim).plan(HOPPER, schedule).kernel, "sm_90")
+
+
+def test_the_cache_is_keyed_on_all_that_shapes_the_code(compilations, monkeypatch):
+    first = compile.cubin(KERNEL, "sm_90")
+    assert first.startswith(b"\x7fELF")
+    assert compile.cubin(KERNEL, "sm_90") == first
+    assert len(compilations) == 1
+
+    compile.cubin(KERNEL, "sm_80")
+    compile.cubin(Job("softmax", torch.float16, (2, 64), 1).plan(HOPPER).kernel, "sm_90")
+    edited = compile.headers() | {"bits.cuh": compile.headers()["bits.cuh"] + "\n"}
+    for name, value in (("version", lambda: "0.0"), ("OPTIONS", (*compile.OPTIONS, "-w")), ("headers", lambda: edited)):
+        monkeypatch.setattr(compile, name, value)
+        compile.cubin(KERNEL, "sm_90")
+    assert len(compilations) == 6
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda old, other: b"", lambda old, other: old[:-9], lambda old, other: old[:-1] + b"?", lambda old, other: other],
+    ids=["empty", "cut short", "one byte changed", "another kernel's entry"],
+)
+def test_a_damaged_entry_is_compiled_again_and_mended(folder, compilations, damage):
+    good = compile.cubin(KERNEL, "sm_90")
+    (entry,) = folder.iterdir()
+    cache.write("other", b"\x7fELF of another kernel")
+    entry.write_bytes(damage(entry.read_bytes(), (folder / "other.kernel").read_bytes()))
+    assert compile.cubin(KERNEL, "sm_90") == compile.cubin(KERNEL, "sm_90") == good
+    assert len(compilations) == 2
+
+
+def test_a_cache_that_cannot_be_written_warns_once(folder):
+    folder.write_text("a file, where the folder should be")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        codes = [compile.cubin(KERNEL, architecture) for architecture in ("sm_80", "sm_90")]
+    assert all(code.startswith(b"\x7fELF") for code in codes)
+    assert ["SOFTFUSE_CACHE_DIR" in str(warning.message) for warning in caught] == [True]
+    assert folder.read_text() == "a file, where the folder should be"
+
+
+def test_readers_never_see_half_an_entry(folder):
+    payload = bytes(range(256)) * 4096
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(lambda _: cache.write("key", payload) or cache.read("key"), range(40))) == {payload}
+    assert [path.name for path in folder.iterdir()] == ["key.kernel"]
+
+
+def test_an_architecture_that_the_compiler_does_not_know():
+    with pytest.raises(Unavailable, match="cannot compile for sm_999"):
+        compile.cubin(KERNEL, "sm_999")

@@ -1,0 +1,75 @@
+"""Plans are pure, so they are checked here for hardware that this machine need not have."""
+
+import random
+
+import pytest
+import torch
+from emulator import AMPERE, HOPPER
+from support import DTYPES, short
+
+from softfuse.cuda.errors import Unsupported
+from softfuse.cuda.layout import View, lay_out
+from softfuse.cuda.operations import OPERATIONS
+from softfuse.cuda.schedule import Device, Schedule
+from softfuse.lab.cases import WIDTHS
+from softfuse.lab.tune import Job
+
+DEVICES = [
+    HOPPER,
+    AMPERE,
+    Device("little shared memory", (12, 0), 101_376, 8),
+    Device("clusters refused", (9, 0), 232_448, 1),
+]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=short)
+def test_widths_1_to_5000_share_a_few_dozen_kernels(dtype):
+    assert len({Job("softmax", dtype, (3, width), 1).plan(HOPPER).kernel for width in range(1, 5001)}) <= 48
+
+
+@pytest.mark.parametrize("device", DEVICES, ids=lambda device: device.name)
+def test_every_row_has_a_plan_that_covers_it(device):
+    chance = random.Random(0)
+    for _ in range(3000):
+        width, rows = int(2 ** chance.uniform(0, 26)), int(2 ** chance.uniform(0, 8))
+        shape, dim = chance.choice([((rows, width), 1), ((width, rows), 0)])
+        plan = Job(chance.choice(list(OPERATIONS)), chance.choice(DTYPES), shape, dim).plan(device)
+        assert (plan.share * plan.parts + 1) * plan.kernel.chunk > width
+        assert plan.kernel.schedule.cluster <= device.max_cluster
+        assert plan.shared_bytes < device.shared_bytes
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_a_hopper_reads_every_vocabulary_once_whatever_the_batch(name):
+    for dtype in DTYPES:
+        for width in WIDTHS:
+            plans = [Job(name, dtype, (rows, width), 1).plan(HOPPER) for rows in (1, 7, 100_000)]
+            assert len({plan.kernel for plan in plans}) == 1
+            assert (plans[0].passes, plans[0].scratch_bytes) == (1, 0)
+
+
+def test_batch_dims_merge_only_where_every_operand_allows():
+    whole, cut = View(torch.float32, (600, 100, 1)), View(torch.float32, (700, 100, 1))
+    assert lay_out(OPERATIONS["softmax"], (4, 6, 100), 2, [whole, whole]).batch == (24,)
+    assert lay_out(OPERATIONS["softmax"], (4, 6, 100), 2, [whole, cut]).batch == (6, 4)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "device", "shape", "complaint"),
+    [
+        (Schedule(32, 2), HOPPER, (2, 260), "does not fit"),
+        (Schedule(256, 4, hold="shared"), HOPPER, (2, 60_000), "does not fit"),
+        (Schedule(32, 2, cluster=2), AMPERE, (2, 8), "no clusters"),
+        (Schedule(32, 2, hold="shared"), AMPERE, (2, 8), "no bulk copy"),
+        (Schedule(64, 1), HOPPER, (2**31, 8), "blocks"),
+    ],
+)
+def test_what_cannot_run_is_refused(schedule, device, shape, complaint):
+    with pytest.raises(Unsupported, match=complaint):
+        Job("softmax", torch.float32, shape, 1).plan(device, schedule)
+
+
+@pytest.mark.parametrize("fields", [(0, 1), (24, 1), (2048, 1), (16, 1, 2), (64, 1, 1, "registers", True)])
+def test_malformed_schedules_are_refused(fields):
+    with pytest.raises(ValueError, match="breaks the rule"):
+        Schedule(*fields)

@@ -1,0 +1,28 @@
+"""The emulator is only worth having if it catches bugs, so these tests plant some."""
+
+import pytest
+import torch
+from support import assert_right, forced, logits
+
+import softfuse
+from emulator import Fault
+
+BUGS = {
+    "no block barrier": ("block", "teams.cuh", "sync_block();", "", "relative error"),
+    "no wait for the cluster": ("cluster", "teams.cuh", "if (round == 0) cluster_wait();", "", "before it was set up"),
+    "no wait for messages": ("cluster", "teams.cuh", "barrier_wait(mailbox.full[round]);", "", "exited"),
+    "a lost message": ("cluster", "teams.cuh", "if (to < CLUSTER)", "if (to < CLUSTER - 1)", "deadlock"),
+    "no wait for a copy": ("shared", "holders.cuh", "if (!arrived)", "if (false)", "exited"),
+    "a read past the row": ("warp", "memory.cuh", "width - body : 0", "width - body + 1 : 0", "outside the"),
+    "no head": ("warp", "memory.cuh", "head = HEAD ?", "head = false ?", "misaligned"),
+}
+
+
+@pytest.mark.parametrize("bug", BUGS)
+def test_a_planted_bug_is_caught(emulate, bug):
+    label, header, old, new, complaint = BUGS[bug]
+    emulate(edit={header: (old, new)})
+    with forced(label, torch.device("cpu")) as width:
+        x = logits(5, width)
+        with pytest.raises((Fault, AssertionError), match=complaint):
+            assert_right("softmax", softfuse.softmax(x), x)

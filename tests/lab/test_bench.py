@@ -1,0 +1,61 @@
+import time
+
+import pytest
+import torch
+
+from softfuse.lab import bench, timing
+from softfuse.lab.cases import OPERATIONS, Case
+from softfuse.lab.contenders import PEERS, Contender
+from softfuse.lab.runs import Measurement, Result
+
+
+def measure(case, device, *peers):
+    return bench.measure(case, torch.device(device), peers, lambda contender: None)
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+@pytest.mark.parametrize(("dim", "backward"), [(-1, True), (1, False)])
+def test_softfuse_and_torch_are_checked_and_timed(device, operation, dim, backward):
+    result = measure(Case(operation, (2, 21, 64), "float32", dim, backward), device, PEERS[0])
+    assert result.backend == "cuda"
+    assert result.time("copy") > 0
+    for name in ("softfuse", "torch"):
+        assert result.time(name) > 0
+        assert 0 < result.measurements[name].error < 1e-5
+
+
+def last_value_doubled(x):
+    y = torch.softmax(x, -1)
+    y[-1, -1] *= 2
+    return y
+
+
+@pytest.mark.parametrize(
+    ("function", "backward", "note"),
+    [
+        (last_value_doubled, False, "wrong: relative error 1"),
+        (lambda x: x * torch.nan, False, "wrong: NaN or infinity"),
+        (lambda x: torch.softmax(x.detach(), -1) + 0 * x, True, "wrong: relative error 1"),
+        (lambda x: 1 / 0, False, "failed: ZeroDivisionError division by zero"),
+    ],
+)
+def test_a_wrong_peer_is_reported_and_not_timed(monkeypatch, function, backward, note):
+    monkeypatch.setattr(bench, "SLAB_VALUES", 128)
+    result = measure(
+        Case("softmax", (9, 64), "float32", backward=backward), "cpu", Contender("peer", lambda _: function)
+    )
+    assert (result.time("peer"), result.measurements["peer"].note) == (None, note)
+
+
+@pytest.mark.parametrize(
+    ("operation", "backward", "share"),
+    [("softmax", False, 0.5), ("softmax", True, 1.25), ("logsumexp", False, 0.25), ("logsumexp", True, 0.75)],
+)
+def test_share_of_copy_counts_the_bytes_of_each_pass(operation, backward, share):
+    times = {"copy": Measurement(10.0), "softfuse": Measurement(20.0)}
+    result = Result(Case(operation, (4, 8), "float32", backward=backward), "cuda", None, times)
+    assert result.share_of_copy == pytest.approx(share)
+
+
+def test_the_cpu_clock_counts_microseconds():
+    assert 5_000 <= timing.device_time(lambda: time.sleep(0.005), torch.device("cpu")) < 500_000

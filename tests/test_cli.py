@@ -1,0 +1,147 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from softfuse import cli
+from softfuse.lab import bench, cases, runs
+
+SMALL = ["bench", "--device", "cpu", "--shape", "4x100", "--peers", "torch"]
+SAVED_RUNS = sorted((Path(__file__).parents[1] / "docs" / "runs").glob("*.json"))
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_bench_prints_a_table_and_saves_a_run_that_shows_the_same(capsys):
+    assert cli.main([*SMALL, "--op", "softmax", "logsumexp", "--backward"]) == 0
+    printed = capsys.readouterr().out
+    for words in ("4 × 100 bfloat16", "GB/s", "of copy", "logsumexp, forward + backward", "not kernels"):
+        assert words in printed
+    (path,) = Path().glob("softfuse-bench-*.json")
+    assert [list(result.measurements) for result in runs.load(path).results] == [["copy", "softfuse", "torch"]] * 2
+    assert cli.main(["bench", "--show", str(path)]) == 0
+    assert capsys.readouterr().out == printed.rpartition("Saved")[0]
+
+
+def test_with_no_options_slow_peers_yield_to_the_clock(monkeypatch, capsys):
+    monkeypatch.setattr(cli, "QUICK_SECONDS", 0)
+    monkeypatch.setattr(cases, "GPU_VALUES", 2**18)
+    monkeypatch.setattr(cases, "CPU_VALUES", 2**18)
+    assert cli.main(["bench"]) == 0
+    assert "compile skipped: out of time" in capsys.readouterr().out
+    (path,) = Path().iterdir()
+    assert all(result.time("softfuse") and result.time("torch") for result in runs.load(path).results)
+
+
+def test_an_interrupted_run_keeps_what_it_measured(monkeypatch):
+    turns = [bench.measure]
+
+    def once(*arguments):
+        if not turns:
+            raise KeyboardInterrupt
+        return turns.pop()(*arguments)
+
+    monkeypatch.setattr(bench, "measure", once)
+    assert cli.main([*SMALL, "--dtype", "float32", "float16", "--output", "run.json"]) == 130
+    assert len(runs.load(Path("run.json")).results) == 1
+
+
+def test_a_wrong_result_of_our_own_fails_the_command(monkeypatch, capsys):
+    monkeypatch.setattr("softfuse.softmax", lambda x, dim: torch.full_like(x, 0.01))
+    assert cli.main(SMALL) == 1
+    assert "softfuse wrong" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        (["--output", "mine.json"], "exists already"),
+        (["--output", "no/such/folder.json"], "cannot be written"),
+        (["--dim", "2"], "--dim 2 is out of range"),
+        (["--shape", "1000000x1000000000"], "more than is free"),
+        (["--device", "cuda:99"], "--device cuda:99"),
+        (["--device", "tpu"], "--device must be"),
+        (["--peers", "quack"], "--peers quack needs"),
+        (["--overheads"], "--overheads needs a GPU"),
+    ],
+)
+def test_bad_options_are_refused_before_any_work(capsys, options, complaint):
+    Path("mine.json").write_text("mine")
+    assert cli.main([*SMALL, *options]) == 2
+    assert complaint in capsys.readouterr().err
+    assert {path.name: path.read_text() for path in Path().iterdir()} == {"mine.json": "mine"}
+
+
+@pytest.mark.parametrize("shape", ["0x4", "4x", "-4", "4,4", "1e3"])
+def test_bad_shapes(capsys, shape):
+    with pytest.raises(SystemExit):
+        cli.main(["bench", f"--shape={shape}"])
+    assert "positive sizes" in capsys.readouterr().err
+
+
+VERSION_1 = {
+    "format": "softfuse-bench",
+    "version": 1,
+    "created": "2026-01-01T00:00:00+00:00",
+    "command": "softfuse bench",
+    "machine": {"device": "[bold]card[/red] \x1b[2J"},
+    "results": [
+        {
+            "case": {"operation": "softmax", "shape": [1000, 1000], "dtype": "float32", "dim": -1, "backward": False},
+            "backend": "cuda",
+            "schedule": None,
+            "measurements": {
+                "copy": {"microseconds": 4.0, "error": None, "extra_bytes": None, "note": None},
+                "softfuse": {"microseconds": 5.0, "error": 1e-7, "extra_bytes": 0, "note": None},
+                "[/peer]": {"microseconds": 2.5, "error": 1e-7, "extra_bytes": 0, "note": None},
+            },
+        }
+    ],
+    "overheads": {},
+}
+
+
+def test_version_1_opens_and_its_text_stays_text(capsys):
+    Path("run.json").write_text(json.dumps(VERSION_1))
+    assert cli.main(["bench", "--show", "run.json"]) == 0
+    printed = capsys.readouterr().out
+    assert "1000 × 1000 float32 4.0 5.0 1,600 0.80 2.5 (0.50×)" in " ".join(printed.split())
+    assert "[bold]card[/red]" in printed
+    assert "[/peer]" in printed
+    assert "\x1b" not in printed
+
+
+@pytest.mark.parametrize(
+    ("content", "complaint"),
+    [
+        ("{", "not JSON"),
+        ("[]", "not a softfuse benchmark run"),
+        (json.dumps(VERSION_1 | {"version": 2}), "format version 2"),
+        (json.dumps(VERSION_1 | {"results": [{}]}), "damaged"),
+        (json.dumps(VERSION_1).replace("5.0", '"fast"'), "damaged"),
+    ],
+    ids=range(5),
+)
+def test_files_that_are_not_runs(capsys, content, complaint):
+    Path("run.json").write_text(content)
+    assert cli.main(["bench", "--show", "run.json"]) == 2
+    assert complaint in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("path", SAVED_RUNS, ids=lambda path: path.name)
+def test_the_published_runs_open(path):
+    assert all(result.backend == "cuda" and result.share_of_copy for result in runs.load(path).results)
+
+
+def test_info_says_what_works_and_why_not(capsys):
+    assert cli.main(["info"]) == 0
+    lines = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
+    assert lines["reference"].startswith("works")
+    if torch.cuda.is_available():
+        assert lines["cuda:0"].endswith("works") == (torch.cuda.get_device_capability(0) >= (8, 0))
+    else:
+        assert lines["cuda"].startswith("unavailable: ")

@@ -1,0 +1,25 @@
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from support import logits
+
+EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "gpt2_logits.py"))
+TOKENS = torch.zeros(2, 3, dtype=torch.int64)
+
+
+def test_the_report_passes_on_the_kernels(device, capsys):
+    assert EXAMPLE["report"](logits(2, 3, 50257, device=device) - 60, TOKENS.to(device))
+    assert capsys.readouterr().out.count(" cuda ") == 12
+
+
+def test_saved_logits_need_no_model_and_are_never_overwritten(tmp_path, monkeypatch, capsys):
+    path = tmp_path / "logits.pt"
+    torch.save({"logits": torch.zeros(2, 3, 100), "tokens": TOKENS}, path)
+    monkeypatch.setattr("sys.argv", ["example", "--save", str(path)])
+    with pytest.raises(SystemExit):
+        EXAMPLE["main"]()
+    monkeypatch.setattr("sys.argv", ["example", "--load", str(path)])
+    assert EXAMPLE["main"]() == 0
+    assert "perplexity 100.00" in capsys.readouterr().out
