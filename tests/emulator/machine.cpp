@@ -33,7 +33,7 @@ struct Launch {
 
 namespace {
 
-constexpr int WARP = 32, STACK_BYTES = 32 << 10, GUARD_BYTES = 1 << 10, BARRIER_SET_UP = 0x600d;
+constexpr int WARP = 32, STACK_BYTES = 32 << 10, GUARD_BYTES = 1 << 10, BARRIER_SET_UP = 0x600d, NOT_TOLD = 1 << 30;
 constexpr char POISON = char(0xff);
 
 struct Fiber {
@@ -242,9 +242,9 @@ void* static_shared(const void* tag, int bytes) {
 
 char* dynamic_shared() { return block().shared.data() + launch->static_limit; }
 
-void barrier_expect(void* barrier, unsigned bytes) {
-  *static_cast<TransactionBarrier*>(barrier) = {-int(bytes), BARRIER_SET_UP};
-}
+void barrier_set_up(void* barrier) { *static_cast<TransactionBarrier*>(barrier) = {-NOT_TOLD, BARRIER_SET_UP}; }
+
+void barrier_expect(void* barrier, unsigned bytes) { set_up(barrier)->delivered += NOT_TOLD - bytes; }
 
 void barrier_wait(void* barrier) { wait_until(set_up(barrier)->delivered, 0); }
 

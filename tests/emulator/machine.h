@@ -23,6 +23,7 @@ void cluster_wait();
 void* static_shared(const void* tag, int bytes);
 char* dynamic_shared();
 
+void barrier_set_up(void* barrier);
 void barrier_expect(void* barrier, unsigned bytes);
 void barrier_wait(void* barrier);
 void bulk_load(void* shared, const void* global, unsigned bytes, void* barrier);

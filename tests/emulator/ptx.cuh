@@ -4,6 +4,7 @@
 
 #define DEVICE inline
 #define UNROLL
+#define NO_UNROLL
 #define KERNEL(threads, resident) extern "C" void
 
 #include "bits.cuh"
@@ -99,9 +100,11 @@ using machine::cluster_wait;
 using machine::dynamic_shared;
 using machine::sync_block;
 
+inline void barrier_set_up(Barrier& barrier) { machine::barrier_set_up(&barrier); }
 inline void barrier_expect(Barrier& barrier, u32 bytes) { machine::barrier_expect(&barrier, bytes); }
 inline void barrier_wait(Barrier& barrier) { machine::barrier_wait(&barrier); }
-inline void publish_barriers() {}
+inline void publish_to_copies() {}
+inline void publish_to_cluster() {}
 
 inline void bulk_load(void* shared, const void* global, u32 bytes, Barrier& barrier) {
   machine::bulk_load(shared, global, bytes, &barrier);

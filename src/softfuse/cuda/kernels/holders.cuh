@@ -42,9 +42,10 @@ template <Hold HOW> class Holder {
 
  public:
   DEVICE Holder(const RowMemory& memory, int lane) : lane(lane) {
+    if (lane == 0) set_up_barriers(memory);
     if constexpr (KEPT > 0) kept = memory.load_tile(memory.begin, RowInputs{});
-    start_copies(memory, RowInputs{});
     sync_block();
+    if (lane == 0) start_copies(memory, RowInputs{});
     copy_by_hand(memory, RowInputs{});
   }
 
@@ -69,12 +70,19 @@ template <Hold HOW> class Holder {
     else return reinterpret_cast<Chunk<I>*>(stored<I - 1>(memory, memory.begin + memory.share())) + nth;
   }
 
-  template <int... I> DEVICE void start_copies(const RowMemory& memory, Indices<I...>) const {
-    const int start = memory.begin + KEPT + lane * TILE_SPAN, count = lesser<int>(TILE_SPAN, memory.end - start);
-    if (count <= 0) return;
-    Barrier& barrier = block_shared<Arrivals>().tile[lane];
-    barrier_expect(barrier, count * ((BULK<I> ? Chunk<I>::BYTES : 0) + ...));
-    ((BULK<I> ? bulk_load(stored<I>(memory, start), memory.chunk<I>(start), count * Chunk<I>::BYTES, barrier) : void()), ...);
+  DEVICE static void set_up_barriers(const RowMemory& memory) {
+    Barrier* barrier = block_shared<Arrivals>().tile;
+    NO_UNROLL for (int start = memory.begin + KEPT; start < memory.end; start += TILE_SPAN) barrier_set_up(*barrier++);
+    publish_to_copies();
+  }
+
+  template <int... I> DEVICE static void start_copies(const RowMemory& memory, Indices<I...>) {
+    Barrier* barrier = block_shared<Arrivals>().tile;
+    NO_UNROLL for (int start = memory.begin + KEPT; start < memory.end; start += TILE_SPAN, ++barrier) {
+      const int count = lesser<int>(TILE_SPAN, memory.end - start);
+      barrier_expect(*barrier, count * ((BULK<I> ? Chunk<I>::BYTES : 0) + ...));
+      ((BULK<I> ? bulk_load(stored<I>(memory, start), memory.chunk<I>(start), count * Chunk<I>::BYTES, *barrier) : void()), ...);
+    }
   }
 
   // A thread copies just the chunks that it reads back, so no barrier follows.

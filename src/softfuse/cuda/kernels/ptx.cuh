@@ -4,6 +4,7 @@
 
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
 #if SOFTFUSE_CLUSTER > 1
 #define CLUSTER_SHAPE __cluster_dims__(SOFTFUSE_CLUSTER, 1, 1)
 #else
@@ -130,10 +131,14 @@ DEVICE char* dynamic_shared() {
 
 DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
-// Sets up a single-use barrier that opens once `bytes` have been delivered to it.
+// A barrier is used once. It opens when it has been told how many bytes to expect and they have all been
+// delivered, in either order. A block or cluster barrier comes between setting it up and any use.
+DEVICE void barrier_set_up(Barrier& barrier) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(&barrier)) : "memory");
+}
+
 DEVICE void barrier_expect(Barrier& barrier, u32 bytes) {
   const u32 address = shared_address(&barrier);
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(address) : "memory");
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
 }
 
@@ -145,17 +150,17 @@ DEVICE void barrier_wait(Barrier& barrier) {
       : "memory");
 }
 
-// Starts a copy to shared memory. The calling thread has set up the barrier; all else is a multiple of 16.
+// Starts a copy to shared memory. The addresses and the size are multiples of 16.
 DEVICE void bulk_load(void* shared, const void* global, u32 bytes, Barrier& barrier) {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
                    shared_address(shared)),
                "l"(global), "r"(bytes), "r"(shared_address(&barrier))
                : "memory");
 }
 
-// Makes the barriers that this thread set up visible to whoever passes the next cluster_wait.
-DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+// These make the barriers that this thread set up visible to the copy engine, and to the cluster's other blocks.
+DEVICE void publish_to_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+DEVICE void publish_to_cluster() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
 DEVICE void cluster_arrive() {
   __syncwarp();

@@ -70,8 +70,8 @@ class ClusterTeam {
   DEVICE ClusterTeam() {
     if (thread_index() == 0) {
       Mailbox& mailbox = block_shared<Mailbox>();
-      UNROLL for (int round = 0; round < ROUNDS; ++round) barrier_expect(mailbox.full[round], sizeof(mailbox.slots[0]));
-      publish_barriers();
+      UNROLL for (int round = 0; round < ROUNDS; ++round) barrier_set_up(mailbox.full[round]);
+      publish_to_cluster();
     }
     cluster_arrive();
   }
@@ -82,6 +82,7 @@ class ClusterTeam {
     if constexpr (COLUMNS == 1) state = join_warp(state);
     else state = BlockTeam{}.join(state, round);
     if (round == 0) cluster_wait();
+    if (thread == 0) barrier_expect(mailbox.full[round], sizeof(mailbox.slots[0]));
 
     constexpr int COURIERS = COLUMNS == 1 ? 32 : LANES;  // threads that now hold the same state
     Slot& slot = mailbox.slots[round][rank * SENDERS + thread / 32 % SENDERS][thread % COLUMNS];
