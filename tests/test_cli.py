@@ -50,8 +50,8 @@ def test_an_interrupted_run_keeps_what_it_measured(monkeypatch):
     assert len(runs.load(Path("run.json")).results) == 1
 
 
-def test_a_wrong_result_of_our_own_fails_the_command(monkeypatch, capsys):
-    monkeypatch.setattr("softfuse.softmax", lambda x, dim: torch.full_like(x, 0.01))
+def test_a_slightly_wrong_result_of_our_own_fails_the_command(monkeypatch, capsys):
+    monkeypatch.setattr("softfuse.softmax", lambda x, dim: torch.softmax(x, dim) * 1.02)
     assert cli.main(SMALL) == 1
     assert "softfuse wrong" in capsys.readouterr().out
 

@@ -58,7 +58,7 @@ def test_no_memory_beyond_the_output(device, name, shape, dim):
 
 
 @pytest.mark.parametrize(("shape", "dim"), [((700, 45), 0), ((2, 21, 9, 10), 1), ((5, 300, 3), -2), ((8200, 33), 0)])
-@pytest.mark.parametrize(("name", "dtype"), [("softmax", torch.float32), ("logsumexp", torch.bfloat16)], ids=short)
+@pytest.mark.parametrize(("name", "dtype"), [("rms_softmax", torch.float32), ("logsumexp", torch.bfloat16)], ids=short)
 def test_a_dim_that_is_not_the_last(device, name, dtype, shape, dim):
     x = logits(*shape, dtype=dtype, device=device) / 2
     assert softfuse.explain(name, x, dim).schedule == "column"

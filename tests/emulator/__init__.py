@@ -91,6 +91,7 @@ class Emulator:
         kernels = [ctypes.cast(library[f"run_{name}"], ctypes.c_void_p) for name in names]
         layout, rest = source.arguments(plan, eps)
         schedule = plan.kernel.schedule
+        static_limit = STATIC_SHARED_BYTES if schedule.uses_shared else 48 * 1024  # The hardware's.
 
         def launch(*addresses):
             maps = [_value_map(plan.layout, operand) for operand in plan.layout.operands]
@@ -105,7 +106,7 @@ class Emulator:
             ctypes.memset(addresses[-1], 0xFF, plan.scratch_bytes)
             arguments = ctypes.create_string_buffer(layout.pack(*addresses, rest))
             for kernel, blocks in zip(kernels, plan.grids, strict=True):
-                shape = (blocks, schedule.threads, schedule.cluster, plan.shared_bytes, STATIC_SHARED_BYTES)
+                shape = (blocks, schedule.threads, schedule.cluster, plan.shared_bytes, static_limit)
                 record = _Launch(kernel, ctypes.addressof(arguments), regions, len(regions), *shape, next(_seeds))
                 with _one_at_a_time:
                     failure = machine.emulate(ctypes.byref(record))

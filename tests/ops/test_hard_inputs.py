@@ -85,6 +85,14 @@ def test_squares_that_overflow_never_give_a_uniform_row(any_backend):
     close(result[2], [0.80443, 0.19557], 1e-4)
 
 
+@pytest.mark.parametrize("size", [1e-15, 1e15, 1e18])
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_the_gradient_of_rms_softmax_scales_with_its_input(any_backend, size, create_graph):
+    x = torch.tensor([size, 0, 2 * size], device=any_backend, requires_grad=True)
+    (grad,) = torch.autograd.grad(softfuse.rms_softmax(x, eps=0)[0], x, create_graph=create_graph)
+    close(grad * size, [0.1747, -0.0271, -0.0873], 2e-3)
+
+
 def test_eps_decides_rows_near_zero(any_backend):
     x = torch.tensor([[1e-3, 0.0], [0.0, 0.0]], device=any_backend)
     for eps in (1e-5, 1e-9, 1):

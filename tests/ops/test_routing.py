@@ -174,6 +174,29 @@ def test_tracers_record_the_operation(kernel_device):
         assert_right("log_softmax", traced(later), later)
 
 
+@each_operation
+def test_a_traced_graph_has_forward_mode_derivatives(kernel_device, name):
+    x, tangent = small(kernel_device), small(kernel_device)
+    graph = make_fx(lambda x: getattr(softfuse, name)(x))(x)
+    assert f"softfuse.{name}" in graph.code
+    exact = torch.func.jvp(lambda x: formula(name, x), (x,), (tangent,))[1]
+    close(torch.func.jvp(graph, (x,), (tangent,))[1], exact)
+    with forward_ad.dual_level():
+        close(forward_ad.unpack_dual(graph(forward_ad.make_dual(x, tangent))).tangent, exact)
+    close(torch.func.jacrev(graph)(x), torch.func.jacrev(lambda x: formula(name, x))(x))
+
+
+@each_operation
+def test_compiles_with_a_dim_that_varies_and_rows_picked_by_a_mask(any_backend, name):
+    x = small(any_backend, 64)
+    compiled = torch.compile(getattr(softfuse, name), fullgraph=True, dynamic=True, backend="aot_eager")
+    for dim in (1, 0, -1):
+        close(compiled(x, dim), formula(name, x, dim))
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        picked = torch.compile(lambda x: getattr(softfuse, name)(x[x[:, 0] > 0]), fullgraph=True, backend="aot_eager")
+        close(picked(x), formula(name, x[x[:, 0] > 0]))
+
+
 def test_subclasses(kernel_device, launches):
     class Tagged(torch.Tensor):
         pass
@@ -185,6 +208,8 @@ def test_subclasses(kernel_device, launches):
     assert launches == ["softmax"] * 2
     for function in (softfuse.softmax, torch.compile(softfuse.softmax, fullgraph=True, backend="aot_eager")):
         assert_right("softmax", function(TwoTensor(x, -x)).b, -x)
+    with softfuse.batch_invariant(), pytest.raises(RuntimeError, match="cannot hold for input of type TwoTensor"):
+        softfuse.softmax(TwoTensor(x, -x))
 
 
 @each_operation

@@ -13,7 +13,7 @@ from softfuse.cuda.schedule import WARP, Device, Schedule
 KIB = 1024
 MAX_SHARED_TILES = 32
 STATIC_SHARED_BYTES = 10 * KIB
-"""Room left for the teams' slots and the barriers."""
+"""What a schedule that uses shared memory leaves for its team's slots and its barriers."""
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from torch import Tensor
 import softfuse
 from softfuse.lab import accuracy, timing
 from softfuse.lab.cases import DTYPES, Case
-from softfuse.lab.contenders import SOFTFUSE, Contender, Function, NotOffered
+from softfuse.lab.contenders import SOFTFUSE, Contender, NotOffered
 from softfuse.lab.runs import Measurement, Result
 
 SLAB_VALUES = 2**24
@@ -36,7 +36,7 @@ def measure(
             measurements[contender.name] = Measurement(note=f"skipped: {reason}")
             continue
         try:
-            measurements[contender.name] = _check_then_time(contender.build(case), case, x, upstream)
+            measurements[contender.name] = _check_then_time(contender, case, x, upstream)
         except NotOffered:
             continue
         except Exception as error:  # A peer may fail in any way, and the table should say so.
@@ -58,7 +58,9 @@ def overheads(device: torch.device) -> dict[str, float]:
     }
 
 
-def _check_then_time(function: Function, case: Case, x: Tensor, upstream: Tensor | None) -> Measurement:
+def _check_then_time(contender: Contender, case: Case, x: Tensor, upstream: Tensor | None) -> Measurement:
+    function = contender.build(case)
+
     def call() -> tuple[Tensor, ...]:
         if upstream is None:
             return (function(x),)
@@ -71,8 +73,9 @@ def _check_then_time(function: Function, case: Case, x: Tensor, upstream: Tensor
     errors = _errors(case, x, upstream, *results)
     del results
     error = errors[-1] if math.isfinite(errors[-1]) else None
-    # Loose enough for a peer that rounds between steps, and far below what a wrong formula gives.
-    if max(errors) > max(32 * torch.finfo(x.dtype).eps, 1e-3):
+    # Epsilons, for the result and the gradient. A peer may round between steps; gradients start from rounded results.
+    allowed = (1, 8) if contender is SOFTFUSE else (4, 16)
+    if any(error > max(units * torch.finfo(x.dtype).eps, 1e-4) for error, units in zip(errors, allowed, strict=False)):
         found = "NaN or infinity" if math.isinf(max(errors)) else f"relative error {max(errors):.2g}"
         return Measurement(error=error, note=f"wrong: {found}")
     return Measurement(timing.device_time(call, x.device), error, extra_bytes)

@@ -82,10 +82,9 @@ def check_tensor(name: str, argument: str, value: object) -> None:
 
 
 def _check_dim(name: str, dim: int, rank: int) -> int:
-    if type(dim) is not int:
-        if isinstance(dim, bool) or not hasattr(dim, "__index__"):
-            raise TypeError(f"{name}: dim must be an int, not {type(dim).__name__}")
-        dim = operator.index(dim)
+    if type(dim) is not int and (isinstance(dim, bool) or not hasattr(dim, "__index__")):
+        raise TypeError(f"{name}: dim must be an int, not {type(dim).__name__}")
+    dim = operator.index(dim)  # Under torch.compile this also turns a symbolic dim into a constant.
     limit = max(rank, 1)
     if not -limit <= dim < limit:
         raise IndexError(f"{name}: dim {dim} is out of range for a {rank}-d input (from {-limit} to {limit - 1})")

@@ -16,14 +16,14 @@ def log_softmax(x: Tensor, dim: int, eps: float) -> Tensor:
 
 def logsumexp(x: Tensor, dim: int, eps: float) -> Tensor:
     """Keeps `dim`. Torch's own gradient is exp(x - result), which loses the sum beside a large maximum."""
-    if x.numel() == 0 or x.is_complex():
+    if _has_empty_rows(x, dim) or x.is_complex():
         return torch.logsumexp(x, dim, keepdim=True)
     origin = _origin(x, dim)
     return (x - origin).exp().sum(dim, keepdim=True).log() + origin
 
 
 def rms_softmax(x: Tensor, dim: int, eps: float) -> Tensor:
-    if x.numel() == 0:
+    if _has_empty_rows(x, dim):
         return torch.softmax(x, dim)
     return torch.softmax((x - _origin(x, dim)) * _inverse_rms(x, dim, eps), dim)
 
@@ -41,12 +41,17 @@ def logsumexp_backward(x: Tensor, dy: Tensor, dim: int, eps: float) -> Tensor:
 
 
 def rms_softmax_backward(x: Tensor, dy: Tensor, dim: int, eps: float) -> Tensor:
-    if x.numel() == 0:
+    if _has_empty_rows(x, dim):
         return x * dy
     scale = _inverse_rms(x, dim, eps)
     z = (x - _origin(x, dim)) * scale
     dz = softmax_backward(torch.softmax(z, dim), dy, dim, eps)
     return scale * (dz - x * scale * (dz * z).mean(dim, keepdim=True))
+
+
+def _has_empty_rows(x: Tensor, dim: int) -> bool:
+    """Asks nothing about the number of rows, which torch.compile may not know."""
+    return x.dim() > 0 and x.shape[dim] == 0
 
 
 def _origin(x: Tensor, dim: int) -> Tensor:
@@ -56,8 +61,11 @@ def _origin(x: Tensor, dim: int) -> Tensor:
 
 def _inverse_rms(x: Tensor, dim: int, eps: float) -> Tensor:
     """NaN where the squares overflow: 0 would give a quietly uniform row."""
-    mean_square = x.square().mean(dim, keepdim=True)
-    return (mean_square + eps).rsqrt() + (mean_square - mean_square).detach()
+    mean_square = x.detach().square().mean(dim, keepdim=True)
+    unit = (mean_square + eps).rsqrt() + (mean_square - mean_square)
+    # The same again in that unit, for autograd: the derivative of rsqrt is a cube, which underflows for large x.
+    result: Tensor = unit * ((x * unit).square().mean(dim, keepdim=True) + eps * unit * unit).rsqrt()
+    return result
 
 
 FORMULAS: dict[str, Callable[..., Tensor]] = {
