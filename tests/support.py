@@ -47,7 +47,8 @@ def tolerance(dtype, name="softmax"):
     if dtype == torch.float64:
         return 1e-13
     if dtype == torch.float32:
-        return 4e-6 if name in ("softmax", "rms_softmax") else 5e-7
+        # logsumexp adds two terms near 16, which may cancel.
+        return {"log_softmax": 5e-7, "logsumexp": 2e-6}.get(name, 4e-6)
     return 0.51 * torch.finfo(dtype).eps
 
 

@@ -3,6 +3,7 @@
 import re
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -22,7 +23,10 @@ KERNEL = Job("softmax", torch.float32, (2, 64), 1).plan(HOPPER).kernel
 
 
 def assert_compiles_cleanly(kernel, architecture):
-    log = compile.compile_kernel(kernel, architecture).log
+    # Beside a driver, newer compilers keep a cache of their own, and report nothing for what they find in it.
+    has_cache = tuple(map(int, compile.version().split("."))) >= (12, 9)
+    with mock.patch.object(compile, "OPTIONS", compile.OPTIONS + ("--no-cache",) * has_cache):
+        log = compile.compile_kernel(kernel, architecture).log
     spills = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores", log)
     assert spills == [("0", "0")] * len(kernel.launches), f"{kernel}\n{log}"
     assert "warning" not in log

@@ -24,6 +24,7 @@ DEVICES = [
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=short)
 def test_widths_1_to_5000_share_a_few_dozen_kernels(dtype):
+    assert len({Job("softmax", dtype, (width, 64), 0).plan(HOPPER).kernel for width in range(1, 5001)}) <= 48
     assert len({Job("softmax", dtype, (3, width), 1).plan(HOPPER).kernel for width in range(1, 5001)}) <= 48
 
 

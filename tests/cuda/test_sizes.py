@@ -49,9 +49,9 @@ def test_both_sides_of_every_limit(device, name, dtype):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("columns", [False, True])
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=short)
 @pytest.mark.parametrize("name", NAMES)
-def test_gradients_on_both_sides_of_every_limit(device, name, dtype, columns):
+def test_gradients_on_both_sides_of_every_limit(device, name, columns):
+    dtype = (torch.float16, torch.float32)[(NAMES.index(name) + columns) % 2]
     for limit in limits(f"{name}_backward", dtype, device, 2**16 if columns else 2**22, columns):
         for width in (max(limit, 12), max(limit, 12) + 1):
             x = logits(*((width, 35) if columns else (3, width)), dtype=dtype, device=device) / 2

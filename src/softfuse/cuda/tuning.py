@@ -47,17 +47,18 @@ def _in_registers(chunks: int, most: int, max_lanes: int, columns: int = 1, vect
     """The fewest threads, a power of two, that hold no more than `most` chunks each."""
     threads = power_of_two(divide_up(chunks, most))
     lanes, each = min(threads, max_lanes), divide_up(chunks, threads)
-    # A cluster holds a vocabulary, which seldom varies, and its spare registers would cost resident blocks.
-    return Schedule(lanes, each if threads > lanes else _bucket(each), threads // lanes, columns=columns, vector=vector)
+    # A cluster with a single row holds a vocabulary. It seldom varies, and spare registers cost resident blocks.
+    exact = threads > lanes and columns == 1
+    return Schedule(lanes, each if exact else _bucket(each), threads // lanes, columns=columns, vector=vector)
 
 
 def for_vectors(row: Row, device: Device) -> Schedule:
     """For rows of consecutive values."""
     operation, chunks = row.operation, row.chunks
-    if chunks <= 32:
+    if chunks <= 16:
         return _in_registers(power_of_two(chunks), 2, WARP)
     # Small threads run closest to a copy, unless there are no stores to hide the reduction behind.
-    if chunks <= 256 and not operation.per_row_output:
+    if chunks <= (32 if operation.per_row_output else 256):
         return _in_registers(chunks, 3, 128)
     if chunks <= 2048 // min(operation.row_inputs, operation.rounds):
         return _in_registers(chunks, 4, 512)
