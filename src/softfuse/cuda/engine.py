@@ -140,7 +140,7 @@ def _prepare(
         raise Unsupported(reason)
     if any(view.misalignment % view.dtype.itemsize for view in views):
         raise Unsupported("the tensor's address is not a multiple of its element size")
-    result = [1 if operation.per_row_output and d == dim else size for d, size in enumerate(shape)]
+    result = operation.shapes(shape, dim)[-1]
     if len(views) < operation.operands:
         views = [*views, View.fresh(result, dtype)]
     layout = lay_out(operation, shape, dim, views)

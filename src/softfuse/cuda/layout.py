@@ -21,10 +21,6 @@ class View(NamedTuple):
     """Bytes past a vector boundary."""
 
     @staticmethod
-    def of(tensor: torch.Tensor) -> "View":
-        return View(tensor.dtype, tensor.stride(), tensor.data_ptr() % VECTOR_BYTES)
-
-    @staticmethod
     def fresh(shape: Sequence[int], dtype: torch.dtype) -> "View":
         """A contiguous tensor, straight from the allocator."""
         return View(dtype, tuple(math.prod(shape[d + 1 :]) for d in range(len(shape))))

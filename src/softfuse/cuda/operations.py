@@ -1,5 +1,6 @@
 """What the host has to know about each formula in kernels/operations.cuh."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 
@@ -22,6 +23,13 @@ class Operation:
 
     def is_per_row(self, operand: int) -> bool:
         return self.per_row_output if operand == self.operands - 1 else operand >= self.row_inputs
+
+    def shapes(self, shape: Sequence[int], dim: int) -> list[list[int]]:
+        """Of each operand, given the first one's. A per-row operand keeps `dim`, with size 1."""
+        return [
+            [1 if self.is_per_row(operand) and d == dim else size for d, size in enumerate(shape)]
+            for operand in range(self.operands)
+        ]
 
 
 OPERATIONS = {

@@ -90,8 +90,7 @@ def plan(
     schedule = schedule or _choose(operation, layout, device, invariant)
     row = _cut(operation, layout, schedule.vector)
     parts = tuning.split_parts(row.chunks, schedule) if schedule.split else schedule.cluster
-    # Shares start on 128-byte lines of the row.
-    share = schedule.tile if schedule.hold == "registers" else divide_up(row.chunks, parts * 8) * 8
+    share = schedule.tile if schedule.hold == "registers" else tuning.share_of(row, parts)
     shared_bytes = max(share - schedule.tile * (schedule.hold == "both"), 0) * row.chunk_bytes * schedule.uses_shared
     result = Plan(_kernel(row, layout, schedule, invariant), layout, parts, share, shared_bytes)
     _check_fits(result, row, device)

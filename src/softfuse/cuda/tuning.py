@@ -37,6 +37,11 @@ def power_of_two(at_least: int) -> int:
     return 1 << max(at_least - 1, 0).bit_length()
 
 
+def share_of(row: Row, parts: int) -> int:
+    """Chunks for each of `parts` blocks. Shares start on 128-byte lines of the row."""
+    return divide_up(row.chunks, parts * 8) * 8
+
+
 def _bucket(count: int) -> int:
     """The next of 1, 2, 3, 4, 6, 8, 12, ...: few kernels, none more than a third empty."""
     power = power_of_two(count)
@@ -87,7 +92,7 @@ def _in_shared_memory(row: Row, device: Device) -> Iterator[Schedule]:
     inputs = row.operation.row_inputs
     wanted = 80 * KIB if inputs * row.operation.rounds == 4 else 32 * KIB
     cluster = min(power_of_two(divide_up(row.chunks * row.chunk_bytes, wanted)), device.max_cluster)
-    share_bytes = divide_up(row.chunks, cluster * 8) * 8 * row.chunk_bytes
+    share_bytes = share_of(row, cluster) * row.chunk_bytes
     if inputs == 1 and share_bytes <= 32 * KIB:
         yield Schedule(256, 4, cluster, "shared")
     elif share_bytes <= device.shared_bytes - STATIC_SHARED_BYTES:

@@ -38,11 +38,7 @@ class Job(NamedTuple):
     dim: int
 
     def operand_shapes(self) -> list[list[int]]:
-        operation = OPERATIONS[self.name]
-        return [
-            [1 if operation.is_per_row(i) and d == self.dim else size for d, size in enumerate(self.shape)]
-            for i in range(operation.operands)
-        ]
+        return OPERATIONS[self.name].shapes(self.shape, self.dim)
 
     def plan(self, device: Device, schedule: Schedule | None = None) -> Plan:
         views = [View.fresh(shape, self.dtype) for shape in self.operand_shapes()]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from softfuse.cuda.plan import Plan
 from softfuse.ops import backends, checks, routing, rows
-from softfuse.ops.out import check_memory, check_out
+from softfuse.ops.out import check_out
 from softfuse.ops.settings import current
 
 _OPERATIONS: dict[str, Callable[..., Tensor]] = {name: getattr(rows, name) for name in routing.NAMES}
@@ -80,8 +80,6 @@ def explain(op: Callable[..., Tensor] | str, *args: Any, **kwargs: Any) -> Expla
         request, shape = checks.normalisation(name, **call.arguments), input.shape
     if out is not None:
         check_out(request, input, out)
-        if routing.is_direct(input) and routing.is_direct(out):
-            check_memory(name, input, out)
 
     held, settings = request.input, current.settings
     copies = held is not input and not torch._C._is_alias_of(held, input)  # type: ignore[attr-defined]

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from softfuse.cuda.operations import OPERATIONS
 from softfuse.ops import backends, routing
 from softfuse.ops.settings import Settings
 
@@ -26,8 +27,7 @@ def _define(name: str, tensors: str) -> None:
 
     def describe(first: Tensor, *arguments: Any) -> Tensor:
         dim, dtype = arguments[-5:-3]
-        shape = [1 if name == "logsumexp" and d == dim else size for d, size in enumerate(first.shape)]
-        return first.new_empty(shape, dtype=dtype)
+        return first.new_empty(OPERATIONS[name].shapes(first.shape, dim)[-1], dtype=dtype)
 
     def differentiate(*arguments: Any) -> Any:
         *inputs, dim, dtype, eps, backend, invariant = arguments

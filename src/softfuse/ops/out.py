@@ -6,14 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from softfuse.ops import routing
 from softfuse.ops.checks import Request, check_tensor
 
 MAX_OVERLAP_WORK = 100_000
 """Bounds the exact search for a shared byte, which is exponential in the rank at worst."""
 
 
-def check_out(request: Request, input: Tensor, out: Tensor) -> None:
-    """`input` is the caller's tensor, before any cast."""
+def check_out(request: Request, input: Tensor, out: Tensor) -> bool:
+    """Returns whether both have real addresses, as a kernel needs. `input` is the caller's tensor, before any cast."""
     name = request.name
     check_tensor(name, "out", out)
     if out.device != input.device:
@@ -22,13 +23,16 @@ def check_out(request: Request, input: Tensor, out: Tensor) -> None:
         raise RuntimeError(f"{name}: out has shape {tuple(out.shape)}, but input has {tuple(input.shape)}")
     if out.dtype != request.dtype:
         raise RuntimeError(f"{name}: out has dtype {out.dtype}, but the result has {request.dtype}; see dtype=")
-    if torch.is_grad_enabled() and (input.requires_grad or out.requires_grad):
+    if routing.wants_gradient([input, out]):
         culprit = "input" if input.requires_grad else "out"
         raise RuntimeError(f"{name}: out= does not support autograd, but {culprit} requires grad")
+    direct = routing.is_direct(input) and routing.is_direct(out)
+    if direct:
+        _check_memory(name, input, out)
+    return direct
 
 
-def check_memory(name: str, input: Tensor, out: Tensor) -> None:
-    """For tensors with real addresses."""
+def _check_memory(name: str, input: Tensor, out: Tensor) -> None:
     if out.is_inference() and not torch.is_inference_mode_enabled():
         raise RuntimeError(f"{name}: out was made in inference mode, and cannot be written outside it")
     if out.numel() == 0:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from softfuse.ops import backends, checks, routing
 from softfuse.ops.checks import Request
-from softfuse.ops.out import check_memory, check_out
+from softfuse.ops.out import check_out
 from softfuse.ops.settings import current
 from softfuse.ops.shortcut import remember, repeat
 
@@ -68,9 +68,7 @@ def _remembered(request: Request, shape: Sequence[int], input: Tensor, dim: obje
 
 
 def _write(request: Request, input: Tensor, out: Tensor) -> Tensor:
-    check_out(request, input, out)
-    if routing.is_direct(input) and routing.is_direct(out):
-        check_memory(request.name, input, out)
+    if check_out(request, input, out):
         inputs = [backends.materialised(request.input)]
         kernel = backends.select(request.name, inputs, request.dim, request.dtype, request.eps, current.settings, out)
         if not isinstance(kernel, str) and not out.is_neg():
