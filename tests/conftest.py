@@ -1,16 +1,21 @@
 """One suite for two machines: kernels run on the GPU if there is one, and in the emulator if not."""
 
 import os
+from functools import partial
 
 import pytest
 import torch
 from emulator import COMPILER, HOPPER, Emulator
+from emulator.lab import EmulatedProgram
 
 import softfuse
 from softfuse.cuda import engine
+from softfuse.lab import program
 from softfuse.ops import shortcut
 
 HAS_GPU = torch.cuda.is_available() and not torch.version.hip and torch.cuda.get_device_capability() >= (8, 0)
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported.
 
 
 def pytest_report_header():
@@ -52,6 +57,8 @@ def emulate(builds, monkeypatch):
     def install(device=HOPPER, edit=None):
         emulator = Emulator(builds, device, edit)
         monkeypatch.setitem(engine.RUNTIMES, "cpu", lambda index: emulator)
+        monkeypatch.setitem(program.LOADERS, "cpu", partial(EmulatedProgram, emulator))
+        program.load.cache_clear()
         engine.forget()
         shortcut.forget()
         return emulator

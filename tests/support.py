@@ -1,12 +1,15 @@
 """Inputs, and comparisons with float64, that the tests share."""
 
 import contextlib
+import re
+from unittest import mock
 
+import numpy
 import pytest
 import torch
 
 import softfuse
-from softfuse.cuda import engine
+from softfuse.cuda import compile, engine
 from softfuse.cuda.schedule import Schedule
 from softfuse.lab import accuracy
 from softfuse.ops.settings import use_schedule
@@ -77,6 +80,26 @@ def assert_right_gradient(name, x, dim=-1, upstream=None, **options):
     error = accuracy.gradient_error(grad, exact, dim)
     allowed = tolerance(x.dtype) + 1e-4 * (x.dtype != torch.float64)
     assert error <= allowed, f"gradient of {name} of {tuple(x.shape)}: relative error {error:.3g}"
+
+
+def needs_triton():
+    triton = pytest.importorskip("triton")
+    if triton.knobs.runtime.interpret and release(triton.__version__) < (3, 7) and release(numpy.__version__) >= (2, 4):
+        pytest.skip("the interpreter of Triton 3.6 needs NumPy below 2.4")
+
+
+def release(version):
+    return tuple(map(int, version.split(".")[:2]))
+
+
+def assert_no_spills(text, headers, architecture, kernels):
+    # Beside a driver, newer compilers keep a cache of their own, and report nothing for what they find in it.
+    has_cache = release(compile.version()) >= (12, 9)
+    with mock.patch.object(compile, "OPTIONS", compile.OPTIONS + ("--no-cache",) * has_cache):
+        log = compile.compile_text(text, headers, architecture).log
+    spills = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores", log)
+    assert spills == [("0", "0")] * kernels, f"{text}\n{log}"
+    assert "warning" not in log
 
 
 @contextlib.contextmanager

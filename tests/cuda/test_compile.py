@@ -1,18 +1,17 @@
 """The real compiler, which needs no GPU, and the disk cache."""
 
-import re
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import pytest
 import torch
 from emulator import AMPERE, HOPPER
-from support import SCHEDULES
+from support import SCHEDULES, assert_no_spills
 
 from softfuse.cuda import cache, compile
 from softfuse.cuda.errors import Unavailable
 from softfuse.cuda.schedule import Device
+from softfuse.cuda.source import headers, source
 from softfuse.lab import cases
 from softfuse.lab.tune import Job
 
@@ -23,13 +22,7 @@ KERNEL = Job("softmax", torch.float32, (2, 64), 1).plan(HOPPER).kernel
 
 
 def assert_compiles_cleanly(kernel, architecture):
-    # Beside a driver, newer compilers keep a cache of their own, and report nothing for what they find in it.
-    has_cache = tuple(map(int, compile.version().split("."))) >= (12, 9)
-    with mock.patch.object(compile, "OPTIONS", compile.OPTIONS + ("--no-cache",) * has_cache):
-        log = compile.compile_kernel(kernel, architecture).log
-    spills = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores", log)
-    assert spills == [("0", "0")] * len(kernel.launches), f"{kernel}\n{log}"
-    assert "warning" not in log
+    assert_no_spills(source(kernel), headers(), architecture, len(kernel.launches))
 
 
 @pytest.fixture(autouse=True)

@@ -21,11 +21,13 @@ import numpy as np
 from softfuse.cuda import source
 from softfuse.cuda.schedule import Device
 from softfuse.cuda.tuning import STATIC_SHARED_BYTES
+from softfuse.lab import program
 
 HERE = Path(__file__).parent
 COMPILER = shutil.which(os.environ.get("CXX", "g++"))
 HOPPER = Device("emulated H100", (9, 0), 232_448, 16)
 AMPERE = Device("emulated A100", (8, 0), 166_912, 1)
+MAX_STATIC_BYTES = 48 * 1024
 
 _FLAGS = [
     "-std=c++17",
@@ -37,7 +39,7 @@ _FLAGS = [
     "-fno-strict-aliasing",
     "-U_FORTIFY_SOURCE",
 ]
-_COUNTERS = ("loaded", "stored", "vector_loaded", "vector_stored")
+_COUNTERS = ("loaded", "stored", "vector_loaded", "vector_stored", "block_barriers")
 _one_at_a_time = threading.Lock()
 _seeds = itertools.count()
 
@@ -75,46 +77,54 @@ class Emulator:
         self.device = device
         self.traffic = collections.Counter()
         self._builds = Path(builds)
-        self._headers = source.headers() | {name: (HERE / name).read_text() for name in ("ptx.cuh", "machine.h")}
+        self._headers = program.headers() | {name: (HERE / name).read_text() for name in ("ptx.cuh", "machine.h")}
         for name, (old, new) in (edit or {}).items():
             assert old in self._headers[name]
             self._headers[name] = self._headers[name].replace(old, new)
 
     def load(self, plan, eps):
-        names = source.entry_points(plan.kernel)
-        entries = [
-            f'extern "C" void run_{name}(const Arguments* arguments) {{ {name}(*arguments); }}' for name in names
-        ]
-        with _one_at_a_time:
-            machine = _machine(self._builds)
-            library = _library(self._builds, "\n".join([source.source(plan.kernel), *entries]), *self._headers.items())
-        kernels = [ctypes.cast(library[f"run_{name}"], ctypes.c_void_p) for name in names]
+        kernels = self.build(source.source(plan.kernel), source.entry_points(plan.kernel)).values()
         layout, rest = source.arguments(plan, eps)
         schedule = plan.kernel.schedule
-        static_limit = STATIC_SHARED_BYTES if schedule.uses_shared else 48 * 1024  # The hardware's.
+        static_limit = STATIC_SHARED_BYTES if schedule.uses_shared else MAX_STATIC_BYTES
 
         def launch(*addresses):
             maps = [_value_map(plan.layout, operand) for operand in plan.layout.operands]
             maps.append((np.ones(plan.scratch_bytes, np.uint8), 1))
             output = len(plan.layout.operands) - 1
-            regions = (_Region * len(maps))(
-                *(
-                    _Region(address, flags.size * size, flags.ctypes.data, size, i != output, i >= output)
-                    for i, (address, (flags, size)) in enumerate(zip(addresses, maps, strict=True))
-                )
-            )
+            regions = [
+                (address, flags, size, i != output, i >= output)
+                for i, (address, (flags, size)) in enumerate(zip(addresses, maps, strict=True))
+            ]
             ctypes.memset(addresses[-1], 0xFF, plan.scratch_bytes)
-            arguments = ctypes.create_string_buffer(layout.pack(*addresses, rest))
             for kernel, blocks in zip(kernels, plan.grids, strict=True):
                 shape = (blocks, schedule.threads, schedule.cluster, plan.shared_bytes, static_limit)
-                record = _Launch(kernel, ctypes.addressof(arguments), regions, len(regions), *shape, next(_seeds))
-                with _one_at_a_time:
-                    failure = machine.emulate(ctypes.byref(record))
-                if failure:
-                    raise Fault(f"{failure.decode()} ({schedule})")
-                self.traffic.update({name: getattr(record, name) for name in _COUNTERS})
+                self.run(kernel, layout.pack(*addresses, rest), regions, shape, schedule)
 
         return launch
+
+    def build(self, text, names):
+        """The named kernels of a source, each of which takes one struct."""
+        entries = [
+            f'extern "C" void run_{name}(const void* arguments) {{ enter({name}, arguments); }}' for name in names
+        ]
+        with _one_at_a_time:
+            _machine(self._builds)
+            library = _library(self._builds, "\n".join([text, *entries]), *self._headers.items())
+        return {name: ctypes.cast(library[f"run_{name}"], ctypes.c_void_p) for name in names}
+
+    def run(self, kernel, arguments, regions, shape, label):
+        """A region is (address, a flag per element, element bytes, readable, writable). For `shape`, see `_Launch`."""
+        table = (_Region * len(regions))(
+            *(_Region(start, flags.size * size, flags.ctypes.data, size, *may) for start, flags, size, *may in regions)
+        )
+        buffer = ctypes.create_string_buffer(arguments)
+        record = _Launch(kernel, ctypes.addressof(buffer), table, len(table), *shape, next(_seeds))
+        with _one_at_a_time:
+            failure = _machine(self._builds).emulate(ctypes.byref(record))
+        if failure:
+            raise Fault(f"{failure.decode()} ({label})")
+        self.traffic.update({name: getattr(record, name) for name in _COUNTERS})
 
 
 def _value_map(layout, operand):

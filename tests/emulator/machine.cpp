@@ -1,5 +1,6 @@
 // Runs a kernel's threads as fibers, one cluster at a time, in the most awkward order that a GPU is allowed:
 // a random warp runs until it blocks, copies and messages arrive late, and shared memory starts as NaN.
+// A cooperative grid runs as one cluster.
 #include "machine.h"
 
 #include <setjmp.h>
@@ -29,6 +30,7 @@ struct Launch {
   const Region* regions;
   int64_t region_count, blocks, threads, cluster, dynamic_bytes, static_limit, seed;
   int64_t loaded, stored, vector_loaded, vector_stored;  // bytes, counted here
+  int64_t block_barriers;
 };
 
 namespace {
@@ -41,7 +43,7 @@ struct Fiber {
   std::unique_ptr<char[]> stack;
   bool started, finished;
   const int* counter;  // the fiber may go on once *counter >= target
-  int target, exchanges, syncs, arrivals;
+  int target, exchanges, syncs, arrivals, additions_seen;
 };
 
 struct Warp {
@@ -76,7 +78,7 @@ std::vector<Warp> warps;
 std::vector<Block> blocks;
 std::vector<Delivery> in_flight;
 std::map<const void*, int> static_offsets;
-int static_bytes, cluster_arrived, running;  // `running` is a fiber's number in its cluster
+int static_bytes, cluster_arrived, additions, running;  // `running` is a fiber's number in its cluster
 const int ZERO = 0;
 
 Fiber& fiber() { return fibers[running]; }
@@ -154,7 +156,7 @@ void run_cluster(unsigned first_block) {
     Fiber& fresh = fibers[number];
     fresh.started = fresh.finished = false;
     fresh.counter = &ZERO;
-    fresh.target = fresh.exchanges = fresh.syncs = fresh.arrivals = 0;
+    fresh.target = fresh.exchanges = fresh.syncs = fresh.arrivals = fresh.additions_seen = 0;
   }
   warps.assign(threads / WARP, {});
   blocks.resize(launch->cluster);
@@ -163,7 +165,7 @@ void run_cluster(unsigned first_block) {
     fresh.arrived = 0, fresh.running = launch->threads;
   }
   in_flight.clear();
-  cluster_arrived = 0;
+  cluster_arrived = additions = 0;
 
   std::vector<int> order(warps.size());
   std::iota(order.begin(), order.end(), 0);
@@ -216,6 +218,18 @@ void check_store(const void* address, int bytes) {
   launch->stored += bytes, launch->vector_stored += bytes > 4 ? bytes : 0;
 }
 
+unsigned add_release(unsigned* counter, unsigned amount) {
+  require(is_multiple(counter, 4) && allowed(counter, 4, &Region::writable), "a counter outside the scratch");
+  ++additions;
+  return (*counter += amount) - amount;
+}
+
+unsigned load_acquire(const unsigned* counter) {
+  wait_until(additions, fiber().additions_seen + 1);
+  fiber().additions_seen = additions;
+  return *counter;
+}
+
 const unsigned* exchange(unsigned word) {
   Warp& warp = warps[running / WARP];
   unsigned* words = warp.words[fiber().exchanges % 2];
@@ -224,7 +238,10 @@ const unsigned* exchange(unsigned word) {
   return words;
 }
 
-void sync_block() { wait_until(++block().arrived, ++fiber().syncs * launch->threads); }
+void sync_block() {
+  launch->block_barriers += position.thread == 0;
+  wait_until(++block().arrived, ++fiber().syncs * launch->threads);
+}
 
 void cluster_arrive() { ++cluster_arrived, ++fiber().arrivals; }
 

@@ -13,6 +13,10 @@ extern Position position;  // of the thread that is running
 void check_load(const void* address, int bytes);
 void check_store(const void* address, int bytes);
 
+// A load waits until some counter has changed since the thread's last, so a poll that cannot end is a deadlock.
+unsigned add_release(unsigned* counter, unsigned amount);
+unsigned load_acquire(const unsigned* counter);
+
 // Waits for the whole warp, and returns the word that each lane brought.
 const unsigned* exchange(unsigned word);
 

@@ -16,6 +16,10 @@
 #define logf __builtin_logf
 #define sqrtf __builtin_sqrtf
 
+template <class Arguments> void enter(void (*kernel)(Arguments), const void* arguments) {
+  kernel(*static_cast<const Arguments*>(arguments));
+}
+
 inline int thread_index() { return machine::position.thread; }
 inline u32 block_index() { return machine::position.block; }
 inline u32 block_count() { return machine::position.blocks; }
@@ -80,6 +84,11 @@ template <int BYTES> void store_global(void* address, const Bits<BYTES>& bits) {
   machine::check_store(address, BYTES);
   memcpy(address, &bits, BYTES);
 }
+
+inline float load_read_only(const float* address) { return as_float(load_global<4>(address).word[0]); }
+
+using machine::add_release;
+using machine::load_acquire;
 
 inline u32 shuffle_xor(u32 word, int mask) { return machine::exchange(word)[thread_index() % 32 ^ mask]; }
 inline u32 shuffle_from_next(u32 word) { return machine::exchange(word)[lesser(thread_index() % 32 + 1, 31)]; }

@@ -1,9 +1,8 @@
-import time
-
 import pytest
 import torch
 
-from softfuse.lab import bench, timing
+import softfuse
+from softfuse.lab import bench, verify
 from softfuse.lab.cases import OPERATIONS, Case
 from softfuse.lab.contenders import PEERS, Contender
 from softfuse.lab.runs import Measurement, Result
@@ -40,7 +39,7 @@ def last_value_doubled(x):
     ],
 )
 def test_a_wrong_peer_is_reported_and_not_timed(monkeypatch, function, backward, note):
-    monkeypatch.setattr(bench, "SLAB_VALUES", 128)
+    monkeypatch.setattr(verify, "SLAB_VALUES", 128)
     result = measure(
         Case("softmax", (9, 64), "float32", backward=backward), "cpu", Contender("peer", lambda _: function)
     )
@@ -49,7 +48,7 @@ def test_a_wrong_peer_is_reported_and_not_timed(monkeypatch, function, backward,
 
 @pytest.mark.parametrize(
     ("operation", "backward", "share"),
-    [("softmax", False, 0.5), ("softmax", True, 1.25), ("logsumexp", False, 0.25), ("logsumexp", True, 0.75)],
+    [("softmax", False, 0.5), ("softmax", True, 1.25), ("logsumexp", False, 9 / 32), ("logsumexp", True, 26 / 32)],
 )
 def test_share_of_copy_counts_the_bytes_of_each_pass(operation, backward, share):
     times = {"copy": Measurement(10.0), "softfuse": Measurement(20.0)}
@@ -57,5 +56,9 @@ def test_share_of_copy_counts_the_bytes_of_each_pass(operation, backward, share)
     assert result.share_of_copy == pytest.approx(share)
 
 
-def test_the_cpu_clock_counts_microseconds():
-    assert 5_000 <= timing.device_time(lambda: time.sleep(0.005), torch.device("cpu")) < 500_000
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_explain_and_the_benchmark_count_the_same_bytes(any_backend, operation):
+    explanation = softfuse.explain(operation, torch.ones(3, 50, 7, dtype=torch.float16, device=any_backend), 1)
+    expected = 2 * 21 * (50 + (1 if operation == "logsumexp" else 50))
+    assert explanation.bytes_read + explanation.bytes_written == expected
+    assert Case(operation, (3, 50, 7), "float16", 1).least_bytes == expected

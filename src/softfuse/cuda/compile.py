@@ -1,6 +1,7 @@
 """CUDA C++ to machine code, through NVRTC. It needs no GPU and no toolkit."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from softfuse.cuda import cache
@@ -47,11 +48,15 @@ def cubin(kernel: Kernel, architecture: str) -> bytes:
 
 
 def compile_kernel(kernel: Kernel, architecture: str) -> Compiled:
+    return compile_text(source(kernel), headers(), architecture)
+
+
+def compile_text(text: str, included: Mapping[str, str], architecture: str) -> Compiled:
     nvrtc = _nvrtc()
-    names = [name.encode() for name in headers()]
-    texts = [text.encode() for text in headers().values()]
+    names = [name.encode() for name in included]
+    texts = [header.encode() for header in included.values()]
     options = [option.encode() for option in (*OPTIONS, f"--gpu-architecture={architecture}")]
-    status, program = nvrtc.nvrtcCreateProgram(source(kernel).encode(), b"softfuse.cu", len(names), texts, names)
+    status, program = nvrtc.nvrtcCreateProgram(text.encode(), b"softfuse.cu", len(names), texts, names)
     if status:
         raise Unavailable(f"NVRTC {version()} cannot start a compilation: {status.name}")
     try:

@@ -19,7 +19,8 @@ MAX_CLUSTER = 16
 PORTABLE_CLUSTER = 8
 
 
-def _checked(result: tuple[Any, ...], doing: str) -> Any:
+def checked(result: tuple[Any, ...], doing: str) -> Any:
+    """The value of a driver call, which comes after its status."""
     if result[0]:
         raise Unavailable(f"the CUDA driver failed to {doing}: {result[0].name}")
     return result[-1]
@@ -39,14 +40,14 @@ class Gpu:
             raise Unavailable(f"cuda-bindings cannot be imported ({error}); torch's CUDA wheels bring it") from error
         compile.version()
 
-        self._driver: Any = driver
-        self._index = index
-        _checked(driver.cuInit(0), "start")
-        handle = _checked(driver.cuDeviceGet(index), "find the device")
-        self._context = _checked(driver.cuDevicePrimaryCtxRetain(handle), "open the device")
+        self.driver: Any = driver
+        self.index = index
+        checked(driver.cuInit(0), "start")
+        handle = checked(driver.cuDeviceGet(index), "find the device")
+        self._context = checked(driver.cuDevicePrimaryCtxRetain(handle), "open the device")
         self._functions: dict[Kernel, list[Any]] = {}
-        self._loading = threading.Lock()
-        clusters = _checked(
+        self._lock = threading.Lock()
+        clusters = checked(
             driver.cuDeviceGetAttribute(driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH, handle),
             "describe the device",
         )
@@ -56,55 +57,69 @@ class Gpu:
 
     def load(self, plan: Plan, eps: float) -> Launcher | None:
         """See `engine.Runtime`."""
-        with self._loading, self._current(), self._outside_capture():
+        with self.loading():
             if plan.kernel not in self._functions:
-                self._functions[plan.kernel] = self._load_module(plan.kernel)
+                self._functions[plan.kernel] = self._load_functions(plan.kernel)
             functions = self._functions[plan.kernel]
             cluster = plan.kernel.schedule.cluster
             if cluster > 1 and not self._can_place(functions[0], plan):
                 self.device = replace(self.device, max_cluster=min(self.device.max_cluster, cluster // 2))
                 return None
-        return Launcher(self._driver, self._index, self._current, functions, plan, eps)
+        return Launcher(self.driver, self.index, self.current, functions, plan, eps)
 
-    def _load_module(self, kernel: Kernel) -> list[Any]:
-        driver, attribute = self._driver, self._driver.CUfunction_attribute
-        module = _checked(driver.cuModuleLoadData(compile.cubin(kernel, self.device.architecture)), "load a kernel")
-        functions = []
-        for name in source.entry_points(kernel):
-            function = _checked(driver.cuModuleGetFunction(module, name.encode()), "find a kernel")
-            if kernel.schedule.uses_shared:
-                static = driver.cuFuncGetAttribute(attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
-                room = self.device.shared_bytes - _checked(static, "describe a kernel")
-                self._allow(function, attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, room)
-            if kernel.schedule.cluster > PORTABLE_CLUSTER:
-                self._allow(function, attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
-            functions.append(function)
+    @contextlib.contextmanager
+    def loading(self) -> Iterator[None]:
+        """Surrounds every use of `load_module` and `find`."""
+        with self._lock, self.current(), self._outside_capture():
+            yield
+
+    def load_module(self, cubin: bytes) -> Any:
+        return checked(self.driver.cuModuleLoadData(cubin), "load a kernel")
+
+    def find(self, module: Any, name: str, uses_shared: bool) -> Any:
+        """With `uses_shared`, the kernel may be launched with all the shared memory that it leaves free."""
+        driver, attribute = self.driver, self.driver.CUfunction_attribute
+        function = checked(driver.cuModuleGetFunction(module, name.encode()), "find a kernel")
+        if uses_shared:
+            static = driver.cuFuncGetAttribute(attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
+            room = self.device.shared_bytes - checked(static, "describe a kernel")
+            self._allow(function, attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, room)
+        return function
+
+    def _load_functions(self, kernel: Kernel) -> list[Any]:
+        module = self.load_module(compile.cubin(kernel, self.device.architecture))
+        functions = [self.find(module, name, kernel.schedule.uses_shared) for name in source.entry_points(kernel)]
+        if kernel.schedule.cluster > PORTABLE_CLUSTER:
+            attribute = self.driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+            for function in functions:
+                self._allow(function, attribute, 1)
         return functions
 
     def _allow(self, function: Any, attribute: Any, value: int) -> None:
-        _checked(self._driver.cuFuncSetAttribute(function, attribute, value), f"set {attribute.name}")
+        checked(self.driver.cuFuncSetAttribute(function, attribute, value), f"set {attribute.name}")
 
     def _can_place(self, function: Any, plan: Plan) -> bool:
         """Smaller cards, and slices of a card, have too few multiprocessors side by side for the largest clusters."""
-        config = launch_config(self._driver, plan, plan.kernel.schedule.cluster, 0)
-        status, clusters = self._driver.cuOccupancyMaxActiveClusters(function, config)
+        schedule = plan.kernel.schedule
+        config = launch_config(self.driver, schedule.cluster, schedule.threads, plan.shared_bytes, 0)
+        status, clusters = self.driver.cuOccupancyMaxActiveClusters(function, config)
         return not status and bool(clusters)
 
     @contextlib.contextmanager
-    def _current(self) -> Iterator[None]:
+    def current(self) -> Iterator[None]:
         """A new thread has no context, and a tensor need not be on the current device."""
-        _checked(self._driver.cuCtxPushCurrent(self._context), "select the device")
+        checked(self.driver.cuCtxPushCurrent(self._context), "select the device")
         try:
             yield
         finally:
-            self._driver.cuCtxPopCurrent()
+            self.driver.cuCtxPopCurrent()
 
     @contextlib.contextmanager
     def _outside_capture(self) -> Iterator[None]:
         """Loading may allocate, which a graph capture in progress would otherwise take for an error."""
-        exchange = self._driver.cuThreadExchangeStreamCaptureMode
-        relaxed = self._driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        before = _checked(exchange(relaxed), "relax the capture mode")
+        exchange = self.driver.cuThreadExchangeStreamCaptureMode
+        relaxed = self.driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        before = checked(exchange(relaxed), "relax the capture mode")
         try:
             yield
         finally:

@@ -34,11 +34,11 @@ class _Parameters(threading.local):
 _parameters = _Parameters()
 
 
-def launch_config(driver: Any, plan: Plan, blocks: int, stream: int) -> Any:
+def launch_config(driver: Any, blocks: int, threads: int, shared_bytes: int, stream: int) -> Any:
     config = driver.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
-    config.blockDimX, config.blockDimY, config.blockDimZ = plan.kernel.schedule.threads, 1, 1
-    config.sharedMemBytes = plan.shared_bytes
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes = shared_bytes
     config.hStream = driver.CUstream(stream)
     return config
 
@@ -56,8 +56,9 @@ class Launcher:
         self._launch, self._index, self._on_device, self._plan = driver.cuLaunchKernelEx, index, on_device, plan
         layout, self._rest = source.arguments(plan, eps)
         self._pack = layout.pack_into
+        block = (plan.kernel.schedule.threads, plan.shared_bytes)
         self._steps = [
-            (function, functools.lru_cache(MAX_STREAMS)(functools.partial(launch_config, driver, plan, blocks)))
+            (function, functools.lru_cache(MAX_STREAMS)(functools.partial(launch_config, driver, blocks, *block)))
             for function, blocks in zip(functions, plan.grids, strict=True)
         ]
         self._get_context = driver.cuCtxGetCurrent

@@ -10,6 +10,7 @@ from softfuse.cuda.errors import Unsupported
 from softfuse.cuda.layout import VECTOR_BYTES, Layout, Operand
 from softfuse.cuda.operations import Operation
 from softfuse.cuda.schedule import WARP, Device, Schedule
+from softfuse.cuda.traffic import Traffic, count
 from softfuse.cuda.tuning import divide_up
 
 Access = Literal["aligned", "shifted", "strided", "paired", "per_row"]
@@ -71,16 +72,9 @@ class Plan:
         return operation.rounds + (not operation.per_row_output) if self.kernel.schedule.hold == "stream" else 1
 
     @property
-    def bytes_read(self) -> int:
-        *inputs, _ = self.layout.operands
-        return sum(self._bytes(operand) * (1 if operand.per_row else self.passes) for operand in inputs)
-
-    @property
-    def bytes_written(self) -> int:
-        return self._bytes(self.layout.operands[-1])
-
-    def _bytes(self, operand: Operand) -> int:
-        return self.layout.rows * (1 if operand.per_row else self.layout.width) * operand.dtype.itemsize
+    def traffic(self) -> Traffic:
+        dtypes = [operand.dtype for operand in self.layout.operands]
+        return count(self.kernel.operation, (self.layout.rows, self.layout.width), 1, dtypes, reads=self.passes)
 
 
 def plan(

@@ -13,8 +13,8 @@ C_TYPES = {torch.float16: "Half", torch.bfloat16: "BFloat16", torch.float32: "fl
 
 
 @functools.cache
-def headers() -> dict[str, str]:
-    files = sorted(resources.files("softfuse.cuda").joinpath("kernels").iterdir(), key=lambda file: file.name)
+def headers(package: str = "softfuse.cuda") -> dict[str, str]:
+    files = sorted(resources.files(package).joinpath("kernels").iterdir(), key=lambda file: file.name)
     return {file.name: file.read_text(encoding="utf-8") for file in files if file.name.endswith(".cuh")}
 
 

@@ -1,1 +1,1 @@
-"""Measurement: the benchmark, and the tools that it is built from."""
+"""Measurement: the benchmark, the ladder, the study, and the tools that they share."""

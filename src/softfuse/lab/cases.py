@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
+from softfuse.cuda import operations, traffic
+
 OPERATIONS = ("softmax", "log_softmax", "rms_softmax", "logsumexp")
 DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
 WIDTHS = (128, 1024, 4096, 16384, 32768, 50257, 128256, 131072, 151936, 262144, 262208)
@@ -47,13 +49,21 @@ class Case:
 
     @property
     def least_bytes(self) -> int:
-        """What must cross the memory bus: each full-size tensor once per pass that needs it."""
-        forward, backward = (1, 2) if self.operation == "logsumexp" else (2, 3)
-        return self.tensor_bytes * (forward + backward * self.backward)
+        """What must cross the memory bus: each operand once, in each direction that is timed."""
+        names = [self.operation, f"{self.operation}_backward"][: 1 + self.backward]
+        dim, dtype = self.dim % len(self.shape), DTYPES[self.dtype]
+        return sum(traffic.count(operations.OPERATIONS[name], self.shape, dim, dtype).total for name in names)
 
     def __str__(self) -> str:
         along = "" if self.on_last_dim else f", dim {self.dim}"
         return f"{' × '.join(map(str, self.shape))} {self.dtype}{along}"
+
+
+def values_that_fit(values: int, room: int) -> int:
+    """Halved until a float32 tensor of them takes no more than `room` bytes."""
+    while values > CPU_VALUES and values * 4 > room:
+        values //= 2
+    return values
 
 
 def _over_widths(operations: tuple[str, ...], values: int, backward: bool = False) -> list[Case]:

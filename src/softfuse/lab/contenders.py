@@ -46,7 +46,7 @@ def _torch(case: Case) -> Function:
     return lambda x: torch.softmax(x * torch.rsqrt(x.square().mean(dim, keepdim=True) + EPS), dim)
 
 
-def _compiled(case: Case) -> Function:
+def compiled(case: Case) -> Function:
     torch.compiler.reset()  # Each shape gets a kernel of its own, with no limit on recompilations.
     return torch.compile(_torch(case), fullgraph=True, dynamic=False)
 
@@ -61,7 +61,7 @@ def _last_dim_softmax(module: str, function: str, case: Case) -> Function:
 SOFTFUSE = Contender("softfuse", _softfuse)
 PEERS = (
     Contender("torch", _torch),
-    Contender("compile", _compiled, compiles_slowly=True),
+    Contender("compile", compiled, compiles_slowly=True),
     Contender("quack", partial(_last_dim_softmax, "quack.softmax", "softmax"), "quack", compiles_slowly=True),
     Contender(
         "liger",

@@ -1,54 +1,48 @@
-"""A run as tables. Whatever comes from a file or a peer is printed as text, never as markup."""
+"""A benchmark run as tables."""
 
 import statistics
 from collections.abc import Iterator, Sequence
 
-from rich import box
 from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from softfuse.lab import tables
 from softfuse.lab.runs import Result, Run
+from softfuse.lab.tables import text
 
 LEGEND = "Times are µs per call. In brackets, softfuse's speed-up: below 1 it loses."
 
 
 def render(run: Run) -> Iterator[RenderableType]:
-    yield _text(", ".join(f"{name} {value}" if name != "device" else value for name, value in run.machine.items()))
+    yield text(tables.machine(run.machine))
     groups: dict[str, list[Result]] = {}
     for result in run.results:
         groups.setdefault(result.case.title, []).append(result)
     for title, results in groups.items():
-        yield Text()
-        yield _text(title, "bold")
+        yield tables.heading(title)
         yield _table(results)
-        yield from map(_text, _summary(results))
+        yield from map(text, _summary(results))
     yield Text()
-    yield from map(_text, _footer(run))
-
-
-def _text(value: object, style: str = "") -> Text:
-    return Text("".join(character if character.isprintable() else " " for character in str(value)), style)
+    yield from map(text, _footer(run))
 
 
 def _table(results: Sequence[Result]) -> Table:
     names = dict.fromkeys(name for result in results for name in result.measurements)
     peers = [name for name in names if name not in ("copy", "softfuse")]
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    table.add_column("input", overflow="fold")
-    for heading in ("copy", "softfuse", "GB/s", "of copy", *peers):
-        table.add_column(_text(heading), justify="right", overflow="fold")
-    for result in results:
-        ours, share = result.time("softfuse"), result.share_of_copy
-        table.add_row(
-            _text(result.case),
-            _cell(result, "copy"),
-            _cell(result, "softfuse"),
-            f"{result.case.least_bytes / ours / 1000:,.0f}" if ours else "",
-            f"{share:.2f}" if share else "",
-            *(_cell(result, name, versus=ours) for name in peers),
-        )
-    return table
+    return tables.table(("input", "copy", "softfuse", "GB/s", "of copy", *peers), (_line(r, peers) for r in results))
+
+
+def _line(result: Result, peers: Sequence[str]) -> tuple[object, ...]:
+    ours, share = result.time("softfuse"), result.share_of_copy
+    return (
+        result.case,
+        _cell(result, "copy"),
+        _cell(result, "softfuse"),
+        f"{result.case.least_bytes / ours / 1000:,.0f}" if ours else "",
+        f"{share:.2f}" if share else "",
+        *(_cell(result, name, versus=ours) for name in peers),
+    )
 
 
 def _cell(result: Result, name: str, versus: float | None = None) -> Text:
@@ -56,7 +50,7 @@ def _cell(result: Result, name: str, versus: float | None = None) -> Text:
         return Text("-", "dim")
     time = result.time(name)
     if time is None:
-        return _text(str(result.measurements[name].note).partition(":")[0], "yellow")
+        return text(str(result.measurements[name].note).partition(":")[0], "yellow")
     if versus is None:
         return Text(f"{time:,.1f}")
     return Text(f"{time:,.1f} ({time / versus:.2f}×)", "red" if round(time / versus, 2) < 1 else "")

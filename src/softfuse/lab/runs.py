@@ -1,15 +1,10 @@
 """A benchmark run, and its file. docs/benchmark.md describes the format."""
 
-import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
+from softfuse.lab import store
 from softfuse.lab.cases import Case
-
-FORMAT = "softfuse-bench"
-VERSION = 1
-MAX_FILE_BYTES = 64 * 2**20
 
 
 @dataclass(frozen=True)
@@ -23,8 +18,7 @@ class Measurement:
     note: str | None = None
 
     def __post_init__(self) -> None:
-        if self.microseconds is not None and not self.microseconds > 0:
-            raise ValueError(f"microseconds must be positive, not {self.microseconds}")
+        store.check_time("microseconds", self.microseconds)
         if not all(figure is None or figure >= 0 for figure in (self.error, self.extra_bytes)):
             raise ValueError("error and extra_bytes must not be negative")
 
@@ -56,35 +50,12 @@ class Run:
     overheads: dict[str, float] = field(default_factory=dict)
 
 
+FORMAT = store.Format("softfuse-bench", 1, "benchmark run", Run)
+
+
 def save(run: Run, path: Path) -> None:
-    """Never replaces a file."""
-    text = json.dumps({"format": FORMAT, "version": VERSION, **asdict(run)}, allow_nan=False)
-    with path.open("x", encoding="utf-8") as file:
-        file.write(text.replace('{"case"', '\n{"case"') + "\n")
+    store.write_new(path, (FORMAT.dump(run).replace('{"case"', '\n{"case"') + "\n").encode())
 
 
 def load(path: Path) -> Run:
-    with path.open("rb") as file:
-        content = file.read(MAX_FILE_BYTES + 1)
-    if len(content) > MAX_FILE_BYTES:
-        raise ValueError(f"{path} is too large to be a benchmark run (the limit is {MAX_FILE_BYTES >> 20} MiB)")
-    try:
-        data = json.loads(content)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not JSON: {error}") from error
-    if not isinstance(data, dict) or data.get("format") != FORMAT:
-        raise ValueError(f"{path} is not a softfuse benchmark run")
-    if data.get("version") != VERSION:
-        raise ValueError(f"{path} has format version {data.get('version')!r}, and this softfuse reads {VERSION}")
-    try:
-        machine = {name: str(value) for name, value in data["machine"].items()}
-        overheads = {name: float(value) for name, value in data["overheads"].items()}
-        return Run(data["created"], data["command"], machine, [_result(entry) for entry in data["results"]], overheads)
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise ValueError(f"{path} is damaged: {error!r}") from error
-
-
-def _result(entry: dict[str, Any]) -> Result:
-    case = Case(**entry["case"] | {"shape": tuple(entry["case"]["shape"])})
-    measurements = {name: Measurement(**fields) for name, fields in entry["measurements"].items()}
-    return Result(case, entry["backend"], entry["schedule"], measurements)
+    return FORMAT.load(path)

@@ -1,21 +1,28 @@
-"""Clocks. Every time is a median, in microseconds per call."""
+"""The clocks that `bench`, `ladder` and `study` share. Times are microseconds per call, unless a name says seconds."""
 
+import contextlib
 import os
+import random
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 import torch
 
 Call = Callable[[], object]
+T = TypeVar("T")
 
 REPLAYS = 9
 GRAPH_MICROSECONDS = 2000
 """A graph holds this much work, so that the cost of replaying it does not count."""
 MAX_CALLS_PER_GRAPH = 100
+HOLD_CYCLES = tuple(2**power for power in range(20, 31, 2))
+"""From half a millisecond to half a second."""
+MIN_EVICTION_BYTES = 256 * 2**20
 
 _FIRST_CALL = """
 import sys, time, torch, softfuse
@@ -30,20 +37,23 @@ print(time.perf_counter() - start)
 
 
 def device_time(call: Call, device: torch.device) -> float:
-    """On a GPU this replays a CUDA graph, which leaves out every contender's host time alike."""
+    """A median. On a GPU this replays a CUDA graph, which leaves out every contender's host time alike."""
     if device.type != "cuda":
         return _wall_time(call)
-    stream = torch.cuda.Stream(device)
-    stream.wait_stream(torch.cuda.current_stream(device))
-    with torch.cuda.stream(stream):
+    with side_stream(device):
         call()
-        estimate = event_time(_captured(call, 1).replay, 3)
+        estimate = event_time(captured(call).replay, 3)
         calls = max(1, min(round(GRAPH_MICROSECONDS / estimate), MAX_CALLS_PER_GRAPH))
-        return event_time(_captured(call, calls).replay, REPLAYS) / calls
+        return event_time(captured(call, calls).replay, REPLAYS) / calls
+
+
+def copy_time(x: torch.Tensor) -> float:
+    """One read and one write of x. `Tensor.copy_` is slower at some sizes, and would flatter a kernel."""
+    return device_time(lambda: torch.neg(x), x.device)
 
 
 def event_time(call: Call, repeats: int) -> float:
-    """For calls that keep the GPU busier than the host. One more call goes first, to fill the queue."""
+    """A median, for calls that keep the GPU busier than the host. One more call goes first, to fill the queue."""
     events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
     for event in events:
         call()
@@ -52,17 +62,62 @@ def event_time(call: Call, repeats: int) -> float:
     return 1000 * statistics.median(float(events[i].elapsed_time(events[i + 1])) for i in range(repeats))
 
 
+def event_interval(call: Call, calls: int, before: Call) -> float:
+    """One sample, between two events. The GPU spins until all is enqueued, so it never waits for the host."""
+    held, start, end = (torch.cuda.Event(enable_timing=True) for _ in range(3))
+    for cycles in HOLD_CYCLES:
+        torch.cuda._sleep(cycles)
+        held.record()
+        before()
+        start.record()
+        for _ in range(calls):
+            call()
+        end.record()
+        in_time = not held.query()
+        end.synchronize()
+        if in_time:
+            return 1000 * float(start.elapsed_time(end)) / calls
+    raise RuntimeError("launches do not run ahead of the GPU, so it cannot be timed; is CUDA_LAUNCH_BLOCKING set?")
+
+
+def host_interval(call: Call, calls: int) -> tuple[float, float]:
+    """One sample, from an idle GPU: until the calls have returned, and until their work is done."""
+    wait = torch.cuda.current_stream().synchronize
+    wait()
+    start = time.perf_counter()
+    for _ in range(calls):
+        call()
+    returned = time.perf_counter()
+    wait()
+    done = time.perf_counter()
+    return (returned - start) / calls * 1e6, (done - start) / calls * 1e6
+
+
+def shuffled_rounds(items: Iterable[T], rounds: int, chance: random.Random) -> Iterator[tuple[int, int, T]]:
+    """(round, turn, item). Each item has one turn in each round, so drift in clock speed meets all alike."""
+    order = list(items)
+    for number in range(rounds):
+        chance.shuffle(order)
+        for turn, item in enumerate(order):
+            yield number, turn, item
+
+
 def host_times(calls: dict[str, Call], rounds: int = 41, per_round: int = 200) -> dict[str, float]:
-    """How long each call keeps Python waiting. They take turns, so a change of clock speed meets all alike."""
+    """Medians of how long each call keeps Python waiting."""
     samples: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(rounds):
-        for name, call in calls.items():
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-            for _ in range(per_round):
-                call()
-            samples[name].append((time.perf_counter() - start) / per_round * 1e6)
+    for _, _, name in shuffled_rounds(calls, rounds, random.Random(0)):
+        samples[name].append(host_interval(calls[name], per_round)[0])
     return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def timed(call: Callable[[], T], device: torch.device) -> tuple[T, float]:
+    """For what happens once: its result, and the seconds until its work is done."""
+    wait = torch.cuda.current_stream(device).synchronize if device.type == "cuda" else lambda: None
+    wait()
+    start = time.perf_counter()
+    result = call()
+    wait()
+    return result, time.perf_counter() - start
 
 
 def first_call_seconds(device: torch.device) -> float:
@@ -73,11 +128,26 @@ def first_call_seconds(device: torch.device) -> float:
         return float(subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout)
 
 
-def _captured(call: Call, times: int) -> torch.cuda.CUDAGraph:
-    graph = torch.cuda.CUDAGraph()
+def evictor(device: torch.device, size: int) -> Call:
+    """Pushes all else out of the L2 cache. It only reads: dirty lines would be written back at the next call's cost."""
+    return torch.randn(size // 4, device=device).sum
+
+
+@contextlib.contextmanager
+def side_stream(device: torch.device) -> Iterator[None]:
+    """The default stream cannot be captured."""
+    stream = torch.cuda.Stream(device)
+    stream.wait_stream(torch.cuda.current_stream(device))
+    with torch.cuda.stream(stream):
+        yield
+
+
+def captured(call: Call, times: int = 1) -> torch.cuda.CUDAGraph:
+    graph = torch.cuda.CUDAGraph(keep_graph=True)
     with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
         for _ in range(times):
             call()
+    graph.instantiate()
     return graph
 
 

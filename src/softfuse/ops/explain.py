@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from softfuse.cuda import traffic
+from softfuse.cuda.operations import OPERATIONS
 from softfuse.cuda.plan import Plan
 from softfuse.ops import backends, checks, routing, rows
 from softfuse.ops.out import check_out
@@ -75,9 +77,9 @@ def explain(op: Callable[..., Tensor] | str, *args: Any, **kwargs: Any) -> Expla
     if "eps" in call.arguments:
         call.arguments["eps"] = checks.check_eps(name, call.arguments["eps"])
     if name == "logsumexp":
-        request, shape = checks.reduction(name, **call.arguments)
+        request, _ = checks.reduction(name, **call.arguments)
     else:
-        request, shape = checks.normalisation(name, **call.arguments), input.shape
+        request = checks.normalisation(name, **call.arguments)
     if out is not None:
         check_out(request, input, out)
 
@@ -87,6 +89,7 @@ def explain(op: Callable[..., Tensor] | str, *args: Any, **kwargs: Any) -> Expla
         name, [held], request.dim, request.dtype, request.eps, settings, out
     )
     if isinstance(found, str):
-        written = torch.Size(shape).numel() * request.dtype.itemsize
-        return Explanation(name, "reference", found, held.numel() * held.itemsize, written, copies)
-    return Explanation(name, "cuda", None, found.plan.bytes_read, found.plan.bytes_written, copies, found.plan)
+        least = traffic.count(OPERATIONS[name], held.shape, request.dim, [held.dtype, request.dtype])
+        return Explanation(name, "reference", found, least.read, least.written, copies)
+    moved = found.plan.traffic
+    return Explanation(name, "cuda", None, moved.read, moved.written, copies, found.plan)

@@ -108,6 +108,25 @@ template <int BYTES> DEVICE void store_global(void* address, const Bits<BYTES>& 
     asm volatile("st.global.u16 [%0], %1;" ::"l"(address), "r"(w[0]));
 }
 
+// For a value that no thread of the launch writes, so that the compiler may start the load early.
+DEVICE float load_read_only(const float* address) { return __ldg(address); }
+
+// Counters that order global memory between blocks. Only the lab's cooperative kernels use them.
+
+// Returns the count from before.
+DEVICE u32 add_release(u32* counter, u32 amount) {
+  u32 before;
+  asm volatile("atom.add.release.gpu.global.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(amount) : "memory");
+  return before;
+}
+
+// For polling, after the thread's own `add_release`.
+DEVICE u32 load_acquire(const u32* counter) {
+  u32 count;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
+  return count;
+}
+
 // Warps and blocks. Every thread of the warp or block takes part.
 
 DEVICE u32 shuffle_xor(u32 word, int mask) { return __shfl_xor_sync(~0u, word, mask); }

@@ -8,12 +8,7 @@ from softfuse import cli
 from softfuse.lab import bench, cases, runs
 
 SMALL = ["bench", "--device", "cpu", "--shape", "4x100", "--peers", "torch"]
-SAVED_RUNS = sorted((Path(__file__).parents[1] / "docs" / "runs").glob("*.json"))
-
-
-@pytest.fixture(autouse=True)
-def _in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+SAVED_RUNS = sorted((Path(__file__).parents[2] / "docs" / "runs").glob("*.json"))
 
 
 def test_bench_prints_a_table_and_saves_a_run_that_shows_the_same(capsys):
@@ -28,7 +23,7 @@ def test_bench_prints_a_table_and_saves_a_run_that_shows_the_same(capsys):
 
 
 def test_with_no_options_slow_peers_yield_to_the_clock(monkeypatch, capsys):
-    monkeypatch.setattr(cli, "QUICK_SECONDS", 0)
+    monkeypatch.setattr(cli.bench, "QUICK_SECONDS", 0)
     monkeypatch.setattr(cases, "GPU_VALUES", 2**18)
     monkeypatch.setattr(cases, "CPU_VALUES", 2**18)
     assert cli.main(["bench"]) == 0
@@ -135,13 +130,3 @@ def test_files_that_are_not_runs(capsys, content, complaint):
 @pytest.mark.parametrize("path", SAVED_RUNS, ids=lambda path: path.name)
 def test_the_published_runs_open(path):
     assert all(result.backend == "cuda" and result.share_of_copy for result in runs.load(path).results)
-
-
-def test_info_says_what_works_and_why_not(capsys):
-    assert cli.main(["info"]) == 0
-    lines = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
-    assert lines["reference"].startswith("works")
-    if torch.cuda.is_available():
-        assert lines["cuda:0"].endswith("works") == (torch.cuda.get_device_capability(0) >= (8, 0))
-    else:
-        assert lines["cuda"].startswith("unavailable: ")

@@ -1,0 +1,111 @@
+"""`softfuse bench`."""
+
+import argparse
+import re
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from rich.console import Console
+
+from softfuse.cli import options as shared
+from softfuse.cli.measuring import Measuring
+from softfuse.cli.options import UsageError
+from softfuse.lab import bench, cases, report, runs
+from softfuse.lab.cases import Case
+from softfuse.lab.contenders import PEERS, Contender
+
+SUMMARY = "check against float64, then time beside a copy and the peers"
+QUICK_SECONDS = 32
+"""With no options, peers that compile slowly start no new case after this long, so the run ends within a minute."""
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--suite", nargs="+", choices=list(cases.suites(cases.GPU_VALUES)), help="default: quick")
+    add("--shape", nargs="+", type=_shape, metavar="ROWSxWIDTH", help="your own inputs, such as 64x50257 or 8x21x512")
+    add("--op", nargs="+", choices=cases.OPERATIONS, help="narrows a suite; with --shape, the default is softmax")
+    add("--dtype", nargs="+", choices=list(cases.DTYPES), help="narrows a suite; with --shape, the default is bfloat16")
+    add("--dim", type=int, help="with --shape; default: the last")
+    add("--backward", action="store_true", help="time forward and backward together")
+    add("--peers", nargs="*", choices=[peer.name for peer in PEERS], help="default: all that are installed")
+    add("--overheads", action="store_true", help="also measure host time, and a first call with a cold cache")
+    add("--device", help="cpu, cuda or cuda:N; default: the GPU if there is one")
+    add("--output", type=Path, metavar="FILE", help="a new file; default: softfuse-bench-<time>.json")
+    add("--show", type=Path, metavar="FILE", help="print a saved run, and measure nothing")
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"[1-9][0-9]{0,17}([x×][1-9][0-9]{0,17}){0,7}", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not up to 8 positive sizes joined by x, such as 64x50257")
+    return tuple(map(int, re.split("[x×]", text)))
+
+
+def run(options: argparse.Namespace, console: Console) -> int:
+    if options.show:
+        with shared.blaming_the_user():
+            saved = runs.load(options.show)
+        console.print(*report.render(saved), sep="\n")
+        return 0
+    device = shared.device(options.device)
+    chosen, peers = _cases(options, device), _peers(options.peers, device)
+    if options.overheads and shared.why_no_kernels(device):
+        raise UsageError("--overheads needs a GPU on which the kernels work; see `softfuse info`")
+    measuring = Measuring(options, device, chosen, ".json")
+    found = runs.Run(*measuring.header)
+    hurried = not (options.suite or options.shape or options.peers)
+    deadline = time.monotonic() + QUICK_SECONDS - time.process_time()  # Importing torch counts too.
+
+    def describe(case: Case) -> str:
+        return f"{case.title}: {case}"
+
+    def excuse(contender: Contender) -> str | None:
+        measuring.say(f"{describe(chosen[measuring.done])}: {contender.name}")
+        late = hurried and contender.compiles_slowly and time.monotonic() > deadline
+        return "out of time; `--suite quick` waits for it" if late else None
+
+    def keep() -> None:
+        console.print(*report.render(found), sep="\n")
+        runs.save(found, measuring.path)
+        measuring.saved(console, "cases")
+
+    with measuring.keeping(keep):
+        if options.overheads:
+            found.overheads = bench.overheads(device)
+        for case in measuring.each(describe):
+            found.results.append(bench.measure(case, device, peers, excuse))
+    return int(any(result.time("softfuse") is None for result in found.results))
+
+
+def _cases(options: argparse.Namespace, device: torch.device) -> list[Case]:
+    if options.dim is not None and not options.shape:
+        raise UsageError("--dim needs --shape")
+    values = cases.GPU_VALUES if device.type == "cuda" else cases.CPU_VALUES
+    values = cases.values_that_fit(values, shared.free_bytes(device) // bench.WORKING_COPIES)
+    chosen = [
+        case
+        for suite in options.suite or ([] if options.shape else ["quick"])
+        for case in cases.suites(values)[suite]
+        if case.operation in (options.op or cases.OPERATIONS) and case.dtype in (options.dtype or cases.DTYPES)
+    ]
+    with shared.blaming_the_user("--"):
+        chosen += [
+            Case(operation, shape, dtype, -1 if options.dim is None else options.dim)
+            for operation in options.op or ["softmax"]
+            for dtype in options.dtype or ["bfloat16"]
+            for shape in options.shape or []
+        ]
+    if not chosen:
+        raise UsageError("--op and --dtype leave no case of that suite; choose another --suite, or give a --shape")
+    for case in chosen:
+        shared.check_room(case, case.tensor_bytes * bench.WORKING_COPIES, device)
+    return list(dict.fromkeys(replace(case, backward=case.backward or options.backward) for case in chosen))
+
+
+def _peers(names: Sequence[str] | None, device: torch.device) -> list[Contender]:
+    for peer in PEERS:
+        if peer.name in (names or ()) and not peer.runs_on(device):
+            raise UsageError(f"--peers {peer.name} needs a GPU, and the {peer.module} module installed")
+    return [peer for peer in PEERS if peer.runs_on(device) and (names is None or peer.name in names)]

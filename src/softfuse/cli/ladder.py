@@ -1,0 +1,86 @@
+"""`softfuse ladder`."""
+
+import argparse
+import shutil
+from pathlib import Path
+
+import torch
+from rich.console import Console
+
+from softfuse.cli import options as shared
+from softfuse.cli.measuring import Measuring, gpu_to_measure_on, offer_plots
+from softfuse.cli.options import UsageError, whole_number
+from softfuse.lab import bench, cases
+from softfuse.lab.ladder import counters, measure, report, runs
+
+SUMMARY = "time each step from a naive softmax to the library's"
+DEFAULT_WIDTH = 4096
+MAX_ROWS, MAX_WIDTH = 2**31 - 1, 2**22
+"""One thread walks a whole row, three times over. Past this width, that alone takes minutes."""
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    add, width = parser.add_argument, whole_number(MAX_WIDTH)
+    add("--rows", type=whole_number(MAX_ROWS), metavar="M", help="of the table's matrix; default: 2^27 values in all")
+    add("--cols", type=width, metavar="N", help=f"default: {DEFAULT_WIDTH}")
+    add("--widths", type=width, nargs="*", metavar="N", help="of the sweep, with M × N values each; default: nine")
+    add("--counters", action="store_true", default=None, help="also count DRAM bytes, with Nsight Compute's ncu")
+    add("--device", help="cuda or cuda:N; default: the first GPU")
+    add("--output", type=Path, metavar="FOLDER", help="a new one, for the run and its plots")
+    add("--show", type=Path, metavar="RUN", help="print a saved run, and measure nothing")
+
+
+def run(options: argparse.Namespace, console: Console) -> int:
+    if len(options.widths or ()) >= runs.MAX_CLIMBS:
+        raise UsageError(f"--widths takes at most {runs.MAX_CLIMBS - 1} widths")
+    device = gpu_to_measure_on(options, console, ("rows", "cols", "widths", "counters"))
+    if device is None:
+        with shared.blaming_the_user():
+            saved = runs.load(options.show or runs.SHIPPED)
+        console.print(*report.render(saved), sep="\n")
+        offer_plots(options, console, lambda: _draw(saved))
+        return 0
+
+    shapes = _shapes(options, device)
+    measuring = Measuring(options, device, shapes)
+
+    def keep() -> None:
+        runs.save(found, measuring.path)
+        console.print(*report.render(found), sep="\n")
+        measuring.add_plots(_draw(found))
+        measuring.saved(console, "widths, and the plots,")
+
+    with measuring.keeping(keep):
+        counted = _count(shapes, device) if options.counters else {}
+        demonstrations = measure.compare_trees(device), measure.drop_the_maximum(device)
+        found = runs.Run(*measuring.header, measure.matmul_gflops(device), *demonstrations)
+        for shape in measuring.each(lambda shape: "{} × {}".format(*shape)):
+            found.climbs.append(measure.climb(*shape, device, counted.get(shape)))
+    return int(any(step.broken for climb in found.climbs for step in climb.steps))
+
+
+def _shapes(options: argparse.Namespace, device: torch.device) -> list[tuple[int, int]]:
+    """The table's comes first."""
+    width = options.cols or DEFAULT_WIDTH
+    values = cases.values_that_fit(cases.GPU_VALUES, shared.free_bytes(device) // bench.WORKING_COPIES)
+    values = width * (options.rows or max(values // width, 1))
+    widths = [w for w in measure.WIDTHS if w <= values] if options.widths is None else options.widths
+    shapes = [(max(values // w, 1), w) for w in dict.fromkeys([width, *widths])]
+    for rows, w in shapes:
+        shared.check_room(f"{rows} × {w}", 4 * rows * w * bench.WORKING_COPIES, device)
+    return shapes
+
+
+def _count(shapes: list[counters.Shape], device: torch.device) -> dict[counters.Shape, dict[str, runs.Counters]]:
+    if not shutil.which("ncu"):
+        raise UsageError("--counters needs Nsight Compute's ncu on the PATH")
+    try:
+        return counters.measure(shapes, device)
+    except RuntimeError as error:
+        raise UsageError(f"--counters: {error}") from error
+
+
+def _draw(found: runs.Run) -> dict[str, bytes]:
+    from softfuse.lab.ladder import plots
+
+    return plots.draw(found)

@@ -1,0 +1,95 @@
+"""What the commands that measure have in common: a dated run, a progress line, and results kept on any exit."""
+
+import argparse
+import contextlib
+import datetime
+import shlex
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Generic, TypeVar
+
+import torch
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from softfuse.cli.options import UsageError, device, given, new_path, why_no_kernels
+from softfuse.lab import info, store
+
+T = TypeVar("T")
+
+
+class Measuring(Generic[T]):
+    """One run over `items`."""
+
+    def __init__(self, options: argparse.Namespace, where: torch.device, items: Sequence[T], suffix: str = "") -> None:
+        now = datetime.datetime.now(datetime.UTC)
+        self.path = new_path(options.output or Path(f"softfuse-{options.command}-{now:%Y%m%d-%H%M%S}{suffix}"))
+        command = shlex.join(["softfuse", *options.arguments])
+        self.header = (now.isoformat(timespec="seconds"), command, info.machine(where))
+        """The first fields of every saved run."""
+        self.done = 0
+        self._where, self._items = where, items
+        errors, label = Console(stderr=True), TextColumn("{task.description}", markup=False)
+        columns = (BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn(), label)
+        # No refreshing thread: it would take turns with the host's clocks.
+        self._progress = Progress(
+            *columns, console=errors, transient=True, auto_refresh=False, disable=not errors.is_terminal
+        )
+        self._task = self._progress.add_task("", total=len(items))
+
+    @contextlib.contextmanager
+    def keeping(self, keep: Callable[[], None]) -> Iterator[None]:
+        """Calls `keep` at the end if any item is done, after an interruption or a failure too."""
+        try:
+            with self._progress, torch.cuda.device(self._where.index if self._where.type == "cuda" else -1):
+                yield
+        finally:
+            if self.done:
+                keep()
+
+    def each(self, describe: Callable[[T], str]) -> Iterator[T]:
+        for item in self._items:
+            if self._progress.disable:
+                print(f"[{self.done + 1}/{len(self._items)}] {describe(item)}", file=sys.stderr)
+            self.say(describe(item))
+            yield item
+            self.done += 1
+
+    def say(self, text: str) -> None:
+        self._progress.update(self._task, completed=self.done, description=text, refresh=True)
+
+    def saved(self, console: Console, noun: str) -> None:
+        console.print(f"Saved {self.done} of {len(self._items)} {noun} to {self.path}", soft_wrap=True)
+
+    def add_plots(self, plots: Mapping[str, bytes]) -> None:
+        for name, content in plots.items():
+            store.write_new(self.path / name, content)
+
+
+def gpu_to_measure_on(options: argparse.Namespace, console: Console, settings: Sequence[str]) -> torch.device | None:
+    """None if saved results are to be shown: those of --show, or the shipped ones for want of a GPU."""
+    chosen = given(options, *settings)
+    if options.output:
+        new_path(options.output)
+    if options.show:
+        if chosen := given(options, *settings, "device"):
+            raise UsageError(f"--show measures nothing, so it does not go with {chosen}")
+        return None
+    where = device(options.device)
+    if reason := why_no_kernels(where):
+        unused = f" They do not follow {chosen}." if chosen else ""
+        notice = f"Nothing was measured: {reason}. These results ship with softfuse, from the card named below.{unused}"
+        console.print(notice, end="\n\n", soft_wrap=True)
+        return None
+    return where
+
+
+def offer_plots(options: argparse.Namespace, console: Console, draw: Callable[[], Mapping[str, bytes]]) -> None:
+    """For results that were not measured just now."""
+    if options.output:
+        plots = draw()
+        store.write_new(options.output, plots)
+        console.print(f"\nDrew {', '.join(plots)} in {options.output}", soft_wrap=True)
+    else:
+        console.print("\nTo draw the plots, add --output and the name of a new folder.")

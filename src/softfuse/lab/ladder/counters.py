@@ -1,0 +1,75 @@
+"""The bytes that each rung really moves, from Nsight Compute. It profiles this file, run as a program."""
+
+import csv
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+
+from softfuse.lab import verify
+from softfuse.lab.ladder.rungs import RUNGS, Rung
+from softfuse.lab.ladder.runs import Counters
+
+Shape = tuple[int, int]
+
+METRICS = {"dram__bytes_read.sum": 1, "dram__bytes_write.sum": 1, "lts__t_sectors_srcunit_tex_op_read.sum": 32}
+"""With the bytes that each one counts in, in the order of `Counters`."""
+MARKER = "spin_kernel"
+"""The kernel of `torch.cuda._sleep`, which goes before each rung."""
+
+
+def measure(shapes: Sequence[Shape], device: torch.device) -> dict[Shape, dict[str, Counters]]:
+    """By shape and rung. The GPU's clocks are left alone."""
+    with tempfile.TemporaryDirectory() as folder:
+        log = Path(folder, "counters.csv")
+        options = (
+            "--clock-control none --cache-control all --profile-from-start off --csv --page raw --print-units base"
+        )
+        profiled = [sys.executable, "-m", __name__, str(device), *(f"{rows}x{width}" for rows, width in shapes)]
+        command = ["ncu", *options.split(), "--metrics", ",".join(METRICS), "--log-file", str(log), *profiled]
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+        lines = log.read_text(errors="replace").splitlines() if log.exists() else []
+    complaints = [line for line in lines if line.startswith("==ERROR==")]
+    if done.returncode or complaints:
+        cause = [*complaints[:1], *done.stderr.splitlines()[-1:], f"exit status {done.returncode}"][0]
+        raise RuntimeError(f"ncu failed: {cause}")
+    return parse(lines, shapes)
+
+
+def parse(lines: Sequence[str], shapes: Sequence[Shape]) -> dict[Shape, dict[str, Counters]]:
+    totals: list[list[int]] = []
+    for kernel in csv.DictReader(line for line in lines if line.startswith('"')):
+        if MARKER in kernel["Kernel Name"]:
+            totals.append([0] * len(METRICS))
+        elif totals:
+            for number, (metric, unit) in enumerate(METRICS.items()):
+                totals[-1][number] += round(float(kernel[metric].replace(",", ""))) * unit
+    turns = [(shape, rung) for shape in shapes for rung in _able(shape[1])]
+    if len(totals) != len(turns):
+        raise RuntimeError(f"ncu saw {len(totals)} of {len(turns)} calls")
+    found: dict[Shape, dict[str, Counters]] = {shape: {} for shape in shapes}
+    for (shape, rung), total in zip(turns, totals, strict=True):
+        found[shape][rung.name] = Counters(*total)
+    return found
+
+
+def _able(width: int) -> Iterator[Rung]:
+    return (rung for rung in RUNGS if rung.takes(width))
+
+
+def _profiled(device: str, *shapes: str) -> None:
+    torch.cuda.set_device(device)
+    for shape in shapes:
+        x = verify.logits(tuple(map(int, shape.split("x"))), torch.Generator(device).manual_seed(0))
+        for rung in _able(x.shape[1]):
+            rung.function(x)
+            with torch.cuda.profiler.profile():
+                torch.cuda._sleep(1)
+                rung.function(x)
+
+
+if __name__ == "__main__":
+    _profiled(*sys.argv[1:])

@@ -1,0 +1,144 @@
+"""The rungs, from naive to fused. Each takes a contiguous float32 matrix, and returns the softmax of its rows."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+import softfuse
+from softfuse.cuda import traffic
+from softfuse.cuda.operations import OPERATIONS
+from softfuse.cuda.plan import MAX_BLOCKS
+from softfuse.cuda.schedule import WARP
+from softfuse.cuda.tuning import divide_up
+from softfuse.lab import program
+from softfuse.lab.checks import check_matrix
+
+SMALL_BLOCK = 64
+"""Threads, where rows share a block. Few, so that few rows still spread over the GPU."""
+TREE_BLOCK = 256
+BARRIERS_PER_TREE = TREE_BLOCK.bit_length()
+"""One after the leaves are written, and one after each halving."""
+MAX_ON_CHIP = 32768
+"""Values. They take half of a multiprocessor's registers, and twice as many would spill."""
+TILE = 4096
+MAX_TILED = 2**30
+"""Values. The loop over tiles counts in 32 bits."""
+
+
+class TooWide(ValueError):
+    """The rung cannot take rows of this width."""
+
+
+def unfused_chain(x: Tensor) -> Tensor:
+    """Five torch kernels. Each result goes to memory, and the next kernel fetches it."""
+    check_matrix("unfused_chain", x, ("cuda", "cpu"))
+    weights = (x - x.amax(-1, keepdim=True)).exp()
+    return weights / weights.sum(-1, keepdim=True)
+
+
+def thread_per_row(x: Tensor) -> Tensor:
+    """One thread walks the row three times: for its maximum, for its sum, and to write it."""
+    return _cuda("thread_per_row", x, 1)
+
+
+def thread_per_row_online(x: Tensor) -> Tensor:
+    """The first two walks become one: a new maximum rescales the sum so far."""
+    return _cuda("thread_per_row_online", x, 1)
+
+
+def warp_per_row(x: Tensor) -> Tensor:
+    """32 lanes read neighbouring values, and merge their states by shuffles."""
+    return _cuda("warp_per_row", x, WARP)
+
+
+def block_two_trees(x: Tensor) -> Tensor:
+    """A block finds the maximum with one tree in shared memory, then reads again and sums with another."""
+    return _cuda("block_two_trees", x, TREE_BLOCK)
+
+
+def block_one_tree(x: Tensor) -> Tensor:
+    """One tree carries (maximum, sum): half the barriers and one read fewer, for more exponentials."""
+    return _cuda("block_one_tree", x, TREE_BLOCK)
+
+
+def triton_row_on_chip(x: Tensor) -> Tensor:
+    """The whole row waits in registers between its read and its write. Raises `TooWide` if it cannot."""
+    return _triton("row_on_chip", x, MAX_ON_CHIP, MAX_ON_CHIP, "does not fit in the registers of one program")
+
+
+def triton_online_over_tiles(x: Tensor) -> Tensor:
+    """One tile at a time, so that the width hardly matters. The price is a second read."""
+    return _triton("online_over_tiles", x, TILE, MAX_TILED, "is too long to count in 32 bits")
+
+
+def library(x: Tensor) -> Tensor:
+    """`softfuse.softmax`, whose rows wait on chip across as many as 16 blocks."""
+    check_matrix("library", x, program.LOADERS)
+    with softfuse.use_backend("cuda"):
+        return softfuse.softmax(x, -1)
+
+
+def without_maximum(x: Tensor) -> Tensor:
+    """Not a rung: exp(x) / sum(exp(x)) as written, which overflows and underflows."""
+    return _cuda("without_maximum", x, WARP)
+
+
+def _cuda(name: str, x: Tensor, team: int) -> Tensor:
+    """`team` threads own each row."""
+    check_matrix(name, x, program.LOADERS)
+    threads, y = max(team, SMALL_BLOCK), torch.empty_like(x)
+    launch = program.Launch(name, divide_up(len(x) * team, threads), (x, y, *x.shape))
+    program.load(x.device, program.Source("ladder.cuh", threads)).bind(launch)()
+    return y
+
+
+def _triton(kernel: str, x: Tensor, in_hand: int, limit: int, otherwise: str) -> Tensor:
+    """A program has up to `in_hand` values at once, and a row has up to `limit`."""
+    from softfuse.lab.ladder import triton_kernels
+
+    name = f"triton_{kernel}"
+    check_matrix(name, x, triton_kernels.DEVICE_TYPES)
+    rows, width = x.shape
+    if width > limit:
+        raise TooWide(f"{name}: a row of x, {width:,} values, {otherwise}; the limit is {limit:,}")
+    if rows > MAX_BLOCKS:
+        raise ValueError(f"{name}: x has {rows:,} rows, and a launch has at most {MAX_BLOCKS:,} programs")
+    y = torch.empty_like(x)
+    with torch.cuda.device_of(x):
+        triton_kernels.launch(getattr(triton_kernels, kernel), x, y, min(width, in_hand))
+    return y
+
+
+@dataclass(frozen=True)
+class Rung:
+    function: Callable[[Tensor], Tensor]
+    reads: int
+    """Passes over the matrix, or over a temporary of its size."""
+    writes: int = 1
+    max_width: int | None = None
+
+    @property
+    def name(self) -> str:
+        return self.function.__name__
+
+    def takes(self, width: int) -> bool:
+        return self.max_width is None or width <= self.max_width
+
+    def traffic(self, rows: int, width: int, dtype: torch.dtype = torch.float32) -> traffic.Traffic:
+        """The leading term: what is one value a row is left out."""
+        return traffic.count(OPERATIONS["softmax"], (rows, width), 1, dtype, self.reads, self.writes)
+
+
+RUNGS = (
+    Rung(unfused_chain, reads=5, writes=3),
+    Rung(thread_per_row, reads=3),
+    Rung(thread_per_row_online, reads=2),
+    Rung(warp_per_row, reads=2),
+    Rung(block_two_trees, reads=3),
+    Rung(block_one_tree, reads=2),
+    Rung(triton_row_on_chip, reads=1, max_width=MAX_ON_CHIP),
+    Rung(triton_online_over_tiles, reads=2, max_width=MAX_TILED),
+    Rung(library, reads=1),
+)

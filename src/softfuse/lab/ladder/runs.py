@@ -1,0 +1,122 @@
+"""A run of the ladder, and its folder. docs/lab.md describes the format."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from softfuse.lab import store
+from softfuse.lab.cases import Case
+
+MAX_CLIMBS = 64
+
+
+@dataclass(frozen=True)
+class Counters:
+    """Bytes, by Nsight Compute, from cold caches."""
+
+    dram_read: int
+    dram_written: int
+    l2_read: int
+    """What the multiprocessors asked of the L2 cache, their L1 caches having missed."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """One rung on one matrix."""
+
+    rung: str
+    bytes: int
+    """By the model."""
+    microseconds: float | None = None
+    """None if the rung was not timed; `note` says why."""
+    error: float | None = None
+    note: str | None = None
+    counters: Counters | None = None
+
+    def __post_init__(self) -> None:
+        store.check_time("microseconds", self.microseconds)
+        if self.bytes < 1:
+            raise ValueError(f"bytes must be positive, not {self.bytes}")
+
+    @property
+    def broken(self) -> bool:
+        return self.microseconds is None and not str(self.note).startswith("refuses")
+
+
+@dataclass(frozen=True)
+class Climb:
+    """Every rung on one matrix."""
+
+    rows: int
+    width: int
+    copy_microseconds: float
+    steps: list[Step]
+
+    def __post_init__(self) -> None:
+        store.check_time("copy_microseconds", self.copy_microseconds)
+        if min(self.rows, self.width) < 1 or not 0 < len(self.steps) <= 32:
+            raise ValueError("a climb must have positive sizes, and 1 to 32 steps")
+
+    @property
+    def copy_gb_per_s(self) -> float:
+        return Case("softmax", (self.rows, self.width), "float32").least_bytes / self.copy_microseconds / 1000
+
+    def share_of_copy(self, step: Step) -> float | None:
+        """The copy's time over the step's."""
+        return self.copy_microseconds / step.microseconds if step.microseconds else None
+
+
+@dataclass(frozen=True)
+class TreeCheck:
+    """The two tree kernels on an awkward input. An error of None stands for a NaN or an infinity."""
+
+    input: str
+    difference: float | None
+    """The largest relative one between their results."""
+    two_trees_error: float | None
+    one_tree_error: float | None
+
+
+@dataclass(frozen=True)
+class ShiftCheck:
+    """Softmax of logits + shift, which in exact arithmetic does not depend on the shift."""
+
+    shift: float
+    nan_share: float
+    """Of the values, without subtracting the maximum."""
+    zero_share: float
+    error_without: float | None
+    error_with: float | None
+
+
+@dataclass
+class Run:
+    created: str
+    command: str
+    machine: dict[str, str]
+    matmul_gflops: float
+    """The roofline's flat part: a float32 matrix product, without tensor cores."""
+    trees: list[TreeCheck]
+    shifts: list[ShiftCheck]
+    climbs: list[Climb] = field(default_factory=list)
+    """The first is the table's. Together they are the sweep over widths."""
+
+    @property
+    def by_width(self) -> list[Climb]:
+        return sorted(self.climbs, key=lambda climb: climb.width)
+
+
+FORMAT = store.Format("softfuse-ladder", 1, "ladder run", Run)
+SHIPPED = store.SHIPPED / "ladder"
+
+
+def save(run: Run, folder: Path) -> None:
+    store.write_new(folder, {store.RUN_FILE: (FORMAT.dump(run).replace('{"rows"', '\n{"rows"') + "\n").encode()})
+
+
+def load(path: Path) -> Run:
+    run = FORMAT.load(store.run_file(path))
+    if not 0 < len(run.climbs) <= MAX_CLIMBS or len({tuple(step.rung for step in c.steps) for c in run.climbs}) > 1:
+        raise ValueError(f"{path} is damaged: it must have 1 to {MAX_CLIMBS} climbs, all of the same rungs")
+    if run.matmul_gflops < 1e-3:
+        raise ValueError(f"{path} is damaged: matmul_gflops cannot be {run.matmul_gflops}")
+    return run

@@ -1,0 +1,129 @@
+"""Saved runs on disk: versioned JSON that appears whole or not at all, replaces nothing, and is checked when read."""
+
+import dataclasses
+import json
+import math
+import os
+import secrets
+import shutil
+import types
+import typing
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
+
+MAX_FILE_BYTES = 64 * 2**20
+MAX_NUMBER = 2**63
+RUN_FILE = "run.json"
+"""In a run that is a folder."""
+SHIPPED = Path(__file__).with_name("results")
+"""The runs that come with the package."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Format(Generic[T]):
+    name: str
+    version: int
+    noun: str
+    kind: type[T]
+    """The dataclass whose fields follow `format` and `version`."""
+
+    def dump(self, value: Any) -> str:
+        return json.dumps({"format": self.name, "version": self.version, **dataclasses.asdict(value)}, allow_nan=False)
+
+    def load(self, path: Path) -> T:
+        content = read(path)
+        try:
+            data = json.loads(content)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{path} is not JSON: {error}") from error
+        if not isinstance(data, dict) or data.pop("format", None) != self.name:
+            raise ValueError(f"{path} is not a softfuse {self.noun}")
+        if (version := data.pop("version", None)) != self.version:
+            raise ValueError(f"{path} has format version {version!r:.40}, and this softfuse reads {self.version}")
+        try:
+            return typing.cast(T, _decode(self.kind, data, "run"))
+        except ValueError as error:
+            raise ValueError(f"{path} is damaged: {error}") from error
+
+
+def run_file(path: Path) -> Path:
+    """A run that is a folder may be named by the folder, or by its JSON file."""
+    return path / RUN_FILE if path.is_dir() else path
+
+
+def read(path: Path) -> bytes:
+    with path.open("rb") as file:
+        content = file.read(MAX_FILE_BYTES + 1)
+    if len(content) > MAX_FILE_BYTES:
+        raise ValueError(f"{path} is too large to be a saved run (the limit is {MAX_FILE_BYTES >> 20} MiB)")
+    return content
+
+
+def check_time(name: str, microseconds: float | None, least: float = 1e-3) -> None:
+    """Within these bounds, every rate and ratio in a report is finite."""
+    if microseconds is not None and not least <= microseconds <= 1e12:
+        raise ValueError(f"{name} must be from {least:g} to 1e12 microseconds, not {microseconds}")
+
+
+def write_new(path: Path, content: bytes | Mapping[str, bytes]) -> None:
+    """A file, or a folder of files. If `path` has been taken meanwhile, the content stays beside it."""
+    draft = path.with_name(f"{path.name[:200]}.{secrets.token_hex(4)}.partial")
+    try:
+        if isinstance(content, bytes):
+            _write(draft, content)
+        else:
+            draft.mkdir()
+            for name, part in content.items():
+                _write(draft / name, part)
+    except BaseException:
+        shutil.rmtree(draft) if draft.is_dir() else draft.unlink(missing_ok=True)
+        raise
+    try:
+        _rename_if_free(draft, path)
+    except OSError as error:
+        raise type(error)(f"{path} cannot be made ({error.strerror}), so its content is in {draft}") from error
+
+
+def _write(path: Path, content: bytes) -> None:
+    with path.open("xb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _rename_if_free(draft: Path, path: Path) -> None:
+    try:
+        os.link(draft, path)  # Unlike a rename, it refuses a name that is taken.
+    except OSError:
+        # A folder, whose rename cannot replace anything with content, or a file system without links.
+        if os.path.lexists(path):
+            raise FileExistsError(0, "it exists already") from None
+        draft.rename(path)
+    else:
+        draft.unlink()
+
+
+def _decode(kind: Any, value: Any, where: str) -> Any:
+    """From JSON's values to those of the annotation `kind`."""
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (types.UnionType, typing.Union):
+        return None if value is None else _decode(arguments[0], value, where)
+    if origin is typing.Literal and value in arguments:
+        return value
+    if origin in (list, tuple) and isinstance(value, list):
+        return origin(_decode(arguments[0], item, f"{where}[{index}]") for index, item in enumerate(value))
+    if origin is dict and isinstance(value, dict):
+        return {key: _decode(arguments[1], item, f"{where}[{key!r:.40}]") for key, item in value.items()}
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
+        fields = {field.name: field.type for field in dataclasses.fields(kind)}
+        if odd := sorted(fields.keys() ^ value.keys()):
+            raise ValueError(f"{where} {'lacks' if odd[0] in fields else 'has an unknown field'} {odd[0]!r:.40}")
+        return kind(**{name: _decode(field, value[name], f"{where}.{name}") for name, field in fields.items()})
+    if kind is float and type(value) in (int, float) and abs(value) < 2**128 and math.isfinite(value):
+        return float(value)
+    if type(value) is kind and (kind in (str, bool) or (kind is int and abs(value) < MAX_NUMBER)):
+        return value
+    raise ValueError(f"{where} cannot be {value!r:.40}")

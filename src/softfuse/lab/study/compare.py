@@ -1,0 +1,91 @@
+"""From one or more runs to the study's answers. Samples of different runs are never pooled."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from softfuse.lab.study.runs import Record
+from softfuse.lab.study.samples import LAUNCHES
+from softfuse.lab.study.variants import Family
+
+HYPOTHESIS = 1.25
+"""The best retained variant is this many times faster than the best local one, by event time."""
+RIVALS: tuple[Family, ...] = ("baseline", "local", "retained", "peer")
+MAX_RUNS = 16
+
+
+@dataclass(frozen=True)
+class Figure:
+    """For one run: the median, from p10 to p90. For several: the mean of their medians, from the least to the most."""
+
+    middle: float
+    low: float
+    high: float
+
+    @classmethod
+    def spanning(cls, values: Sequence[float]) -> "Figure":
+        return cls(statistics.fmean(values), min(values), max(values))
+
+
+@dataclass(frozen=True)
+class Contest:
+    """The best variant of one side against the best of another, by event time."""
+
+    rows: int
+    launch: str
+    ours: str
+    theirs: str
+    ratios: list[float]
+    """Their best median over ours, in each run."""
+
+    def times_met(self, ratio: float) -> int:
+        return sum(found >= ratio for found in self.ratios)
+
+
+class Comparison:
+    def __init__(self, records: Sequence[Record]) -> None:
+        if not 0 < len(records) <= MAX_RUNS:
+            raise ValueError(f"a report takes 1 to {MAX_RUNS} runs, not {len(records)}")
+        for number, record in enumerate(records):
+            if record in records[:number]:
+                raise ValueError(f"run {number + 1} is run {records.index(record) + 1} again")
+            if (record.method, record.row_counts) != (records[0].method, records[0].row_counts):
+                raise ValueError(f"run {number + 1} differs from run 1 in its rows, columns, rounds or calls")
+        self.records, self.method, self.row_counts = records, records[0].method, records[0].row_counts
+        self.families = {entry.variant: entry.family for record in records for entry in record.entries}
+        self._summaries = [{(s.rows, s.variant, s.launch, s.clock): s for s in r.summaries} for r in records]
+
+    @property
+    def spread(self) -> str:
+        """What a figure and its range are, in words."""
+        if len(self.records) == 1:
+            return "median (p10 to p90)"
+        return f"mean of {len(self.records)} runs' medians (least to most)"
+
+    def figure(self, rows: int, variant: str, launch: str, clock: str) -> Figure | None:
+        found = [run[key] for run in self._summaries if (key := (rows, variant, launch, clock)) in run]
+        if not found:
+            return None
+        if len(self.records) == 1:
+            return Figure(found[0].median, found[0].p10, found[0].p90)
+        return Figure.spanning([summary.median for summary in found])
+
+    def hypothesis(self) -> list[Contest]:
+        return list(self._contests(("retained",), ("local",)))
+
+    def library_against_the_rest(self) -> list[Contest]:
+        return list(self._contests(("library",), RIVALS))
+
+    def _contests(self, ours: Sequence[Family], theirs: Sequence[Family]) -> Iterator[Contest]:
+        for launch in LAUNCHES:
+            for rows in self.row_counts:
+                pairs = zip(self._best(ours, rows, launch), self._best(theirs, rows, launch), strict=True)
+                if both := [(a, b) for a, b in pairs if a and b]:
+                    names = (" / ".join(dict.fromkeys(name for _, name in side)) for side in zip(*both, strict=True))
+                    yield Contest(rows, launch, next(names), next(names), [b[0] / a[0] for a, b in both])
+
+    def _best(self, families: Sequence[Family], rows: int, launch: str) -> Iterator[tuple[float, str] | None]:
+        """In each run."""
+        keys = [(rows, name, launch, "event") for name, family in self.families.items() if family in families]
+        for run in self._summaries:
+            yield min(((run[key].median, key[1]) for key in keys if key in run and run[key].median), default=None)

@@ -1,0 +1,82 @@
+"""Runs of the study as tables."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import astuple
+
+from rich.console import RenderableType
+from rich.table import Table
+
+from softfuse.lab import tables
+from softfuse.lab.study.compare import HYPOTHESIS, Comparison, Contest, Figure
+from softfuse.lab.study.runs import Entry, Record
+from softfuse.lab.study.samples import LAUNCHES
+from softfuse.lab.tables import figure, heading, text
+
+OTHER_CLOCKS = ("evicted", "one_call", "enqueue", "batch")
+LEGEND = (
+    "event: GPU time between two events. evicted: the same for one call, after the L2 cache is emptied.",
+    "one_call: host time until a single call is done. enqueue, batch: until many have returned, and are done.",
+    "nine_kernels is a teaching baseline, not a framework's. copy and empty are controls.",
+)
+
+
+def render(comparison: Comparison, details: bool = False) -> Iterator[RenderableType]:
+    method = comparison.method
+    for number, record in enumerate(comparison.records, 1):
+        yield text(f"Run {number}, {record.created}: {tables.machine(record.machine)}")
+    yield text(f"Times are µs per call, over {method.rounds} rounds of {method.calls} calls: {comparison.spread}.")
+    yield from map(text, LEGEND)
+    for rows in comparison.row_counts:
+        yield heading(f"rms_softmax of {rows} × {method.width} float32")
+        yield tables.table(("variant", "launch", "event", "", *OTHER_CLOCKS), _lines(comparison, rows), labels=2)
+    for number, record in enumerate(comparison.records, 1):
+        noted = (entry for entry in record.entries if entry.note)
+        yield from (text(f"Run {number}, {entry.rows} rows: {entry.variant} {entry.note}") for entry in noted)
+        if details:
+            yield from _details(number, record)
+
+    yield heading(f"Hypothesis: the best retained variant is {HYPOTHESIS} times faster than the best local one")
+    yield _contests(comparison.hypothesis(), ("retained", "local"), HYPOTHESIS, ("held", "did not hold"))
+    yield heading("Is the library's kernel the fastest variant?")
+    yield _contests(comparison.library_against_the_rest(), ("library", "best other"), 1.0, ("yes", "no"))
+
+
+def _lines(comparison: Comparison, rows: int) -> Iterator[tuple[object, ...]]:
+    for launch in LAUNCHES:
+        for variant in comparison.families:
+            if event := comparison.figure(rows, variant, launch, "event"):
+                others = (comparison.figure(rows, variant, launch, clock) for clock in OTHER_CLOCKS)
+                times = (figure(other.middle if other else None) for other in others)
+                yield (variant, launch, figure(event.middle), f"({event.low:.1f} to {event.high:.1f})", *times)
+
+
+def _contests(contests: Sequence[Contest], sides: tuple[str, str], needed: float, words: tuple[str, str]) -> Table:
+    lines = []
+    for contest in contests:
+        met, runs, ratio = contest.times_met(needed), len(contest.ratios), Figure.spanning(contest.ratios)
+        verdict = words[0] if met == runs else f"{words[0]} in {met} of {runs}" if met else words[1]
+        span = f" ({ratio.low:.2f} to {ratio.high:.2f})" * (runs > 1)
+        lines.append(
+            (contest.launch, contest.rows, contest.ours, contest.theirs, f"{ratio.middle:.2f}×{span}", verdict)
+        )
+    return tables.table(("launch", "rows", *sides, "speed-up", ""), lines, labels=4)
+
+
+def _details(number: int, record: Record) -> Iterator[RenderableType]:
+    entries = [entry for entry in record.entries if entry.kernels]
+    yield heading(f"Run {number}: the pilot's tiles, and set-up in ms")
+    headings = ("variant", "rows", "tile", "error", "bytes", "allocation", "compilation", "capture", "first replay")
+    yield tables.table(headings, map(_set_up, entries))
+    yield heading(f"Run {number}: kernels")
+    yield text(tables.machine({name.replace("_", " "): f"{limit:,}" for name, limit in record.limits.items()}))
+    yield tables.table(
+        ("variant", "kernel", "rows", "blocks", "threads", "registers", "shared bytes", "resident blocks"),
+        [(e.variant, kernel.name[:48], e.rows, *astuple(kernel)[1:]) for e in entries for kernel in e.kernels],
+        labels=2,
+    )
+
+
+def _set_up(entry: Entry) -> tuple[object, ...]:
+    times = (figure(None if seconds is None else 1000 * seconds, ",.2f") for seconds in astuple(entry.set_up))
+    tile = entry.tiling.tile if entry.tiling else "-"
+    return (entry.variant, entry.rows, tile, figure(entry.error, ".1e"), figure(entry.bytes, ","), *times)

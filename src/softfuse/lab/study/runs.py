@@ -1,0 +1,115 @@
+"""A run of the study, and its folder. docs/lab.md describes the format."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from softfuse.lab import store
+from softfuse.lab.occupancy import KernelFacts
+from softfuse.lab.study import samples
+from softfuse.lab.study.samples import Sample, Summary
+from softfuse.lab.study.tiled import Tiling
+from softfuse.lab.study.variants import Family
+
+SAMPLES_FILE = "samples.csv"
+MAX_ROW_COUNTS = 16
+MAX_VARIANTS = 32
+
+
+@dataclass(frozen=True)
+class Method:
+    """Runs are compared only if these agree."""
+
+    width: int = 131072
+    rounds: int = 21
+    calls: int = 32
+    """In each turn of a warm round."""
+    eviction_rounds: int = 15
+
+
+@dataclass(frozen=True)
+class SetUp:
+    """Seconds, spent once and kept out of every sample. None where a variant has no such step of its own."""
+
+    allocation: float | None = None
+    compilation: float | None = None
+    capture: float | None = None
+    first_replay: float | None = None
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One variant at one row count."""
+
+    rows: int
+    variant: str
+    family: Family
+    tiling: Tiling | None = None
+    """The pilot's pick."""
+    bytes: int | None = None
+    error: float | None = None
+    """The larger of the two ways of launching."""
+    note: str | None = None
+    """Why the variant was not timed."""
+    set_up: SetUp = field(default_factory=SetUp)
+    kernels: list[KernelFacts] = field(default_factory=list)
+    """One for each launch of a call."""
+
+    @property
+    def broken(self) -> bool:
+        return self.family != "peer" and self.note is not None and not self.note.startswith("refuses")
+
+
+@dataclass(frozen=True)
+class Record:
+    """What the JSON file holds."""
+
+    created: str
+    command: str
+    machine: dict[str, str]
+    limits: dict[str, int]
+    method: Method
+    seed: int
+    """Of the order of turns."""
+    eviction_bytes: int
+    entries: list[Entry] = field(default_factory=list)
+    summaries: list[Summary] = field(default_factory=list)
+
+    @property
+    def row_counts(self) -> list[int]:
+        return sorted({entry.rows for entry in self.entries})
+
+
+@dataclass(frozen=True)
+class Run:
+    record: Record
+    samples: list[Sample] = field(default_factory=list)
+
+    def extended(self, entries: list[Entry], more: list[Sample]) -> "Run":
+        every = self.samples + more
+        record = replace(self.record, entries=self.record.entries + entries, summaries=samples.summarise(every))
+        return Run(record, every)
+
+
+FORMAT = store.Format("softfuse-study", 1, "study run", Record)
+SHIPPED = (store.SHIPPED / "study-1", store.SHIPPED / "study-2")
+
+
+def save(run: Run, folder: Path) -> None:
+    record = FORMAT.dump(run.record).replace('{"rows"', '\n{"rows"') + "\n"
+    store.write_new(folder, {store.RUN_FILE: record.encode(), SAMPLES_FILE: samples.to_csv(run.samples)})
+
+
+def load(path: Path) -> Run:
+    file = store.run_file(path)
+    record, table = FORMAT.load(file), file.with_name(SAMPLES_FILE)
+    if not 0 < len(record.row_counts) <= MAX_ROW_COUNTS or len({e.variant for e in record.entries}) > MAX_VARIANTS:
+        raise ValueError(f"{file} is damaged: it must have 1 to {MAX_ROW_COUNTS} row counts, of a few variants")
+    content = store.read(table)
+    try:
+        found = samples.from_csv(content)
+    except ValueError as error:
+        raise ValueError(f"{table} is damaged: {error}") from error
+    again = samples.summarise(found)
+    if len(again) != len(record.summaries) or not all(map(Summary.agrees_with, again, record.summaries)):
+        raise ValueError(f"{table} is damaged: its samples do not give the summaries in {file.name}")
+    return Run(record, found)

@@ -1,0 +1,109 @@
+"""Every timing of a study, as CSV, and their percentiles."""
+
+import csv
+import io
+import math
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import astuple, dataclass, fields
+from typing import Any
+
+import numpy as np
+
+from softfuse.lab import store
+
+LAUNCHES = ("ordinary", "graph")
+PHASES = ("pilot", "warm", "evicted")
+WARM_CLOCKS = ("event", "one_call", "enqueue", "batch")
+DECIMALS = 3
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One turn of one variant. Times are microseconds per call; only a warm turn has the host's three."""
+
+    phase: str
+    rows: int
+    variant: str
+    tile: int | None
+    threads: int | None
+    launch: str
+    round: int
+    turn: int
+    event: float
+    one_call: float | None = None
+    enqueue: float | None = None
+    batch: float | None = None
+
+    def __post_init__(self) -> None:
+        # A spreadsheet takes none of these names for a formula.
+        if self.phase not in PHASES or self.launch not in LAUNCHES or not re.fullmatch(r"[a-z]\w{0,39}", self.variant):
+            raise ValueError("the phase, the launch or the variant's name is not one that a study has")
+        for number, clock in enumerate(WARM_CLOCKS):
+            if (getattr(self, clock) is None) == (number == 0 or self.phase == "warm"):
+                raise ValueError(f"{clock} does not go with the phase {self.phase}")
+            store.check_time(clock, getattr(self, clock), least=0)
+
+    @property
+    def clocks(self) -> dict[str, float]:
+        """Those that count towards a result, which the pilot's do not."""
+        if self.phase == "warm":
+            return {clock: getattr(self, clock) for clock in WARM_CLOCKS}
+        return {"evicted": self.event} if self.phase == "evicted" else {}
+
+
+@dataclass(frozen=True)
+class Summary:
+    rows: int
+    variant: str
+    launch: str
+    clock: str
+    count: int
+    p10: float
+    median: float
+    p90: float
+
+    def agrees_with(self, other: "Summary") -> bool:
+        ours, theirs = astuple(self), astuple(other)
+        close = (math.isclose(a, b, abs_tol=2 * 10**-DECIMALS) for a, b in zip(ours[-3:], theirs[-3:], strict=True))
+        return ours[:-3] == theirs[:-3] and all(close)
+
+
+COLUMNS = [field.name for field in fields(Sample)]
+_TYPES = (str, int, str, int, int, str, int, int, float, float, float, float)
+_OPTIONAL = ("tile", "threads", *WARM_CLOCKS[1:])
+
+
+def summarise(samples: Iterable[Sample]) -> list[Summary]:
+    groups: dict[tuple[int, str, str, str], list[float]] = {}
+    for sample in samples:
+        for clock, time in sample.clocks.items():
+            groups.setdefault((sample.rows, sample.variant, sample.launch, clock), []).append(time)
+    return [
+        Summary(*key, len(times), *(round(float(p), DECIMALS) for p in np.percentile(times, (10, 50, 90))))
+        for key, times in sorted(groups.items())
+    ]
+
+
+def to_csv(samples: Iterable[Sample]) -> bytes:
+    content = io.StringIO()
+    csv.writer(content, lineterminator="\n").writerows([COLUMNS, *map(astuple, samples)])
+    return content.getvalue().encode()
+
+
+def from_csv(content: bytes) -> list[Sample]:
+    lines = csv.reader(io.StringIO(content.decode(errors="replace"), newline=""))
+    try:
+        if next(lines, None) != COLUMNS:
+            raise ValueError(f"the columns must be {','.join(COLUMNS)}")
+        return [_sample(cells) for cells in lines]
+    except (ValueError, csv.Error) as error:
+        raise ValueError(f"line {max(lines.line_num, 1)}: {error!s:.120}") from error
+
+
+def _sample(cells: Sequence[str]) -> Sample:
+    if len(cells) != len(COLUMNS):
+        raise ValueError(f"it has {len(cells)} cells, not {len(COLUMNS)}")
+    typed = zip(COLUMNS, _TYPES, cells, strict=True)
+    values: list[Any] = [None if name in _OPTIONAL and not cell else kind(cell) for name, kind, cell in typed]
+    return Sample(*values)

@@ -1,0 +1,165 @@
+"""The study's own kernels, for rms_softmax over the rows of a contiguous float32 matrix.
+
+Each function makes one variant ready for one input. Calling what it returns computes from the input's present values,
+on torch's current stream, into the same output every time. Two streams need one each.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from softfuse.cuda import traffic
+from softfuse.cuda.layout import VECTOR_BYTES
+from softfuse.cuda.operations import OPERATIONS
+from softfuse.cuda.tuning import divide_up
+from softfuse.lab import program, timing
+from softfuse.lab.checks import check_matrix
+from softfuse.lab.contenders import EPS
+from softfuse.ops.checks import check_eps
+
+CHUNK = 4
+"""Values that move together."""
+MAX_WIDTH = 2**30
+BLOCK_SIZES = (128, 256, 512, 1024)
+TABLES, SLOT_BYTES, COUNTER_BYTES = 3, 8, 128
+"""See kernels/tiles.cuh and kernels/retained.cuh."""
+
+
+class DoesNotFit(ValueError):
+    """The tiles of one row cannot all be resident at once."""
+
+
+@dataclass(frozen=True)
+class Tiling:
+    tile: int = 4096
+    """Values of a row per block."""
+    threads: int = 256
+
+    def __post_init__(self) -> None:
+        if type(self.tile) is not int or not 0 < self.tile <= MAX_WIDTH or self.tile % CHUNK:
+            raise ValueError(f"tile must be a multiple of {CHUNK}, from {CHUNK} to {MAX_WIDTH:,}, not {self.tile!r}")
+        if type(self.threads) is not int or self.threads not in BLOCK_SIZES:
+            raise ValueError(f"threads must be one of {BLOCK_SIZES}, not {self.threads!r}")
+
+
+@dataclass(frozen=True)
+class Ready:
+    call: Callable[[], Tensor]
+    bytes_moved: int | None = None
+    """What the kernels ask of global memory, statistics aside. None where they are not ours."""
+    compile_seconds: float | None = None
+    allocate_seconds: float | None = None
+    """None where each call allocates for itself."""
+
+    def __call__(self) -> Tensor:
+        return self.call()
+
+
+def bytes_moved(x: Tensor, reads: int, writes: int = 1) -> int:
+    return traffic.count(OPERATIONS["rms_softmax"], x.shape, 1, x.dtype, reads, writes).total
+
+
+class _Job:
+    """`Job` of kernels/tiles.cuh, and the memory that it points to."""
+
+    def __init__(self, name: str, file: str, x: Tensor, tiling: Tiling, eps: float) -> None:
+        check_matrix(name, x, program.LOADERS)
+        if not isinstance(tiling, Tiling):
+            raise TypeError(f"{name}: tiling must be a Tiling, not {type(tiling).__name__}")
+        self.rows, self.width = x.shape
+        if self.width % CHUNK or self.width > MAX_WIDTH:
+            raise ValueError(
+                f"{name}: x must have a multiple of {CHUNK} columns, up to {MAX_WIDTH:,}, not {self.width:,}"
+            )
+        if x.data_ptr() % VECTOR_BYTES:
+            raise ValueError(f"{name}: x must start on a {VECTOR_BYTES}-byte boundary; pass x.clone()")
+        self.x, self.eps, self.tile = x, check_eps(name, eps), min(tiling.tile, self.width)
+        self.tiles = divide_up(self.width, self.tile)
+        self.program = program.load(x.device, program.Source(file, tiling.threads))
+        (self.y, *self.scratch), self.allocate_seconds = timing.timed(self._allocate, x.device)
+
+    def _allocate(self) -> tuple[Tensor, Tensor, Tensor]:
+        tables = self.x.new_empty(TABLES * self.rows * self.tiles * SLOT_BYTES, dtype=torch.uint8)
+        return torch.empty_like(self.x), tables, self.x.new_zeros(self.rows * COUNTER_BYTES, dtype=torch.uint8)
+
+    def arguments(self, first_row: int = 0) -> tuple[Tensor | int | float, ...]:
+        return (self.x, self.y, *self.scratch, self.rows, first_row, self.width, self.tile, self.tiles, self.eps)
+
+    def per_tile(self, *kernels: str) -> list[program.Launch]:
+        return [program.Launch(kernel, self.rows * self.tiles, self.arguments()) for kernel in kernels]
+
+    def ready(self, launches: Sequence[program.Launch], reads: int, writes: int = 1) -> Ready:
+        steps, y = [self.program.bind(launch) for launch in launches], self.y
+
+        def call() -> Tensor:
+            for step in steps:
+                step()
+            return y
+
+        return Ready(call, bytes_moved(self.x, reads, writes), self.program.compile_seconds, self.allocate_seconds)
+
+
+DEFAULT = Tiling()
+
+
+def nine_kernels(x: Tensor, tiling: Tiling = DEFAULT, eps: float = EPS) -> Ready:
+    """A teaching baseline, not a framework's: every step of the formula is a kernel."""
+    job = _Job("nine_kernels", "nine.cuh", x, tiling, eps)
+    launches = []
+    for statistic, step in (("squares", "scale"), ("max", "exp"), ("sum", "divide")):
+        reduce_tiles, apply = job.per_tile(f"nine_tile_{statistic}", f"nine_{step}")
+        launches += [reduce_tiles, program.Launch(f"nine_row_{statistic}", job.rows, job.arguments()), apply]
+    return job.ready(launches, reads=6, writes=3)
+
+
+def local3(x: Tensor, tiling: Tiling = DEFAULT, eps: float = EPS) -> Ready:
+    """Three launches, each of which reads the tile again."""
+    job = _Job("local3", "local.cuh", x, tiling, eps)
+    return job.ready(job.per_tile("tile_squares", "local3_sum", "local_write"), reads=3)
+
+
+def local2(x: Tensor, tiling: Tiling = DEFAULT, eps: float = EPS) -> Ready:
+    """Two launches. Every block reads its whole row for the RMS."""
+    job = _Job("local2", "local.cuh", x, tiling, eps)
+    return job.ready(job.per_tile("local2_sum", "local_write"), reads=job.tiles + 2)
+
+
+def local1(x: Tensor, tiling: Tiling = DEFAULT, eps: float = EPS) -> Ready:
+    """One launch. Every block reads its whole row for the RMS, and again for the sum."""
+    job = _Job("local1", "local.cuh", x, tiling, eps)
+    return job.ready(job.per_tile("local1"), reads=2 * job.tiles + 1)
+
+
+def retained_grid_barrier(x: Tensor, tiling: Tiling = DEFAULT, eps: float = EPS) -> Ready:
+    """Tiles wait in shared memory, and every block waits for the whole grid. May raise `DoesNotFit`."""
+    return _retained("retained_grid_barrier", x, tiling, eps)
+
+
+def retained_row_barrier(x: Tensor, tiling: Tiling = DEFAULT, eps: float = EPS) -> Ready:
+    """The same, but a block waits only for those of its row."""
+    return _retained("retained_row_barrier", x, tiling, eps)
+
+
+def rms_scaled(x: Tensor, tiling: Tiling = DEFAULT, eps: float = EPS) -> Ready:
+    """Only x / rms(x), in two launches, for another library's softmax to finish."""
+    job = _Job("rms_scaled", "local.cuh", x, tiling, eps)
+    return job.ready(job.per_tile("tile_squares", "rms_scale"), reads=2)
+
+
+def _retained(name: str, x: Tensor, tiling: Tiling, eps: float) -> Ready:
+    """As few launches as the occupancy allows, with the rows shared evenly among them."""
+    job = _Job(name, "retained.cuh", x, tiling, eps)
+    shared_bytes = job.tile * x.itemsize
+    capacity = job.program.capacity(name, shared_bytes)
+    if capacity < job.tiles:
+        raise DoesNotFit(
+            f"{name}: a row of x is {job.tiles:,} tiles of {job.tile:,} values, and this GPU holds {capacity:,} at once"
+        )
+    each = divide_up(job.rows, divide_up(job.rows, capacity // job.tiles))
+    launches = [
+        program.Launch(name, min(each, job.rows - first) * job.tiles, job.arguments(first), shared_bytes, True)
+        for first in range(0, job.rows, each)
+    ]
+    return job.ready(launches, reads=1)

@@ -1,0 +1,100 @@
+"""Everything that the study sets side by side: its own kernels, the peers, the library, and two controls."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+import softfuse
+from softfuse.cuda import engine
+from softfuse.lab import contenders, program, timing
+from softfuse.lab.cases import Case
+from softfuse.lab.checks import check_matrix
+from softfuse.lab.contenders import EPS
+from softfuse.lab.study import cudnn, tiled
+from softfuse.lab.study.tiled import DEFAULT, Ready, Tiling
+
+Family = Literal["baseline", "local", "retained", "peer", "library", "control"]
+
+
+def rms_then_cudnn(x: Tensor, tiling: Tiling = DEFAULT) -> Ready:
+    """Two of our kernels write x / rms(x), and cuDNN takes its softmax."""
+    scale = tiled.rms_scaled(x, tiling)
+    y, seconds = timing.timed(partial(torch.empty_like, x), x.device)
+    softmax = cudnn.bind_softmax(scale(), y)
+
+    def call() -> Tensor:
+        scale.call()
+        softmax()
+        return y
+
+    return Ready(call, None, scale.compile_seconds, (scale.allocate_seconds or 0.0) + seconds)
+
+
+def torch_compile(x: Tensor) -> Ready:
+    """`rms_norm` and `softmax`, compiled together for this shape."""
+    call = partial(contenders.compiled(Case("rms_softmax", tuple(x.shape), "float32")), x)
+    return Ready(call, compile_seconds=timing.timed(call, x.device)[1])
+
+
+def library(x: Tensor) -> Ready:
+    """The library's kernel, launched on ready buffers as the study's own are."""
+    check_matrix("library", x, program.LOADERS)
+    y, allocate_seconds = timing.timed(partial(torch.empty_like, x), x.device)
+    kernel, seconds = timing.timed(partial(engine.prepare, "rms_softmax", [x], 1, x.dtype, EPS, y), x.device)
+    scratch = x.new_empty(kernel.scratch_bytes, dtype=torch.uint8)
+
+    def call() -> Tensor:
+        kernel.launch(x.data_ptr(), y.data_ptr(), scratch.data_ptr())
+        return y
+
+    return Ready(call, kernel.plan.traffic.total, seconds, allocate_seconds)
+
+
+def library_call(x: Tensor) -> Ready:
+    """The same kernel through `softfuse.rms_softmax`, which checks and allocates as `torch.compile` does."""
+    with softfuse.use_backend("cuda"):
+        found = softfuse.explain("rms_softmax", x, eps=EPS)
+    return Ready(partial(softfuse.rms_softmax, x, eps=EPS), found.bytes_read + found.bytes_written)
+
+
+def copy(x: Tensor) -> Ready:
+    """A control: one read and one write, with no reduction."""
+    y, seconds = timing.timed(partial(torch.empty_like, x), x.device)
+    return Ready(partial(torch.neg, x, out=y), tiled.bytes_moved(x, 1), allocate_seconds=seconds)
+
+
+def empty(x: Tensor) -> Ready:
+    """A control that launches nothing, so that each clock shows its own cost."""
+    return Ready(lambda: x, 0)
+
+
+@dataclass(frozen=True)
+class Variant:
+    make: Callable[..., Ready]
+    """From the input, and a `Tiling` if the variant is `tiled`."""
+    family: Family
+    tiled: bool = True
+
+    @property
+    def name(self) -> str:
+        return self.make.__name__
+
+
+VARIANTS = (
+    Variant(tiled.nine_kernels, "baseline"),
+    Variant(tiled.local3, "local"),
+    Variant(tiled.local2, "local"),
+    Variant(tiled.local1, "local"),
+    Variant(tiled.retained_grid_barrier, "retained"),
+    Variant(tiled.retained_row_barrier, "retained"),
+    Variant(rms_then_cudnn, "peer"),
+    Variant(torch_compile, "peer", tiled=False),
+    Variant(library, "library", tiled=False),
+    Variant(library_call, "library", tiled=False),
+    Variant(copy, "control", tiled=False),
+    Variant(empty, "control", tiled=False),
+)

@@ -1,0 +1,49 @@
+import pytest
+import torch
+
+from softfuse import cli
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs `softfuse` with the given words, and returns what it printed, with its spacing squeezed."""
+
+    def run(*words, status=0):
+        assert cli.main([str(word) for word in words]) == status
+        return " ".join(capsys.readouterr().out.split())
+
+    return run
+
+
+@pytest.fixture
+def refusal(capsys):
+    """The one line of a command that must be refused."""
+
+    def run(*words):
+        try:
+            status = cli.main([str(word) for word in words])
+        except SystemExit as stop:
+            status = stop.code
+        printed = capsys.readouterr()
+        assert (status, printed.out, printed.err.count("\n")) == (2, "", 1), printed
+        return printed.err
+
+    return run
+
+
+@pytest.fixture
+def no_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+
+
+@pytest.fixture
+def measurable(kernel_device, monkeypatch):
+    """The GPU, or else the emulator passed off as one."""
+    if kernel_device.type == "cpu":
+        monkeypatch.setattr(cli.measuring, "why_no_kernels", lambda device: None)
+    return kernel_device

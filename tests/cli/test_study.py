@@ -1,0 +1,162 @@
+import collections
+import contextlib
+import csv
+import json
+import shutil
+import statistics
+import types
+from pathlib import Path
+
+import pytest
+import torch
+
+from softfuse.lab import contenders, occupancy, timing
+from softfuse.lab.study import VARIANTS, Ready, cudnn, measure, runs
+from softfuse.lab.study.variants import Variant
+
+SMALL = ("study", "--rows", 1, 3, "--cols", 2048, "--rounds", 3, "--calls", 2, "--seed", 7)
+PLOTS = ["clocks-graph.png", "clocks-ordinary.png", "event.png", "evicted.png", "hypothesis.png"]
+
+
+@pytest.fixture
+def small(measurable, monkeypatch):
+    """Without a GPU the kernels still run, in the emulator, and all that only a GPU has is stood in for."""
+    monkeypatch.setattr(measure, "BLOCK_SIZES", (128,))
+    if measurable.type == "cuda":
+        return
+    ticks = iter(range(1, 10**6))
+
+    def captured(call):
+        call()
+        return types.SimpleNamespace(replay=call)
+
+    stand_ins = {
+        (timing, "side_stream"): contextlib.nullcontext,
+        (timing, "evictor"): lambda device, size: None,
+        (timing, "captured"): captured,
+        (timing, "event_interval"): lambda call, calls, before: 1 + next(ticks) % 7,
+        (timing, "host_interval"): lambda call, calls: (2.0, 9.0 + next(ticks) % 5),
+        (occupancy, "limits"): lambda device: {"l2_bytes": 2**20},
+        (occupancy, "kernels_in"): lambda graph: [occupancy.KernelFacts("softfuse_", 1, 128, 32, 0, 4)],
+        (cudnn, "bind_softmax"): lambda x, y: lambda: torch.softmax(x, 1, out=y),
+        (contenders, "compiled"): contenders.PEERS[0].build,
+    }
+    for (module, name), stand_in in stand_ins.items():
+        monkeypatch.setattr(module, name, stand_in)
+
+
+def names_in(folder):
+    return sorted(path.name for path in Path(folder).iterdir())
+
+
+def test_a_run_keeps_every_sample_and_shows_the_same_again(command, small):
+    printed = command(*SMALL, "--details")
+    (folder,) = Path().iterdir()
+    assert names_in(folder) == sorted([*PLOTS, "run.json", "samples.csv"])
+    assert command("study", "--show", folder, "--details").startswith(printed.rpartition(" Saved")[0])
+
+    record = runs.load(folder).record
+    assert (record.seed, record.eviction_bytes >= 256 * 2**20) == (7, True)
+    assert [(e.rows, e.variant) for e in record.entries if not e.note] == [
+        (r, v.name) for r in (1, 3) for v in VARIANTS
+    ]
+    for entry in record.entries:
+        assert entry.family == "control" or entry.error < 1e-5
+        assert entry.variant == "empty" or (entry.kernels and entry.set_up.capture and entry.set_up.first_replay)
+
+    with (folder / "samples.csv").open() as file:
+        lines = [line for line in csv.DictReader(file) if line["rows"] == "3"]
+    turns = 2 * len(VARIANTS) - 1
+    phases = collections.Counter(line["phase"] for line in lines)
+    assert (phases["warm"], phases["evicted"]) == (3 * turns, 15 * turns)
+    orders = {tuple(line["variant"] for line in lines if (line["phase"], line["round"]) == ("warm", n)) for n in "012"}
+    assert len(orders) == 3
+
+    ours = [line for line in lines if line["variant"] == "local3"]
+    pilot = {
+        tile: statistics.median(
+            float(line["event"]) for line in ours if (line["phase"], line["tile"]) == ("pilot", tile)
+        )
+        for tile in ("1024", "2048")
+    }
+    assert {pilot[line["tile"]] for line in ours if line["phase"] != "pilot"} == {min(pilot.values())}
+    batch = [float(line["batch"]) for line in ours if (line["phase"], line["launch"]) == ("warm", "graph")]
+    (summary,) = (
+        s for s in record.summaries if (s.rows, s.variant, s.launch, s.clock) == (3, "local3", "graph", "batch")
+    )
+    assert min(batch) <= summary.p10 <= summary.median == statistics.median(batch) <= summary.p90 <= max(batch)
+
+
+def stale(x):
+    result = torch.softmax(torch.nn.functional.rms_norm(x, x.shape[1:], eps=1e-5), 1)
+    return Ready(result.clone)
+
+
+def test_a_variant_that_ignores_new_input_is_not_timed_and_fails_the_command(command, small, monkeypatch):
+    monkeypatch.setattr(measure, "VARIANTS", (Variant(stale, "local", tiled=False), VARIANTS[-2]))
+    assert "stale wrong: relative error" in command(*SMALL, "--output", "run", status=1)
+    assert {sample.variant for sample in runs.load(Path("run")).samples} == {"copy"}
+
+
+def test_an_interrupted_run_keeps_the_row_counts_that_it_finished(command, small, monkeypatch):
+    def until_three_rows(x):
+        if len(x) == 3:
+            raise KeyboardInterrupt
+        return VARIANTS[-2].make(x)
+
+    monkeypatch.setattr(measure, "VARIANTS", (Variant(until_three_rows, "control", tiled=False),))
+    assert "Saved 1 of 2 row counts" in command(*SMALL, "--output", "run", status=130)
+    assert runs.load(Path("run")).record.row_counts == [1]
+
+
+def test_without_a_gpu_the_shipped_runs_are_shown_with_their_cards(command, no_gpu):
+    printed = command("study", "--output", "plots")
+    assert printed.startswith("Nothing was measured: torch finds no GPU.")
+    for path in runs.SHIPPED:
+        record = runs.load(path).record
+        assert f"{record.created}: {record.machine['device']}" in printed
+        assert (record.method, record.row_counts) == (runs.Method(131072, 21, 32, 15), [1, 16, 32, 64])
+    assert "mean of 2 runs' medians" in printed
+    assert names_in("plots") == PLOTS
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "complaint"),
+    [
+        ("samples.csv", lambda text: text[: text.rindex("\n", 0, -1) + 1], "do not give the summaries"),
+        ("samples.csv", lambda text: text[:-9], "cells, not 12"),
+        ("samples.csv", lambda text: "", "line 1: the columns must be"),
+        ("samples.csv", lambda text: text.replace("local3", "=cmd()", 1), "name is not one that a study has"),
+        ("samples.csv", lambda text: text + "evicted,1,copy,,,graph,0,0,nan,,,\n", "event must be"),
+        ("samples.csv", lambda text: text + "warm,1,copy,,,graph,0,0,1.0,,,\n", "one_call does not go with"),
+        ("run.json", lambda text: text[:500], "not JSON"),
+        ("run.json", lambda text: text.replace('"version": 1', '"version": 2'), "format version 2"),
+        ("run.json", lambda text: text.replace('"family": "local"', '"family": []'), "family cannot be []"),
+        ("run.json", lambda text: json.dumps(json.loads(text) | {"entries": []}), "1 to 16 row counts"),
+    ],
+    ids=range(10),
+)
+def test_a_malformed_run(refusal, file, change, complaint):
+    path = shutil.copytree(runs.SHIPPED[0], Path("run"), copy_function=shutil.copyfile) / file
+    path.write_text(change(path.read_text()))
+    assert complaint in refusal("study", "--show", "run")
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        (["--rows", 0], "--rows"),
+        (["--rows", *range(1, 18)], "--rows takes at most 16"),
+        (["--cols", 50257], "not a multiple of 4"),
+        (["--rounds", 0], "--rounds"),
+        (["--calls", 1000], "--calls"),
+        (["--show", runs.SHIPPED[0], runs.SHIPPED[0]], "run 2 is run 1 again"),
+        (["--show", runs.SHIPPED[0], "--seed", 0], "does not go with --seed"),
+        (["--show", "."], "run.json"),
+        (["--output", "."], "exists already"),
+    ],
+    ids=range(9),
+)
+def test_senseless_options(refusal, options, complaint):
+    assert complaint in refusal("study", *options)
+    assert names_in(".") == []
