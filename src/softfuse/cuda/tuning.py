@@ -94,7 +94,8 @@ def _in_shared_memory(row: Row, device: Device) -> Iterator[Schedule]:
     cluster = min(power_of_two(divide_up(row.chunks * row.chunk_bytes, wanted)), device.max_cluster)
     share_bytes = share_of(row, cluster) * row.chunk_bytes
     if inputs == 1 and share_bytes <= 32 * KIB:
-        yield Schedule(256, 4, cluster, "shared")
+        # A float32 tile in registers is spared a trip through shared memory in each pass, and needs no unpacking.
+        yield Schedule(256, 4, cluster, "both" if row.chunk_bytes == 4 * row.chunk_values else "shared")
     elif share_bytes <= device.shared_bytes - STATIC_SHARED_BYTES:
         yield Schedule((256 if share_bytes <= 80 * KIB else 512) // inputs, 4, cluster, "both")
 
