@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from softfuse.lab import contenders, occupancy, timing
+from softfuse.lab import contenders, info, occupancy, timing
 from softfuse.lab.study import VARIANTS, Ready, cudnn, measure, runs
 from softfuse.lab.study.variants import Variant
 
@@ -36,6 +36,7 @@ def small(measurable, monkeypatch):
         (timing, "captured"): captured,
         (timing, "event_interval"): lambda call, calls, before: 1 + next(ticks) % 7,
         (timing, "host_interval"): lambda call, calls: (2.0, 9.0 + next(ticks) % 5),
+        (info, "card"): lambda device: {},
         (occupancy, "limits"): lambda device: {"l2_bytes": 2**20},
         (occupancy, "kernels_in"): lambda graph: [occupancy.KernelFacts("softfuse_", 1, 128, 32, 0, 4)],
         (cudnn, "bind_softmax"): lambda x, y: lambda: torch.softmax(x, 1, out=y),
@@ -107,6 +108,11 @@ def test_an_interrupted_run_keeps_the_row_counts_that_it_finished(command, small
     monkeypatch.setattr(measure, "VARIANTS", (Variant(until_three_rows, "control", tiled=False),))
     assert "Saved 1 of 2 row counts" in command(*SMALL, "--output", "run", status=130)
     assert runs.load(Path("run")).record.row_counts == [1]
+
+
+def test_blocking_launches_are_refused(refusal, measurable, monkeypatch):
+    monkeypatch.setenv("CUDA_LAUNCH_BLOCKING", "1")
+    assert "CUDA_LAUNCH_BLOCKING" in refusal(*SMALL)
 
 
 def test_without_a_gpu_the_shipped_runs_are_shown_with_their_cards(command, no_gpu):

@@ -14,7 +14,8 @@ from softfuse.lab import bench, cases
 from softfuse.lab.ladder import counters, measure, report, runs
 
 SUMMARY = "time each step from a naive softmax to the library's"
-DEFAULT_WIDTH = 4096
+DEFAULT_WIDTH = 16384
+"""Wide enough that no cache serves a second read, and narrow enough for every rung."""
 MAX_ROWS, MAX_WIDTH = 2**31 - 1, 2**22
 """One thread walks a whole row, three times over. Past this width, that alone takes minutes."""
 

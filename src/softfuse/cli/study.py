@@ -1,6 +1,7 @@
 """`softfuse study`."""
 
 import argparse
+import os
 import random
 import secrets
 from pathlib import Path
@@ -10,7 +11,7 @@ from rich.console import Console
 from softfuse.cli import options as shared
 from softfuse.cli.measuring import Measuring, gpu_to_measure_on, offer_plots
 from softfuse.cli.options import UsageError, whole_number
-from softfuse.lab import occupancy, timing
+from softfuse.lab import info, occupancy, timing
 from softfuse.lab.study import measure, report, runs, tiled
 from softfuse.lab.study.compare import Comparison
 
@@ -46,6 +47,8 @@ def run(options: argparse.Namespace, console: Console) -> int:
         offer_plots(options, console, lambda: _draw(saved))
         return 0
 
+    if os.environ.get("CUDA_LAUNCH_BLOCKING", "0") not in ("", "0"):
+        raise UsageError("CUDA_LAUNCH_BLOCKING makes every launch wait, which spoils every clock; unset it")
     usual, limits = runs.Method(), occupancy.limits(device)
     method = runs.Method(options.cols or usual.width, options.rounds or usual.rounds, options.calls or usual.calls)
     eviction_bytes = max(timing.MIN_EVICTION_BYTES, 4 * limits["l2_bytes"])
@@ -53,7 +56,8 @@ def run(options: argparse.Namespace, console: Console) -> int:
     shared.check_room(f"{counts[-1]} × {method.width}", needed, device)
     measuring = Measuring(options, device, counts)
     seed = secrets.randbits(32) if options.seed is None else options.seed
-    found = runs.Run(runs.Record(*measuring.header, limits, method, seed, eviction_bytes))
+    created, command, machine = measuring.header
+    found = runs.Run(runs.Record(created, command, machine | info.card(device), limits, method, seed, eviction_bytes))
 
     def keep() -> None:
         runs.save(found, measuring.path)

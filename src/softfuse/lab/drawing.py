@@ -8,7 +8,7 @@ import matplotlib
 from matplotlib.figure import Figure
 
 COLOURS = ("#777777", "#E69F00", "#D55E00", "#56B4E9", "#CC79A7", "#7B3294", "#009E73", "#999933", "#0072B2")
-MARKERS = "sv^DPXo*o"
+MARKERS = "sv^DPXd*o"
 
 _STYLE = {
     "text.parse_math": False,  # Names come from files, and stay text.

@@ -10,6 +10,7 @@ import torch
 
 import softfuse
 from softfuse.cuda import cache, compile
+from softfuse.cuda.driver import checked
 from softfuse.cuda.errors import Unavailable
 from softfuse.lab import accuracy
 from softfuse.lab.contenders import PEERS
@@ -28,6 +29,17 @@ def machine(device: torch.device) -> dict[str, str]:
             with contextlib.suppress(importlib.metadata.PackageNotFoundError):
                 facts[label] = importlib.metadata.version(package)
     return facts | {"python": platform.python_version()}
+
+
+def card(device: torch.device) -> dict[str, str]:
+    """What tells one machine from another with the same GPU, and the versions that only the study depends on."""
+    from cuda.bindings import driver
+
+    major, minor = divmod(checked(driver.cuDriverGetVersion(), "give its version") // 10, 100)
+    facts = {"card": str(torch.cuda.get_device_properties(device).uuid)[:8], "driver API": f"{major}.{minor}"}
+    with contextlib.suppress(RuntimeError):
+        facts["cudnn"] = str(torch.backends.cudnn.version())
+    return facts
 
 
 def describe() -> Iterator[tuple[str, str]]:

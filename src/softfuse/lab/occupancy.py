@@ -33,7 +33,9 @@ def limits(device: torch.device) -> dict[str, int]:
         "l2_bytes": "L2_CACHE_SIZE",
     }
     handle = checked(driver.cuDeviceGet(device.index), "find the device")
-    attributes = {label: driver.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"] for label, name in names.items()}
+    attributes = {
+        label: getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}") for label, name in names.items()
+    }
     return {
         label: int(checked(driver.cuDeviceGetAttribute(attribute, handle), "describe the device"))
         for label, attribute in attributes.items()

@@ -77,7 +77,7 @@ def event_interval(call: Call, calls: int, before: Call) -> float:
         end.synchronize()
         if in_time:
             return 1000 * float(start.elapsed_time(end)) / calls
-    raise RuntimeError("launches do not run ahead of the GPU, so it cannot be timed; is CUDA_LAUNCH_BLOCKING set?")
+    raise RuntimeError("launches do not run ahead of the GPU, so its time cannot be told from the host's")
 
 
 def host_interval(call: Call, calls: int) -> tuple[float, float]:

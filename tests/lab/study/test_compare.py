@@ -34,7 +34,7 @@ def test_each_run_judges_for_itself_between_its_own_best_variants():
     second = record("b", local3=[20], local1=[9], kept=[8], library=[10], copy=[1])
     comparison = Comparison([first, second])
     (contest,) = comparison.hypothesis()
-    assert (contest.theirs, contest.ratios, contest.times_met(HYPOTHESIS)) == ("local3 / local1", [1.25, 1.125], 1)
+    assert (contest.theirs, contest.ratios, contest.times_met(HYPOTHESIS)) == ("local3 / local1", [1.25, 1.12], 1)
     (contest,) = comparison.library_against_the_rest()
     assert (contest.theirs, contest.ratios) == ("kept", [2.0, 0.8])
 

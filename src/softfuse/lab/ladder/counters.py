@@ -36,10 +36,13 @@ def measure(shapes: Sequence[Shape], device: torch.device) -> dict[Shape, dict[s
     if done.returncode or complaints:
         cause = [*complaints[:1], *done.stderr.splitlines()[-1:], f"exit status {done.returncode}"][0]
         raise RuntimeError(f"ncu failed: {cause}")
-    return parse(lines, shapes)
+    try:
+        return _parse(lines, shapes)
+    except (KeyError, ValueError) as error:
+        raise RuntimeError(f"ncu gave no count: {error}") from error
 
 
-def parse(lines: Sequence[str], shapes: Sequence[Shape]) -> dict[Shape, dict[str, Counters]]:
+def _parse(lines: Sequence[str], shapes: Sequence[Shape]) -> dict[Shape, dict[str, Counters]]:
     totals: list[list[int]] = []
     for kernel in csv.DictReader(line for line in lines if line.startswith('"')):
         if MARKER in kernel["Kernel Name"]:

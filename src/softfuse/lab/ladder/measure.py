@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+import softfuse
 from softfuse.lab import accuracy, timing, verify
 from softfuse.lab.ladder import rungs
 from softfuse.lab.ladder.runs import Climb, Counters, ShiftCheck, Step, TreeCheck
@@ -27,6 +28,9 @@ def _step(rung: rungs.Rung, x: Tensor) -> Step:
     rows, width = x.shape
     step = Step(rung.name, rung.traffic(rows, width).total)
     try:
+        if rung.function is rungs.library:  # It reads a very long row twice, and says so.
+            explanation = softfuse.explain("softmax", x)
+            step = replace(step, bytes=explanation.bytes_read + explanation.bytes_written)
         (result,), _ = verify.watched(lambda: (rung.function(x),), x)
         error = verify.matrix_error("softmax", x, result)
         del result

@@ -1,5 +1,6 @@
 """From one or more runs to the study's answers. Samples of different runs are never pooled."""
 
+import math
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -36,7 +37,7 @@ class Contest:
     ours: str
     theirs: str
     ratios: list[float]
-    """Their best median over ours, in each run."""
+    """Their best median over ours, in each run. Rounded down to hundredths: one that reads 1.25 has reached it."""
 
     def times_met(self, ratio: float) -> int:
         return sum(found >= ratio for found in self.ratios)
@@ -82,7 +83,8 @@ class Comparison:
                 pairs = zip(self._best(ours, rows, launch), self._best(theirs, rows, launch), strict=True)
                 if both := [(a, b) for a, b in pairs if a and b]:
                     names = (" / ".join(dict.fromkeys(name for _, name in side)) for side in zip(*both, strict=True))
-                    yield Contest(rows, launch, next(names), next(names), [b[0] / a[0] for a, b in both])
+                    ratios = [math.floor(round(100 * b[0] / a[0], 6)) / 100 for a, b in both]
+                    yield Contest(rows, launch, next(names), next(names), ratios)
 
     def _best(self, families: Sequence[Family], rows: int, launch: str) -> Iterator[tuple[float, str] | None]:
         """In each run."""

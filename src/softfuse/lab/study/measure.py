@@ -74,9 +74,9 @@ def at_row_count(
 
     for number, turn, runner in timing.shuffled_rounds(runners, method.rounds, chance):
         event = timing.event_interval(runner.call, method.calls, before=runner.call)
-        one_call = timing.host_interval(runner.call, 1)[1]
-        times = (event, one_call, *timing.host_interval(runner.call, method.calls))
-        samples.append(runner.sample("warm", number, turn, *times))
+        enqueue, batch = timing.host_interval(runner.call, method.calls)
+        _, one_call = timing.host_interval(runner.call, 1)
+        samples.append(runner.sample("warm", number, turn, event, one_call, enqueue, batch))
     for number, turn, runner in timing.shuffled_rounds(runners, method.eviction_rounds, chance):
         samples.append(runner.sample("evicted", number, turn, timing.event_interval(runner.call, 1, before=evict)))
     return entries, samples

@@ -47,7 +47,7 @@ def _lines(comparison: Comparison, rows: int) -> Iterator[tuple[object, ...]]:
             if event := comparison.figure(rows, variant, launch, "event"):
                 others = (comparison.figure(rows, variant, launch, clock) for clock in OTHER_CLOCKS)
                 times = (figure(other.middle if other else None) for other in others)
-                yield (variant, launch, figure(event.middle), f"({event.low:.1f} to {event.high:.1f})", *times)
+                yield (variant, launch, figure(event.middle, ",.2f"), f"({event.low:.2f} to {event.high:.2f})", *times)
 
 
 def _contests(contests: Sequence[Contest], sides: tuple[str, str], needed: float, words: tuple[str, str]) -> Table:

@@ -17,7 +17,7 @@ from softfuse.lab.contenders import EPS
 from softfuse.lab.study import cudnn, tiled
 from softfuse.lab.study.tiled import DEFAULT, Ready, Tiling
 
-Family = Literal["baseline", "local", "retained", "peer", "library", "control"]
+Family = Literal["baseline", "local", "retained", "peer", "library", "wrapper", "control"]
 
 
 def rms_then_cudnn(x: Tensor, tiling: Tiling = DEFAULT) -> Ready:
@@ -94,7 +94,7 @@ VARIANTS = (
     Variant(rms_then_cudnn, "peer"),
     Variant(torch_compile, "peer", tiled=False),
     Variant(library, "library", tiled=False),
-    Variant(library_call, "library", tiled=False),
+    Variant(library_call, "wrapper", tiled=False),
     Variant(copy, "control", tiled=False),
     Variant(empty, "control", tiled=False),
 )
