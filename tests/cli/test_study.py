@@ -12,6 +12,7 @@ import torch
 
 from softfuse.lab import contenders, info, occupancy, timing
 from softfuse.lab.study import VARIANTS, Ready, cudnn, measure, runs
+from softfuse.lab.study.tiled import DoesNotFit
 from softfuse.lab.study.variants import Variant
 
 SMALL = ("study", "--rows", 1, 3, "--cols", 2048, "--rounds", 3, "--calls", 2, "--seed", 7)
@@ -99,6 +100,18 @@ def test_a_variant_that_ignores_new_input_is_not_timed_and_fails_the_command(com
     assert {sample.variant for sample in runs.load(Path("run")).samples} == {"copy"}
 
 
+@pytest.mark.parametrize(("failure", "status"), [(RuntimeError, 1), (DoesNotFit, 0)])
+def test_a_run_with_only_a_pilot_can_be_shown(command, small, monkeypatch, failure, status):
+    def give_up(*arguments):
+        raise failure("after the pilot")
+
+    monkeypatch.setattr(measure, "VARIANTS", VARIANTS[1:2])
+    monkeypatch.setattr(measure, "_make_ready", give_up)
+    command(*SMALL, "--output", "run", status=status)
+    assert {sample.phase for sample in runs.load(Path("run")).samples} == {"pilot"}
+    assert "after the pilot" in command("study", "--show", "run")
+
+
 def test_an_interrupted_run_keeps_the_row_counts_that_it_finished(command, small, monkeypatch):
     def until_three_rows(x):
         if len(x) == 3:
@@ -146,6 +159,33 @@ def test_a_malformed_run(refusal, file, change, complaint):
     path = shutil.copytree(runs.SHIPPED[0], Path("run"), copy_function=shutil.copyfile) / file
     path.write_text(change(path.read_text()))
     assert complaint in refusal("study", "--show", "run")
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [
+        (lambda run: run["method"].update(width=-1), "must be positive"),
+        (lambda run: run["method"].update(rounds=20), "do not match the samples"),
+        (lambda run: run["method"].update(eviction_rounds=3), "do not match the samples"),
+        (lambda run: run.update(summaries=[]), "do not match the samples"),
+        (lambda run: run.update(entries=[e for e in run["entries"] if e["variant"] != "local3"]), "do not match"),
+        (lambda run: run["entries"][0].update(note="wrong: relative error 0.9"), "do not match the samples"),
+        (lambda run: run["entries"][0].update(rows=-1), "positive rows"),
+        (lambda run: run["entries"][0].update(error=-1), "negative bytes or error"),
+        (lambda run: run["entries"].append(run["entries"][0]), "one entry for each variant"),
+    ],
+    ids=range(9),
+)
+def test_a_record_that_no_measurement_gives(refusal, change, complaint):
+    folder = shutil.copytree(runs.SHIPPED[0], Path("run"), copy_function=shutil.copyfile)
+    data = json.loads((folder / "run.json").read_text())
+    change(data)
+    (folder / "run.json").write_text(json.dumps(data))
+    if not data["summaries"]:
+        (folder / "samples.csv").write_bytes(runs.samples.to_csv([]))
+    printed = refusal("study", "--show", "run")
+    assert "is damaged" in printed
+    assert complaint in printed
 
 
 @pytest.mark.parametrize(

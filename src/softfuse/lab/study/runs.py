@@ -1,12 +1,12 @@
 """A run of the study, and its folder. docs/lab.md describes the format."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
 from pathlib import Path
 
 from softfuse.lab import store
 from softfuse.lab.occupancy import KernelFacts
 from softfuse.lab.study import samples
-from softfuse.lab.study.samples import Sample, Summary
+from softfuse.lab.study.samples import LAUNCHES, WARM_CLOCKS, Sample, Summary
 from softfuse.lab.study.tiled import Tiling
 from softfuse.lab.study.variants import Family
 
@@ -24,6 +24,10 @@ class Method:
     calls: int = 32
     """In each turn of a warm round."""
     eviction_rounds: int = 15
+
+    def __post_init__(self) -> None:
+        if min(astuple(self)) < 1:
+            raise ValueError("the method's width, rounds and calls must be positive")
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,10 @@ class Entry:
     set_up: SetUp = field(default_factory=SetUp)
     kernels: list[KernelFacts] = field(default_factory=list)
     """One for each launch of a call."""
+
+    def __post_init__(self) -> None:
+        if self.rows < 1 or min(self.bytes or 0, self.error or 0) < 0:
+            raise ValueError("an entry must have positive rows, and no negative bytes or error")
 
     @property
     def broken(self) -> bool:
@@ -112,4 +120,22 @@ def load(path: Path) -> Run:
     again = samples.summarise(found)
     if len(again) != len(record.summaries) or not all(map(Summary.agrees_with, again, record.summaries)):
         raise ValueError(f"{table} is damaged: its samples do not give the summaries in {file.name}")
+    keys = sorted((entry.rows, entry.variant) for entry in record.entries)
+    if keys != [(rows, name) for rows in record.row_counts for name in sorted({name for _, name in keys})]:
+        raise ValueError(f"{file} is damaged: it must have one entry for each variant at each row count")
+    counts = {(s.rows, s.variant, s.launch, s.clock): s.count for s in again}
+    if counts != _counts_due(record) or not {(s.rows, s.variant) for s in found} <= set(keys):
+        raise ValueError(f"{file} is damaged: its entries and method do not match the samples in {table.name}")
     return Run(record, found)
+
+
+def _counts_due(record: Record) -> dict[tuple[int, str, str, str], int]:
+    """Samples behind each summary. A variant with a note has none, and one that launches nothing has no graph."""
+    rounds = dict.fromkeys(WARM_CLOCKS, record.method.rounds) | {"evicted": record.method.eviction_rounds}
+    return {
+        (entry.rows, entry.variant, launch, clock): count
+        for entry in record.entries
+        if entry.note is None
+        for launch in (("ordinary",) if entry.bytes == 0 else LAUNCHES)
+        for clock, count in rounds.items()
+    }
