@@ -88,8 +88,16 @@ def test_text_from_a_file_stays_text(command):
         (lambda run: run["climbs"][0].update(rows="many"), "run.climbs[0].rows cannot be 'many'"),
         (lambda run: run["climbs"][0].update(copy_microseconds=float("nan")), "copy_microseconds"),
         (lambda run: run["climbs"][0]["steps"][0].update(microseconds=0), "microseconds must be"),
+        (lambda run: run["climbs"][0]["steps"][1]["counters"].update(dram_read=-5), "damaged: a counter cannot be"),
+        (lambda run: run["climbs"][0]["steps"][1].update(error=-3), "damaged: an error cannot be negative"),
+        (lambda run: run["climbs"][0]["steps"][1].update(microseconds=None), "either a time or a note"),
+        (lambda run: run["climbs"][0]["steps"][1].update(note="wrong: NaN"), "either a time or a note"),
+        (lambda run: run["trees"][0].update(difference=-1), "damaged: an error cannot be negative"),
+        (lambda run: run["shifts"][0].update(error_with=-1), "damaged: an error cannot be negative"),
+        (lambda run: run["shifts"][0].update(nan_share=7), "damaged: a share must be from 0 to 1"),
+        (lambda run: [climb["steps"].pop(0) for climb in run["climbs"]], "first rung must be unfused_chain"),
     ],
-    ids=range(10),
+    ids=range(18),
 )
 def test_a_malformed_run(refusal, change, complaint):
     assert complaint in refusal("ladder", "--show", edited(change), "--output", "plots")

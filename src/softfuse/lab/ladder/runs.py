@@ -5,8 +5,14 @@ from pathlib import Path
 
 from softfuse.lab import store
 from softfuse.lab.cases import Case
+from softfuse.lab.ladder import rungs
 
 MAX_CLIMBS = 64
+
+
+def _check_not_negative(name: str, *values: float | None) -> None:
+    if any(value is not None and value < 0 for value in values):
+        raise ValueError(f"{name} cannot be negative")
 
 
 @dataclass(frozen=True)
@@ -17,6 +23,9 @@ class Counters:
     dram_written: int
     l2_read: int
     """What the multiprocessors asked of the L2 cache, their L1 caches having missed."""
+
+    def __post_init__(self) -> None:
+        _check_not_negative("a counter", self.dram_read, self.dram_written, self.l2_read)
 
 
 @dataclass(frozen=True)
@@ -34,6 +43,7 @@ class Step:
 
     def __post_init__(self) -> None:
         store.check_time("microseconds", self.microseconds)
+        _check_not_negative("an error", self.error)
         if self.bytes < 1:
             raise ValueError(f"bytes must be positive, not {self.bytes}")
 
@@ -55,6 +65,8 @@ class Climb:
         store.check_time("copy_microseconds", self.copy_microseconds)
         if min(self.rows, self.width) < 1 or not 0 < len(self.steps) <= 32:
             raise ValueError("a climb must have positive sizes, and 1 to 32 steps")
+        if any((step.microseconds is None) == (step.note is None) for step in self.steps):
+            raise ValueError("a step must have either a time or a note")
 
     @property
     def copy_gb_per_s(self) -> float:
@@ -75,6 +87,9 @@ class TreeCheck:
     two_trees_error: float | None
     one_tree_error: float | None
 
+    def __post_init__(self) -> None:
+        _check_not_negative("an error", self.difference, self.two_trees_error, self.one_tree_error)
+
 
 @dataclass(frozen=True)
 class ShiftCheck:
@@ -86,6 +101,11 @@ class ShiftCheck:
     zero_share: float
     error_without: float | None
     error_with: float | None
+
+    def __post_init__(self) -> None:
+        _check_not_negative("an error", self.error_without, self.error_with)
+        if not (0 <= self.nan_share <= 1 and 0 <= self.zero_share <= 1):
+            raise ValueError("a share must be from 0 to 1")
 
 
 @dataclass
@@ -117,6 +137,8 @@ def load(path: Path) -> Run:
     run = FORMAT.load(store.run_file(path))
     if not 0 < len(run.climbs) <= MAX_CLIMBS or len({tuple(step.rung for step in c.steps) for c in run.climbs}) > 1:
         raise ValueError(f"{path} is damaged: it must have 1 to {MAX_CLIMBS} climbs, all of the same rungs")
+    if run.climbs[0].steps[0].rung != (chain := rungs.RUNGS[0].name):
+        raise ValueError(f"{path} is damaged: its first rung must be {chain}, which speed-ups are over")
     if run.matmul_gflops < 1e-3:
         raise ValueError(f"{path} is damaged: matmul_gflops cannot be {run.matmul_gflops}")
     return run
