@@ -124,3 +124,12 @@ def test_senseless_options(refusal, measurable, monkeypatch, options, complaint)
     Path("mine").mkdir()
     assert complaint in refusal("ladder", *options)
     assert (names_in("."), names_in("mine")) == (["mine"], [])
+
+
+@pytest.mark.parametrize("columns", [60, 80])
+def test_a_narrow_terminal_breaks_no_number_or_name(command, monkeypatch, columns):
+    wide = command("ladder", "--show", runs.SHIPPED)
+    monkeypatch.setattr("softfuse.cli.PIPED_WIDTH", columns)
+    narrow = command("ladder", "--show", runs.SHIPPED)
+    assert {word.strip("─") for word in narrow.split()} == {word.strip("─") for word in wide.split()}
+    assert narrow.count("thread_per_row_online") > wide.count("thread_per_row_online")  # Each part has the labels.

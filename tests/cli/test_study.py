@@ -206,3 +206,15 @@ def test_a_record_that_no_measurement_gives(refusal, change, complaint):
 def test_senseless_options(refusal, options, complaint):
     assert complaint in refusal("study", *options)
     assert names_in(".") == []
+
+
+@pytest.mark.parametrize("columns", [60, 80])
+def test_a_narrow_terminal_breaks_no_number_or_name(command, monkeypatch, columns):
+    words = ("study", "--show", *runs.SHIPPED, "--details")
+    wide = command(*words)
+    monkeypatch.setattr("softfuse.cli.PIPED_WIDTH", columns)
+    narrow = command(*words)
+    names = {kernel.name for entry in runs.load(runs.SHIPPED[0]).record.entries for kernel in entry.kernels}
+    assert all(name in narrow.replace(" ", "") for name in names)  # Some are longer than a line.
+    whole = {word for word in wide.split() if "─" not in word and not any(word in name for name in names)}
+    assert whole | {name for name in names if len(name) <= columns} <= set(narrow.split())

@@ -13,6 +13,8 @@ from softfuse.lab.study.samples import LAUNCHES
 from softfuse.lab.tables import figure, heading, text
 
 OTHER_CLOCKS = ("evicted", "one_call", "enqueue", "batch")
+LONG_NAME = 32
+"""A kernel's name that is longer goes below its table."""
 LEGEND = (
     "event: GPU time between two events. evicted: the same for one call, after the L2 cache is emptied.",
     "one_call: host time until a single call is done. enqueue, batch: until many have returned, and are done.",
@@ -66,14 +68,17 @@ def _details(number: int, record: Record) -> Iterator[RenderableType]:
     entries = [entry for entry in record.entries if entry.kernels]
     yield heading(f"Run {number}: the pilot's tiles, and set-up in ms")
     headings = ("variant", "rows", "tile", "error", "bytes", "allocation", "compilation", "capture", "first replay")
-    yield tables.table(headings, map(_set_up, entries))
+    yield tables.table(headings, map(_set_up, entries), labels=2)
     yield heading(f"Run {number}: kernels")
     yield text(tables.machine({name.replace("_", " "): f"{limit:,}" for name, limit in record.limits.items()}))
+    names = dict.fromkeys(k.name for entry in entries for k in entry.kernels if len(k.name) > LONG_NAME)
+    marks = {name: f"[{mark}]" for mark, name in enumerate(names, 1)}
     yield tables.table(
-        ("variant", "kernel", "rows", "blocks", "threads", "registers", "shared bytes", "resident blocks"),
-        [(e.variant, kernel.name[:48], e.rows, *astuple(kernel)[1:]) for e in entries for kernel in e.kernels],
-        labels=2,
+        ("variant", "rows", "kernel", "blocks", "threads", "registers", "shared bytes", "resident blocks"),
+        [(e.variant, e.rows, marks.get(k.name, k.name), *astuple(k)[1:]) for e in entries for k in e.kernels],
+        labels=3,
     )
+    yield from (text(f"{mark} {name}") for name, mark in marks.items())
 
 
 def _set_up(entry: Entry) -> tuple[object, ...]:
