@@ -218,3 +218,7 @@ def test_a_narrow_terminal_breaks_no_number_or_name(command, monkeypatch, column
     assert all(name in narrow.replace(" ", "") for name in names)  # Some are longer than a line.
     whole = {word for word in wide.split() if "─" not in word and not any(word in name for name in names)}
     assert whole | {name for name in names if len(name) <= columns} <= set(narrow.split())
+
+
+def test_the_details_say_that_compilation_is_shared(command):
+    assert "compile once for each source file" in command("study", "--show", runs.SHIPPED[0], "--details")

@@ -20,6 +20,10 @@ LEGEND = (
     "one_call: host time until a single call is done. enqueue, batch: until many have returned, and are done.",
     "nine_kernels is a teaching baseline, not a framework's. copy and empty are controls.",
 )
+SET_UP_LEGEND = (
+    "Compilation does not add up: the lab's kernels compile once for each source file and block size, and every line "
+    "that uses the result repeats its time. library reuses its kernel, and shows next to nothing after compiling it."
+)
 
 
 def render(comparison: Comparison, details: bool = False) -> Iterator[RenderableType]:
@@ -69,6 +73,7 @@ def _details(number: int, record: Record) -> Iterator[RenderableType]:
     yield heading(f"Run {number}: the pilot's tiles, and set-up in ms")
     headings = ("variant", "rows", "tile", "error", "bytes", "allocation", "compilation", "capture", "first replay")
     yield tables.table(headings, map(_set_up, entries), labels=2)
+    yield text(SET_UP_LEGEND)
     yield heading(f"Run {number}: kernels")
     yield text(tables.machine({name.replace("_", " "): f"{limit:,}" for name, limit in record.limits.items()}))
     names = dict.fromkeys(k.name for entry in entries for k in entry.kernels if len(k.name) > LONG_NAME)
