@@ -25,6 +25,7 @@ def test_four_round_trips_against_one(command, no_gpu):
     rungs = by_name(command("traffic", "--rows", 4096, "--cols", 4096, "--bandwidth", 2000, "--json"))
     assert rungs["unfused_chain"]["bytes"] == 536_870_912
     assert rungs["thread_per_row"]["flops_per_byte"] == 0.25
+    assert rungs["library"].pop("note").endswith("these rows are 16,384 bytes")
     assert rungs["library"] == {
         "name": "library",
         "bytes": 134_217_728,
@@ -69,3 +70,13 @@ def test_the_table_says_where_its_bandwidth_came_from(command):
 )
 def test_senseless_options(refusal, option, value):
     assert option in refusal("traffic", "--rows", 4, "--cols", 4, f"{option}={value}")
+
+
+def test_the_library_says_where_its_formula_stops_holding(command):
+    size = ("traffic", "--rows", 8, "--cols", 2**22)
+    rungs = by_name(command(*size, "--json"))
+    library = rungs.pop("library")
+    assert (library["bytes"], library["fits"]) == (8 * 8 * 2**22, True)
+    assert all(words in library["note"] for words in ("twice", "3.4 MiB", "these rows are 16.0 MiB"))
+    assert library["note"] in command(*size)
+    assert {rung["note"] for rung in rungs.values()} == {None}

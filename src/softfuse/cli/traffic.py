@@ -46,8 +46,8 @@ def run(options: argparse.Namespace, console: Console) -> int:
         print(json.dumps(asked | bandwidth | {"rungs": [asdict(one) for one in found]}, indent=2))
     else:
         title = f"softmax of {options.rows} × {options.cols} {options.dtype}, at {gb_per_s:,.5g} GB/s ({origin})"
-        caveat = "No cache is modelled. The library reads a row twice if it is too long to stay on chip."
-        console.print(title, report.predictions(found), caveat, sep="\n")
+        notes = (f"{one.name} {one.note}." for one in found if one.note)
+        console.print(title, report.predictions(found), "No cache is modelled.", *notes, sep="\n")
     return 0
 
 

@@ -4,10 +4,14 @@ from dataclasses import dataclass
 
 import torch
 
-from softfuse.lab.ladder.rungs import RUNGS
+from softfuse.lab.ladder.rungs import RUNGS, library
 
 FLOPS_PER_VALUE = 4
 """Subtract, exponentiate, add and divide. A comparison is no FLOP, and work that a rung repeats earns nothing."""
+LIBRARY_NOTE = (
+    "reads a row twice, and so moves 1.5 times these bytes, if the row is too long to stay on chip: "
+    "over about 3.4 MiB on Hopper, or 128 KiB without clusters"
+)
 
 
 @dataclass(frozen=True)
@@ -23,10 +27,14 @@ class Prediction:
     least_microseconds: float
     fits: bool
     """Whether the rung takes rows of this width."""
+    note: str | None
+    """Where the rung's formula stops holding."""
 
 
 def predict(rows: int, width: int, dtype: torch.dtype, gb_per_s: float) -> list[Prediction]:
     flops, chain = FLOPS_PER_VALUE * rows * width, RUNGS[0].traffic(rows, width, dtype).total
+    row_bytes = width * dtype.itemsize
+    size = f"{row_bytes / 2**20:,.1f} MiB" if row_bytes >= 2**20 else f"{row_bytes:,} bytes"
     return [
         Prediction(
             name=rung.name,
@@ -38,6 +46,7 @@ def predict(rows: int, width: int, dtype: torch.dtype, gb_per_s: float) -> list[
             speedup_ceiling=chain / moved.total,
             least_microseconds=moved.total / gb_per_s / 1000,
             fits=rung.takes(width),
+            note=f"{LIBRARY_NOTE}; these rows are {size}" if rung.function is library else None,
         )
         for rung in RUNGS
         for moved in [rung.traffic(rows, width, dtype)]
