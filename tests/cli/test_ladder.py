@@ -116,8 +116,10 @@ def test_a_malformed_run(refusal, change, complaint):
         (["--output", "mine"], "exists already"),
         (["--rows", 2**31 - 1], "more than is free"),
         (["--counters"], "needs Nsight Compute"),
+        (["--widths", *range(1, 40), "--widths", *range(40, 70)], "--widths takes at most"),
+        (["--show", "mine", "--widths"], "does not go with --widths"),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_senseless_options(refusal, measurable, monkeypatch, options, complaint):
     monkeypatch.setattr("softfuse.cli.ladder.shutil.which", lambda name: None)

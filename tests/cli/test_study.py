@@ -200,8 +200,10 @@ def test_a_record_that_no_measurement_gives(refusal, change, complaint):
         (["--show", runs.SHIPPED[0], "--seed", 0], "does not go with --seed"),
         (["--show", "."], "run.json"),
         (["--output", "."], "exists already"),
+        (["--rows", *range(1, 10), "--rows", *range(10, 18)], "--rows takes at most 16"),
+        (["--show", runs.SHIPPED[0], "--show", runs.SHIPPED[0]], "run 2 is run 1 again"),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_senseless_options(refusal, options, complaint):
     assert complaint in refusal("study", *options)

@@ -24,7 +24,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add, width = parser.add_argument, whole_number(MAX_WIDTH)
     add("--rows", type=whole_number(MAX_ROWS), metavar="M", help="of the table's matrix; default: 2^27 values in all")
     add("--cols", type=width, metavar="N", help=f"default: {DEFAULT_WIDTH}")
-    add("--widths", type=width, nargs="*", metavar="N", help="of the sweep, with M × N values each; default: nine")
+    sweep = "of the sweep, with M × N values each; default: nine"
+    add("--widths", type=width, nargs="*", action="extend", metavar="N", help=sweep)
     add("--counters", action="store_true", default=None, help="also count DRAM bytes, with Nsight Compute's ncu")
     add("--device", help="cuda or cuda:N; default: the first GPU")
     add("--output", type=Path, metavar="FOLDER", help="a new one, for the run and its plots")

@@ -24,7 +24,7 @@ MAX_CALLS = 64
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     add, usual = parser.add_argument, runs.Method()
-    add("--rows", type=whole_number(MAX_ROWS), nargs="+", metavar="M", help="default: 1 16 32 64")
+    add("--rows", type=whole_number(MAX_ROWS), nargs="+", action="extend", metavar="M", help="default: 1 16 32 64")
     add("--cols", type=whole_number(MAX_WIDTH, tiled.CHUNK, tiled.CHUNK), metavar="N", help=f"default: {usual.width}")
     add("--rounds", type=whole_number(MAX_ROUNDS), help=f"warm rounds; default: {usual.rounds}")
     add("--calls", type=whole_number(MAX_CALLS), help=f"in each turn of a warm round; default: {usual.calls}")
@@ -32,7 +32,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--details", action="store_true", help="also print tiles, set-up times, registers and occupancy")
     add("--device", help="cuda or cuda:N; default: the first GPU")
     add("--output", type=Path, metavar="FOLDER", help="a new one, for the run and its plots")
-    add("--show", type=Path, nargs="+", metavar="RUN", help="report on saved runs together, and measure nothing")
+    together = "report on saved runs together, and measure nothing"
+    add("--show", type=Path, nargs="+", action="extend", metavar="RUN", help=together)
 
 
 def run(options: argparse.Namespace, console: Console) -> int:
