@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from softfuse.lab.study import runs
@@ -42,3 +44,11 @@ def test_each_run_judges_for_itself_between_its_own_best_variants():
 def test_runs_by_different_methods_are_not_compared():
     with pytest.raises(ValueError, match="run 2 differs from run 1"):
         Comparison([record("a", local3=[1]), record("b", rounds=4, local3=[1])])
+
+
+def test_the_refusal_names_what_differs():
+    first = record("a", local3=[1])
+    with pytest.raises(ValueError, match=r"in its eviction_rounds \(3, not 15\)$"):
+        Comparison([first, replace(first, method=replace(first.method, eviction_rounds=3))])
+    with pytest.raises(ValueError, match=r"in its row counts \(\[2\], not \[1\]\)$"):
+        Comparison([first, replace(first, entries=[runs.Entry(2, "local3", "local")])])

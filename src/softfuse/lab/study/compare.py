@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from softfuse.lab.study.runs import Record
 from softfuse.lab.study.samples import LAUNCHES
@@ -50,8 +50,9 @@ class Comparison:
         for number, record in enumerate(records):
             if record in records[:number]:
                 raise ValueError(f"run {number + 1} is run {records.index(record) + 1} again")
-            if (record.method, record.row_counts) != (records[0].method, records[0].row_counts):
-                raise ValueError(f"run {number + 1} differs from run 1 in its rows, columns, rounds or calls")
+            ours, first = (asdict(one.method) | {"row counts": one.row_counts} for one in (record, records[0]))
+            if odd := [f"{name} ({ours[name]}, not {first[name]})" for name in first if ours[name] != first[name]]:
+                raise ValueError(f"run {number + 1} differs from run 1 in its {' and '.join(odd)}")
         self.records, self.method, self.row_counts = records, records[0].method, records[0].row_counts
         self.families = {entry.variant: entry.family for record in records for entry in record.entries}
         self._summaries = [{(s.rows, s.variant, s.launch, s.clock): s for s in r.summaries} for r in records]
