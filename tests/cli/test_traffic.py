@@ -1,7 +1,9 @@
+import io
 import json
 
 import pytest
 
+from softfuse import cli
 from softfuse.lab.ladder import runs
 
 BYTES_PER_VALUE = {
@@ -80,3 +82,10 @@ def test_the_library_says_where_its_formula_stops_holding(command):
     assert all(words in library["note"] for words in ("twice", "3.4 MiB", "these rows are 16.0 MiB"))
     assert library["note"] in command(*size)
     assert {rung["note"] for rung in rungs.values()} == {None}
+
+
+def test_output_that_takes_only_ascii(monkeypatch):
+    output = io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)
+    monkeypatch.setattr("sys.stdout", output)
+    assert cli.main(["traffic", "--rows", "1", "--cols", "1"]) == 0
+    assert all(words in output.buffer.getvalue() for words in (b"1 x 1 float32", b"4.00x", b"us at least"))

@@ -1,6 +1,8 @@
 """The `softfuse` command. Each subcommand is a module with a `SUMMARY`, `add_options` and `run`."""
 
 import argparse
+import codecs
+import io
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -21,7 +23,16 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: {printable(message)}\n")
 
 
+def _in_ascii(error: UnicodeError) -> tuple[str, int]:
+    """Stands in for a character that the output's encoding lacks."""
+    assert isinstance(error, UnicodeEncodeError)
+    return {"×": "x", "µ": "u"}.get(error.object[error.start], "?"), error.start + 1
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.encoding.lower().startswith("utf"):
+        codecs.register_error("softfuse", _in_ascii)
+        sys.stdout.reconfigure(errors="softfuse")
     arguments = sys.argv[1:] if arguments is None else list(arguments)
     parser = _Parser("softfuse", description=softfuse.__doc__)
     parser.add_argument("--version", action="version", version=f"softfuse {softfuse.__version__}")
