@@ -11,7 +11,7 @@ from emulator.lab import EmulatedProgram
 import softfuse
 from softfuse.cuda import engine
 from softfuse.lab import program
-from softfuse.ops import shortcut
+from softfuse.ops import checks, shortcut, transforms
 
 HAS_GPU = torch.cuda.is_available() and not torch.version.hip and torch.cuda.get_device_capability() >= (8, 0)
 if not HAS_GPU:
@@ -88,6 +88,13 @@ def any_backend(request):
     where = request.getfixturevalue("kernel_device") if request.param == "cuda" or HAS_GPU else torch.device("cpu")
     with softfuse.use_backend(request.param):
         yield where
+
+
+@pytest.fixture
+def values_unseen(monkeypatch):
+    """As on a GPU, where no check may look at a tensor's values."""
+    for module in (checks, transforms):
+        monkeypatch.setattr(module, "can_look", lambda tensor: False)
 
 
 @pytest.fixture

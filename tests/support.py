@@ -82,6 +82,70 @@ def assert_right_gradient(name, x, dim=-1, upstream=None, **options):
     assert error <= allowed, f"gradient of {name} of {tuple(x.shape)}: relative error {error:.3g}"
 
 
+def transformed(x, dim=-1, scale=1.0, softcap=None, temperature=1.0):
+    z = x.double() * scale
+    z = z if softcap is None else softcap * torch.tanh(z / softcap)
+    return z / (temperature.double().unsqueeze(dim) if torch.is_tensor(temperature) else temperature)
+
+
+def kept(x, dim=-1, mask=None, is_causal=False, align="top_left", lengths=None):
+    keep = torch.ones_like(x, dtype=torch.bool)
+    if is_causal:
+        keep = keep.tril(x.shape[-1] - x.shape[-2] if align == "bottom_right" else 0)
+    if mask is not None:
+        keep = keep & (mask if mask.dtype == torch.bool else mask != -INF)
+    if lengths is not None:
+        within = torch.arange(x.shape[dim], device=x.device) < lengths[..., None]
+        keep = (keep.movedim(dim, -1) & within).movedim(-1, dim)
+    return keep
+
+
+def exact_masked(name, x, dim=-1, scale=1.0, softcap=None, temperature=1.0, mask=None, **drops):
+    """The float64 formula. A dropped entry's result is a constant."""
+    keep = kept(x, dim, mask, **drops)
+    z = transformed(x.where(keep, 0.0), dim, scale, softcap, temperature)
+    if mask is not None and mask.is_floating_point():
+        z = z + mask.double().where(keep, 0.0)
+    y = accuracy.masked(name, z, keep, dim)
+    return y.where(keep, y.detach())
+
+
+def exact_loss(x, target, weight=None, *, softcap=None, z_loss=0.0, reduction="mean", ignore_index=-100, **options):
+    """Torch's own loss in float64, and the z-loss."""
+    z, weight = transformed(x, softcap=softcap), None if weight is None else weight.double()
+    dim, soft = min(x.dim() - 1, 1), target.is_floating_point()
+    target = target.double() if soft else target.long()
+    losses = torch.nn.functional.cross_entropy(
+        z, target, weight, ignore_index=ignore_index, reduction="none", **options
+    )
+    counts = torch.ones_like(losses) if soft else (target != ignore_index).double()
+    if z_loss:
+        losses = losses + z_loss * counts * accuracy.formula("logsumexp", z, dim).square()
+    if weight is not None and not soft:
+        counts = counts * weight[target.clamp(0, len(weight) - 1)]
+    return {"none": losses, "sum": losses.sum(), "mean": losses.sum() / counts.sum()}[reduction]
+
+
+def exact_logprobs(x, tokens, **options):
+    return accuracy.token_logprobs(transformed(x, **options), tokens)
+
+
+def assert_matches(function, oracle, x, *args, slack=1.0, dim=-1, **options):
+    """For losses and log-probabilities, and their gradients under a different weight for each row."""
+    leaf, double = x.detach().requires_grad_(), x.detach().double().requires_grad_()
+    ours, exact = function(leaf, *args, **options), oracle(double, *args, **options)
+    ours, exact = (each if isinstance(each, tuple) else (each,) for each in (ours, exact))
+    for result, truth in zip(ours, exact, strict=True):
+        assert result.dtype == torch.promote_types(x.dtype, torch.float32)
+        assert accuracy.error("log_softmax", result, truth.detach()) <= slack * tolerance(result.dtype)
+    upstream = [torch.rand(result.shape).add(0.5).to(result) for result in ours]
+    (grad,) = torch.autograd.grad(ours, leaf, upstream)
+    (truth,) = torch.autograd.grad(exact, double, [each.double() for each in upstream])
+    assert grad.dtype == x.dtype
+    assert accuracy.gradient_error(grad, truth, dim) <= tolerance(x.dtype) + slack * 1e-5 * (x.dtype != torch.float64)
+    return grad
+
+
 def needs_triton():
     triton = pytest.importorskip("triton")
     if triton.knobs.runtime.interpret and release(triton.__version__) < (3, 7) and release(numpy.__version__) >= (2, 4):

@@ -1,7 +1,8 @@
 """Softmax for PyTorch at the speed of a copy."""
 
-from softfuse import nn
+from softfuse import hf, nn
 from softfuse.ops.explain import Explanation, explain
+from softfuse.ops.logits import TokenLogprobs, cross_entropy, token_logprobs
 from softfuse.ops.rows import log_softmax, logsumexp, rms_softmax, softmax
 from softfuse.ops.settings import batch_invariant, use_backend
 
@@ -9,12 +10,16 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Explanation",
+    "TokenLogprobs",
     "batch_invariant",
+    "cross_entropy",
     "explain",
+    "hf",
     "log_softmax",
     "logsumexp",
     "nn",
     "rms_softmax",
     "softmax",
+    "token_logprobs",
     "use_backend",
 ]

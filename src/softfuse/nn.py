@@ -3,10 +3,12 @@
 import torch
 from torch import Tensor
 
-from softfuse.ops import rows
-from softfuse.ops.checks import check_eps
+from softfuse.ops import logits, rows
+from softfuse.ops.checks import check_eps, check_number
 
-__all__ = ["LogSoftmax", "RMSSoftmax", "Softmax"]
+__all__ = ["CrossEntropyLoss", "LogSoftmax", "RMSSoftmax", "Softmax"]
+
+_LOSS_DEFAULTS = dict(logits.cross_entropy.__kwdefaults__ or {})
 
 
 class _AlongDim(torch.nn.Module):
@@ -45,3 +47,44 @@ class RMSSoftmax(_AlongDim):
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, eps={self.eps}"
+
+
+class CrossEntropyLoss(torch.nn.Module):
+    """`softfuse.cross_entropy`, in place of `torch.nn.CrossEntropyLoss`. As there, `weight` is a buffer."""
+
+    weight: Tensor | None
+
+    def __init__(
+        self,
+        weight: Tensor | None = None,
+        *,
+        ignore_index: int = -100,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+        z_loss: float = 0.0,
+        softcap: float | None = None,
+        inplace_backward: bool = False,
+        group: "torch.distributed.ProcessGroup | None" = None,
+        vocab_start: int | None = None,
+    ) -> None:
+        super().__init__()
+        name = "CrossEntropyLoss"
+        logits.check_loss_options(name, ignore_index, reduction, label_smoothing, z_loss, inplace_backward)
+        self.register_buffer("weight", weight)
+        self.ignore_index = ignore_index
+        self.reduction = reduction
+        self.label_smoothing = label_smoothing
+        self.z_loss = z_loss
+        self.softcap = None if softcap is None else check_number(name, "softcap", softcap, "positive")
+        self.inplace_backward = inplace_backward
+        self.group = group
+        self.vocab_start = vocab_start
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return logits.cross_entropy(
+            input, target, self.weight, **{name: getattr(self, name) for name in _LOSS_DEFAULTS}
+        )
+
+    def extra_repr(self) -> str:
+        values = {name: getattr(self, name) for name in _LOSS_DEFAULTS}
+        return ", ".join(f"{name}={value!r}" for name, value in values.items() if value != _LOSS_DEFAULTS[name])

@@ -115,11 +115,12 @@ def test_version_1_opens_and_its_text_stays_text(capsys):
     [
         ("{", "not JSON"),
         ("[]", "not a softfuse benchmark run"),
-        (json.dumps(VERSION_1 | {"version": 2}), "format version 2"),
+        (json.dumps(VERSION_1 | {"version": 3}), "format version 3"),
+        (json.dumps(VERSION_1 | {"version": 2}), "lacks 'peak_bytes'"),
         (json.dumps(VERSION_1 | {"results": [{}]}), "damaged"),
         (json.dumps(VERSION_1).replace("5.0", '"fast"'), "damaged"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_files_that_are_not_runs(capsys, content, complaint):
     Path("run.json").write_text(content)

@@ -13,7 +13,7 @@ from softfuse.cuda.errors import Unavailable
 from softfuse.cuda.schedule import Device
 from softfuse.cuda.source import headers, source
 from softfuse.lab import cases
-from softfuse.lab.tune import Job
+from softfuse.lab.jobs import Job
 
 pytest.importorskip("cuda.bindings", reason="NVRTC is not offered on this platform")
 
@@ -41,11 +41,8 @@ def compilations(monkeypatch):
 @pytest.mark.parametrize("operation", cases.OPERATIONS)
 @pytest.mark.parametrize("architecture", DEVICES)
 def test_no_benchmarked_plan_spills(architecture, operation):
-    jobs = [
-        Job(operation + "_backward" * case.backward, cases.DTYPES[case.dtype], case.shape, case.dim % len(case.shape))
-        for case in cases.suites(cases.GPU_VALUES)["all"]
-        if case.operation == operation
-    ]
+    jobs = [job for case in cases.suites(cases.GPU_VALUES)["all"] if case.operation == operation for job in case.jobs]
+    assert jobs
     for kernel in {job.plan(DEVICES[architecture]).kernel for job in jobs}:
         assert_compiles_cleanly(kernel, architecture)
 

@@ -12,13 +12,21 @@ from softfuse.cuda.layout import View, lay_out
 from softfuse.cuda.operations import OPERATIONS
 from softfuse.cuda.schedule import Device, Schedule
 from softfuse.lab.cases import WIDTHS
-from softfuse.lab.tune import Job
+from softfuse.lab.jobs import Job
 
 DEVICES = [
     HOPPER,
     AMPERE,
     Device("little shared memory", (12, 0), 101_376, 8),
     Device("clusters refused", (9, 0), 232_448, 1),
+]
+VARIED = [
+    "softmax+causal+bool",
+    "softmax+additive",
+    "softmax_backward+bool",
+    "log_softmax_backward+softcap+additive",
+    "cross_entropy+smooth+weight",
+    "cross_entropy_backward+smooth+weight",
 ]
 
 
@@ -34,7 +42,7 @@ def test_every_row_has_a_plan_that_covers_it(device):
     for _ in range(3000):
         width, rows = int(2 ** chance.uniform(0, 26)), int(2 ** chance.uniform(0, 8))
         shape, dim = chance.choice([((rows, width), 1), ((width, rows), 0)])
-        plan = Job(chance.choice(list(OPERATIONS)), chance.choice(DTYPES), shape, dim).plan(device)
+        plan = Job(chance.choice([*OPERATIONS, *VARIED[1 - dim :]]), chance.choice(DTYPES), shape, dim).plan(device)
         assert (plan.share * plan.parts + 1) * plan.kernel.chunk > width
         assert plan.kernel.schedule.cluster <= device.max_cluster
         assert plan.shared_bytes < device.shared_bytes

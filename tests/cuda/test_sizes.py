@@ -8,7 +8,7 @@ from support import NAMES, assert_right, assert_right_gradient, logits, short
 import softfuse
 from softfuse.cuda import engine
 from softfuse.cuda.schedule import Device
-from softfuse.lab.tune import Job
+from softfuse.lab.jobs import Job
 
 
 def limits(name, dtype, device, upto, columns=False):

@@ -82,9 +82,9 @@ class Emulator:
             assert old in self._headers[name]
             self._headers[name] = self._headers[name].replace(old, new)
 
-    def load(self, plan, eps):
+    def load(self, plan, options):
         kernels = self.build(source.source(plan.kernel), source.entry_points(plan.kernel)).values()
-        layout, rest = source.arguments(plan, eps)
+        layout, rest = source.arguments(plan, options)
         schedule = plan.kernel.schedule
         static_limit = STATIC_SHARED_BYTES if schedule.uses_shared else MAX_STATIC_BYTES
 
@@ -129,7 +129,7 @@ class Emulator:
 
 def _value_map(layout, operand):
     """One flag for each element from an operand's first to its last, set where it is a value of the operand."""
-    shape = (*layout.batch, 1 if operand.per_row else layout.width)
+    shape = (*layout.batch, operand.fields or layout.width)
     strides = (*operand.strides, operand.step)
     span = 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     flags = np.zeros(span, np.uint8)

@@ -14,6 +14,7 @@
 #define fmaf __builtin_fmaf
 #define expf __builtin_expf
 #define logf __builtin_logf
+#define tanhf __builtin_tanhf
 #define sqrtf __builtin_sqrtf
 
 template <class Arguments> void enter(void (*kernel)(Arguments), const void* arguments) {

@@ -13,7 +13,7 @@ BUGS = {
     "no wait for messages": ("cluster", "teams.cuh", "barrier_wait(mailbox.full[round]);", "", "exited"),
     "a lost message": ("cluster", "teams.cuh", "if (to < CLUSTER)", "if (to < CLUSTER - 1)", "deadlock"),
     "no wait for a copy": ("shared", "holders.cuh", "if (!arrived)", "if (false)", "exited"),
-    "a read past the row": ("warp", "memory.cuh", "width - body : 0", "width - body + 1 : 0", "outside the"),
+    "a read past the row": ("warp", "memory.cuh", "kept - body : 0", "kept - body + 1 : 0", "outside the"),
     "no head": ("warp", "memory.cuh", "head = HEAD ?", "head = false ?", "misaligned"),
 }
 

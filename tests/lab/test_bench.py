@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import softfuse
-from softfuse.lab import bench, verify
-from softfuse.lab.cases import OPERATIONS, Case
+from softfuse.lab import bench, fused, verify
+from softfuse.lab.cases import FUSED, ROW_OPERATIONS, Case
 from softfuse.lab.contenders import PEERS, Contender
 from softfuse.lab.runs import Measurement, Result
 
@@ -12,7 +12,7 @@ def measure(case, device, *peers):
     return bench.measure(case, torch.device(device), peers, lambda contender: None)
 
 
-@pytest.mark.parametrize("operation", OPERATIONS)
+@pytest.mark.parametrize("operation", ROW_OPERATIONS)
 @pytest.mark.parametrize(("dim", "backward"), [(-1, True), (1, False)])
 def test_softfuse_and_torch_are_checked_and_timed(device, operation, dim, backward):
     result = measure(Case(operation, (2, 21, 64), "float32", dim, backward), device, PEERS[0])
@@ -56,9 +56,45 @@ def test_share_of_copy_counts_the_bytes_of_each_pass(operation, backward, share)
     assert result.share_of_copy == pytest.approx(share)
 
 
-@pytest.mark.parametrize("operation", OPERATIONS)
+@pytest.mark.parametrize("operation", ROW_OPERATIONS)
 def test_explain_and_the_benchmark_count_the_same_bytes(any_backend, operation):
     explanation = softfuse.explain(operation, torch.ones(3, 50, 7, dtype=torch.float16, device=any_backend), 1)
     expected = 2 * 21 * (50 + (1 if operation == "logsumexp" else 50))
     assert explanation.bytes_read + explanation.bytes_written == expected
     assert Case(operation, (3, 50, 7), "float16", 1).least_bytes == expected
+
+
+@pytest.mark.parametrize("operation", FUSED)
+def test_fused_cases_are_checked_and_timed_with_their_memory(device, monkeypatch, operation):
+    monkeypatch.setattr(fused, "SLAB_VALUES", 1000)
+    for backward in (False, True):
+        result = measure(Case(operation, (2, 3, 21, 64), "float32", backward=backward), device, PEERS[0])
+        assert result.backend == "cuda"
+        for name in ("softfuse", "torch"):
+            assert result.time(name) > 0
+            assert 0 <= result.measurements[name].error < 1e-5
+            assert (result.measurements[name].peak_bytes is not None) == (device.type == "cuda")
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("operation", FUSED)
+def test_a_wrong_fused_peer_is_not_timed(operation, backward):
+    def off(x, *more):
+        # With a backward pass, only the gradient is wrong.
+        return fused.IN_TORCH[operation](1.1 * x - 0.1 * x.detach() * backward, *more)
+
+    result = measure(Case(operation, (9, 64), "float32", backward=backward), "cpu", Contender("peer", lambda _: off))
+    assert result.measurements["peer"].note.startswith("wrong")
+
+
+@pytest.mark.parametrize(
+    ("operation", "backward", "values"),
+    [
+        ("causal_softmax", False, 6 * (36 + 64)),
+        ("additive_masked_softmax", False, 6 * 128 + 2 * 64),
+        ("token_logprobs", False, 48 * (8 + 2 + 4)),
+        ("cross_entropy", True, 48 * (3 * 8 + 2 * 2 + 3 * 6)),
+    ],
+)
+def test_the_bytes_of_fused_cases(operation, backward, values):
+    assert Case(operation, (2, 3, 8, 8), "float32", backward=backward).least_bytes == 4 * values

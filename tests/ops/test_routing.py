@@ -11,7 +11,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
 
 import softfuse
+from softfuse.call import Call
 from softfuse.lab.accuracy import formula
+from softfuse.ops import signatures
+from softfuse.ops.settings import Settings
 
 each_operation = pytest.mark.parametrize("name", NAMES)
 
@@ -157,10 +160,10 @@ def test_compiled_transforms_are_not_silently_zero(kernel_device, name):
 @each_operation
 def test_opcheck(device, launches, name):
     x = small(device, 64, 3).t().requires_grad_()
-    rest = (1, torch.float32, 1e-5, "cuda", False)
-    forward, backward = getattr(torch.ops.softfuse, name), getattr(torch.ops.softfuse, f"{name}_backward")
-    torch.library.opcheck(forward, (x, *rest))
-    torch.library.opcheck(backward, (x.detach(), torch.randn_like(forward(x.detach(), *rest)), *rest))
+    grad = torch.randn_like(getattr(softfuse, name)(x.detach()).view(3, -1))
+    for operator, tensors in ((name, {"input": x}), (f"{name}_backward", {"input": x.detach(), "grad": grad})):
+        arguments = signatures.pack(Call(operator, 1, torch.float32), tensors, Settings("cuda"))
+        torch.library.opcheck(getattr(torch.ops.softfuse, operator), arguments)
     assert set(launches) == {name, f"{name}_backward"}
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from softfuse.call import Options
 from softfuse.cuda import compile, source
 from softfuse.cuda.errors import Unavailable, Unsupported
 from softfuse.cuda.launcher import Launcher, launch_config
@@ -55,7 +56,7 @@ class Gpu:
             properties.name, capability, properties.shared_memory_per_block_optin, MAX_CLUSTER if clusters else 1
         )
 
-    def load(self, plan: Plan, eps: float) -> Launcher | None:
+    def load(self, plan: Plan, options: Options) -> Launcher | None:
         """See `engine.Runtime`."""
         with self.loading():
             if plan.kernel not in self._functions:
@@ -65,7 +66,7 @@ class Gpu:
             if cluster > 1 and not self._can_place(functions[0], plan):
                 self.device = replace(self.device, max_cluster=min(self.device.max_cluster, cluster // 2))
                 return None
-        return Launcher(self.driver, self.index, self.current, functions, plan, eps)
+        return Launcher(self.driver, self.index, self.current, functions, plan, options)
 
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:

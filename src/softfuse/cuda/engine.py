@@ -6,10 +6,11 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from softfuse.call import Call, Options, Tensors
 from softfuse.cuda.driver import Gpu
 from softfuse.cuda.errors import Unsupported
 from softfuse.cuda.launcher import Launcher, Unary
-from softfuse.cuda.layout import VECTOR_BYTES, View, lay_out
+from softfuse.cuda.layout import VECTOR_BYTES, Layout, View, lay_out
 from softfuse.cuda.operations import OPERATIONS, Operation
 from softfuse.cuda.plan import Plan, plan
 from softfuse.cuda.schedule import Device, Schedule
@@ -23,7 +24,7 @@ class Runtime(Protocol):
 
     device: Device
 
-    def load(self, plan: Plan, eps: float) -> Callable[..., None] | None:
+    def load(self, plan: Plan, options: Options) -> Callable[..., None] | None:
         """A function of the operands' addresses and the scratch's.
 
         None if the plan asks too much of the hardware; `device` then holds the tighter limit.
@@ -43,17 +44,18 @@ class Prepared:
     def __init__(self, plan: Plan, launch: Callable[..., None], shape: Sequence[int], device: torch.device) -> None:
         self.plan = plan
         self.launch = launch
+        self.roles = plan.kernel.operation.roles
         self.shape = tuple(shape)
         self.dtype = plan.layout.operands[-1].dtype
         self.device = device
         self.scratch_bytes = plan.scratch_bytes
 
-    def __call__(self, inputs: Sequence[Tensor], out: Tensor | None = None) -> Tensor:
+    def __call__(self, tensors: Tensors, out: Tensor | None = None) -> Tensor:
         if out is None:
             out = torch.empty(self.shape, dtype=self.dtype, device=self.device)
         # Each call has its own scratch from torch's allocator, which knows about streams and graphs.
         scratch = torch.empty(self.scratch_bytes, dtype=torch.uint8, device=self.device) if self.scratch_bytes else None
-        addresses = [tensor.data_ptr() for tensor in inputs]
+        addresses = [tensors[role].data_ptr() for role in self.roles]
         self.launch(*addresses, out.data_ptr(), 0 if scratch is None else scratch.data_ptr())
         return out
 
@@ -62,7 +64,7 @@ class Prepared:
         shape = tuple(shape)
 
         def general(input: Tensor, address: int) -> Tensor:
-            return self([input], torch.empty(shape, dtype=self.dtype, device=self.device))
+            return self({"input": input}, torch.empty(shape, dtype=self.dtype, device=self.device))
 
         return self.launch.unary(shape, self.dtype, general) if isinstance(self.launch, Launcher) else general
 
@@ -75,6 +77,11 @@ def objection(device: torch.device, *dtypes: torch.dtype) -> str | None:
         if dtype not in C_TYPES:
             return f"there are no kernels for {dtype}"
     return None
+
+
+def objection_to(tensors: Tensors) -> str | None:
+    input, mask = tensors["input"], tensors.get("mask")
+    return objection(input.device, input.dtype, *([] if mask is None or mask.dtype == torch.bool else [mask.dtype]))
 
 
 def runtime(device: torch.device) -> Runtime:
@@ -90,25 +97,16 @@ def runtime(device: torch.device) -> Runtime:
 
 
 def prepare(
-    name: str,
-    inputs: Sequence[Tensor],
-    dim: int,
-    dtype: torch.dtype,
-    eps: float,
-    out: Tensor | None = None,
-    invariant: bool = False,
-    schedule: Schedule | None = None,
+    call: Call, tensors: Tensors, out: Tensor | None = None, invariant: bool = False, schedule: Schedule | None = None
 ) -> Prepared:
     """Raises `Unsupported` if no kernel can serve. Refusals are remembered too: a failed compilation is slow."""
-    shape, device = inputs[0].shape, inputs[0].device
-    tensors = inputs if out is None else (*inputs, out)
-    views = [(tensor.dtype, tensor.stride(), tensor.data_ptr() % VECTOR_BYTES) for tensor in tensors]
-    key = (name, shape, device, dim, dtype, eps, invariant, schedule, *views)
+    operands = tensors if out is None else {**tensors, "output": out}
+    views = [(role, t.dtype, t.shape, t.stride(), t.data_ptr() % VECTOR_BYTES) for role, t in operands.items()]
+    key = (call, tensors["input"].device, invariant, schedule, *views)
     found = _prepared.get(key)
     if found is None:
         try:
-            operands = [View(*view) for view in views]
-            found = _prepare(OPERATIONS[name], shape, device, dim, dtype, eps, operands, invariant, schedule)
+            found = _prepare(call, operands, invariant, schedule)
         except Unsupported as error:
             found = type(error)(*error.args)  # Without the traceback, which would keep the tensors alive.
         if len(_prepared) >= MAX_REMEMBERED:
@@ -125,31 +123,34 @@ def forget() -> None:
     _prepared.clear()
 
 
-def _prepare(
-    operation: Operation,
-    shape: Sequence[int],
-    device: torch.device,
-    dim: int,
-    dtype: torch.dtype,
-    eps: float,
-    views: list[View],
-    invariant: bool,
-    schedule: Schedule | None,
-) -> Prepared:
-    if reason := objection(device, dtype, *(view.dtype for view in views)):
+def lay_out_call(call: Call, operands: Tensors) -> tuple[Operation, Layout]:
+    """The operands may include the "output"."""
+    shape, operation = operands["input"].shape, OPERATIONS[call.name].given(operands, call.options)
+    fresh = View.fresh(operation.shapes(shape, call.dim)[-1], call.dtype)
+    views = [_broadcast(operands[role]) for role in operation.roles]
+    views.append(_broadcast(operands["output"]) if "output" in operands else fresh)
+    return operation, lay_out(operation, shape, call.dim, views)
+
+
+def _prepare(call: Call, operands: Tensors, invariant: bool, schedule: Schedule | None) -> Prepared:
+    device = operands["input"].device
+    if reason := objection_to(operands) or objection(device, call.dtype):
         raise Unsupported(reason)
-    if any(view.misalignment % view.dtype.itemsize for view in views):
+    if any(tensor.data_ptr() % tensor.itemsize for tensor in operands.values()):
         raise Unsupported("the tensor's address is not a multiple of its element size")
-    result = operation.shapes(shape, dim)[-1]
-    if len(views) < operation.operands:
-        views = [*views, View.fresh(result, dtype)]
-    layout = lay_out(operation, shape, dim, views)
+    operation, layout = lay_out_call(call, operands)
+    result = operation.shapes(operands["input"].shape, call.dim)[-1]
     target = runtime(device)
     while True:
         chosen = plan(operation, layout, target.device, invariant, schedule)
-        launch = _nothing if 0 in result else target.load(chosen, eps)
+        launch = _nothing if 0 in result else target.load(chosen, call.options)
         if launch:
             return Prepared(chosen, launch, result, device)
+
+
+def _broadcast(tensor: Tensor) -> View:
+    strides = tuple(0 if size == 1 else stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return View(tensor.dtype, strides, tensor.data_ptr() % VECTOR_BYTES)
 
 
 def _nothing(*addresses: int) -> None:

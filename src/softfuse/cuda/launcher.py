@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from softfuse.call import Options
 from softfuse.cuda import source
 from softfuse.cuda.layout import View
 from softfuse.cuda.plan import Plan
@@ -51,10 +52,10 @@ class Launcher:
         on_device: Callable[[], AbstractContextManager[None]],
         functions: Sequence[Any],
         plan: Plan,
-        eps: float,
+        options: Options,
     ) -> None:
         self._launch, self._index, self._on_device, self._plan = driver.cuLaunchKernelEx, index, on_device, plan
-        layout, self._rest = source.arguments(plan, eps)
+        layout, self._rest = source.arguments(plan, options)
         self._pack = layout.pack_into
         block = (plan.kernel.schedule.threads, plan.shared_bytes)
         self._steps = [

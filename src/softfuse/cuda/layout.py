@@ -10,6 +10,10 @@ import torch
 from softfuse.cuda.operations import Operation
 
 VECTOR_BYTES = 16
+CACHED_MASK_BYTES = 2**21
+"""A mask up to this size stays in the L2 cache while the input streams past it."""
+SCATTERED_ROW_BYTES = 1024
+"""Rows of this size can be taken in any order at full speed."""
 
 
 class View(NamedTuple):
@@ -31,13 +35,18 @@ class Operand:
     """Distances count elements."""
 
     dtype: torch.dtype
-    per_row: bool
+    fields: int
+    """Of a per-row operand; 0 for one that runs along the row."""
     start: int
     """Distance past a vector boundary."""
     step: int
     """Stride along the row."""
     strides: tuple[int, ...]
     """One for each batch dim."""
+
+    @property
+    def per_row(self) -> bool:
+        return self.fields > 0
 
     @property
     def interleaved(self) -> bool:
@@ -59,6 +68,10 @@ class Layout:
     batch: tuple[int, ...]
     """Sizes of the other dims, innermost first, merged where every operand allows it. Never empty."""
     operands: tuple[Operand, ...]
+    query_strides: tuple[int, ...]
+    """A causal row's number along the dim before its own, as strides."""
+    queries: int
+    """The size of that dim."""
 
     @property
     def rows(self) -> int:
@@ -66,19 +79,25 @@ class Layout:
 
 
 def lay_out(operation: Operation, shape: Sequence[int], dim: int, views: Sequence[View]) -> Layout:
-    """Per-row operands have the rank of `shape`, with size 1 along `dim`."""
+    """Every view has the rank of `shape`, and a stride of 0 where it is broadcast."""
     width = shape[dim] if shape else 1
-    steps = [view.strides[dim] if width > 1 else 1 for view in views]
-    dims = [(size, [view.strides[d] for view in views]) for d, size in enumerate(shape) if d != dim and size != 1]
+    fields = [operation.fields_of(i) for i in range(len(views))]
+    steps = [view.strides[dim] if (count or width) > 1 else 1 for view, count in zip(views, fields, strict=True)]
+    query_dim = dim - 1 if "causal" in operation.switches else None
+    dims = [
+        (size, [*(view.strides[d] for view in views), int(d == query_dim)])
+        for d, size in enumerate(shape)
+        if d != dim and size != 1
+    ]
 
     # Rows are numbered in the memory order of the first operand whose rows interleave, so that they coalesce.
-    interleaved = (
-        i
-        for i, step in enumerate(steps)
-        if not operation.is_per_row(i) and any(0 < strides[i] < step for _, strides in dims)
-    )
-    leader = next(interleaved, 0)
-    dims.sort(key=lambda entry: entry[1][leader] or math.inf)
+    interleaved = [i for i, step in enumerate(steps) if not fields[i] and any(0 < by[i] < step for _, by in dims)]
+    dims.sort(key=lambda entry: entry[1][interleaved[0] if interleaved else 0] or math.inf)
+    if "mask" in operation.rows and not interleaved and width * views[0].dtype.itemsize >= SCATTERED_ROW_BYTES:
+        # The rows that share a row of a large mask run together, so that it comes from memory once.
+        mask = operation.rows.index("mask")
+        if width * views[mask].dtype.itemsize * math.prod(size for size, by in dims if by[mask]) > CACHED_MASK_BYTES:
+            dims.sort(key=lambda entry: entry[1][mask] != 0)
 
     merged: list[tuple[int, list[int]]] = []
     for size, strides in dims:
@@ -86,16 +105,12 @@ def lay_out(operation: Operation, shape: Sequence[int], dim: int, views: Sequenc
             merged[-1] = (merged[-1][0] * size, merged[-1][1])
         else:
             merged.append((size, strides))
-    merged = merged or [(1, [0] * len(views))]
+    merged = merged or [(1, [0] * (len(views) + 1))]
 
+    *by_operand, query_strides = zip(*(strides for _, strides in merged), strict=True)
     operands = tuple(
-        Operand(
-            view.dtype,
-            operation.is_per_row(i),
-            view.misalignment // view.dtype.itemsize,
-            steps[i],
-            tuple(strides[i] for _, strides in merged),
-        )
+        Operand(view.dtype, fields[i], view.misalignment // view.dtype.itemsize, steps[i], by_operand[i])
         for i, view in enumerate(views)
     )
-    return Layout(width, tuple(size for size, _ in merged), operands)
+    queries = 1 if query_dim is None else shape[query_dim]
+    return Layout(width, tuple(size for size, _ in merged), operands, query_strides, queries)

@@ -1,47 +1,105 @@
-"""What the host has to know about each formula in kernels/operations.cuh."""
+"""What the host has to know about each formula in kernels/operations.cuh and kernels/logits.cuh."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+from softfuse.call import Options
+
+OPTIONAL_ROWS = ("logits", "mask", "weight")
+OPTIONAL_SCALARS = ("lengths", "temperatures", "token_weight")
+NAMED_ROLES = (*OPTIONAL_ROWS, *OPTIONAL_SCALARS, "token", "record", "grad")
+SWITCHES = ("transformed", "softcap", "signed", "causal", "ignores", "smooths")
 
 
 @dataclass(frozen=True)
 class Operation:
-    """Operands come in this order: the row inputs, any per-row input, the output."""
+    """Operands come in this order: the row inputs, the per-row inputs, the output. `Tensors` explains the roles."""
 
     name: str
-    row_inputs: int = 1
-    per_row_input: bool = False
-    per_row_output: bool = False
+    rows: tuple[str, ...] = ("input",)
+    scalars: tuple[str, ...] = ()
+    fields: int = 0
+    """The values in a per-row output; 0 if the output is a row."""
+    record_fields: int = 1
+    """The values in a per-row "record", and in its "grad"."""
     rounds: int = 1
     """How many times the formula calls `row.reduce`."""
     state_bytes: int = 8
     """The size of the largest state that it reduces."""
+    switches: tuple[str, ...] = ()
+
+    @property
+    def roles(self) -> tuple[str, ...]:
+        return self.rows + self.scalars
+
+    @property
+    def row_inputs(self) -> int:
+        return len(self.rows)
+
+    @property
+    def per_row_output(self) -> bool:
+        return self.fields > 0
 
     @property
     def operands(self) -> int:
-        return self.row_inputs + self.per_row_input + 1
+        return len(self.roles) + 1
 
-    def is_per_row(self, operand: int) -> bool:
-        return self.per_row_output if operand == self.operands - 1 else operand >= self.row_inputs
+    @property
+    def shortens(self) -> bool:
+        """Whether a row may end anywhere."""
+        return "causal" in self.switches or "lengths" in self.scalars
+
+    def fields_of(self, operand: int) -> int:
+        """0 for an operand that runs along the row."""
+        if operand == len(self.roles):
+            return self.fields
+        if operand < self.row_inputs:
+            return 0
+        return self.record_fields if self.roles[operand] in ("record", "grad") else 1
 
     def shapes(self, shape: Sequence[int], dim: int) -> list[list[int]]:
-        """Of each operand, given the first one's. A per-row operand keeps `dim`, with size 1."""
+        """Of each operand once broadcast, given the first one's. A per-row operand has its fields along `dim`."""
         return [
-            [1 if self.is_per_row(operand) and d == dim else size for d, size in enumerate(shape)]
-            for operand in range(self.operands)
+            [fields if fields and d == dim else size for d, size in enumerate(shape)]
+            for fields in map(self.fields_of, range(self.operands))
         ]
 
+    def given(self, roles: Collection[str], options: Options) -> "Operation":
+        """The variant that takes these inputs and follows these options."""
+        roles = [role for role in roles if role != "weight" or options.label_smoothing]
+        rows = self.rows + tuple(role for role in OPTIONAL_ROWS if role in roles)
+        scalars = self.scalars + tuple(role for role in OPTIONAL_SCALARS if role in roles)
+        wanted = {
+            "softcap": options.softcap is not None,
+            "signed": options.softcap is None and options.scale <= 0,
+            "causal": options.causal is not None,
+            "ignores": options.ignore_index is not None,
+            "smooths": options.label_smoothing != 0,
+        }
+        scaled = (options.scale, options.temperature) != (1, 1)
+        plain = rows + scalars == self.roles and "token" not in scalars and not scaled and not any(wanted.values())
+        switches = () if plain else ("transformed", *(name for name, on in wanted.items() if on))
+        state_bytes = 16 if wanted["smooths"] and self.rounds else self.state_bytes
+        return replace(self, rows=rows, scalars=scalars, switches=switches, state_bytes=state_bytes)
 
+
+_SAVED_AND_GRAD, _TOKEN, _RECORDED = ("input", "grad"), ("token",), ("token", "record", "grad")
 OPERATIONS = {
     operation.name: operation
     for operation in (
         Operation("softmax"),
         Operation("log_softmax"),
-        Operation("logsumexp", per_row_output=True),
+        Operation("logsumexp", fields=1),
         Operation("rms_softmax", rounds=2),
-        Operation("softmax_backward", row_inputs=2),
-        Operation("log_softmax_backward", row_inputs=2),
-        Operation("logsumexp_backward", per_row_input=True),
-        Operation("rms_softmax_backward", row_inputs=2, rounds=2, state_bytes=16),
+        Operation("softmax_backward", _SAVED_AND_GRAD),
+        Operation("log_softmax_backward", _SAVED_AND_GRAD),
+        Operation("logsumexp_backward", scalars=("grad",)),
+        Operation("rms_softmax_backward", _SAVED_AND_GRAD, rounds=2, state_bytes=16),
+        Operation("cross_entropy", scalars=_TOKEN, fields=6),
+        Operation("cross_entropy_shard", scalars=_TOKEN, fields=5),
+        Operation("cross_entropy_backward", scalars=_RECORDED, record_fields=6, rounds=0),
+        Operation("token_logprobs", scalars=_TOKEN, fields=4, state_bytes=16),
+        Operation("token_logprobs_shard", scalars=_TOKEN, fields=4, state_bytes=16),
+        Operation("token_logprobs_backward", scalars=_RECORDED, record_fields=4, rounds=0),
     )
 }

@@ -10,7 +10,6 @@ from softfuse.cuda.errors import Unsupported
 from softfuse.cuda.layout import VECTOR_BYTES, Layout, Operand
 from softfuse.cuda.operations import Operation
 from softfuse.cuda.schedule import WARP, Device, Schedule
-from softfuse.cuda.traffic import Traffic, count
 from softfuse.cuda.tuning import divide_up
 
 Access = Literal["aligned", "shifted", "strided", "paired", "per_row"]
@@ -71,11 +70,6 @@ class Plan:
         operation = self.kernel.operation
         return operation.rounds + (not operation.per_row_output) if self.kernel.schedule.hold == "stream" else 1
 
-    @property
-    def traffic(self) -> Traffic:
-        dtypes = [operand.dtype for operand in self.layout.operands]
-        return count(self.kernel.operation, (self.layout.rows, self.layout.width), 1, dtypes, reads=self.passes)
-
 
 def plan(
     operation: Operation, layout: Layout, device: Device, invariant: bool = False, schedule: Schedule | None = None
@@ -83,7 +77,7 @@ def plan(
     """`invariant` cuts every row at the same places, wherever it lies. `schedule` overrides the tuned choice."""
     schedule = schedule or _choose(operation, layout, device, invariant)
     row = _cut(operation, layout, schedule.vector)
-    parts = tuning.split_parts(row.chunks, schedule) if schedule.split else schedule.cluster
+    parts = tuning.split_parts(row, schedule) if schedule.split else schedule.cluster
     share = schedule.tile if schedule.hold == "registers" else tuning.share_of(row, parts)
     shared_bytes = max(share - schedule.tile * (schedule.hold == "both"), 0) * row.chunk_bytes * schedule.uses_shared
     result = Plan(_kernel(row, layout, schedule, invariant), layout, parts, share, shared_bytes)
@@ -99,7 +93,7 @@ def _cut(operation: Operation, layout: Layout, vector: bool) -> tuning.Row:
 
 
 def _choose(operation: Operation, layout: Layout, device: Device, invariant: bool) -> Schedule:
-    interleaved = [operand.interleaved for operand in layout.operands if not operand.per_row]
+    interleaved = [operand.interleaved for operand in layout.operands if not operand.per_row and operand.strides[0]]
     if any(interleaved) and not invariant:
         # Where the operands disagree, 16 rows × 2 lanes fill a 32-byte sector in either direction.
         columns = min(tuning.power_of_two(layout.batch[0]), WARP if all(interleaved) else 16)
@@ -115,13 +109,13 @@ def _kernel(row: tuning.Row, layout: Layout, schedule: Schedule, invariant: bool
     ragged = layout.width % granule != 0
     # A ragged width takes a head even where no row needs one, so that one kernel serves every row count.
     head = not invariant and first.step == 1 and (ragged or not first.aligned(granule))
-    tail = head or ragged
+    tail = head or ragged or row.operation.shortens
     operands = tuple((operand.dtype, _access(operand, row, layout, schedule, head)) for operand in layout.operands)
 
     inputs = operands[: row.operation.row_inputs]
     held = schedule.chunks * sum(divide_up(dtype.itemsize * row.chunk_values, 4) for dtype, _ in inputs)
     registers = held * (2 if schedule.hold == "both" else 1)
-    if any(how == "shifted" or (how == "strided" and dtype.itemsize == 2) for dtype, how in inputs):
+    if any(how == "shifted" or (how == "strided" and dtype.itemsize < 4) for dtype, how in inputs):
         registers += held + 8  # Values on their way into a chunk.
     if any(how not in ("aligned", "per_row") for _, how in operands):
         registers += 8 + 4 * (len(layout.batch) > 1)  # Addresses.
@@ -138,11 +132,13 @@ def _access(operand: Operand, row: tuning.Row, layout: Layout, schedule: Schedul
     if operand.per_row:
         return "per_row"
     if operand.step != 1:
-        paired = schedule.columns > 1 and schedule.vector and not head and _pairs(operand, layout)
+        alike = not (head or row.operation.shortens or "ignores" in row.operation.switches)
+        paired = schedule.columns > 1 and schedule.vector and alike and _pairs(operand, layout)
         return "paired" if paired else "strided"
     # An input may be copied to shared memory, which takes whole vectors even where chunks are smaller.
-    period = row.chunk_values if operand is layout.operands[-1] else _per_vector(operand)
     first = layout.operands[0]
+    in_bulk = operand is not layout.operands[-1] and operand.dtype.itemsize >= first.dtype.itemsize
+    period = _per_vector(operand) if in_bulk else row.chunk_values
     lined_up = period <= _per_vector(first) and operand.in_phase(first, period) if head else operand.aligned(period)
     if lined_up or not schedule.vector:
         return "aligned"

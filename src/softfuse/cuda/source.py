@@ -6,10 +6,14 @@ from importlib import resources
 
 import torch
 
+from softfuse.call import Options
+from softfuse.cuda.operations import NAMED_ROLES, SWITCHES
 from softfuse.cuda.plan import Kernel, Plan
 from softfuse.cuda.tuning import MAX_SHARED_TILES
 
 C_TYPES = {torch.float16: "Half", torch.bfloat16: "BFloat16", torch.float32: "float"}
+OTHER_TYPES = {torch.bool: "Bool", torch.int32: "int", torch.int64: "i64"}
+"""For masks, lengths and tokens."""
 
 
 @functools.cache
@@ -39,30 +43,33 @@ def source(kernel: Kernel) -> str:
         "OPERANDS": operation.operands,
         "BATCH_DIMS": kernel.batch_dims,
         "MAX_SHARED_TILES": MAX_SHARED_TILES,
+        **{role.upper(): operation.roles.index(role) if role in operation.roles else -1 for role in NAMED_ROLES},
     }
     flags = {"HEAD": kernel.head, "TAIL": kernel.tail, "SPLIT": schedule.split}
+    flags |= {name.upper(): name in operation.switches for name in SWITCHES if name != "transformed"}
+    formula = f"{operation.name}(row{', Transform(row)' if 'transformed' in operation.switches else ''})"
     lines = [
         f"#define SOFTFUSE_CLUSTER {schedule.cluster}",
         '#include "ptx.cuh"',
         '#include "config.cuh"',
         f"constexpr Hold HOLD = Hold::{schedule.hold};",
-        *(f"constexpr int {name} = {value};" for name, value in numbers.items()),
-        *(f"constexpr bool {name} = {str(value).lower()};" for name, value in flags.items()),
+        *(f"[[maybe_unused]] constexpr int {name} = {value};" for name, value in numbers.items()),
+        *(f"[[maybe_unused]] constexpr bool {name} = {str(value).lower()};" for name, value in flags.items()),
         *(
-            f"template <> struct Operand<{i}> : OperandOf<{C_TYPES[dtype]}, Access::{access}> {{}};"
+            f"template <> struct Operand<{i}> : OperandOf<{(C_TYPES | OTHER_TYPES)[dtype]}, Access::{access}> {{}};"
             for i, (dtype, access) in enumerate(kernel.operands)
         ),
         f"using RowInputs = Indices<{', '.join(map(str, range(operation.row_inputs)))}>;",
         '#include "kernel.cuh"',
         *(
-            f"DEFINE_KERNEL({name}, {operation.name}, {launch})"
+            f"DEFINE_KERNEL({name}, {launch}, {formula})"
             for name, launch in zip(entry_points(kernel), kernel.launches, strict=True)
         ),
     ]
     return "\n".join(lines) + "\n"
 
 
-def arguments(plan: Plan, eps: float) -> tuple[struct.Struct, bytes]:
+def arguments(plan: Plan, options: Options) -> tuple[struct.Struct, bytes]:
     """`Arguments` of kernels/place.cuh: a format for (*operand addresses, scratch address, rest), and that rest."""
     layout = plan.layout
     numbers = [
@@ -72,6 +79,17 @@ def arguments(plan: Plan, eps: float) -> tuple[struct.Struct, bytes]:
         *layout.batch,
         *(stride for operand in layout.operands for stride in operand.strides),
         *(operand.step for operand in layout.operands),
+        *layout.query_strides,
+        options.diagonal(layout.queries, layout.width),
+        options.ignore_index or 0,
     ]
-    rest = struct.pack(f"={len(numbers)}qIf", *numbers, plan.parts, eps)
+    floats = (
+        options.eps,
+        options.inner,
+        options.softcap or 0.0,
+        options.factor,
+        options.label_smoothing,
+        options.z_loss,
+    )
+    rest = struct.pack(f"={len(numbers)}qI6f4x", *numbers, plan.parts, *floats)
     return struct.Struct(f"={len(layout.operands) + 1}Q{len(rest)}s"), rest

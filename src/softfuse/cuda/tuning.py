@@ -28,6 +28,11 @@ class Row:
     ragged: bool
     """Whether values are left over."""
 
+    @property
+    def inputs(self) -> int:
+        """1, 2 or 4."""
+        return power_of_two(self.operation.row_inputs)
+
 
 def divide_up(a: int, b: int) -> int:
     return -(-a // b)
@@ -65,7 +70,9 @@ def for_vectors(row: Row, device: Device) -> Schedule:
     # Small threads run closest to a copy, unless there are no stores to hide the reduction behind.
     if chunks <= (32 if operation.per_row_output else 256):
         return _in_registers(chunks, 3, 128)
-    if chunks <= 2048 // min(operation.row_inputs, operation.rounds):
+    if not operation.rounds:
+        return _in_registers(chunks, 4, 256) if chunks <= 1024 else Schedule(256, 4, hold="stream", split=True)
+    if chunks <= 2048 // max(min(row.inputs, operation.rounds), row.inputs // 2):
         return _in_registers(chunks, 4, 512)
     fitting = (schedule for schedule in _on_chip(row, device) if schedule.cluster <= device.max_cluster)
     return next(fitting, Schedule(256, 4, hold="stream", split=True))
@@ -73,8 +80,7 @@ def for_vectors(row: Row, device: Device) -> Schedule:
 
 def _on_chip(row: Row, device: Device) -> Iterator[Schedule]:
     """Ways to own a long row, best first. Many small blocks beat a few large ones: their phases overlap."""
-    operation, chunks = row.operation, row.chunks
-    inputs = operation.row_inputs
+    operation, chunks, inputs = row.operation, row.chunks, row.inputs
     if operation.rounds == 1 and not operation.per_row_output:
         yield _in_registers(chunks, 8 // inputs, 256)
     elif operation.per_row_output or (row.chunk_values == 8 and not row.ragged):
@@ -89,7 +95,7 @@ def _on_chip(row: Row, device: Device) -> Iterator[Schedule]:
 
 def _in_shared_memory(row: Row, device: Device) -> Iterator[Schedule]:
     """Once a share is large, keeping one tile in registers lets two or three blocks share a multiprocessor."""
-    inputs = row.operation.row_inputs
+    inputs = row.inputs
     wanted = 80 * KIB if inputs * row.operation.rounds == 4 else 32 * KIB
     cluster = min(power_of_two(divide_up(row.chunks * row.chunk_bytes, wanted)), device.max_cluster)
     share_bytes = share_of(row, cluster) * row.chunk_bytes
@@ -107,18 +113,21 @@ def for_short_rows(row: Row) -> Schedule:
 
 def for_columns(row: Row, columns: int, device: Device) -> Schedule:
     """For rows that interleave in memory, up to `columns` at a time."""
-    most = 8 // row.operation.row_inputs
+    most = 8 // row.inputs
     # Below 64 bytes side by side, the memory's bursts go partly unused.
     narrow = min(columns, 4 * row.chunk_values)
     for side_by_side, each in ((columns, most), (narrow, most), (narrow, 2 * most), (min(narrow, 16), 2 * most)):
         schedule = _in_registers(row.chunks, each, 256 // side_by_side, side_by_side)
-        if schedule.cluster <= device.max_cluster:
+        if schedule.cluster <= (device.max_cluster if row.operation.rounds else 1):
             return schedule
     return Schedule(256 // columns, 4, hold="stream", split=True, columns=columns)
 
 
-def split_parts(chunks: int, schedule: Schedule) -> int:
+def split_parts(row: Row, schedule: Schedule) -> int:
     """Blocks per split row. Each reads every state of its row back, so their number grows as a square root."""
+    chunks = row.chunks
+    if not row.operation.rounds:
+        return divide_up(chunks, schedule.tile)
     per_block = schedule.lanes * (8 if schedule.columns == 1 else 32)
     return max(1, min(divide_up(chunks, per_block), math.isqrt(chunks // 4), 1024))
 
@@ -126,5 +135,6 @@ def split_parts(chunks: int, schedule: Schedule) -> int:
 def resident_blocks(operation: Operation, schedule: Schedule, held_registers: int) -> int:
     """Blocks per multiprocessor that the compiler must leave room for. It caps a thread's registers."""
     working = 28 + 2 * (operation.state_bytes - 8) + 8 * (schedule.hold == "stream")
+    working += 8 * sum(name in operation.switches + operation.rows for name in ("softcap", "mask", "smooths"))
     registers = divide_up(held_registers + working, 8) * 8
     return max(1, min(65536 // (registers * schedule.threads), 1536 // schedule.threads, 16))

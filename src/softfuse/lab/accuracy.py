@@ -21,6 +21,19 @@ def formula(name: str, x: Tensor, dim: int = -1, eps: float = 1e-5) -> Tensor:
     return (x - top) - total.log() if name == "log_softmax" else weights / total
 
 
+def masked(name: str, z: Tensor, keep: Tensor, dim: int = -1) -> Tensor:
+    """softmax or log_softmax of the entries that are kept."""
+    z = z.double().where(keep, -math.inf)
+    empty = z.isneginf().all(dim, keepdim=True)
+    return formula(name, z.where(~empty, 0.0), dim).where(~empty, 0.0 if name == "softmax" else -math.inf)
+
+
+def token_logprobs(z: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    logprobs = formula("log_softmax", z)
+    entropy = -(logprobs.exp() * logprobs.where(~logprobs.isneginf(), 0.0)).sum(-1)
+    return logprobs.gather(-1, tokens.long()[..., None]).squeeze(-1), entropy
+
+
 def gradient(name: str, x: Tensor, upstream: Tensor, dim: int = -1, eps: float = 1e-5) -> Tensor:
     with torch.enable_grad():
         leaf = x.detach().double().requires_grad_()

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 import softfuse
-from softfuse.lab import timing, verify
-from softfuse.lab.cases import DTYPES, Case
+from softfuse.lab import fused, timing, verify
+from softfuse.lab.cases import DTYPES, FUSED, LOSSES, Case
 from softfuse.lab.contenders import SOFTFUSE, Contender, NotOffered
 from softfuse.lab.runs import Measurement, Result
 
@@ -22,10 +22,8 @@ def measure(
     generator = torch.Generator(device).manual_seed(0)
     dtype = DTYPES[case.dtype]
     x = verify.logits(case.shape, generator).to(dtype)
-    upstream = None
-    if case.backward:
-        shape = x.select(case.dim, 0).shape if case.operation == "logsumexp" else x.shape
-        upstream = torch.randn(shape, generator=generator, device=device, dtype=dtype)
+    inputs = (x, *fused.companions(case, generator))
+    upstream = _upstream(case, x, generator) if case.backward else ()
 
     measurements = {"copy": Measurement(timing.copy_time(x))}
     for contender in (SOFTFUSE, *peers):
@@ -33,12 +31,15 @@ def measure(
             measurements[contender.name] = Measurement(note=f"skipped: {reason}")
             continue
         try:
-            measurements[contender.name] = _check_then_time(contender, case, x, upstream)
+            measurements[contender.name] = _check_then_time(contender, case, inputs, upstream)
         except NotOffered:
             continue
         except Exception as error:  # A peer may fail in any way, and the table should say so.
             measurements[contender.name] = Measurement(note=verify.failed(error))
-    explanation = softfuse.explain(case.operation, x, case.dim)
+    function, args, kwargs = (
+        fused.arguments(case, *inputs) if case.operation in FUSED else (case.operation, (x,), {"dim": case.dim})
+    )
+    explanation = softfuse.explain(function, *args, **kwargs)
     schedule = str(explanation.plan.kernel.schedule) if explanation.plan else None
     return Result(case, explanation.backend, schedule, measurements)
 
@@ -54,24 +55,44 @@ def overheads(device: torch.device) -> dict[str, float]:
     }
 
 
-def _check_then_time(contender: Contender, case: Case, x: Tensor, upstream: Tensor | None) -> Measurement:
-    function = contender.build(case)
+def _upstream(case: Case, x: Tensor, generator: torch.Generator) -> tuple[Tensor, ...]:
+    """The gradient of each result. That of a loss is 1, as in `loss.backward()`."""
+    if case.operation in LOSSES:
+        return (x.new_ones((), dtype=torch.float32),)
+    if case.operation == "token_logprobs":
+        return torch.randn((2, *x.shape[:-1]), generator=generator, device=x.device).unbind()
+    shape = x.select(case.dim, 0).shape if case.operation == "logsumexp" else x.shape
+    return (torch.randn(shape, generator=generator, device=x.device, dtype=x.dtype),)
+
+
+def _check_then_time(
+    contender: Contender, case: Case, inputs: Sequence[Tensor], upstream: Sequence[Tensor]
+) -> Measurement:
+    function, (x, *companions) = contender.build(case), inputs
+    own = x.clone() if case.operation in LOSSES else x  # A loss may write over its logits.
 
     def call() -> tuple[Tensor, ...]:
-        if upstream is None:
-            return (function(x),)
-        leaf = x.detach().requires_grad_()
-        result = function(leaf)
-        return result.detach(), *torch.autograd.grad(result, leaf, upstream)
+        leaf = own.detach().requires_grad_() if upstream else own
+        returned = function(leaf, *companions)
+        results = returned if isinstance(returned, tuple) else (returned,)
+        if not upstream:
+            return results
+        return *(result.detach() for result in results), *torch.autograd.grad(results, leaf, upstream)
 
     call()
-    results, extra_bytes = verify.watched(call, x)
-    errors = verify.errors(case, x, upstream, *results)
-    del results
+    own.copy_(x)
+    found, extra_bytes, peak_bytes = verify.watched(call, x)
+    if case.operation in FUSED:
+        errors = fused.errors(case, inputs, upstream, found)
+    else:
+        errors = verify.errors(case, x, upstream[0] if upstream else None, *found)
+    # For the result and the gradient. A peer may round between steps; gradients start from rounded results.
+    epsilon, of_result = torch.finfo(x.dtype).eps, torch.finfo(found[0].dtype).eps
+    allowed = (of_result, 8 * epsilon) if contender is SOFTFUSE else (4 * epsilon, 16 * epsilon)
+    del found
     error = verify.finite(errors[-1])
-    # Epsilons, for the result and the gradient. A peer may round between steps; gradients start from rounded results.
-    allowed = (1, 8) if contender is SOFTFUSE else (4, 16)
-    limits = (max(units * torch.finfo(x.dtype).eps, verify.FLOAT32_LIMIT) for units in allowed)
-    if any(found > limit for found, limit in zip(errors, limits, strict=False)):
+    if any(seen > max(limit, verify.FLOAT32_LIMIT) for seen, limit in zip(errors, allowed, strict=False)):
         return Measurement(error=error, note=verify.wrong(max(errors)))
-    return Measurement(timing.device_time(call, x.device), error, extra_bytes)
+    captures = case.operation not in contender.uncaptured
+    time = timing.device_time(call, x.device) if captures else timing.event_time(call, timing.REPLAYS)
+    return Measurement(time, error, extra_bytes, peak_bytes=peak_bytes)

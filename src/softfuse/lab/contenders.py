@@ -5,14 +5,17 @@ import importlib.util
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import softfuse
-from softfuse.lab.cases import Case
+from softfuse.lab import fused
+from softfuse.lab.cases import FUSED, LOSSES, Case
 
-Function = Callable[[Tensor], Tensor]
+Function = Callable[..., Any]
+"""From the input, and any mask or tokens, to one result or two."""
 EPS = 1e-5
 
 
@@ -27,17 +30,28 @@ class Contender:
     module: str | None = None
     """A package that must be installed; such a contender needs a GPU too."""
     compiles_slowly: bool = False
+    uncaptured: tuple[str, ...] = ()
+    """The operations in which it waits for the GPU, so that no graph can hold them."""
 
     def runs_on(self, device: torch.device) -> bool:
         return self.module is None or (device.type == "cuda" and importlib.util.find_spec(self.module) is not None)
 
 
 def _softfuse(case: Case) -> Function:
-    return partial(getattr(softfuse, case.operation), dim=case.dim)
+    if case.operation not in FUSED:
+        return partial(getattr(softfuse, case.operation), dim=case.dim)
+
+    def call(*inputs: Tensor) -> Any:
+        function, args, kwargs = fused.arguments(case, *inputs)
+        return function(*args, **kwargs)
+
+    return call
 
 
 def _torch(case: Case) -> Function:
     dim = case.dim
+    if case.operation in FUSED:
+        return fused.IN_TORCH[case.operation]
     if case.operation != "rms_softmax":
         function = getattr(torch, case.operation)
         return lambda x: function(x, dim)
@@ -58,15 +72,26 @@ def _last_dim_softmax(module: str, function: str, case: Case) -> Function:
     return lambda x: softmax(x.view(-1, x.shape[-1])).view(x.shape)
 
 
+def _quack(case: Case) -> Function:
+    if case.operation not in LOSSES:
+        return _last_dim_softmax("quack.softmax", "softmax", case)
+    loss = importlib.import_module("quack.cross_entropy").cross_entropy
+    return lambda *inputs: loss(*fused.flat(*inputs), inplace_backward=case.operation == "inplace_cross_entropy")
+
+
+def _liger(case: Case) -> Function:
+    """Its loss always writes the gradient over the logits, and does so in the forward pass."""
+    module = "liger_kernel.transformers.functional"
+    if case.operation not in LOSSES:
+        return _last_dim_softmax(module, "liger_softmax", case)
+    loss = importlib.import_module(module).liger_cross_entropy
+    return lambda *inputs: loss(*fused.flat(*inputs))
+
+
 SOFTFUSE = Contender("softfuse", _softfuse)
 PEERS = (
     Contender("torch", _torch),
     Contender("compile", compiled, compiles_slowly=True),
-    Contender("quack", partial(_last_dim_softmax, "quack.softmax", "softmax"), "quack", compiles_slowly=True),
-    Contender(
-        "liger",
-        partial(_last_dim_softmax, "liger_kernel.transformers.functional", "liger_softmax"),
-        "liger_kernel",
-        compiles_slowly=True,
-    ),
+    Contender("quack", _quack, "quack", compiles_slowly=True),
+    Contender("liger", _liger, "liger_kernel", compiles_slowly=True, uncaptured=tuple(LOSSES)),
 )

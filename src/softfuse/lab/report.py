@@ -8,7 +8,8 @@ from rich.table import Table
 from rich.text import Text
 
 from softfuse.lab import tables
-from softfuse.lab.runs import Result, Run
+from softfuse.lab.cases import FUSED
+from softfuse.lab.runs import Measurement, Result, Run
 from softfuse.lab.tables import text
 
 LEGEND = "Times are µs per call. In brackets, softfuse's speed-up: below 1 it loses."
@@ -22,6 +23,8 @@ def render(run: Run) -> Iterator[RenderableType]:
     for title, results in groups.items():
         yield tables.heading(title)
         yield _table(results)
+        if results[0].case.operation in FUSED and any(_peak(result, "softfuse") != "-" for result in results):
+            yield _memory_table(results)
         yield from map(text, _summary(results))
     yield Text()
     yield from map(text, _footer(run))
@@ -31,6 +34,17 @@ def _table(results: Sequence[Result]) -> Table:
     names = dict.fromkeys(name for result in results for name in result.measurements)
     peers = [name for name in names if name not in ("copy", "softfuse")]
     return tables.table(("input", "copy", "softfuse", "GB/s", "of copy", *peers), (_line(r, peers) for r in results))
+
+
+def _memory_table(results: Sequence[Result]) -> Table:
+    names = dict.fromkeys(name for result in results for name in result.measurements if name != "copy")
+    lines = ((result.case, *(_peak(result, name) for name in names)) for result in results)
+    return tables.table(("peak MiB beyond the inputs", *names), lines)
+
+
+def _peak(result: Result, name: str) -> str:
+    peak = result.measurements.get(name, Measurement()).peak_bytes
+    return "-" if peak is None else f"{peak / 2**20:,.1f}"
 
 
 def _line(result: Result, peers: Sequence[str]) -> tuple[object, ...]:

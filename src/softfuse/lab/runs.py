@@ -16,11 +16,13 @@ class Measurement:
     extra_bytes: int | None = None
     """Peak GPU memory beyond the results."""
     note: str | None = None
+    peak_bytes: int | None = None
+    """The same, beyond the inputs only."""
 
     def __post_init__(self) -> None:
         store.check_time("microseconds", self.microseconds)
-        if not all(figure is None or figure >= 0 for figure in (self.error, self.extra_bytes)):
-            raise ValueError("error and extra_bytes must not be negative")
+        if not all(figure is None or figure >= 0 for figure in (self.error, self.extra_bytes, self.peak_bytes)):
+            raise ValueError("error, extra_bytes and peak_bytes must not be negative")
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class Run:
     overheads: dict[str, float] = field(default_factory=dict)
 
 
-FORMAT = store.Format("softfuse-bench", 1, "benchmark run", Run)
+FORMAT = store.Format("softfuse-bench", 2, "benchmark run", Run, added={"peak_bytes": 2})
 
 
 def save(run: Run, path: Path) -> None:

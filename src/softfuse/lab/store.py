@@ -29,6 +29,8 @@ class Format(Generic[T]):
     noun: str
     kind: type[T]
     """The dataclass whose fields follow `format` and `version`."""
+    added: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    """The version in which each later field came. In an older file it takes its default."""
 
     def dump(self, value: Any) -> str:
         return json.dumps({"format": self.name, "version": self.version, **dataclasses.asdict(value)}, allow_nan=False)
@@ -41,10 +43,12 @@ class Format(Generic[T]):
             raise ValueError(f"{path} is not JSON: {error}") from error
         if not isinstance(data, dict) or data.pop("format", None) != self.name:
             raise ValueError(f"{path} is not a softfuse {self.noun}")
-        if (version := data.pop("version", None)) != self.version:
-            raise ValueError(f"{path} has format version {version!r:.40}, and this softfuse reads {self.version}")
+        version = data.pop("version", None)
+        if type(version) is not int or not 1 <= version <= self.version:
+            raise ValueError(f"{path} has format version {version!r:.40}, and this softfuse reads up to {self.version}")
+        later = {name for name, since in self.added.items() if since > version}
         try:
-            return typing.cast(T, _decode(self.kind, data, "run"))
+            return typing.cast(T, _decode(self.kind, data, "run", later))
         except ValueError as error:
             raise ValueError(f"{path} is damaged: {error}") from error
 
@@ -106,22 +110,22 @@ def _rename_if_free(draft: Path, path: Path) -> None:
         draft.unlink()
 
 
-def _decode(kind: Any, value: Any, where: str) -> Any:
-    """From JSON's values to those of the annotation `kind`."""
+def _decode(kind: Any, value: Any, where: str, later: set[str]) -> Any:
+    """From JSON's values to those of the annotation `kind`. The fields in `later` are newer than the file."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin in (types.UnionType, typing.Union):
-        return None if value is None else _decode(arguments[0], value, where)
+        return None if value is None else _decode(arguments[0], value, where, later)
     if origin is typing.Literal and value in arguments:
         return value
     if origin in (list, tuple) and isinstance(value, list):
-        return origin(_decode(arguments[0], item, f"{where}[{index}]") for index, item in enumerate(value))
+        return origin(_decode(arguments[0], item, f"{where}[{index}]", later) for index, item in enumerate(value))
     if origin is dict and isinstance(value, dict):
-        return {key: _decode(arguments[1], item, f"{where}[{key!r:.40}]") for key, item in value.items()}
+        return {key: _decode(arguments[1], item, f"{where}[{key!r:.40}]", later) for key, item in value.items()}
     if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
-        fields = {field.name: field.type for field in dataclasses.fields(kind)}
+        fields = {field.name: field.type for field in dataclasses.fields(kind) if field.name not in later}
         if odd := sorted(fields.keys() ^ value.keys()):
             raise ValueError(f"{where} {'lacks' if odd[0] in fields else 'has an unknown field'} {odd[0]!r:.40}")
-        return kind(**{name: _decode(field, value[name], f"{where}.{name}") for name, field in fields.items()})
+        return kind(**{name: _decode(field, value[name], f"{where}.{name}", later) for name, field in fields.items()})
     if kind is float and type(value) in (int, float) and abs(value) < 2**128 and math.isfinite(value):
         return float(value)
     if type(value) is kind and (kind in (str, bool) or (kind is int and abs(value) < MAX_NUMBER)):

@@ -14,41 +14,29 @@ import sys
 from collections.abc import Iterator
 from dataclasses import astuple
 from functools import partial
-from typing import NamedTuple
 
 import torch
 
 from softfuse.cuda import compile, engine
 from softfuse.cuda.errors import Unsupported
-from softfuse.cuda.layout import View, lay_out
 from softfuse.cuda.operations import OPERATIONS
-from softfuse.cuda.plan import Plan, plan
+from softfuse.cuda.plan import Plan
 from softfuse.cuda.schedule import Device, Schedule
 from softfuse.cuda.tuning import divide_up
 from softfuse.lab import timing
 from softfuse.lab.cases import DTYPES, GPU_VALUES
+from softfuse.lab.jobs import VARIANTS, Job
 
 CLUSTERS = (1, 2, 4, 8, 16)
 
 
-class Job(NamedTuple):
-    name: str
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-    dim: int
-
-    def operand_shapes(self) -> list[list[int]]:
-        return OPERATIONS[self.name].shapes(self.shape, self.dim)
-
-    def plan(self, device: Device, schedule: Schedule | None = None) -> Plan:
-        views = [View.fresh(shape, self.dtype) for shape in self.operand_shapes()]
-        operation = OPERATIONS[self.name]
-        return plan(operation, lay_out(operation, self.shape, self.dim, views), device, schedule=schedule)
-
-
 def _row_schedules(job: Job) -> Iterator[partial[Schedule]]:
-    operation = OPERATIONS[job.name]
+    operation = job.operation
     vectors = job.shape[job.dim] * job.dtype.itemsize // 16
+    if not operation.rounds and vectors > 1024:
+        for lanes, chunks in itertools.product((128, 256, 512), (1, 2, 4, 8)):
+            yield partial(Schedule, lanes, chunks, hold="stream", split=True)
+        return
     for lanes, cluster in itertools.product((2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), CLUSTERS):
         each = divide_up(vectors, lanes * cluster)
         held = each * operation.row_inputs
@@ -71,7 +59,7 @@ def _column_schedules(job: Job) -> Iterator[partial[Schedule]]:
     chunks = job.shape[job.dim] * job.dtype.itemsize // 16
     for columns, lanes, cluster in itertools.product((16, 32), (1, 2, 4, 8, 16, 32, 64), CLUSTERS):
         each = divide_up(chunks, lanes * cluster)
-        held = each * OPERATIONS[job.name].row_inputs
+        held = each * job.operation.row_inputs
         if 2 <= held <= 16 and (cluster == 1 or (lanes * columns >= 128 and held >= 4)):
             yield partial(Schedule, lanes, each, cluster, columns=columns)
         if each >= 16 and columns == 32 and lanes >= 8 and cluster >= 4:
@@ -90,24 +78,31 @@ def candidates(job: Job, device: Device) -> list[Plan]:
 
 
 def sweep(job: Job, plans: list[Plan]) -> dict[str, object]:
-    *inputs, out = [3 * torch.randn(shape, dtype=job.dtype, device="cuda") for shape in job.operand_shapes()]
-    if job.name in ("softmax_backward", "log_softmax_backward"):
-        inputs[0] = getattr(torch, job.name.removesuffix("_backward"))(inputs[0], job.dim)
-    short = inputs[0].nbytes < 2**27
+    call, tensors = job.operands("cuda")
+    for role, tensor in tensors.items():
+        tensor.normal_(0, 3) if tensor.is_floating_point() else tensor.random_(
+            2 if role == "mask" else job.shape[job.dim]
+        )
+    if call.name in ("softmax_backward", "log_softmax_backward"):
+        tensors["input"] = getattr(torch, call.name.removesuffix("_backward"))(tensors["input"], job.dim)
+    if "record" in tensors:
+        tensors["record"].abs_().add_(8)
+    input, out = tensors["input"], engine.prepare(call, tensors)(tensors)
+    short = input.nbytes < 2**27
     clock = partial(timing.device_time, device=out.device) if short else partial(timing.event_time, repeats=9)
     times, expected = {}, None
     for candidate in plans:
         schedule = candidate.kernel.schedule
         with contextlib.suppress(Unsupported):
-            kernel = engine.prepare(job.name, inputs, job.dim, job.dtype, 1e-5, out, schedule=schedule)
-            sample = kernel(inputs, out.fill_(torch.nan)).flatten()[::61].double()
+            kernel = engine.prepare(call, tensors, out, schedule=schedule)
+            sample = kernel(tensors, out.fill_(torch.nan)).flatten()[::61].double()
             expected = sample if expected is None else expected
             if not (sample - expected).norm() <= 0.01 * expected.norm():
                 raise RuntimeError(f"{job} gives another result with {schedule}")
-            times[schedule] = round(clock(partial(kernel, inputs, out)), 2)
+            times[schedule] = round(clock(partial(kernel, tensors, out)), 2)
     return {
         "job": [job.name, str(job.dtype), job.shape, job.dim],
-        "copy": round(clock(partial(torch.neg, inputs[0])), 2),
+        "copy": round(clock(partial(torch.neg, input)), 2),
         "tuned": times[plans[0].kernel.schedule],
         "schedules": [[time, *astuple(schedule)] for schedule, time in sorted(times.items(), key=lambda item: item[1])],
     }
@@ -122,12 +117,13 @@ def _geometry(text: str) -> tuple[tuple[int, ...], int]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("kernels", help=f"some of {','.join(OPERATIONS)}")
+    parser.add_argument("kernels", help=f"some of {','.join(OPERATIONS)}, each with any of +{' +'.join(VARIANTS)}")
     parser.add_argument("dtypes", help=f"some of {','.join(DTYPES)}")
     parser.add_argument("inputs", nargs="+", type=_geometry)
     options = parser.parse_args()
     names, dtypes = options.kernels.split(","), options.dtypes.split(",")
-    if unknown := (set(names) - set(OPERATIONS)) | (set(dtypes) - set(DTYPES)):
+    stems, variants = {name.split("+")[0] for name in names}, {v for name in names for v in name.split("+")[1:]}
+    if unknown := (stems - set(OPERATIONS)) | (variants - set(VARIANTS)) | (set(dtypes) - set(DTYPES)):
         parser.error(f"no such kernel or dtype: {', '.join(sorted(unknown))}")
     if not torch.cuda.is_available():
         parser.error("tuning needs a GPU")

@@ -19,16 +19,18 @@ def logits(shape: Sequence[int], generator: torch.Generator) -> Tensor:
     return torch.randn(tuple(shape), generator=generator, device=generator.device).mul_(3)
 
 
-def watched(call: Callable[[], tuple[Tensor, ...]], x: Tensor) -> tuple[tuple[Tensor, ...], int | None]:
-    """The results, and the peak memory beyond them."""
+def watched(call: Callable[[], tuple[Tensor, ...]], x: Tensor) -> tuple[tuple[Tensor, ...], int | None, int | None]:
+    """The results, the peak memory beyond them, and the same with them."""
     # The allocator hands out freed memory again, which must not still hold a right answer.
     poison = [torch.full_like(x, math.nan) for _ in range(4)]
     del poison
     if not x.is_cuda:
-        return call(), None
+        return call(), None, None
     torch.cuda.reset_peak_memory_stats(x.device)
+    before = torch.cuda.memory_allocated(x.device)
     results = call()
-    return results, torch.cuda.max_memory_allocated(x.device) - torch.cuda.memory_allocated(x.device)
+    peak = torch.cuda.max_memory_allocated(x.device)
+    return results, peak - torch.cuda.memory_allocated(x.device), peak - before
 
 
 def errors(case: Case, x: Tensor, upstream: Tensor | None, result: Tensor, grad: Tensor | None = None) -> list[float]:

@@ -1,32 +1,26 @@
-"""From a caller's arguments to a request that any backend can take. Exception types follow torch's."""
+"""From a caller's arguments to a call that any backend can take. Exception types follow torch's."""
 
 import math
 import numbers
 import operator
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal
 
 import torch
 from torch import Tensor
 
+from softfuse.call import Call, Tensors
+from softfuse.ops.contexts import can_look
+
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-MAX_EPS = torch.finfo(torch.float32).max
-
-
-class Request(NamedTuple):
-    name: str
-    input: Tensor
-    """Of `dtype`, or of a 16-bit type that widens to it exactly."""
-    dim: int
-    """Not negative."""
-    dtype: torch.dtype
-    eps: float = 0.0
+INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+MAX_NUMBER = torch.finfo(torch.float32).max
 
 
 def normalisation(
-    name: str, input: Tensor, dim: int, dtype: torch.dtype | None, out: Tensor | None, eps: float = 0.0
-) -> Request:
-    """For the operations whose result has the input's shape."""
+    name: str, input: Tensor, dim: int, dtype: torch.dtype | None, out: Tensor | None
+) -> tuple[Call, Tensor]:
+    """For results of the input's shape. The input comes back in that dtype, or in one that widens to it exactly."""
     check_tensor(name, "input", input)
     dim = _check_dim(name, dim, input.dim())
     if dtype is None:
@@ -37,14 +31,13 @@ def normalisation(
         raise TypeError(f"{name}: dtype must be a torch.dtype, not {type(dtype).__name__}")
     elif dtype not in FLOATS:
         raise NotImplementedError(f"{name}: dtype must be float16, bfloat16, float32 or float64, not {dtype}")
-    return Request(name, _castable(input, dtype), dim, dtype, eps)
+    return Call(name, dim, dtype), _castable(input, dtype)
 
 
-def reduction(name: str, input: Tensor, dim: int | Sequence[int], keepdim: bool) -> tuple[Request, list[int]]:
-    """A request over one dim, and the shape to give its result."""
+def reduction(name: str, input: Tensor, dim: int | Sequence[int], keepdim: bool) -> tuple[Call, Tensor, list[int]]:
+    """A call over one dim, its input, and the shape to give its result."""
     check_tensor(name, "input", input)
-    if not isinstance(keepdim, bool):
-        raise TypeError(f"{name}: keepdim must be a bool, not {type(keepdim).__name__}")
+    check_flag(name, "keepdim", keepdim)
     rank = input.dim()
     dims = sorted(_check_dim(name, d, rank) for d in (dim if isinstance(dim, tuple | list) else (dim,)))
     if not dims:
@@ -58,19 +51,68 @@ def reduction(name: str, input: Tensor, dim: int | Sequence[int], keepdim: bool)
         raise NotImplementedError(f"{name}: input has dtype {dtype}, which has no arithmetic")
     input = _castable(input, dtype)
     if len(dims) == 1:
-        return Request(name, input, dims[0], dtype), shape
+        return Call(name, dims[0], dtype), input, shape
     kept = [d for d in range(rank) if d not in dims]
-    return Request(name, input.permute(*kept, *dims).flatten(len(kept)), len(kept), dtype), shape
+    return Call(name, len(kept), dtype), input.permute(*kept, *dims).flatten(len(kept)), shape
 
 
 def check_eps(name: str, eps: float) -> float:
-    if type(eps) is not float:
-        if isinstance(eps, bool) or not isinstance(eps, numbers.Real):
-            raise TypeError(f"{name}: eps must be a number, not {type(eps).__name__}")
-        eps = float(eps) if abs(eps) <= MAX_EPS else math.inf
-    if not 0.0 <= eps <= MAX_EPS:
-        raise ValueError(f"{name}: eps must be zero or positive, and finite in float32, not {eps}")
-    return eps
+    return check_number(name, "eps", eps, "zero or positive")
+
+
+def check_number(
+    name: str, argument: str, value: float, sign: Literal["positive", "zero or positive", "a number"] = "a number"
+) -> float:
+    if type(value) is not float:
+        if isinstance(value, bool) or not isinstance(value, numbers.Real):
+            raise TypeError(f"{name}: {argument} must be a number, not {type(value).__name__}")
+        value = float(value) if abs(value) <= MAX_NUMBER else math.inf
+    in_range = value > 0.0 if sign == "positive" else value >= (-MAX_NUMBER if sign == "a number" else 0.0)
+    if not (in_range and value <= MAX_NUMBER):
+        raise ValueError(f"{name}: {argument} must be {sign}, and finite in float32, not {value}")
+    return value
+
+
+def check_integer(name: str, argument: str, value: int) -> int:
+    if type(value) is not int and (isinstance(value, bool) or not isinstance(value, numbers.Integral)):
+        raise TypeError(f"{name}: {argument} must be an int, not {type(value).__name__}")
+    if not -(2**63) <= value < 2**63:
+        raise ValueError(f"{name}: {argument} must fit in 64 bits, and {value} does not")
+    return operator.index(value)
+
+
+def check_flag(name: str, argument: str, value: bool) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name}: {argument} must be a bool, not {type(value).__name__}")
+
+
+def check_choice(name: str, argument: str, value: str, choices: tuple[str, ...]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name}: {argument} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def check_companion(name: str, argument: str, value: Tensor, input: Tensor) -> None:
+    check_tensor(name, argument, value)
+    if value.device != input.device:
+        raise RuntimeError(f"{name}: {argument} is on {value.device}, but the logits are on {input.device}")
+
+
+def as_indices(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dtype in (torch.int32, torch.int64) else tensor.int()
+
+
+def check_classes(call: Call, tensors: Tensors, classes: int) -> None:
+    """Tokens on a GPU are left to the kernel, which gives NaN."""
+    name, token = call.name, tensors["token"]
+    if "weight" in tensors and tensors["weight"].numel() != classes:
+        raise RuntimeError(f"{name}: weight has {tensors['weight'].numel()} entries, but there are {classes} classes")
+    if can_look(token):
+        stray = (token < 0) | (token.long() >= classes)
+        if call.options.ignore_index is not None:
+            stray &= token.long() != call.options.ignore_index
+        if stray.any():
+            argument = "target" if name == "cross_entropy" else "tokens"
+            raise IndexError(f"{name}: {argument} holds {int(token[stray][0])}, out of bounds for {classes} classes")
 
 
 def check_tensor(name: str, argument: str, value: object) -> None:

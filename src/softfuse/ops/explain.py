@@ -3,25 +3,38 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
+from softfuse.call import Call, Options, Tensors
 from softfuse.cuda import traffic
-from softfuse.cuda.operations import OPERATIONS
 from softfuse.cuda.plan import Plan
-from softfuse.ops import backends, checks, routing, rows
+from softfuse.ops import backends, checks, logits, routing, rows, shards
 from softfuse.ops.out import check_out
 from softfuse.ops.settings import current
 
-_OPERATIONS: dict[str, Callable[..., Tensor]] = {name: getattr(rows, name) for name in routing.NAMES}
+
+def _check_logsumexp(**arguments: Any) -> tuple[Call, Tensors]:
+    call, held, _ = checks.reduction("logsumexp", **arguments)
+    return call, {"input": held}
+
+
+_CHECKS: dict[Callable[..., Any], Callable[..., tuple[Call, Tensors]]] = {
+    rows.softmax: partial(rows.check_softmax, "softmax"),
+    rows.log_softmax: partial(rows.check_softmax, "log_softmax"),
+    rows.logsumexp: _check_logsumexp,
+    rows.rms_softmax: rows.check_rms_softmax,
+    logits.cross_entropy: logits.check_cross_entropy,
+    logits.token_logprobs: logits.check_token_logprobs,
+}
 _ACCESS = {
     "aligned": "aligned vectors",
     "shifted": "vectors, realigned in registers",
     "strided": "single values",
     "paired": "pairs of values",
-    "per_row": "one value per row",
+    "per_row": "a value or a few per row",
 }
 
 
@@ -34,7 +47,7 @@ class Explanation:
     """Why no kernel serves; None if one does."""
     bytes_read: int
     bytes_written: int
-    """For the reference, both counts are lower bounds."""
+    """For the reference, both counts are lower bounds. What `lengths` or `ignore_index` drop is counted as read."""
     copies_input: bool
     """Whether a cast, or dims that do not merge, cost a copy first. The byte counts leave it out."""
     plan: Plan | None = None
@@ -66,30 +79,32 @@ class Explanation:
     __repr__ = __str__
 
 
-def explain(op: Callable[..., Tensor] | str, *args: Any, **kwargs: Any) -> Explanation:
+def explain(op: Callable[..., Any] | str, *args: Any, **kwargs: Any) -> Explanation:
     """What `op(*args, **kwargs)` would run; print it. It raises what the call would, and compiles what it needs."""
-    name = next((name for name, function in _OPERATIONS.items() if op is function or op == name), None)
-    if name is None:
-        raise ValueError(f"explain: op must be one of softfuse's {', '.join(_OPERATIONS)}, not {op!r}")
-    call = inspect.signature(_OPERATIONS[name]).bind(*args, **kwargs)
-    call.apply_defaults()
-    input, out = call.arguments["input"], call.arguments.get("out")
-    if "eps" in call.arguments:
-        call.arguments["eps"] = checks.check_eps(name, call.arguments["eps"])
-    if name == "logsumexp":
-        request, _ = checks.reduction(name, **call.arguments)
-    else:
-        request = checks.normalisation(name, **call.arguments)
+    function = next((function for function in _CHECKS if op is function or op == function.__name__), None)
+    if function is None:
+        names = ", ".join(function.__name__ for function in _CHECKS)
+        raise ValueError(f"explain: op must be one of softfuse's {names}, not {op!r}")
+    bound = inspect.signature(function).bind(*args, **kwargs)
+    bound.apply_defaults()
+    input, out = next(iter(bound.arguments.values())), bound.arguments.get("out")
+    call, tensors = _CHECKS[function](**bound.arguments)
     if out is not None:
-        check_out(request, input, out)
+        check_out(call, tensors, input, out)
+    held, settings = tensors["input"], current.settings
+    if "probabilities" in tensors:
+        call, tensors = (
+            Call("log_softmax", call.dim, call.dtype, Options(softcap=call.options.softcap)),
+            {"input": held},
+        )
+    name = call.name
+    if call.options.group:
+        call, tensors = shards.for_state(call, tensors, 0)
 
-    held, settings = request.input, current.settings
     copies = held is not input and not torch._C._is_alias_of(held, input)  # type: ignore[attr-defined]
-    found = routing.formula_reason(request, settings) or backends.select(
-        name, [held], request.dim, request.dtype, request.eps, settings, out
-    )
+    found = routing.formula_reason(call, tensors, settings) or backends.select(call, tensors, settings, out)
     if isinstance(found, str):
-        least = traffic.count(OPERATIONS[name], held.shape, request.dim, [held.dtype, request.dtype])
+        least = traffic.of_call(call, tensors)
         return Explanation(name, "reference", found, least.read, least.written, copies)
-    moved = found.plan.traffic
+    moved = traffic.of_call(call, tensors, found.plan.passes)
     return Explanation(name, "cuda", None, moved.read, moved.written, copies, found.plan)

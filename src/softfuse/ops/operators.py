@@ -10,44 +10,43 @@ import torch
 from torch import Tensor
 
 from softfuse.cuda.operations import OPERATIONS
-from softfuse.ops import backends, routing
-from softfuse.ops.settings import Settings
+from softfuse.ops import contexts, routing, shards, signatures
 
 _library = torch.library.Library("softfuse", "DEF")
 
 
-def _define(name: str, tensors: str) -> None:
-    schema = f"{name}({tensors}, int dim, ScalarType dtype, float eps, str? backend, bool invariant) -> Tensor"
-    _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+def _define(name: str) -> None:
+    _library.define(signatures.schema(name), tags=(torch.Tag.pt2_compliant_tag,))
     operator = getattr(torch.ops.softfuse, name).default
+    is_forward = name in signatures.FORWARD
 
     def run(*arguments: Any) -> Tensor:
-        *inputs, dim, dtype, eps, backend, invariant = arguments
-        return backends.compute(name, inputs, dim, dtype, eps, Settings(backend, invariant))
+        return routing.compute(*signatures.unpack(name, arguments))
 
-    def describe(first: Tensor, *arguments: Any) -> Tensor:
-        dim, dtype = arguments[-5:-3]
-        return first.new_empty(OPERATIONS[name].shapes(first.shape, dim)[-1], dtype=dtype)
+    def describe(first: Tensor, *rest: Any) -> Tensor:
+        call = signatures.unpack(name, (first, *rest))[0]
+        shape = OPERATIONS[name].shapes(first.shape, call.dim)[-1]
+        if call.options.group and is_forward:
+            shape[call.dim] += shards.START_FIELDS
+        return first.new_empty(shape, dtype=call.dtype)
 
     def differentiate(*arguments: Any) -> Any:
-        *inputs, dim, dtype, eps, backend, invariant = arguments
-        settings, wanted = Settings(backend, invariant), routing.wants_gradient(inputs)
+        call, tensors, settings = signatures.unpack(name, arguments)
+        wanted = contexts.wants_gradient(tensors.values())
 
-        def below_autograd(*inputs: Tensor) -> Any:
+        def below_autograd() -> Any:
             with torch._C._AutoDispatchBelowAutograd():
-                return operator(*inputs, dim, dtype, eps, backend, invariant)
+                return operator(*arguments)
 
-        if any(map(routing.is_transformed, inputs)) or (wanted and name not in routing.NAMES):
-            return backends.by_reference(name, inputs, dim, dtype, eps, settings)
-        if wanted:
-            return routing.Fused.apply(*inputs, (name, dim, eps, settings), below_autograd)
-        return below_autograd(*inputs)
+        looked_into = any(map(contexts.is_transformed, tensors.values())) or routing.learns_temperature(tensors)
+        if looked_into or (wanted and not is_forward):
+            return routing.by_formula(call, tensors, settings)
+        return routing.recorded(call, tensors, settings, below_autograd) if wanted else below_autograd()
 
     _library.impl(name, torch._disable_dynamo(run), "CompositeExplicitAutograd")  # type: ignore[attr-defined]
     _library.impl(name, differentiate, "Autograd")
     torch.library.register_fake(operator, describe, lib=_library)
 
 
-for _name in routing.NAMES:
-    _define(_name, "Tensor input")
-    _define(f"{_name}_backward", "Tensor saved, Tensor grad")
+for _name in signatures.NAMES:
+    _define(_name)

@@ -10,139 +10,144 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.autograd import forward_ad
 
+from softfuse.call import Call, Options, Tensors
 from softfuse.cuda.launcher import Unary
-from softfuse.ops import backends
-from softfuse.ops.checks import Request
+from softfuse.ops import backends, contexts, overlap, shards, signatures
 from softfuse.ops.settings import Settings
 
-NAMES = ("softmax", "log_softmax", "logsumexp", "rms_softmax")
 SAVES_OUTPUT = ("softmax", "log_softmax")
 """The others compute their gradient from the input."""
 
-_PLAIN = (Tensor, torch.nn.Parameter)
-_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
+
+def learns_temperature(tensors: Tensors) -> bool:
+    return "temperatures" in tensors and contexts.wants_gradient([tensors["temperatures"]])
 
 
-def wants_gradient(tensors: Sequence[Tensor]) -> bool:
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+def _looks_inside(tensors: Tensors) -> str | None:
+    for tensor in tensors.values():
+        if reason := contexts.needs_formula(tensor):
+            return reason
+    return "no kernel gives the gradient of a temperature" if learns_temperature(tensors) else None
 
 
-def is_transformed(tensor: Tensor) -> bool:
-    return torch._C._are_functorch_transforms_active() or (
-        forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
-    )
-
-
-def needs_formula(tensor: Tensor) -> str | None:
-    """Why only torch's own operations will do."""
-    if is_transformed(tensor):
-        return "torch.func and forward-mode derivatives see only torch's own operations"
-    if _wraps_its_data(type(tensor)):
-        return f"{type(tensor).__name__} has its own implementation of torch's operations"
-    if torch.compiler.is_compiling():
-        return None
-    if torch._C._is_tracing():
-        return "torch.jit.trace records only torch's own operations"
-    if not torch._C._has_storage(tensor):
-        return "the tensor has no memory of its own"
-    return None
-
-
-def _wraps_its_data(kind: type[Tensor]) -> bool:
-    known = kind in _PLAIN or kind in (FakeTensor, FunctionalTensor)
-    return not known and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
-
-
-def needs_operator(tensor: Tensor) -> bool:
-    return (
-        torch.compiler.is_compiling()
-        or type(tensor) not in _PLAIN
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
-    )
-
-
-def is_direct(tensor: Tensor) -> bool:
-    """Whether the tensor's address may be used."""
-    return not (needs_operator(tensor) or needs_formula(tensor) or tensor.is_meta)
-
-
-def formula_reason(request: Request, settings: Settings) -> str | None:
+def formula_reason(call: Call, tensors: Tensors, settings: Settings) -> str | None:
     """Raises if there is one and a backend is forced."""
-    reason = backends.objection(request.name, request.input, settings) or needs_formula(request.input)
+    reason = backends.objection(call.name, tensors, settings) or _looks_inside(tensors)
     if reason:
-        backends.allow_fallback(request.name, reason, settings)
+        backends.allow_fallback(call.name, reason, settings)
     return reason
 
 
-def forward(request: Request, settings: Settings) -> Tensor:
-    name, input, dim, dtype, eps = request
-    result: Tensor
+def by_formula(call: Call, tensors: Tensors, settings: Settings) -> Tensor:
+    """For autograd or a transform to look into, which would miss what the other ranks hold."""
+    if call.options.group:
+        name = call.name.removesuffix("_backward")
+        raise NotImplementedError(
+            f"{name}: group= supports plain tensors, and the first gradient of the logits in reverse mode only"
+        )
+    return backends.by_reference(call, tensors, settings)
 
-    def compute(input: Tensor) -> Tensor:
-        return backends.compute(name, [input], dim, dtype, eps, settings)
 
-    if settings.invariant and _wraps_its_data(type(input)):
+def compute(call: Call, tensors: Tensors, settings: Settings) -> Tensor:
+    sharded = call.options.group and call.name in signatures.FORWARD
+    return shards.forward(call, tensors, settings) if sharded else backends.compute(call, tensors, settings)
+
+
+def forward(call: Call, tensors: Tensors, settings: Settings) -> Tensor:
+    input = tensors["input"]
+    if settings.invariant and contexts.wraps_its_data(type(input)):
         kind = type(input).__name__
-        raise RuntimeError(f"{name}: batch_invariant() cannot hold for input of type {kind}; pass a plain tensor")
+        raise RuntimeError(f"{call.name}: batch_invariant() cannot hold for input of type {kind}; pass a plain tensor")
     # The invariant reference loops over rows, which a compiler must not unroll and autograd must not regroup.
-    opaque = settings.invariant and dtype.is_floating_point and not (needs_formula(input) or input.is_meta)
-    if formula_reason(request, settings) and not opaque:
-        result = backends.by_reference(name, [input], dim, dtype, eps, settings)
-    elif needs_operator(input):
-        result = getattr(torch.ops.softfuse, name)(input, dim, dtype, eps, settings.backend, settings.invariant)
-    elif wants_gradient([input]):
-        result = Fused.apply(input, (name, dim, eps, settings), compute)
-    else:
-        result = compute(input)
-    return result
+    # A sharded call has a collective inside.
+    opaque = (settings.invariant or call.options.group) and call.dtype.is_floating_point and not input.is_meta
+    if formula_reason(call, tensors, settings) and (not opaque or _looks_inside(tensors)):
+        return by_formula(call, tensors, settings)
+    if any(contexts.needs_operator(tensor) for tensor in tensors.values()):
+        return _by_operator(call, tensors, settings)
+    if contexts.wants_gradient(tensors.values()):
+        return recorded(call, tensors, settings, lambda: compute(call, tensors, settings))
+    return compute(call, tensors, settings)
 
 
-def repeatable(request: Request, shape: Sequence[int], settings: Settings) -> Unary | None:
-    """If the request takes the direct route to a kernel: that route, for any tensor like its input."""
-    name, input, dim, dtype, eps = request
-    if backends.objection(name, input, settings) or not is_direct(input) or backends.is_lazy(input):
+def repeatable(call: Call, input: Tensor, shape: Sequence[int], settings: Settings) -> Unary | None:
+    """If a call of one tensor takes the direct route to a kernel: that route, for any tensor like this one."""
+    tensors = {"input": input}
+    if backends.objection(call.name, tensors, settings) or not contexts.is_direct(input) or backends.is_lazy(input):
         return None
-    kernel = backends.select(name, [input], dim, dtype, eps, settings)
+    kernel = backends.select(call, tensors, settings)
     if isinstance(kernel, str):
         return None
     plain = kernel.unary(shape)
     if not input.requires_grad:
         return plain
-    call, with_dim = (name, dim, eps, settings), kernel.unary(kernel.shape)
+    with_dim = kernel.unary(kernel.shape)
 
     def differentiable(input: Tensor, address: int) -> Tensor:
         if not torch.is_grad_enabled():
             return plain(input, address)
-        result: Tensor = Fused.apply(input, call, lambda input: with_dim(input, address))
-        return result.view(shape) if name == "logsumexp" else result
+        result: Tensor = _Fused.apply((call, settings, ("input",), lambda: with_dim(input, address)), input)
+        return result.view(shape) if call.name == "logsumexp" else result
 
     return differentiable
 
 
-class Fused(torch.autograd.Function):
-    """`run` computes the forward pass of `call`: (name, dim, eps, settings)."""
+def recorded(call: Call, tensors: Tensors, settings: Settings, run: Callable[[], Tensor]) -> Tensor:
+    """`run()`, which is the call's forward pass, with its backward pass recorded."""
+    result: Tensor = _Fused.apply((call, settings, tuple(tensors), run), *tensors.values())
+    return result
+
+
+def _by_operator(call: Call, tensors: Tensors, settings: Settings) -> Tensor:
+    result: Tensor = getattr(torch.ops.softfuse, call.name)(*signatures.pack(call, tensors, settings))
+    return result
+
+
+def _backward(call: Call, tensors: Tensors, settings: Settings) -> Tensor:
+    if contexts.wants_gradient(tensors.values()) or _looks_inside(tensors):
+        return by_formula(call, tensors, settings)
+    if any(contexts.needs_operator(tensor) for tensor in tensors.values()):
+        return _by_operator(call, tensors, settings)
+    logits = tensors["input"]
+    in_place = call.options.inplace_backward and not overlap.overlaps_itself(logits) and not backends.is_lazy(logits)
+    return backends.compute(call, tensors, settings, logits.detach() if in_place else None)
+
+
+class _Fused(torch.autograd.Function):
+    """Takes (call, settings, roles, run), and a tensor for each role. The first is the input."""
 
     @staticmethod
-    def forward(ctx: Any, input: Tensor, call: tuple[str, int, float, Settings], run: Callable[..., Tensor]) -> Tensor:
-        name, dim, eps, settings = call
-        output = run(input)
-        ctx.save_for_backward(output if name in SAVES_OUTPUT else input)
-        ctx.call = (f"{name}_backward", dim, input.dtype, eps, settings)
+    def forward(
+        ctx: Any, task: tuple[Call, Settings, tuple[str, ...], Callable[[], Tensor]], *inputs: Tensor
+    ) -> Tensor:
+        call, settings, roles, run = task
+        output, input = run(), inputs[0]
+        if call.name in SAVES_OUTPUT:
+            inputs = (output, *inputs[1:]) if call.options.softcap is None else (output, *inputs[1:], input)
+            more = () if call.options.softcap is None else ("logits",)
+        else:
+            inputs, more = ((*inputs, output), ("record",)) if "token" in roles else (inputs, ())
+        ctx.save_for_backward(*inputs)
+        ctx.task = (call, settings, roles, more, input.dtype)
         return output
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
-        name, dim, dtype, eps, settings = ctx.call
-        inputs = [*ctx.saved_tensors, grad]
-        if wants_gradient(inputs) or any(needs_formula(tensor) for tensor in inputs):
-            result = backends.by_reference(name, inputs, dim, dtype, eps, settings)
-        elif any(needs_operator(tensor) for tensor in inputs):
-            result = getattr(torch.ops.softfuse, name)(*inputs, dim, dtype, eps, settings.backend, settings.invariant)
-        else:
-            result = backends.compute(name, inputs, dim, dtype, eps, settings)
-        return result, None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        call, settings, roles, more, dtype = ctx.task
+        tensors = dict(zip(roles + more, ctx.saved_tensors, strict=True), grad=grad)
+        if call.options.group:
+            call, tensors = shards.for_backward(call, tensors)
+        call = Call(f"{call.name}_backward", call.dim, dtype, call.options)
+        gradients = {"input": _backward, "mask": _mask_gradient}
+        wanted = zip(roles, ctx.needs_input_grad[1:], strict=True)
+        return None, *[gradients[role](call, tensors, settings) if needed else None for role, needed in wanted]
+
+
+def _mask_gradient(call: Call, tensors: Tensors, settings: Settings) -> Tensor:
+    """The mask is added last, so its gradient is that of a call with no scale, softcap or temperature."""
+    mask, grad = tensors["mask"], tensors["grad"]
+    dtype = mask.dtype if mask.shape == grad.shape else torch.promote_types(mask.dtype, torch.float32)
+    call = Call(call.name, call.dim, torch.promote_types(dtype, call.dtype), Options(causal=call.options.causal))
+    needed = {role: tensor for role, tensor in tensors.items() if role not in ("logits", "temperatures")}
+    return _backward(call, needed, settings).sum_to_size(mask.shape).to(mask.dtype)

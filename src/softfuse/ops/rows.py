@@ -1,30 +1,80 @@
 """softmax, log_softmax, logsumexp and rms_softmax."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from softfuse.ops import backends, checks, routing
-from softfuse.ops.checks import Request
+from softfuse.call import Call, Options, Tensors
+from softfuse.ops import backends, checks, routing, transforms
 from softfuse.ops.out import check_out
 from softfuse.ops.settings import current
 from softfuse.ops.shortcut import remember, repeat
 
 
-def softmax(input: Tensor, dim: int = -1, dtype: torch.dtype | None = None, *, out: Tensor | None = None) -> Tensor:
-    """`exp(input) / sum(exp(input))` along `dim`: a drop-in for `torch.softmax`.
+def softmax(
+    input: Tensor,
+    dim: int = -1,
+    dtype: torch.dtype | None = None,
+    *,
+    scale: float = 1.0,
+    softcap: float | None = None,
+    temperature: float | Tensor = 1.0,
+    mask: Tensor | None = None,
+    is_causal: bool = False,
+    align: str = "top_left",
+    lengths: Tensor | int | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """The softmax along `dim` of `cap(scale * input) / temperature + mask`: a drop-in for `torch.softmax`.
+
+    `cap(v)` is `softcap * tanh(v / softcap)`. `temperature` is a positive number, or a tensor with one for each row.
+    A boolean `mask` keeps where it is True, and a floating one is added. `is_causal` works on the last two dims,
+    aligned "top_left" or "bottom_right". `lengths` keeps the first entries of each row. A row with nothing kept gives
+    zeros.
 
     `dtype=torch.float32` widens a 16-bit input inside the kernel. `out=input` works in place.
     """
-    result = repeat("softmax", input, dim, dtype) if out is None else None
-    return _normalise("softmax", input, dim, dtype, 0.0, out) if result is None else result
+    if (
+        out is None
+        and mask is None
+        and lengths is None
+        and softcap is None
+        and type(scale) is type(temperature) is float
+    ):
+        result = repeat("softmax", input, dim, (dtype, scale, temperature, align, is_causal, type(is_causal)))
+        if result is not None:
+            return result
+    return _softmax("softmax", input, dim, dtype, scale, softcap, temperature, mask, is_causal, align, lengths, out)
 
 
-def log_softmax(input: Tensor, dim: int = -1, dtype: torch.dtype | None = None, *, out: Tensor | None = None) -> Tensor:
+def log_softmax(
+    input: Tensor,
+    dim: int = -1,
+    dtype: torch.dtype | None = None,
+    *,
+    scale: float = 1.0,
+    softcap: float | None = None,
+    temperature: float | Tensor = 1.0,
+    mask: Tensor | None = None,
+    is_causal: bool = False,
+    align: str = "top_left",
+    lengths: Tensor | int | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
     """The logarithm of `softmax`, exact where that underflows: a drop-in for `torch.log_softmax`."""
-    result = repeat("log_softmax", input, dim, dtype) if out is None else None
-    return _normalise("log_softmax", input, dim, dtype, 0.0, out) if result is None else result
+    if (
+        out is None
+        and mask is None
+        and lengths is None
+        and softcap is None
+        and type(scale) is type(temperature) is float
+    ):
+        result = repeat("log_softmax", input, dim, (dtype, scale, temperature, align, is_causal, type(is_causal)))
+        if result is not None:
+            return result
+    return _softmax("log_softmax", input, dim, dtype, scale, softcap, temperature, mask, is_causal, align, lengths, out)
 
 
 def rms_softmax(
@@ -33,45 +83,80 @@ def rms_softmax(
     """`softmax(input / sqrt(mean(input * input) + eps))` along `dim`. A non-finite entry makes its row NaN."""
     eps = checks.check_eps("rms_softmax", eps)
     result = repeat("rms_softmax", input, dim, (dtype, eps)) if out is None else None
-    return _normalise("rms_softmax", input, dim, dtype, eps, out) if result is None else result
+    return _rms_softmax(input, dim, dtype, eps, out) if result is None else result
 
 
 def logsumexp(input: Tensor, dim: int | Sequence[int] = -1, keepdim: bool = False) -> Tensor:
     """`log(sum(exp(input)))` over one dim or several: a drop-in for `torch.logsumexp`."""
     result = repeat("logsumexp", input, dim, keepdim) if type(keepdim) is bool else None
-    return _reduce("logsumexp", input, dim, keepdim) if result is None else result
+    return _logsumexp(input, dim, keepdim) if result is None else result
+
+
+def check_softmax(
+    name: str,
+    input: Tensor,
+    dim: int,
+    dtype: torch.dtype | None,
+    scale: float,
+    softcap: float | None,
+    temperature: float | Tensor,
+    mask: Tensor | None,
+    is_causal: bool,
+    align: str,
+    lengths: Tensor | int | None,
+    out: Tensor | None,
+) -> tuple[Call, Tensors]:
+    call, held = checks.normalisation(name, input, dim, dtype, out)
+    call, tensors = transforms.scaled(call, held, scale, softcap, temperature)
+    return transforms.masked(call, tensors, mask, is_causal, align, lengths)
+
+
+def check_rms_softmax(
+    input: Tensor, dim: int, dtype: torch.dtype | None, eps: float, out: Tensor | None
+) -> tuple[Call, Tensors]:
+    call, held = checks.normalisation("rms_softmax", input, dim, dtype, out)
+    return call._replace(options=Options(eps=checks.check_eps("rms_softmax", eps))), {"input": held}
 
 
 @torch.fx.wrap
-def _reduce(name: str, input: Tensor, dim: int | Sequence[int], keepdim: bool) -> Tensor:
-    request, shape = checks.reduction(name, input, dim, keepdim)
-    result = _remembered(request, shape, input, dim, keepdim)
-    return routing.forward(request, current.settings).view(shape) if result is None else result
-
-
-@torch.fx.wrap
-def _normalise(name: str, input: Tensor, dim: int, dtype: torch.dtype | None, eps: float, out: Tensor | None) -> Tensor:
-    request = checks.normalisation(name, input, dim, dtype, out, eps)
+def _softmax(name: str, input: Tensor, dim: int, *rest: Any) -> Tensor:
+    call, tensors = check_softmax(name, input, dim, *rest)
+    dtype, scale, softcap, temperature, _, is_causal, align, _, out = rest
     if out is not None:
-        return _write(request, input, out)
-    result = _remembered(request, input.shape, input, dim, (dtype, eps) if name == "rms_softmax" else dtype)
-    return routing.forward(request, current.settings) if result is None else result
+        return _write(call, tensors, input, out)
+    if len(tensors) > 1 or softcap is not None or isinstance(temperature, Tensor):
+        return routing.forward(call, tensors, current.settings)
+    option = (dtype, scale, temperature, align, is_causal, type(is_causal))
+    return _first_time(call, tensors["input"], input.shape, input, dim, option)
 
 
-def _remembered(request: Request, shape: Sequence[int], input: Tensor, dim: object, option: Hashable) -> Tensor | None:
-    """Runs the request and keeps it for `repeat`, if it takes the direct route to a kernel."""
-    run = routing.repeatable(request, shape, current.settings) if request.input is input else None
+@torch.fx.wrap
+def _rms_softmax(input: Tensor, dim: int, dtype: torch.dtype | None, eps: float, out: Tensor | None) -> Tensor:
+    call, tensors = check_rms_softmax(input, dim, dtype, eps, out)
+    if out is not None:
+        return _write(call, tensors, input, out)
+    return _first_time(call, tensors["input"], input.shape, input, dim, (dtype, eps))
+
+
+@torch.fx.wrap
+def _logsumexp(input: Tensor, dim: int | Sequence[int], keepdim: bool) -> Tensor:
+    call, held, shape = checks.reduction("logsumexp", input, dim, keepdim)
+    return _first_time(call, held, shape, input, dim, keepdim)
+
+
+def _first_time(call: Call, held: Tensor, shape: Sequence[int], input: Tensor, dim: object, option: object) -> Tensor:
+    """Runs a call of one tensor, and keeps it for `repeat` if it takes the direct route to a kernel."""
+    run = routing.repeatable(call, input, shape, current.settings) if held is input else None
     if run is None:
-        return None
-    remember(request.name, input, dim, option, run)
+        result = routing.forward(call, {"input": held}, current.settings)
+        return result.view(shape) if call.name == "logsumexp" else result
+    remember(call.name, input, dim, option, run)
     return run(input, input.data_ptr())
 
 
-def _write(request: Request, input: Tensor, out: Tensor) -> Tensor:
-    if check_out(request, input, out):
-        inputs = [backends.materialised(request.input)]
-        kernel = backends.select(request.name, inputs, request.dim, request.dtype, request.eps, current.settings, out)
-        if not isinstance(kernel, str) and not out.is_neg():
-            torch.autograd.graph.increment_version(out)
-            return kernel(inputs, out)
-    return out.copy_(routing.forward(request, current.settings))
+def _write(call: Call, tensors: Tensors, input: Tensor, out: Tensor) -> Tensor:
+    if check_out(call, tensors, input, out):
+        result = backends.compute(call, tensors, current.settings, out)
+    else:
+        result = routing.forward(call, tensors, current.settings)
+    return out if result is out else out.copy_(result)

@@ -3,7 +3,7 @@
 A small softmax takes the GPU less time than the host needs to launch it, so this sets the speed of eager code.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -24,7 +24,7 @@ _dispatch_modes = torch._C._len_torch_dispatch_stack
 _known: dict[tuple[object, ...], list[tuple[Callable[[Tensor], bool], Unary]]] = {}
 
 
-def repeat(name: str, input: Tensor, dim: object, option: Hashable = None) -> Tensor | None:
+def repeat(name: str, input: Tensor, dim: object, option: object = None) -> Tensor | None:
     """The result, if such a call is known. `option` stands for the other arguments; bad ones are never known."""
     if is_dynamo_compiling() or type(dim) is not int or forward_ad._current_level >= 0 or _dispatch_modes():
         return None
@@ -39,7 +39,7 @@ def repeat(name: str, input: Tensor, dim: object, option: Hashable = None) -> Te
     return None
 
 
-def remember(name: str, input: Tensor, dim: object, option: Hashable, run: Unary) -> None:
+def remember(name: str, input: Tensor, dim: object, option: object, run: Unary) -> None:
     if _Guard is None or type(dim) is not int or type(input) is not Tensor or not input.data_ptr():
         return
     if len(_known) >= MAX_REMEMBERED:

@@ -1,62 +1,83 @@
-"""The row operations and their gradients, in float32 or wider. All of them are differentiable."""
+"""The row operations and their gradients. All of them are differentiable."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-
-def softmax(x: Tensor, dim: int, eps: float) -> Tensor:
-    return torch.softmax(x, dim)
-
-
-def log_softmax(x: Tensor, dim: int, eps: float) -> Tensor:
-    return torch.log_softmax(x, dim)
+from softfuse.call import PLAIN, Call, Tensors
+from softfuse.reference import transform
+from softfuse.reference.transform import has_empty_rows, origin
 
 
-def logsumexp(x: Tensor, dim: int, eps: float) -> Tensor:
+def softmax(call: Call, tensors: Tensors) -> Tensor:
+    return _normalised(torch.softmax, 0.0, call, tensors)
+
+
+def log_softmax(call: Call, tensors: Tensors) -> Tensor:
+    return _normalised(torch.log_softmax, -math.inf, call, tensors)
+
+
+def logsumexp(call: Call, tensors: Tensors) -> Tensor:
     """Keeps `dim`. Torch's own gradient is exp(x - result), which loses the sum beside a large maximum."""
-    if _has_empty_rows(x, dim) or x.is_complex():
+    x, dim = tensors["input"], call.dim
+    if has_empty_rows(x, dim) or x.is_complex():
         return torch.logsumexp(x, dim, keepdim=True)
-    origin = _origin(x, dim)
-    return (x - origin).exp().sum(dim, keepdim=True).log() + origin
+    top = origin(x, dim)
+    return (x - top).exp().sum(dim, keepdim=True).log() + top
 
 
-def rms_softmax(x: Tensor, dim: int, eps: float) -> Tensor:
-    if _has_empty_rows(x, dim):
+def rms_softmax(call: Call, tensors: Tensors) -> Tensor:
+    x, dim = tensors["input"], call.dim
+    if has_empty_rows(x, dim):
         return torch.softmax(x, dim)
-    return torch.softmax((x - _origin(x, dim)) * _inverse_rms(x, dim, eps), dim)
+    return torch.softmax((x - origin(x, dim)) * _inverse_rms(x, dim, call.options.eps), dim)
 
 
-def softmax_backward(y: Tensor, dy: Tensor, dim: int, eps: float) -> Tensor:
-    return y * (dy - (y * dy).sum(dim, keepdim=True))
+def softmax_backward(call: Call, tensors: Tensors) -> Tensor:
+    y, keep = tensors["input"], transform.kept(call, tensors)
+    dy = tensors["grad"] if keep is None else tensors["grad"].where(keep, 0.0)
+    return transform.backward(call, tensors, tensors.get("logits", y), _through_softmax(y, dy, call.dim), keep)
 
 
-def log_softmax_backward(y: Tensor, dy: Tensor, dim: int, eps: float) -> Tensor:
-    return dy - y.exp() * dy.sum(dim, keepdim=True)
+def log_softmax_backward(call: Call, tensors: Tensors) -> Tensor:
+    y, dy, keep = tensors["input"], tensors["grad"], transform.kept(call, tensors)
+    if keep is not None:
+        dy = dy.where(keep & ~y.isneginf().all(call.dim, keepdim=True), 0.0)
+    dz = dy - y.exp() * dy.sum(call.dim, keepdim=True)
+    return transform.backward(call, tensors, tensors.get("logits", y), dz, keep)
 
 
-def logsumexp_backward(x: Tensor, dy: Tensor, dim: int, eps: float) -> Tensor:
-    return dy * torch.softmax(x, dim)
+def logsumexp_backward(call: Call, tensors: Tensors) -> Tensor:
+    return tensors["grad"] * torch.softmax(tensors["input"], call.dim)
 
 
-def rms_softmax_backward(x: Tensor, dy: Tensor, dim: int, eps: float) -> Tensor:
-    if _has_empty_rows(x, dim):
+def rms_softmax_backward(call: Call, tensors: Tensors) -> Tensor:
+    x, dy, dim = tensors["input"], tensors["grad"], call.dim
+    if has_empty_rows(x, dim):
         return x * dy
-    scale = _inverse_rms(x, dim, eps)
-    z = (x - _origin(x, dim)) * scale
-    dz = softmax_backward(torch.softmax(z, dim), dy, dim, eps)
+    scale = _inverse_rms(x, dim, call.options.eps)
+    z = (x - origin(x, dim)) * scale
+    dz = _through_softmax(torch.softmax(z, dim), dy, dim)
     return scale * (dz - x * scale * (dz * z).mean(dim, keepdim=True))
 
 
-def _has_empty_rows(x: Tensor, dim: int) -> bool:
-    """Asks nothing about the number of rows, which torch.compile may not know."""
-    return x.dim() > 0 and x.shape[dim] == 0
+def _normalised(function: Callable[[Tensor, int], Tensor], nothing: float, call: Call, tensors: Tensors) -> Tensor:
+    x, dim = tensors["input"], call.dim
+    if (len(tensors) == 1 and call.options == PLAIN) or has_empty_rows(x, dim):
+        return function(x, dim)
+    keep = transform.kept(call, tensors)
+    z = transform.shifted_logits(call, tensors, keep)
+    if keep is None:
+        return function(z, dim)
+    empty = z.isneginf().all(dim, keepdim=True)
+    y = function(z.masked_fill(empty, 0.0), dim)
+    return y.where(keep, y.detach()).masked_fill(empty, nothing)
 
 
-def _origin(x: Tensor, dim: int) -> Tensor:
-    """The maximum, as a constant to subtract; 0 where it is not finite."""
-    return x.detach().amax(dim, keepdim=True).nan_to_num(0.0, 0.0, 0.0)
+def _through_softmax(y: Tensor, dy: Tensor, dim: int) -> Tensor:
+    return y * (dy - (y * dy).sum(dim, keepdim=True))
 
 
 def _inverse_rms(x: Tensor, dim: int, eps: float) -> Tensor:
@@ -66,21 +87,3 @@ def _inverse_rms(x: Tensor, dim: int, eps: float) -> Tensor:
     # The same again in that unit, for autograd: the derivative of rsqrt is a cube, which underflows for large x.
     result: Tensor = unit * ((x * unit).square().mean(dim, keepdim=True) + eps * unit * unit).rsqrt()
     return result
-
-
-FORMULAS: dict[str, Callable[..., Tensor]] = {
-    "softmax": softmax,
-    "log_softmax": log_softmax,
-    "logsumexp": logsumexp,
-    "rms_softmax": rms_softmax,
-    "softmax_backward": softmax_backward,
-    "log_softmax_backward": log_softmax_backward,
-    "logsumexp_backward": logsumexp_backward,
-    "rms_softmax_backward": rms_softmax_backward,
-}
-
-
-def run(name: str, inputs: Sequence[Tensor], dim: int, dtype: torch.dtype, eps: float) -> Tensor:
-    """The named formula, as a contiguous tensor of `dtype`."""
-    wide = torch.promote_types(dtype, torch.float32)
-    return FORMULAS[name](*[tensor.to(wide) for tensor in inputs], dim, eps).to(dtype).contiguous()

@@ -8,9 +8,10 @@ using i64 = long long;
 
 struct Half { u16 bits; };
 struct BFloat16 { u16 bits; };
+struct Bool { unsigned char bits; };
 struct Barrier { u64 state; };
 
-// What one memory access moves. Two bytes sit in the low half of a word.
+// What one memory access moves. One or two bytes sit at the low end of a word.
 template <int BYTES> struct alignas(BYTES < 4 ? 4 : BYTES) Bits {
   static constexpr int WORDS = (BYTES + 3) / 4;
   u32 word[WORDS];
@@ -24,4 +25,10 @@ template <class Yes, class No> struct Choice<false, Yes, No> { using Type = No; 
 template <class T> DEVICE constexpr T lesser(T a, T b) { return a < b ? a : b; }
 template <class T> DEVICE constexpr T greater(T a, T b) { return a < b ? b : a; }
 template <class T> DEVICE constexpr T divide_up(T a, T b) { return (a + b - 1) / b; }
+
+template <int I, class... Rest> DEVICE float nth(float first, Rest... rest) {
+  if constexpr (I == 0) return first;
+  else return nth<I - 1>(rest...);
+}
+
 DEVICE constexpr int next_power_of_two(int n) { return n <= 1 ? 1 : 2 * next_power_of_two((n + 1) / 2); }

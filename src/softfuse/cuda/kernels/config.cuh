@@ -10,10 +10,11 @@ enum class Access {
   shifted,  // consecutive values, but each chunk straddles two vectors
   strided,  // one value at a time, any distance apart
   paired,   // strided 16-bit values, moved as words that span two neighbouring rows
-  per_row,  // a single value for the whole row
+  per_row,  // a single value for the whole row, or a record of a few
 };
 
-// Specialised for each operand: the row inputs, then any per-row input, then the output.
+// Specialised for each operand: the row inputs, then any per-row inputs, then the output.
+// An input that only some calls have is named by a constant, such as MASK: its number, or -1.
 template <int I> struct Operand;
 
 template <class T, Access HOW> struct OperandOf {

@@ -61,7 +61,9 @@ template <Hold HOW> class Holder {
 
  private:
   template <int I> using Chunk = Vector<Element<I>, CHUNK>;
-  template <int I> static constexpr bool BULK = Operand<I>::ACCESS == Access::aligned;
+  // The body is whole vectors of the first input, and so of any input that is no narrower.
+  template <int I>
+  static constexpr bool BULK = Operand<I>::ACCESS == Access::aligned && sizeof(Element<I>) >= sizeof(Element<0>);
 
   // The inputs' shares lie one after another.
   template <int I> DEVICE static Chunk<I>* stored(const RowMemory& memory, int number) {

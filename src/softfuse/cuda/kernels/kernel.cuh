@@ -1,7 +1,7 @@
 // Puts a holder and a team together as the row that an operation sees.
 #pragma once
 #include "holders.cuh"
-#include "operations.cuh"
+#include "logits.cuh"
 #include "teams.cuh"
 
 // A split row runs its operation once per launch: launch k collects the rounds before k, computes round k
@@ -14,7 +14,7 @@ template <int LAUNCH> class Row {
   const RowMemory memory;
   Holder<HOLD> holder;
   EdgeTile edge;
-  Choice<(CLUSTER > 1), ClusterTeam, BlockTeam>::Type team;
+  Choice<(CLUSTER > 1 && ROUNDS > 0), ClusterTeam, BlockTeam>::Type team;
   int round = 0;  // a constant at each use, once the operation is inlined
 
  public:
@@ -26,41 +26,55 @@ template <int LAUNCH> class Row {
         edge(HAS_EDGE && !ONLY_COLLECTS ? memory.load_edge(RowInputs{}) : EdgeTile{}) {}
 
   DEVICE float width() const { return arguments.width; }
-  DEVICE float eps() const { return arguments.eps; }
+  DEVICE const Numbers& numbers() const { return arguments.numbers; }
 
-  template <class F> DEVICE auto reduce(F f) {
+  template <class F, class... Rate> DEVICE auto reduce(F f, Rate... rate) {
     using State = decltype(f(edge));
     const int now = round++;
     if constexpr (SPLIT) {
       const SplitTeam blocks(arguments, place);
-      if (now < LAUNCH) return blocks.collect<State>(now);
-      if (now == LAUNCH) blocks.leave(reduce_own<State>(f), now);
+      if (now < LAUNCH) return blocks.collect<State>(now, rate...);
+      if (now == LAUNCH) blocks.leave(reduce_own<State>(f, rate...), now, rate...);
       return State::empty();
     } else {
-      return team.join(reduce_own<State>(f), now);
+      return team.join(reduce_own<State>(f, rate...), now, rate...);
     }
   }
 
   template <class F> DEVICE void store(F f) {
+    store_marked(-1, [&](bool, auto... x) { return f(x...); });
+  }
+
+  template <class F> DEVICE void store_marked(i64 position, F f) {
     if constexpr (WRITES) {
-      holder.for_each_tile(memory, [&](const BodyTile& tile, Index start) { memory.store_tile(tile, start, f); });
-      if constexpr (HAS_EDGE) memory.store_edge(edge, f);
+      holder.for_each_tile(memory, [&](const BodyTile& tile, Index start) { memory.store_tile(tile, start, position, f); });
+      if constexpr (HAS_EDGE) memory.store_edge(edge, position, f);
     }
   }
 
-  DEVICE float load_scalar() const {
-    constexpr int I = OUTPUT - 1;
-    if (!WRITES || place.row >= arguments.rows) return 0.f;
-    return Vector<Element<I>, 1>{load_global<sizeof(Element<I>)>(memory.value<I>(0))}[0];
+  DEVICE void fill_dropped(float value) const {
+    if constexpr (WRITES && (CAUSAL || LENGTHS >= 0 || IGNORES))
+      memory.fill_dropped(value, Index(place.part) * LANES + place.lane, Index(SPLIT ? arguments.parts : CLUSTER) * LANES);
   }
 
-  DEVICE void store_scalar(float value) const {
-    if (WRITES && place.row < arguments.rows && place.part == 0 && place.lane == 0)
-      store_global(memory.value<OUTPUT>(0), Vector<Element<OUTPUT>, 1>::of({value}).bits);
+  template <int I> DEVICE float scalar(int field = 0) const { return memory.load_float<I>(field); }
+  template <int I> DEVICE i64 integer() const { return memory.load_integer<I>(); }
+  DEVICE float upstream(int field = 0) const { return WRITES ? scalar<greater(GRAD, 0)>(field) : 0.f; }
+  DEVICE bool is_ignored(i64 token) const { return IGNORES && token == arguments.ignore_index; }
+  DEVICE bool keeps(i64 position) const { return memory.keeps(position); }
+
+  // Only the thread that stores the record reads it.
+  DEVICE float value_at(i64 position) const { return leads() && keeps(position) ? memory.load_float<0>(position) : 0.f; }
+
+  template <int N> DEVICE void store_record(const float (&fields)[N]) const {
+    if (!leads()) return;
+    UNROLL for (int i = 0; i < N; ++i) store_global(memory.value<OUTPUT>(i), Vector<Element<OUTPUT>, 1>::of({fields[i]}).bits);
   }
 
  private:
   static constexpr bool ONLY_COLLECTS = SPLIT && WRITES && Operand<OUTPUT>::ACCESS == Access::per_row;
+
+  DEVICE bool leads() const { return WRITES && place.row < arguments.rows && place.part == 0 && place.lane == 0; }
 
   DEVICE static Place locate(const Arguments& arguments) {
     if constexpr (!SPLIT) return Place(block_index(), CLUSTER);
@@ -68,18 +82,18 @@ template <int LAUNCH> class Row {
     else return Place(LAUNCH % 2 ? block_count() - 1 - block_index() : block_index(), ONLY_COLLECTS ? 1 : arguments.parts);
   }
 
-  template <class State, class F> DEVICE State reduce_own(F f) {
+  template <class State, class F, class... Rate> DEVICE State reduce_own(F f, Rate... rate) {
     State state = State::empty();
     holder.for_each_tile(memory, [&](const BodyTile& tile, Index) {
-      state = HOLD == Hold::registers ? f(tile) : state.merge(f(tile));
+      state = HOLD == Hold::registers ? f(tile) : state.merge(f(tile), rate...);
     });
-    if (HAS_EDGE && edge.filled > 0) state = state.merge(f(edge));
+    if (HAS_EDGE && edge.filled > 0) state = state.merge(f(edge), rate...);
     return state;
   }
 };
 
-#define DEFINE_KERNEL(name, operation, launch)                 \
+#define DEFINE_KERNEL(name, launch, formula)                  \
   KERNEL(THREADS, RESIDENT) name(const Arguments arguments) { \
-    Row<launch> row(arguments);                                \
-    operation(row);                                            \
+    Row<launch> row(arguments);                               \
+    formula;                                                  \
   }

@@ -2,6 +2,7 @@
 //
 // A row is a head, a body of whole chunks that starts where the first input reaches a 16-byte boundary,
 // and a tail. The head and the tail (the edge) move one value at a time, so nothing outside is touched.
+// Where a call keeps only the start of a row, that start is the row, and `fill_dropped` writes the rest.
 #pragma once
 #include "place.cuh"
 #include "vector.cuh"
@@ -26,23 +27,27 @@ class RowMemory {
   const Arguments& arguments;
   i64 offset[OPERANDS];
   int lane, head, edge;
-  Index body;  // in values
+  Index body, kept;  // in values
+  bool exists;
 
  public:
   Index begin, end;  // this block's chunks
 
   DEVICE RowMemory(const Arguments& arguments, Place place) : arguments(arguments), offset{}, lane(place.lane) {
     u64 rest = place.row;
+    i64 query = 0;
     UNROLL for (int d = 0; d < BATCH_DIMS; ++d) {
       const u64 outer = d + 1 < BATCH_DIMS ? rest / arguments.size[d] : 0;
       const i64 index = rest - outer * arguments.size[d];
       UNROLL for (int i = 0; i < OPERANDS; ++i) offset[i] += index * arguments.stride[i][d];
+      query += index * arguments.query_stride[d];
       rest = outer;
     }
-    const Index width = THREADS == LANES || place.row < arguments.rows ? arguments.width : 0;
-    head = HEAD ? lesser<Index>(to_boundary<GRANULE>(value<0>(0)), width) : 0;
-    body = (width - head) & -GRANULE;
-    edge = place.part == 0 ? width - body : 0;
+    exists = THREADS == LANES || place.row < arguments.rows;
+    kept = exists ? count_kept(query) : 0;
+    head = HEAD ? lesser<Index>(to_boundary<GRANULE>(value<0>(0)), kept) : 0;
+    body = (kept - head) & -GRANULE;
+    edge = place.part == 0 ? kept - body : 0;
     begin = place.part * share();
     end = lesser<Index>(begin + share(), u64(body) / CHUNK);
   }
@@ -51,7 +56,7 @@ class RowMemory {
   DEVICE Index share() const { return HOLD == Hold::registers ? TILE_SPAN : arguments.share; }
 
   template <int I> DEVICE i64 step_of() const {
-    return Operand<I>::ACCESS == Access::strided || Operand<I>::ACCESS == Access::paired ? arguments.step[I] : 1;
+    return Operand<I>::ACCESS == Access::aligned || Operand<I>::ACCESS == Access::shifted ? 1 : arguments.step[I];
   }
 
   template <int I> DEVICE Element<I>* value(Index position) const {
@@ -59,6 +64,22 @@ class RowMemory {
   }
 
   template <int I> DEVICE Element<I>* chunk(Index number) const { return value<I>(head + number * CHUNK); }
+
+  DEVICE bool keeps(i64 position) const { return u64(position) < u64(kept); }
+
+  // A single value of an input. A row past the last has zeros.
+  template <int I> DEVICE float load_float(Index position = 0) const {
+    return exists ? Vector<Element<I>, 1>{load_global<sizeof(Element<I>)>(value<I>(position))}[0] : 0.f;
+  }
+
+  template <int I> DEVICE i64 load_integer() const {
+    Element<I> number = 0;
+    if (exists) {
+      const auto bits = load_global<sizeof(number)>(value<I>(0));
+      memcpy(&number, &bits, sizeof(number));
+    }
+    return number;
+  }
 
   // This thread's part of the tile that starts at chunk `start`, with no values in it yet.
   DEVICE BodyTile blank_tile(Index start) const {
@@ -112,22 +133,24 @@ class RowMemory {
     }
   }
 
-  // Every lane of the warp calls this together.
-  template <class F> DEVICE void store_tile(const BodyTile& tile, Index start, F f) const {
+  // Writes f(whether the position is `marked`, one value of each input). Every lane of the warp calls this together.
+  template <class F> DEVICE void store_tile(const BodyTile& tile, Index start, i64 marked, F f) const {
     using T = Element<OUTPUT>;
+    const int mark = lesser<u64>(marked - head - i64(start + lane) * CHUNK, TILE_SPAN * CHUNK);
+    const auto results = [&](int j) { return tile.map_marked<T>(j, mark - j * LANES * CHUNK, f); };
     constexpr Access ACCESS = Operand<OUTPUT>::ACCESS;
     const i64 step = step_of<OUTPUT>();
     T* to = chunk<OUTPUT>(start + lane);
     if constexpr (ACCESS == Access::paired) to = pair_start(to, step);
     UNROLL for (int j = 0; j < CHUNKS; ++j, to += LANES * CHUNK * step) {
       if constexpr (ACCESS == Access::shifted) {
-        store_shifted(to, tile.map<T>(j, f), j < tile.filled, start + lane + j * LANES + 1 == end);
+        store_shifted(to, results(j), j < tile.filled, start + lane + j * LANES + 1 == end);
       } else if constexpr (ACCESS == Access::paired) {
-        const auto pairs = transpose_pairs(tile.map<T>(j, f));
+        const auto pairs = transpose_pairs(results(j));
         if (j >= tile.filled) continue;
         UNROLL for (int w = 0; w < pairs.WORDS; ++w) store_global(to + 2 * w * step, Bits<4>{{pairs.bits.word[w]}});
       } else if (j < tile.filled) {
-        const auto values = tile.map<T>(j, f);
+        const auto values = results(j);
         if constexpr (ACCESS == Access::aligned) store_global(to, values.bits);
         else UNROLL for (int i = 0; i < CHUNK; ++i) store_global(to + i * step, values.element(i));
       }
@@ -143,13 +166,40 @@ class RowMemory {
     return tile;
   }
 
-  template <class F> DEVICE void store_edge(const EdgeTile& tile, F f) const {
+  template <class F> DEVICE void store_edge(const EdgeTile& tile, i64 marked, F f) const {
     UNROLL for (int j = 0; j < EDGE_PER_LANE; ++j) {
-      if (j < tile.filled) store_global(value<OUTPUT>(edge_position(j)), tile.map<Element<OUTPUT>>(j, f).bits);
+      if (j >= tile.filled) continue;
+      const Index position = edge_position(j);
+      store_global(value<OUTPUT>(position), tile.map_marked<Element<OUTPUT>>(j, position == marked ? 0 : -1, f).bits);
     }
   }
 
+  // Writes `filler` from the end of what is kept to the end of the row. This thread is number `nth` of its `team`.
+  DEVICE void fill_dropped(float filler, Index nth, Index team) const {
+    using T = Element<OUTPUT>;
+    constexpr Access ACCESS = Operand<OUTPUT>::ACCESS;
+    constexpr int N = ACCESS == Access::aligned || ACCESS == Access::shifted ? 16 / sizeof(T) : 1;
+    float values[N];
+    UNROLL for (float& each : values) each = filler;
+    const auto vector = Vector<T, N>::of(values);
+
+    const Index width = exists ? arguments.width : 0;
+    const Index before = lesser<Index>(to_boundary<N>(value<OUTPUT>(kept)), width - kept);
+    const Index whole = (width - kept - before) & -N;
+    NO_UNROLL for (Index i = nth * N; i < whole; i += team * N) store_global(value<OUTPUT>(kept + before + i), vector.bits);
+    NO_UNROLL for (Index i = nth; i < width - kept - whole; i += team)
+      store_global(value<OUTPUT>(kept + (i < before ? i : whole + i)), vector.element(0));
+  }
+
  private:
+  template <int L = LENGTHS, int T = TOKEN> DEVICE Index count_kept(i64 query) const {
+    i64 count = arguments.width;
+    if constexpr (CAUSAL) count = lesser(count, query + arguments.diagonal);
+    if constexpr (L >= 0) count = lesser(count, load_integer<L>());
+    if constexpr (IGNORES && T >= 0) count = load_integer<T>() == arguments.ignore_index ? 0 : count;
+    return CAUSAL || L >= 0 ? greater<i64>(count, 0) : count;
+  }
+
   // How many values lie between `address` and the next multiple of N values.
   template <int N, class T> DEVICE static int to_boundary(const T* address) {
     return -u32(reinterpret_cast<u64>(address)) / u32(sizeof(T)) % N;

@@ -1,16 +1,23 @@
 // The operations, as formulas over a row. They know nothing of who holds the row or where.
 //
-//   row.reduce(f)        f(tile) gives a state; returns the merge of all the row's states, in every thread
-//   row.store(f)         writes f(one value of each row input) at every position
-//   row.load_scalar()    the per-row input
-//   row.store_scalar(v)  writes the per-row output
+//   row.reduce(f, rate)     f(tile) gives a state; returns the merge of all the row's states, in every thread
+//   row.store(f)            writes f(one value of each row input) at every position that is kept
+//   row.store_marked(i, f)  the same, with f told first whether its position is i
+//   row.fill_dropped(v)     writes v at the others, past the end that causality, a length or an ignored token sets
+//   row.store_record({v})   writes the per-row output
+//   row.upstream(), row.scalar<I>(), row.integer<I>()   per-row inputs
 #pragma once
 #include "state.cuh"
 
-// A transform turns stored values into logits, and finds the largest logit of a tile.
+// Stored values are the logits. transform.cuh has the general case, and explains the members.
 struct Untransformed {
+  static constexpr bool DROPS = false;
+  static constexpr float scale = 1.f;
+
   DEVICE float operator()(float x) const { return x; }
-  template <class Tile> DEVICE float max(const Tile& tile) const { return tile.max(); }
+  template <class State, class Tile> DEVICE State state_of(const Tile& tile) const { return State::of(tile, LOG2_E); }
+  template <class... X> DEVICE bool drops(X...) const { return false; }
+  template <class... X> DEVICE float backward(float grad, X...) const { return grad; }
 };
 
 // The fast exponential rounds its argument, which costs up to 40 units in the last place of a float32
@@ -33,8 +40,14 @@ class Probability {
   }
 };
 
-template <class Row, class Transform> DEVICE SoftmaxState softmax_state(Row& row, Transform transform) {
-  return row.reduce([&](const auto& tile) { return SoftmaxState::of(tile, transform); });
+template <class State, class Row, class Transform> DEVICE State row_state(Row& row, Transform transform) {
+  return row.reduce([&](const auto& tile) { return transform.template state_of<State>(tile); }, transform.scale * LOG2_E);
+}
+
+// What softmax divides by. Where entries can be dropped, a row with none left gets a state that makes it all zeros.
+template <class Row, class Transform> DEVICE SoftmaxState normaliser(Row& row, Transform transform) {
+  const SoftmaxState state = row_state<SoftmaxState>(row, transform);
+  return Transform::DROPS && state.sum == 0.f ? SoftmaxState{0.f, 1.f} : state.nan_unless_finite();
 }
 
 // Calls add(sums, one value of each row input) over the whole row.
@@ -45,45 +58,59 @@ template <int N, class Row, class Add> DEVICE Sums<N> row_sums(Row& row, Add add
 }
 
 template <class Row, class Transform = Untransformed> DEVICE void softmax(Row& row, Transform transform = {}) {
-  const Probability probability(softmax_state(row, transform).nan_unless_finite());
+  const Probability probability(normaliser(row, transform), transform.scale);
   row.store([&](auto... x) { return probability(transform(x...)); });
+  row.fill_dropped(probability(-INF));
 }
 
 template <class Row, class Transform = Untransformed> DEVICE void log_softmax(Row& row, Transform transform = {}) {
-  const SoftmaxState state = softmax_state(row, transform).nan_unless_finite();
+  const SoftmaxState state = normaliser(row, transform);
   const float log_sum = logf(state.sum);
-  row.store([&](auto... x) { return (transform(x...) - state.max) - log_sum; });
+  row.store([&](auto... x) { return (transform(x...) - state.max) * transform.scale - log_sum; });
+  row.fill_dropped(-INF - log_sum);
 }
 
-template <class Row, class Transform = Untransformed> DEVICE void logsumexp(Row& row, Transform transform = {}) {
-  const SoftmaxState state = softmax_state(row, transform);
-  row.store_scalar(state.max + logf(state.sum));
+template <class Row> DEVICE void logsumexp(Row& row) {
+  const SoftmaxState state = row_state<SoftmaxState>(row, Untransformed{});
+  row.store_record({state.max + logf(state.sum)});
 }
 
 template <class Row> DEVICE void rms_softmax(Row& row) {
   const SquaresState state = row.reduce([](const auto& tile) { return SquaresState::of(tile); });
-  const float scale = state.inverse_rms(row.width(), row.eps()), scale2 = scale * LOG2_E;
+  const float scale = state.inverse_rms(row.width(), row.numbers().eps), scale2 = scale * LOG2_E;
   const auto total = row_sums<1>(row, [&](float* sum, float x) { *sum += fast_exp2((x - state.max) * scale2); });
   row.store(Probability({state.max, total.sum[0]}, scale));
 }
 
 // The saved probabilities are rounded, so they do not quite sum to 1. Where one of them is near 1, `dy - mean`
 // cancels and would magnify that shortfall; dividing by their real sum takes it out.
-template <class Row> DEVICE void softmax_backward(Row& row) {
-  const auto total = row_sums<2>(row, [](float* sum, float y, float dy) { sum[0] += y, sum[1] = fmaf(y, dy, sum[1]); });
+template <class Row, class Transform = Untransformed> DEVICE void softmax_backward(Row& row, Transform transform = {}) {
+  const auto total = row_sums<2>(row, [&](float* sum, float y, float dy, auto... rest) {
+    sum[0] += y, sum[1] = fmaf(y, transform.drops(y, dy, rest...) ? 0.f : dy, sum[1]);
+  });
   const float mean = total.sum[1] / (total.sum[0] > 0.5f ? total.sum[0] : 1.f);
-  row.store([&](float y, float dy) { return y * (dy - mean); });
+  row.store([&](float y, float dy, auto... rest) { return transform.backward(y * (dy - mean), y, dy, rest...); });
+  row.fill_dropped(0.f);
 }
 
-template <class Row> DEVICE void log_softmax_backward(Row& row) {
-  const float total = row_sums<1>(row, [](float* sum, float, float dy) { *sum += dy; }).sum[0];
-  row.store([&](float y, float dy) { return fmaf(-output_exp(y), total, dy); });
+// The second sum counts the entries above -inf. A row with none has no gradient.
+template <class Row, class Transform = Untransformed> DEVICE void log_softmax_backward(Row& row, Transform transform = {}) {
+  constexpr bool DROPS = Transform::DROPS;
+  const auto total = row_sums<1 + DROPS>(row, [&](float* sum, float y, float dy, auto... rest) {
+    sum[0] += transform.drops(y, dy, rest...) ? 0.f : dy;
+    if constexpr (DROPS) sum[1] += y != -INF;
+  });
+  const bool empty = DROPS && total.sum[DROPS] == 0.f;
+  row.store([&](float y, float dy, auto... rest) {
+    return empty ? 0.f : transform.backward(fmaf(-output_exp(y), total.sum[0], dy), y, dy, rest...);
+  });
+  row.fill_dropped(0.f);
 }
 
 // From the input alone: exp(x - logsumexp) would lose the sum beside a large maximum.
 template <class Row> DEVICE void logsumexp_backward(Row& row) {
-  const float grad = row.load_scalar();
-  const Probability probability(softmax_state(row, Untransformed{}));
+  const float grad = row.upstream();
+  const Probability probability(row_state<SoftmaxState>(row, Untransformed{}));
   row.store([&](float x) { return grad * probability(x); });
 }
 
@@ -91,7 +118,7 @@ template <class Row> DEVICE void logsumexp_backward(Row& row) {
 // As g sums to zero, x - max can stand for x inside that mean, which spares it a cancellation.
 template <class Row> DEVICE void rms_softmax_backward(Row& row) {
   const SquaresState state = row.reduce([](const auto& tile) { return SquaresState::of(tile); });
-  const float scale = state.inverse_rms(row.width(), row.eps()), scale2 = scale * LOG2_E;
+  const float scale = state.inverse_rms(row.width(), row.numbers().eps), scale2 = scale * LOG2_E;
   const auto total = row_sums<4>(row, [&](float* sum, float x, float dy) {
     const float z2 = (x - state.max) * scale2, e = fast_exp2(z2), e_dy = e * dy;
     sum[0] += e, sum[1] += e_dy, sum[2] = fmaf(e, z2, sum[2]), sum[3] = fmaf(e_dy, z2, sum[3]);

@@ -1,6 +1,13 @@
 // The kernel's arguments, and which part of which row a thread works on.
 #pragma once
 
+// The numbers in a formula. Each operation uses a few.
+struct Numbers {
+  float eps;
+  float inner, softcap, factor;  // see transform.cuh
+  float smoothing, z_loss;
+};
+
 // Packed field by field in source.py. Strides count elements; batch dims run from innermost to outermost.
 struct Arguments {
   char* data[OPERANDS];
@@ -10,8 +17,10 @@ struct Arguments {
   i64 size[BATCH_DIMS];
   i64 stride[OPERANDS][BATCH_DIMS];
   i64 step[OPERANDS];  // the stride along the row
-  u32 parts;           // blocks per row
-  float eps;
+  i64 query_stride[BATCH_DIMS], diagonal;  // a causal row keeps `diagonal` values more than its query's number
+  i64 ignore_index;
+  u32 parts;  // blocks per row
+  Numbers numbers;
 };
 
 // A position in a row. Rows that stay on chip are short.

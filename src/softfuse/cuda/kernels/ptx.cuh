@@ -91,8 +91,10 @@ template <int BYTES> DEVICE Bits<BYTES> load_global(const void* address) {
     asm volatile("ld.global.v2.b32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(address));
   else if constexpr (BYTES == 4)
     asm volatile("ld.global.b32 %0, [%1];" : "=r"(w[0]) : "l"(address));
-  else
+  else if constexpr (BYTES == 2)
     asm volatile("ld.global.u16 %0, [%1];" : "=r"(w[0]) : "l"(address));
+  else
+    asm volatile("ld.global.u8 %0, [%1];" : "=r"(w[0]) : "l"(address));
   return bits;
 }
 

@@ -19,30 +19,32 @@ template <class State> DEVICE State from_slot(Slot slot) {
   return state;
 }
 
+constexpr int SLOTTED_ROUNDS = greater(ROUNDS, 1);
 constexpr int WARPS = divide_up(SPAN, 32);  // of a block, that hold parts of the same row
 
-template <class State> DEVICE State join_warp(State state) {
+template <class State, class... Rate> DEVICE State join_warp(State state, Rate... rate) {
   if constexpr (COLUMNS >= lesser(SPAN, 32)) return state;
-  else return state.across(Lanes<COLUMNS, lesser(SPAN, 32)>{});
+  else return state.across(Lanes<COLUMNS, lesser(SPAN, 32)>{}, rate...);
 }
 
 // Merges this thread's column of COUNT slots. A warp shares out the reading.
-template <class State, int COUNT> DEVICE State join_slots(const Slot (&slots)[COUNT][COLUMNS]) {
+template <class State, int COUNT, class... Rate>
+DEVICE State join_slots(const Slot (&slots)[COUNT][COLUMNS], Rate... rate) {
   constexpr int READERS = lesser(next_power_of_two(COUNT), 32 / COLUMNS);
   const int column = thread_index() % u32(COLUMNS), reader = thread_index() / u32(COLUMNS) % READERS;
   const auto read = [&](int i) { return i < COUNT ? from_slot<State>(slots[i][column]) : State::empty(); };
   State state = read(reader);
-  UNROLL for (int i = READERS; i < COUNT; i += READERS) state = state.merge(read(i + reader));
+  UNROLL for (int i = READERS; i < COUNT; i += READERS) state = state.merge(read(i + reader), rate...);
   if constexpr (READERS == 1) return state;
-  else return state.across(Lanes<COLUMNS, COLUMNS * READERS>{});
+  else return state.across(Lanes<COLUMNS, COLUMNS * READERS>{}, rate...);
 }
 
 // Part of a warp, or some warps of a block.
 struct BlockTeam {
-  struct Slots { Slot of[ROUNDS][THREADS / SPAN][WARPS][COLUMNS]; };
+  struct Slots { Slot of[SLOTTED_ROUNDS][THREADS / SPAN][WARPS][COLUMNS]; };
 
-  template <class State> DEVICE State join(State state, int round) const {
-    state = join_warp(state);
+  template <class State, class... Rate> DEVICE State join(State state, int round, Rate... rate) const {
+    state = join_warp(state, rate...);
     if constexpr (WARPS == 1) {
       return state;
     } else {
@@ -50,7 +52,7 @@ struct BlockTeam {
       auto& slots = block_shared<Slots>().of[round][thread % THREADS / SPAN];
       if (thread % 32 < COLUMNS) slots[thread % SPAN / 32][thread % 32] = to_slot(state);
       sync_block();
-      return join_slots<State>(slots);
+      return join_slots<State>(slots, rate...);
     }
   }
 };
@@ -62,8 +64,8 @@ class ClusterTeam {
   // make too many messages that way, so the block merges first.
   static constexpr int SENDERS = COLUMNS == 1 ? WARPS : 1;
   struct Mailbox {
-    Slot slots[ROUNDS][CLUSTER * SENDERS][COLUMNS];
-    Barrier full[ROUNDS];
+    Slot slots[SLOTTED_ROUNDS][CLUSTER * SENDERS][COLUMNS];
+    Barrier full[SLOTTED_ROUNDS];
   };
 
  public:
@@ -76,11 +78,11 @@ class ClusterTeam {
     cluster_arrive();
   }
 
-  template <class State> DEVICE State join(State state, int round) const {
+  template <class State, class... Rate> DEVICE State join(State state, int round, Rate... rate) const {
     Mailbox& mailbox = block_shared<Mailbox>();
     const u32 thread = thread_index(), rank = block_index() % CLUSTER;
-    if constexpr (COLUMNS == 1) state = join_warp(state);
-    else state = BlockTeam{}.join(state, round);
+    if constexpr (COLUMNS == 1) state = join_warp(state, rate...);
+    else state = BlockTeam{}.join(state, round, rate...);
     if (round == 0) cluster_wait();
     if (thread == 0) barrier_expect(mailbox.full[round], sizeof(mailbox.slots[0]));
 
@@ -91,7 +93,7 @@ class ClusterTeam {
       if (to < CLUSTER) send(to, slot, to_slot(state), mailbox.full[round]);
     }
     barrier_wait(mailbox.full[round]);
-    return join_slots<State>(mailbox.slots[round]);
+    return join_slots<State>(mailbox.slots[round], rate...);
   }
 };
 
@@ -111,15 +113,15 @@ class SplitTeam {
         place(place),
         exists(place.row < arguments.rows) {}
 
-  template <class State> DEVICE void leave(State state, int round) const {
-    state = BlockTeam{}.join(state, round);
+  template <class State, class... Rate> DEVICE void leave(State state, int round, Rate... rate) const {
+    state = BlockTeam{}.join(state, round, rate...);
     if (exists && place.lane == 0) store_global(partials + round * per_round + place.part, to_slot(state));
   }
 
-  template <class State> DEVICE State collect(int round) const {
+  template <class State, class... Rate> DEVICE State collect(int round, Rate... rate) const {
     State state = State::empty();
     for (int part = place.lane; exists && part < parts; part += LANES)
-      state = state.merge(from_slot<State>(load_global<STATE_BYTES>(partials + round * per_round + part)));
-    return BlockTeam{}.join(state, round);
+      state = state.merge(from_slot<State>(load_global<STATE_BYTES>(partials + round * per_round + part)), rate...);
+    return BlockTeam{}.join(state, round, rate...);
   }
 };

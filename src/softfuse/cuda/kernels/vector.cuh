@@ -20,6 +20,7 @@ template <class T, int N> struct Vector {
 
   DEVICE float operator[](int i) const {
     if constexpr (PACKED) return unpack(T{}, bits.word[i / 2], i % 2);
+    else if constexpr (sizeof(T) == 1) return bits.word[i / 4] & 0xffu << i % 4 * 8 ? 1.f : 0.f;
     else return as_float(bits.word[i]);
   }
 
@@ -27,8 +28,9 @@ template <class T, int N> struct Vector {
 
   // Elements are appended in order, starting from 0.
   DEVICE void append(int i, Bits<sizeof(T)> element) {
-    if (PACKED && i % 2) bits.word[i / 2] |= element.word[0] << 16;
-    else bits.word[PACKED ? i / 2 : i] = element.word[0];
+    const int byte = i * sizeof(T);
+    if (byte % 4) bits.word[byte / 4] |= element.word[0] << byte % 4 * 8;
+    else bits.word[byte / 4] = element.word[0];
   }
 
   // The N values that start `skip` values into `low` and run on into `high`. Words move by selection,
@@ -42,7 +44,7 @@ template <class T, int N> struct Vector {
     }
     Vector vector;
     UNROLL for (int w = 0; w < WORDS; ++w)
-      vector.bits.word[w] = PACKED ? funnel_shift(words[w], words[w + 1], bytes % 4 * 8) : words[w];
+      vector.bits.word[w] = sizeof(T) < 4 ? funnel_shift(words[w], words[w + 1], bytes % 4 * 8) : words[w];
     return vector;
   }
 };
@@ -86,9 +88,39 @@ template <int COUNT, int N, int... I> struct Tile<COUNT, N, Indices<I...>> : Chu
 
   // f(one value of each input) at every position of chunk j.
   template <class T, class F> DEVICE Vector<T, N> map(int j, F f) const {
+    return map_marked<T>(j, -1, [&](bool, auto... x) { return f(x...); });
+  }
+
+  // The same, where f is first told whether its position in the chunk is `mark`.
+  template <class T, class F> DEVICE Vector<T, N> map_marked(int j, int mark, F f) const {
     float values[N];
-    UNROLL for (int i = 0; i < N; ++i) values[i] = f(chunks<I>()[j][i]...);
+    UNROLL for (int i = 0; i < N; ++i) values[i] = f(i == mark, chunks<I>()[j][i]...);
     return Vector<T, N>::of(values);
+  }
+
+  // One chunk, which folds as a tile does, with computed values in front of the inputs'.
+  struct Computed {
+    Vector<float, N> values;
+    const Tile& tile;
+    int j;
+
+    DEVICE float max() const {
+      float top = -INF;
+      UNROLL for (int i = 0; i < N; ++i) top = fmaxf(top, values[i]);
+      return top;
+    }
+
+    template <class Total, class Add> DEVICE Total fold(Total total, Add add) const {
+      UNROLL for (int i = 0; i < N; ++i) add(total, values[i], tile.template chunks<I>()[j][i]...);
+      return total;
+    }
+  };
+
+  // Calls use(the Computed of f) for each chunk.
+  template <class F, class Use> DEVICE void for_each_computed(F f, Use use) const {
+    UNROLL for (int j = 0; j < COUNT; ++j) {
+      if (j < filled) use(Computed{map<float>(j, f), *this, j});
+    }
   }
 
   // Without this the compiler keeps unpacked values, and a flag for each chunk, from one pass to the next.
@@ -99,7 +131,7 @@ template <int COUNT, int N, int... I> struct Tile<COUNT, N, Indices<I...>> : Chu
 
  private:
   template <class T> DEVICE static void keep_packed(Vector<T, N> (&chunk)[COUNT]) {
-    if constexpr (sizeof(T) == 2) {
+    if constexpr (sizeof(T) < 4) {
       UNROLL for (int j = 0; j < COUNT; ++j) {
         UNROLL for (int w = 0; w < Vector<T, N>::WORDS; ++w) forget(chunk[j].bits.word[w]);
       }

@@ -31,7 +31,7 @@ def _step(rung: rungs.Rung, x: Tensor) -> Step:
         if rung.function is rungs.library:  # It reads a very long row twice, and says so.
             explanation = softfuse.explain("softmax", x)
             step = replace(step, bytes=explanation.bytes_read + explanation.bytes_written)
-        (result,), _ = verify.watched(lambda: (rung.function(x),), x)
+        (result,), *_ = verify.watched(lambda: (rung.function(x),), x)
         error = verify.matrix_error("softmax", x, result)
         del result
         # The second term bounds the rounding of a sum that one thread takes in order.

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 import softfuse
-from softfuse.cuda import engine
+from softfuse.call import Call, Options
+from softfuse.cuda import engine, traffic
 from softfuse.lab import contenders, program, timing
 from softfuse.lab.cases import Case
 from softfuse.lab.checks import check_matrix
@@ -44,14 +45,15 @@ def library(x: Tensor) -> Ready:
     """The library's kernel, launched on ready buffers as the study's own are."""
     check_matrix("library", x, program.LOADERS)
     y, allocate_seconds = timing.timed(partial(torch.empty_like, x), x.device)
-    kernel, seconds = timing.timed(partial(engine.prepare, "rms_softmax", [x], 1, x.dtype, EPS, y), x.device)
+    job = Call("rms_softmax", 1, x.dtype, Options(eps=EPS)), {"input": x}
+    kernel, seconds = timing.timed(partial(engine.prepare, *job, y), x.device)
     scratch = x.new_empty(kernel.scratch_bytes, dtype=torch.uint8)
 
     def call() -> Tensor:
         kernel.launch(x.data_ptr(), y.data_ptr(), scratch.data_ptr())
         return y
 
-    return Ready(call, kernel.plan.traffic.total, seconds, allocate_seconds)
+    return Ready(call, traffic.of_call(*job, kernel.plan.passes).total, seconds, allocate_seconds)
 
 
 def library_call(x: Tensor) -> Ready:

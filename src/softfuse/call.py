@@ -1,0 +1,62 @@
+"""A checked call, in the terms that every backend shares."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+MAX_FACTOR = 2.0**120
+"""As in cuda/kernels/transform.cuh."""
+
+Tensors = dict[str, Tensor]
+"""A call's inputs, by role. All have the rank of "input", and broadcast against it without being expanded.
+
+Along the row run "input", "mask" and the class "weight". "lengths", "temperatures", "token" and "token_weight" have
+one value for each row. A backward pass adds "grad"; its "input" is whatever the forward pass saved, beside which it may
+need the "logits", or the forward pass's "record".
+"""
+
+
+class Options(NamedTuple):
+    eps: float = 0.0
+    scale: float = 1.0
+    softcap: float | None = None
+    temperature: float = 1.0
+    causal: str | None = None
+    """The alignment. A causal row is always along the last dim."""
+    ignore_index: int | None = None
+    label_smoothing: float = 0.0
+    z_loss: float = 0.0
+    inplace_backward: bool = False
+    group: str | None = None
+    """The name of the process group that shares the vocabulary."""
+    vocab_start: int | None = None
+
+    @property
+    def inner(self) -> float:
+        """The transform is `factor * v + mask`, where v is `softcap * tanh(inner * x)`, or else `inner * x`."""
+        if self.softcap is None:
+            return 1.0 if self.scale > 0 else -1.0 if self.scale < 0 else 0.0
+        return min(max(self.scale / self.softcap, -MAX_FACTOR), MAX_FACTOR)
+
+    @property
+    def factor(self) -> float:
+        """Positive, so that it can wait until the maximum has been subtracted."""
+        size = abs(self.scale) if self.softcap is None and self.scale != 0 else 1.0
+        return min(max(size / self.temperature, 1 / MAX_FACTOR), MAX_FACTOR)
+
+    def diagonal(self, queries: int, keys: int) -> int:
+        """Query i keeps the first i + diagonal keys."""
+        return 1 + keys - queries if self.causal == "bottom_right" else 1
+
+
+PLAIN = Options()
+
+
+class Call(NamedTuple):
+    name: str
+    dim: int
+    """Not negative."""
+    dtype: torch.dtype
+    """Of the result."""
+    options: Options = PLAIN

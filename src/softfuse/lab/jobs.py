@@ -1,0 +1,59 @@
+"""One kernel's work, described by a name and a shape: for counting its bytes, planning it and tuning it."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from softfuse.call import Call, Options, Tensors
+from softfuse.cuda import engine
+from softfuse.cuda.operations import OPERATIONS, Operation
+from softfuse.cuda.plan import Plan, plan
+from softfuse.cuda.schedule import Device, Schedule
+
+SCALE = 0.125
+"""That of attention with 64 dims a head."""
+VARIANTS: dict[str, tuple[dict[str, torch.dtype | None], dict[str, Any]]] = {
+    "causal": ({}, {"scale": SCALE, "causal": "top_left"}),
+    "bool": ({"mask": torch.bool}, {"scale": SCALE}),
+    "additive": ({"mask": None}, {"scale": SCALE}),
+    "softcap": ({}, {"softcap": 30.0}),
+    "smooth": ({}, {"label_smoothing": 0.1}),
+    "weight": ({"weight": torch.float32}, {}),
+}
+"""What may follow a kernel's name, as in softmax+bool+causal: the dtypes of more inputs, and options."""
+
+
+class Job(NamedTuple):
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    dim: int
+
+    def operands(self, device: str) -> tuple[Call, Tensors]:
+        """Uninitialised. A mask is the same along dim 1, as for the heads of attention."""
+        name, *variants = self.name.split("+")
+        dtypes = {role: dtype for variant in variants for role, dtype in VARIANTS[variant][0].items()}
+        options = Options(ignore_index=-100 if name.startswith("cross_entropy") else None)
+        for variant in variants:
+            options = options._replace(**VARIANTS[variant][1])
+        if options.softcap and "grad" in OPERATIONS[name].rows:
+            dtypes["logits"] = None
+        operation = OPERATIONS[name].given(dtypes, options)
+        if "token" in operation.roles:
+            dtypes |= {"token": torch.int64, "record": torch.float32, "grad": torch.float32}
+        shapes = dict(zip(operation.roles, operation.shapes(self.shape, self.dim), strict=False))
+        if "mask" in shapes and len(self.shape) > 2:
+            shapes["mask"][1] = 1
+        if "weight" in shapes:
+            shapes["weight"] = [size if d == self.dim else 1 for d, size in enumerate(self.shape)]
+        tensors = {
+            r: torch.empty(shape, dtype=dtypes.get(r) or self.dtype, device=device) for r, shape in shapes.items()
+        }
+        return Call(name, self.dim, torch.float32 if operation.fields > 1 else self.dtype, options), tensors
+
+    @property
+    def operation(self) -> Operation:
+        return engine.lay_out_call(*self.operands("meta"))[0]
+
+    def plan(self, device: Device, schedule: Schedule | None = None) -> Plan:
+        return plan(*engine.lay_out_call(*self.operands("meta")), device, schedule=schedule)

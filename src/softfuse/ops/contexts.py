@@ -1,0 +1,61 @@
+"""What the tensors of a call, and torch's state around it, allow."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
+
+
+def wants_gradient(tensors: Iterable[Tensor]) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    return torch._C._are_functorch_transforms_active() or (
+        forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+    )
+
+
+def needs_formula(tensor: Tensor) -> str | None:
+    """Why only torch's own operations will do."""
+    if is_transformed(tensor):
+        return "torch.func and forward-mode derivatives see only torch's own operations"
+    if wraps_its_data(type(tensor)):
+        return f"{type(tensor).__name__} has its own implementation of torch's operations"
+    if torch.compiler.is_compiling():
+        return None
+    if torch._C._is_tracing():
+        return "torch.jit.trace records only torch's own operations"
+    if not torch._C._has_storage(tensor):
+        return "the tensor has no memory of its own"
+    return None
+
+
+def wraps_its_data(kind: type[Tensor]) -> bool:
+    known = kind in _PLAIN or kind in (FakeTensor, FunctionalTensor)
+    return not known and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def needs_operator(tensor: Tensor) -> bool:
+    return (
+        torch.compiler.is_compiling()
+        or type(tensor) not in _PLAIN
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
+    )
+
+
+def is_direct(tensor: Tensor) -> bool:
+    """Whether the tensor's address may be used."""
+    return not (needs_operator(tensor) or needs_formula(tensor) or tensor.is_meta)
+
+
+def can_look(tensor: Tensor) -> bool:
+    """Whether its values can be checked without waiting for a device."""
+    return tensor.device.type == "cpu" and is_direct(tensor)

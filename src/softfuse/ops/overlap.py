@@ -1,0 +1,46 @@
+"""Which tensors share memory."""
+
+from types import SimpleNamespace
+
+import numpy as np
+from torch import Tensor
+
+MAX_OVERLAP_WORK = 100_000
+"""Bounds the exact search for a shared byte, which is exponential in the rank at worst."""
+
+
+def overlaps_itself(tensor: Tensor) -> bool:
+    reach = 0
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return True
+        reach += stride * (size - 1)
+    return False
+
+
+def coincide(a: Tensor, b: Tensor) -> bool:
+    return (a.data_ptr(), a.itemsize, a.shape) == (b.data_ptr(), b.itemsize, b.shape) and all(
+        size == 1 or ours == theirs for size, ours, theirs in zip(a.shape, a.stride(), b.stride(), strict=True)
+    )
+
+
+def intersect(a: Tensor, b: Tensor) -> bool:
+    first, second = a.untyped_storage(), b.untyped_storage()
+    if not -first.nbytes() < first.data_ptr() - second.data_ptr() < second.nbytes():
+        return False
+    try:
+        return bool(np.shares_memory(_footprint(a), _footprint(b), max_work=MAX_OVERLAP_WORK))  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def _footprint(tensor: Tensor) -> np.ndarray:
+    """An array with the tensor's addresses, for NumPy to reason about. It must never be read."""
+    interface = {
+        "version": 3,
+        "data": (tensor.data_ptr(), True),
+        "typestr": f"|V{tensor.itemsize}",
+        "shape": tuple(tensor.shape),
+        "strides": tuple(stride * tensor.itemsize for stride in tensor.stride()),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))

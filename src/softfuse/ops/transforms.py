@@ -1,0 +1,112 @@
+"""Checks the arguments of z = cap(scale * x) / temperature + mask, and those that drop entries."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from softfuse.call import Call, Options, Tensors
+from softfuse.ops import checks
+from softfuse.ops.contexts import can_look
+from softfuse.reference import transform
+
+ALIGNMENTS = ("top_left", "bottom_right")
+
+
+def scaled(
+    call: Call, input: Tensor, scale: float, softcap: float | None, temperature: float | Tensor
+) -> tuple[Call, Tensors]:
+    name, tensors = call.name, {"input": input}
+    scale = checks.check_number(name, "scale", scale)
+    if softcap is not None:
+        softcap = checks.check_number(name, "softcap", softcap, "positive")
+    if isinstance(temperature, Tensor) and _is_host_number(temperature, input):
+        temperature = temperature.item()
+    if isinstance(temperature, Tensor):
+        tensors["temperatures"], temperature = _temperatures(call, input, temperature), 1.0
+    temperature = checks.check_number(name, "temperature", temperature, "positive")
+    return Call(name, call.dim, call.dtype, Options(scale=scale, softcap=softcap, temperature=temperature)), tensors
+
+
+def masked(
+    call: Call, tensors: Tensors, mask: Tensor | None, is_causal: bool, align: str, lengths: Tensor | int | None
+) -> tuple[Call, Tensors]:
+    name, input, tensors = call.name, tensors["input"], dict(tensors)
+    checks.check_flag(name, "is_causal", is_causal)
+    checks.check_choice(name, "align", align, ALIGNMENTS)
+    if mask is not None:
+        checks.check_companion(name, "mask", mask, input)
+        if mask.dtype != torch.bool and mask.dtype not in checks.FLOATS:
+            raise TypeError(f"{name}: mask must be boolean (True keeps) or floating (added), not {mask.dtype}")
+        if not _broadcasts(mask.shape, input.shape):
+            raise RuntimeError(f"{name}: mask of shape {tuple(mask.shape)} does not broadcast to {tuple(input.shape)}")
+        tensors["mask"] = _with_rank(mask, input.dim())
+    if lengths is not None:
+        tensors["lengths"] = _lengths(call, input, lengths)
+    if not is_causal:
+        return call, tensors
+    if input.dim() < 2:
+        raise RuntimeError(
+            f"{name}: is_causal needs dims for queries and keys, and input has shape {tuple(input.shape)}"
+        )
+    causal = call._replace(options=call.options._replace(causal=align))
+    if call.dim == input.dim() - 1:
+        return causal, tensors
+    # Along any other dim, what a row keeps is not its start.
+    keep = transform.positions(input, input.dim() - 1) < transform.causal_lengths(causal, input)
+    if mask is not None:
+        keep = keep & mask if mask.dtype == torch.bool else mask.where(keep, -math.inf)
+    return call, {**tensors, "mask": keep}
+
+
+def _temperatures(call: Call, input: Tensor, temperature: Tensor) -> Tensor:
+    name = call.name
+    checks.check_companion(name, "temperature", temperature, input)
+    if temperature.dtype not in checks.FLOATS + checks.INTEGERS:
+        raise TypeError(f"{name}: temperature must hold real numbers, not {temperature.dtype}")
+    shaped = _per_row(call, "temperature", temperature, input)
+    if can_look(temperature) and not (temperature > 0).all():
+        culprit = temperature[~(temperature > 0)][0].item()
+        raise ValueError(f"{name}: temperature must be positive, but holds {culprit}")
+    fits_as_it_is = temperature.is_floating_point() and temperature.itemsize <= 4
+    return shaped if fits_as_it_is else shaped.to(torch.promote_types(call.dtype, torch.float32))
+
+
+def _lengths(call: Call, input: Tensor, lengths: Tensor | int) -> Tensor:
+    name = call.name
+    if isinstance(lengths, Tensor) and _is_host_number(lengths, input):
+        lengths = lengths.item()  # type: ignore[assignment]
+    if isinstance(lengths, int):
+        lengths = torch.full((), checks.check_integer(name, "lengths", lengths), device=input.device)
+    checks.check_companion(name, "lengths", lengths, input)
+    if lengths.dtype not in checks.INTEGERS:
+        raise TypeError(f"{name}: lengths must hold integers, not {lengths.dtype}")
+    return checks.as_indices(_per_row(call, "lengths", lengths, input))
+
+
+def _is_host_number(value: Tensor, input: Tensor) -> bool:
+    """As in torch, a 0-dim tensor on the CPU goes with a tensor on any device."""
+    return value.dim() == 0 and value.device != input.device and not value.requires_grad and can_look(value)
+
+
+def _per_row(call: Call, argument: str, value: Tensor, input: Tensor) -> Tensor:
+    """It broadcasts to the input's shape without `dim`, or has all the input's dims and size 1 along `dim`."""
+    rows = [size for d, size in enumerate(input.shape) if d != call.dim]
+    if _broadcasts(value.shape, rows):
+        return _with_rank(value, len(rows)).unsqueeze(call.dim) if input.dim() else value
+    if value.dim() == input.dim() and value.shape[call.dim] == 1 and _broadcasts(value.shape, input.shape):
+        return value
+    raise RuntimeError(
+        f"{call.name}: {argument} must have one value for each row,"
+        f" and its shape {tuple(value.shape)} does not broadcast to {tuple(rows)}"
+    )
+
+
+def _broadcasts(shape: Sequence[int], full: Sequence[int]) -> bool:
+    pairs = zip(reversed(shape), reversed(full), strict=False)
+    return len(shape) <= len(full) and all(size == whole or size == 1 for size, whole in pairs)
+
+
+def _with_rank(tensor: Tensor, rank: int) -> Tensor:
+    return tensor if tensor.dim() == rank else tensor[(None,) * (rank - tensor.dim())]

@@ -1,0 +1,105 @@
+"""Operations on a row of logits and one token, as in cuda/kernels/logits.cuh. Fields lie along the row's own dim.
+
+A state is (max, sum, the token's logit), then (gap, mass) for a loss, or the moment for an entropy.
+The record of `cross_entropy` is (loss, the row's weight, max, log of the sum, pull, spread).
+That of `token_logprobs` is (log-probability, entropy, max, log of the sum).
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from softfuse.call import Call, Tensors
+from softfuse.reference import transform
+
+LEAST_POWER = -1024.0
+"""Its exponential is zero. It stands for -inf in a product with that exponential."""
+
+
+def forward(call: Call, tensors: Tensors) -> Tensor:
+    return record(call, tensors, state(call, tensors), tensors["input"].shape[call.dim])
+
+
+def state(call: Call, tensors: Tensors) -> Tensor:
+    dim, token = call.dim, tensors["token"]
+    u = transform.capped(call, _unless_ignored(call, tensors, tensors["input"]))
+    width, zeros = u.shape[dim], u.narrow(dim, 0, 0).sum(dim, keepdim=True)
+    top, picked = zeros.detach() - math.inf, zeros
+    if width:
+        top = u.detach().amax(dim, keepdim=True)
+        picked = u.gather(dim, token.long().clamp(0, width - 1)).where((token >= 0) & (token < width), 0.0)
+    below = u - top.nan_to_num(0.0, 0.0, 0.0)
+    power = transform.times(below, transform.factor(call, tensors, u))
+    terms = power.exp()
+    if not _is_loss(call):
+        rest = [(terms * power.clamp(min=LEAST_POWER)).sum(dim, keepdim=True)]
+    elif call.options.label_smoothing:
+        weight = tensors.get("weight", torch.ones_like(transform.positions(u, dim), dtype=u.dtype))
+        rest = [-(weight * below).sum(dim, keepdim=True), zeros + weight.sum()]
+    else:
+        rest = [zeros, zeros]
+    return torch.cat([top, terms.sum(dim, keepdim=True), picked, *rest], dim)
+
+
+def merged(call: Call, tensors: Tensors, states: Tensor) -> Tensor:
+    """From the states of a row's slices, stacked on a new first dim. Without smoothing, a loss needs three fields."""
+    tops, sums, picked, *rest = states.split(1, call.dim + 1)
+    top = tops.amax(0)
+    below = tops - top.nan_to_num(0.0, 0.0, 0.0)
+    drop = below * transform.factor(call, tensors, top)
+    if not _is_loss(call):
+        rest = [drop.exp() * (rest[0] + sums * drop.clamp(min=LEAST_POWER))]
+    elif rest:
+        rest = [rest[0] - rest[1] * below.masked_fill(tops.isneginf(), 0.0), rest[1]]
+    return torch.cat([top, *(field.sum(0) for field in (sums * drop.exp(), picked, *rest))], call.dim)
+
+
+def record(call: Call, tensors: Tensors, whole: Tensor, classes: int | Tensor) -> Tensor:
+    """From the state of a whole row, of `classes` logits."""
+    top, total, picked, *rest = whole.split(1, call.dim)
+    token, options = tensors["token"], call.options
+    valid = torch.ones_like(total).where((token >= 0) & (token < classes), math.nan)
+    log_sum = (total + (top - top)).log()
+    logprob = (transform.times(picked - top, transform.factor(call, tensors, top)) - log_sum) * valid
+    if not _is_loss(call):
+        return torch.cat([logprob, log_sum - rest[0] / total, top, log_sum], call.dim)
+
+    ones = torch.ones_like(total)
+    weight = tensors.get("token_weight", ones)
+    aim, spread = (1 - options.label_smoothing) * weight, ones * options.label_smoothing / classes
+    loss, pull = -aim * logprob, aim * valid
+    if options.label_smoothing:
+        gap, mass = rest
+        loss, pull = loss + spread * (mass * log_sum + gap), pull + spread * mass
+    if options.z_loss:
+        logsumexp = top + log_sum
+        loss, pull = loss + options.z_loss * logsumexp * logsumexp, pull + 2 * options.z_loss * logsumexp
+    counted = [_unless_ignored(call, tensors, field) for field in (loss, weight)]
+    return torch.cat([*counted, top, log_sum, pull, spread], call.dim)
+
+
+def backward(call: Call, tensors: Tensors) -> Tensor:
+    """Works the record out again where it can, so that this has the right derivatives itself."""
+    dim, options, token = call.dim, call.options, tensors["token"]
+    x, grad = _unless_ignored(call, tensors, tensors["input"]), tensors["grad"].split(1, dim)
+    first, second, top, log_sum, *rest = (tensors["record"] if options.group else forward(call, tensors)).split(1, dim)
+    log_p = transform.times(transform.capped(call, x) - top, transform.factor(call, tensors, x)) - log_sum
+    is_token = transform.positions(x, dim) == token
+    if _is_loss(call):
+        pull, spread = rest
+        aims = ((1 - options.label_smoothing) * second).where(is_token, 0.0) + spread * tensors.get("weight", 1.0)
+        dz = grad[0] * (log_p.exp() * pull - aims)
+    else:
+        pull = (grad[0] + grad[1] * (log_p.clamp(min=LEAST_POWER) + second)).masked_fill(first.isnan(), math.nan)
+        dz = grad[0].where(is_token, 0.0) - log_p.exp() * pull
+    return _unless_ignored(call, tensors, transform.backward(call, tensors, x, dz, None))
+
+
+def _is_loss(call: Call) -> bool:
+    return call.name.startswith("cross_entropy")
+
+
+def _unless_ignored(call: Call, tensors: Tensors, values: Tensor) -> Tensor:
+    ignore_index = call.options.ignore_index
+    return values if ignore_index is None else values.masked_fill(tensors["token"].long() == ignore_index, 0.0)

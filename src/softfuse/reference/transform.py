@@ -1,0 +1,86 @@
+"""z = cap(scale * x) / temperature + mask, in the steps that cuda/kernels/transform.cuh explains."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from softfuse.call import MAX_FACTOR, Call, Tensors
+
+
+def has_empty_rows(x: Tensor, dim: int) -> bool:
+    """Asks nothing about the number of rows, which torch.compile may not know."""
+    return x.dim() > 0 and x.shape[dim] == 0
+
+
+def origin(x: Tensor, dim: int) -> Tensor:
+    """The maximum, as a constant to subtract; 0 where it is not finite."""
+    return x.detach().amax(dim, keepdim=True).nan_to_num(0.0, 0.0, 0.0)
+
+
+def positions(x: Tensor, dim: int) -> Tensor:
+    shape = [size if d == dim else 1 for d, size in enumerate(x.shape)]
+    return torch.arange(x.shape[dim] if x.dim() else 1, device=x.device).view(shape)
+
+
+def causal_lengths(call: Call, x: Tensor) -> Tensor:
+    return positions(x, x.dim() - 2) + call.options.diagonal(x.shape[-2], x.shape[-1])
+
+
+def kept(call: Call, tensors: Tensors) -> Tensor | None:
+    """None if the call has no way to drop an entry."""
+    x, mask = tensors["input"], tensors.get("mask")
+    keep = mask != -math.inf if mask is not None and mask.is_floating_point() else mask
+    for lengths in (tensors.get("lengths"), causal_lengths(call, x) if call.options.causal else None):
+        if lengths is not None:
+            within = positions(x, call.dim) < lengths
+            keep = within if keep is None else keep & within
+    return keep
+
+
+def factor(call: Call, tensors: Tensors, like: Tensor) -> Tensor:
+    """NaN where a temperature is not positive."""
+    if "temperatures" not in tensors:
+        return like.new_ones(()) * call.options.factor
+    temperatures = tensors["temperatures"].to(like.dtype)
+    bounded = (call.options.factor / temperatures).clamp(1 / MAX_FACTOR, MAX_FACTOR)
+    return bounded.masked_fill(~(temperatures > 0), math.nan)
+
+
+def capped(call: Call, x: Tensor) -> Tensor:
+    options = call.options
+    if options.softcap is not None:
+        return options.softcap * torch.tanh(x * options.inner)
+    return x if options.scale > 0 else x * options.inner
+
+
+def times(gap: Tensor, scale: Tensor) -> Tensor:
+    """The product, where an infinite `gap` adds nothing to the derivative by `scale`."""
+    if not scale.requires_grad and not torch._C._are_functorch_transforms_active() and forward_ad._current_level < 0:
+        return gap * scale
+    infinite = gap.isinf()
+    return torch.where(infinite, gap * scale.detach(), gap.masked_fill(infinite, 0.0) * scale)
+
+
+def shifted_logits(call: Call, tensors: Tensors, keep: Tensor | None) -> Tensor:
+    """z less its maximum, and -inf where an entry is dropped."""
+    x, mask = tensors["input"], tensors.get("mask")
+    u, scale = capped(call, x if keep is None else x.where(keep, 0.0)), factor(call, tensors, x)
+    if keep is not None:
+        if mask is not None and mask.is_floating_point():
+            share = 0.5 * scale.detach().clamp(max=1.0).log2().floor().exp2()
+            scale = scale / share
+            u = u * share + mask.where(keep, 0.0) * scale.reciprocal()
+        u = u.where(keep, -math.inf)
+    return times(u - origin(u, call.dim), scale)
+
+
+def backward(call: Call, tensors: Tensors, x: Tensor, dz: Tensor, keep: Tensor | None) -> Tensor:
+    """From the gradient of z to that of x, which matters only under a softcap."""
+    options = call.options
+    slope = factor(call, tensors, dz) * options.inner
+    if options.softcap is not None:
+        squashed = torch.tanh((x if keep is None else x.where(keep, 0.0)) * options.inner)
+        slope = slope * options.softcap * (1 - squashed.square())
+    return dz * slope if keep is None else (dz * slope).where(keep, 0.0)

@@ -1,0 +1,65 @@
+"""A sharded vocabulary, on real processes that talk through gloo over loopback."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+HERE = Path(__file__).parent
+pytestmark = pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
+
+
+def run_ranks(commands, **variables):
+    paths = [str(HERE.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+    variables |= {"PYTHONPATH": os.pathsep.join(paths), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    ranks = [
+        subprocess.Popen([sys.executable, *map(str, command)], env=os.environ | variables, **pipes)
+        for command in commands
+    ]
+    try:
+        outputs = [rank.communicate(timeout=240)[0] for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert [rank.returncode for rank in ranks] == [0] * len(ranks), "\n".join(outputs)
+    return outputs
+
+
+def run_scenarios(folder, size, backend, device, builds):
+    commands = [[HERE / "rank.py", rank, size, folder / "store", backend, device, builds] for rank in range(size)]
+    assert all(output.endswith("all passed\n") for output in run_ranks(commands))
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_the_reference(tmp_path, builds, size):
+    run_scenarios(tmp_path, size, "reference", "cpu", builds)
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_the_kernels(tmp_path, builds, kernel_device, size):
+    run_scenarios(tmp_path, size, "cuda", kernel_device, builds)
+
+
+@pytest.mark.gpu
+def test_nccl_with_one_rank(tmp_path, builds, kernel_device):
+    (output,) = run_ranks(
+        [[HERE / "rank.py", 0, 1, tmp_path / "store", "nccl", kernel_device, builds]], NCCL_SOCKET_IFNAME="lo"
+    )
+    assert "all passed" in output
+
+
+def test_the_example():
+    example = HERE.parents[1] / "examples" / "sharded_vocabulary.py"
+    torchrun = [
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+    ]
+    (output,) = run_ranks([[*torchrun, "--local-addr=127.0.0.1", example]])
+    assert "equal to the unsharded" in output

@@ -1,0 +1,76 @@
+import pytest
+import torch
+from support import logits
+
+import softfuse
+from softfuse.hf import causal_lm_loss
+
+transformers = pytest.importorskip("transformers")
+
+TEXTS = ["The river had risen in the night, and by morning the road was under water.", "Cut two onions into slices."]
+
+
+def distilgpt2():
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+        model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    except OSError as error:
+        pytest.skip(f"distilgpt2 cannot be fetched: {error}")
+    tokenizer.pad_token = tokenizer.eos_token
+    return model, dict(tokenizer(TEXTS, padding=True, return_tensors="pt"))
+
+
+def random_llama():
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=50257, **sizes))
+    return model, {
+        "input_ids": torch.randint(50257, (2, 9)),
+        "attention_mask": torch.ones(2, 9, dtype=torch.int64).tril(7),
+    }
+
+
+@pytest.mark.parametrize("make", [distilgpt2, random_llama])
+def test_a_model_gets_the_stock_loss_and_gradients(device, launches, make):
+    model, batch = make()
+    model, batch = model.to(device).eval(), {key: value.to(device) for key, value in batch.items()}
+    labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+
+    def step():
+        output = model(**batch, labels=labels, num_items_in_batch=torch.tensor(40))
+        return output.loss, torch.autograd.grad(output.loss, list(model.parameters())), output.logits
+
+    stock = step()
+    model.loss_function = softfuse.hf.causal_lm_loss
+    loss, grads, returned = step()
+    assert launches == ["cross_entropy", "cross_entropy_backward"]
+    assert torch.equal(returned, stock[2])
+    torch.testing.assert_close(loss, stock[0], rtol=1e-5, atol=0)
+    for ours, theirs in zip(grads, stock[1], strict=True):
+        assert (ours - theirs).norm() <= 2e-4 * theirs.norm()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_every_argument_means_what_it_does_in_transformers(any_backend, dtype):
+    from transformers.loss.loss_utils import ForCausalLMLoss
+
+    x, labels = logits(2, 5, 64, dtype=dtype, device=any_backend), torch.randint(64, (2, 5))
+    for options in (
+        {"use_cache": False},
+        {"num_items_in_batch": 7},
+        {"ignore_index": int(labels[0, 1])},
+        {"shift_labels": labels.flip(1)},
+        {"shift_labels": labels.flatten(), "labels": None},
+        {"logits": x[0], "labels": labels[0]},
+    ):
+        arguments = {"logits": x, "labels": labels, "vocab_size": 64} | options
+        torch.testing.assert_close(causal_lm_loss(**arguments), ForCausalLMLoss(**arguments))
+
+
+def test_bad_arguments_are_named():
+    x, labels = torch.zeros(2, 5, 64), torch.zeros(2, 5, dtype=torch.int64)
+    with pytest.raises(ValueError, match=r"logits must have shape \(..., tokens, 32\)"):
+        causal_lm_loss(x, labels, 32)
+    with pytest.raises(ValueError, match="shift_labels needs one entry for each token"):
+        causal_lm_loss(x, labels, 64, shift_labels=labels[:, 1:])
+    with pytest.raises(TypeError, match="labels must be a Tensor"):
+        causal_lm_loss(x, None, 64)
