@@ -39,14 +39,21 @@ def test_a_model_gets_the_stock_loss_and_gradients(device, launches, make):
         output = model(**batch, labels=labels, num_items_in_batch=torch.tensor(40))
         return output.loss, torch.autograd.grad(output.loss, list(model.parameters())), output.logits
 
+    def in_float64(logits, labels, **kwargs):
+        shifted = logits[:, :-1].double().transpose(1, 2)
+        return torch.nn.functional.cross_entropy(shifted, labels[:, 1:], reduction="sum") / 40
+
     stock = step()
+    model.loss_function = in_float64
+    exact_grads = step()[1]
     model.loss_function = softfuse.hf.causal_lm_loss
     loss, grads, returned = step()
     assert launches == ["cross_entropy", "cross_entropy_backward"]
     assert torch.equal(returned, stock[2])
     torch.testing.assert_close(loss, stock[0], rtol=1e-5, atol=0)
-    for ours, theirs in zip(grads, stock[1], strict=True):
-        assert (ours - theirs).norm() <= 2e-4 * theirs.norm()
+    for ours, theirs, exact in zip(grads, stock[1], exact_grads, strict=True):
+        assert (ours - theirs).norm() <= 2e-3 * theirs.norm()  # On a CPU, the stock loss is that far from float64.
+        assert (ours - exact).norm() <= 2e-5 * exact.norm()
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
