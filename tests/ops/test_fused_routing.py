@@ -42,7 +42,7 @@ def scalar(name, function, x, bias, temperatures, tokens):
     y = function(
         x, mask=bias, temperature=temperatures, softcap=4.0, lengths=tokens, is_causal=True, align="bottom_right"
     )
-    return y.where(y != -INF, 0.0).sin().sum()
+    return (y.where(y != -INF, 0.0) * torch.arange(x.shape[-1], device=x.device).cos()).sin().sum()
 
 
 def both(name):

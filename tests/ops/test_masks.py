@@ -234,8 +234,8 @@ def test_a_short_length_reads_little_and_a_mask_is_never_expanded(emulate):
 
 
 def test_the_rows_that_share_a_large_mask_run_together(device):
-    x, mask = logits(2, 3, 600, 512, device=device) + 20, torch.randn(2, 1, 600, 512).to(device)
-    assert softfuse.explain(softmax, x, mask=mask).plan.layout.batch == (3, 600, 2)
+    x, mask = logits(2, 2, 1030, 1024, device=device) + 20, torch.randn(2, 1, 1030, 1024).to(device)
+    assert softfuse.explain(softmax, x, mask=mask).plan.layout.batch == (2, 1030, 2)
     assert_right("softmax", softmax(x, mask=mask, is_causal=True), x, mask=mask, is_causal=True)
 
 

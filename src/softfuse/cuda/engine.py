@@ -81,7 +81,9 @@ def objection(device: torch.device, *dtypes: torch.dtype) -> str | None:
 
 def objection_to(tensors: Tensors) -> str | None:
     input, mask = tensors["input"], tensors.get("mask")
-    return objection(input.device, input.dtype, *([] if mask is None or mask.dtype == torch.bool else [mask.dtype]))
+    if mask is None or mask.dtype == torch.bool:
+        return objection(input.device, input.dtype)
+    return objection(input.device, input.dtype, mask.dtype)
 
 
 def runtime(device: torch.device) -> Runtime:

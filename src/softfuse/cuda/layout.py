@@ -1,5 +1,6 @@
 """Tensors of any rank and strides, seen as rows."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,10 +11,10 @@ import torch
 from softfuse.cuda.operations import Operation
 
 VECTOR_BYTES = 16
-CACHED_MASK_BYTES = 2**21
-"""A mask up to this size stays in the L2 cache while the input streams past it."""
+CACHED_MASK_BYTES = 2**22
+"""This much of a mask stays in the L2 cache from one use to the next, while the input streams past it."""
 SCATTERED_ROW_BYTES = 1024
-"""Rows of this size can be taken in any order at full speed."""
+"""Rows of this size can be taken in any order at nearly full speed."""
 
 
 class View(NamedTuple):
@@ -96,7 +97,8 @@ def lay_out(operation: Operation, shape: Sequence[int], dim: int, views: Sequenc
     if "mask" in operation.rows and not interleaved and width * views[0].dtype.itemsize >= SCATTERED_ROW_BYTES:
         # The rows that share a row of a large mask run together, so that it comes from memory once.
         mask = operation.rows.index("mask")
-        if width * views[mask].dtype.itemsize * math.prod(size for size, by in dims if by[mask]) > CACHED_MASK_BYTES:
+        between_uses = math.prod(size for size, _ in itertools.takewhile(lambda entry: entry[1][mask], dims))
+        if between_uses * width * views[mask].dtype.itemsize > CACHED_MASK_BYTES:
             dims.sort(key=lambda entry: entry[1][mask] != 0)
 
     merged: list[tuple[int, list[int]]] = []

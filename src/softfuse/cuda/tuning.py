@@ -68,10 +68,11 @@ def for_vectors(row: Row, device: Device) -> Schedule:
     if chunks <= 16:
         return _in_registers(power_of_two(chunks), 2, WARP)
     # Small threads run closest to a copy, unless there are no stores to hide the reduction behind.
+    # A mask gives each thread more to set up, which pays only over more values.
     if chunks <= (32 if operation.per_row_output else 256):
-        return _in_registers(chunks, 3, 128)
+        return _in_registers(chunks, 4 if "mask" in operation.rows else 3, 128)
     if not operation.rounds:
-        return _in_registers(chunks, 4, 256) if chunks <= 1024 else Schedule(256, 4, hold="stream", split=True)
+        return _in_registers(chunks, 4, 256) if chunks <= 1024 else Schedule(128, 4, hold="stream", split=True)
     if chunks <= 2048 // max(min(row.inputs, operation.rounds), row.inputs // 2):
         return _in_registers(chunks, 4, 512)
     fitting = (schedule for schedule in _on_chip(row, device) if schedule.cluster <= device.max_cluster)

@@ -20,6 +20,8 @@ REPLAYS = 9
 GRAPH_MICROSECONDS = 2000
 """A graph holds this much work, so that the cost of replaying it does not count."""
 MAX_CALLS_PER_GRAPH = 100
+WIPED_BYTES_PER_SECOND = 1e11
+"""A capture hands cached memory back to the driver. For a while after that, the GPU has less bandwidth to give."""
 HOLD_CYCLES = tuple(2**power for power in range(20, 31, 2))
 """From half a millisecond to half a second."""
 MIN_EVICTION_BYTES = 256 * 2**20
@@ -42,9 +44,12 @@ def device_time(call: Call, device: torch.device) -> float:
         return _wall_time(call)
     with side_stream(device):
         call()
+        reserved = torch.cuda.memory_reserved(device)
         estimate = event_time(captured(call).replay, 3)
         calls = max(1, min(round(GRAPH_MICROSECONDS / estimate), MAX_CALLS_PER_GRAPH))
-        return event_time(captured(call, calls).replay, REPLAYS) / calls
+        graph = captured(call, calls)
+        time.sleep(reserved / WIPED_BYTES_PER_SECOND)
+        return event_time(graph.replay, REPLAYS) / calls
 
 
 def copy_time(x: torch.Tensor) -> float:

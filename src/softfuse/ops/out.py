@@ -18,12 +18,11 @@ def check_out(call: Call, tensors: Tensors, input: Tensor, out: Tensor) -> bool:
         raise RuntimeError(f"{name}: out has shape {tuple(out.shape)}, but input has {tuple(input.shape)}")
     if out.dtype != call.dtype:
         raise RuntimeError(f"{name}: out has dtype {out.dtype}, but the result has {call.dtype}; see dtype=")
-    arguments = {role.replace("temperatures", "temperature"): tensor for role, tensor in tensors.items()}
-    arguments |= {"input": input, "out": out}
-    for argument, tensor in arguments.items():
-        if contexts.wants_gradient([tensor]):
-            raise RuntimeError(f"{name}: out= does not support autograd, but {argument} requires grad")
-    direct = all(contexts.is_direct(tensor) for tensor in arguments.values())
+    arguments = {**tensors, "input": input, "out": out}
+    if contexts.wants_gradient(arguments.values()):
+        culprit = next(role for role, tensor in arguments.items() if tensor.requires_grad)
+        raise RuntimeError(f"{name}: out= does not support autograd, but {culprit} requires grad")
+    direct = all(map(contexts.is_direct, arguments.values()))
     if direct:
         _check_memory(name, arguments, arguments.pop("out"))
     return direct

@@ -123,11 +123,13 @@ class _Fused(torch.autograd.Function):
     ) -> Tensor:
         call, settings, roles, run = task
         output, input = run(), inputs[0]
+        more: tuple[str, ...] = ()
         if call.name in SAVES_OUTPUT:
-            inputs = (output, *inputs[1:]) if call.options.softcap is None else (output, *inputs[1:], input)
-            more = () if call.options.softcap is None else ("logits",)
-        else:
-            inputs, more = ((*inputs, output), ("record",)) if "token" in roles else (inputs, ())
+            inputs = (output, *inputs[1:])
+            if call.options.softcap is not None:
+                inputs, more = (*inputs, input), ("logits",)
+        elif "token" in roles:
+            inputs, more = (*inputs, output), ("record",)
         ctx.save_for_backward(*inputs)
         ctx.task = (call, settings, roles, more, input.dtype)
         return output

@@ -12,18 +12,21 @@ from softfuse.ops.out import check_out
 from softfuse.ops.settings import current
 from softfuse.ops.shortcut import remember, repeat
 
+_ONE, _TOP_LEFT = 1.0, "top_left"
+"""Defaults that are told by identity, which costs the plain call least."""
+
 
 def softmax(
     input: Tensor,
     dim: int = -1,
     dtype: torch.dtype | None = None,
     *,
-    scale: float = 1.0,
+    scale: float = _ONE,
     softcap: float | None = None,
-    temperature: float | Tensor = 1.0,
+    temperature: float | Tensor = _ONE,
     mask: Tensor | None = None,
     is_causal: bool = False,
-    align: str = "top_left",
+    align: str = _TOP_LEFT,
     lengths: Tensor | int | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
@@ -36,14 +39,8 @@ def softmax(
 
     `dtype=torch.float32` widens a 16-bit input inside the kernel. `out=input` works in place.
     """
-    if (
-        out is None
-        and mask is None
-        and lengths is None
-        and softcap is None
-        and type(scale) is type(temperature) is float
-    ):
-        result = repeat("softmax", input, dim, (dtype, scale, temperature, align, is_causal, type(is_causal)))
+    if scale is temperature is _ONE and out is mask is lengths is softcap is None and is_causal is False:
+        result = repeat("softmax", input, dim, dtype) if align is _TOP_LEFT else None
         if result is not None:
             return result
     return _softmax("softmax", input, dim, dtype, scale, softcap, temperature, mask, is_causal, align, lengths, out)
@@ -54,24 +51,18 @@ def log_softmax(
     dim: int = -1,
     dtype: torch.dtype | None = None,
     *,
-    scale: float = 1.0,
+    scale: float = _ONE,
     softcap: float | None = None,
-    temperature: float | Tensor = 1.0,
+    temperature: float | Tensor = _ONE,
     mask: Tensor | None = None,
     is_causal: bool = False,
-    align: str = "top_left",
+    align: str = _TOP_LEFT,
     lengths: Tensor | int | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """The logarithm of `softmax`, exact where that underflows: a drop-in for `torch.log_softmax`."""
-    if (
-        out is None
-        and mask is None
-        and lengths is None
-        and softcap is None
-        and type(scale) is type(temperature) is float
-    ):
-        result = repeat("log_softmax", input, dim, (dtype, scale, temperature, align, is_causal, type(is_causal)))
+    if scale is temperature is _ONE and out is mask is lengths is softcap is None and is_causal is False:
+        result = repeat("log_softmax", input, dim, dtype) if align is _TOP_LEFT else None
         if result is not None:
             return result
     return _softmax("log_softmax", input, dim, dtype, scale, softcap, temperature, mask, is_causal, align, lengths, out)
@@ -107,6 +98,13 @@ def check_softmax(
     out: Tensor | None,
 ) -> tuple[Call, Tensors]:
     call, held = checks.normalisation(name, input, dim, dtype, out)
+    if (
+        scale is temperature is _ONE
+        and mask is lengths is softcap is None
+        and is_causal is False
+        and align is _TOP_LEFT
+    ):
+        return call, {"input": held}
     call, tensors = transforms.scaled(call, held, scale, softcap, temperature)
     return transforms.masked(call, tensors, mask, is_causal, align, lengths)
 
@@ -120,14 +118,20 @@ def check_rms_softmax(
 
 @torch.fx.wrap
 def _softmax(name: str, input: Tensor, dim: int, *rest: Any) -> Tensor:
+    dtype, scale, softcap, temperature, mask, is_causal, align, lengths, out = rest
+    # With the types, a bad argument cannot pass for a good one that it equals.
+    alone = out is mask is lengths is None and not isinstance(temperature, Tensor)
+    option = (rest, tuple(map(type, rest)))
+    result = repeat(name, input, dim, option) if alone else None
+    if result is not None:
+        return result
     call, tensors = check_softmax(name, input, dim, *rest)
-    dtype, scale, softcap, temperature, _, is_causal, align, _, out = rest
     if out is not None:
         return _write(call, tensors, input, out)
-    if len(tensors) > 1 or softcap is not None or isinstance(temperature, Tensor):
+    if len(tensors) > 1 or not alone:
         return routing.forward(call, tensors, current.settings)
-    option = (dtype, scale, temperature, align, is_causal, type(is_causal))
-    return _first_time(call, tensors["input"], input.shape, input, dim, option)
+    plain = scale is temperature is _ONE and softcap is None and is_causal is False and align is _TOP_LEFT
+    return _first_time(call, tensors["input"], input.shape, input, dim, dtype if plain else option)
 
 
 @torch.fx.wrap
