@@ -32,6 +32,8 @@ class Kernel:
     tail: bool
     batch_dims: int
     resident: int
+    keeps_logits: bool
+    """Whether transformed values wait in registers for the epilogue, and are not computed again."""
 
     @property
     def launches(self) -> range:
@@ -114,14 +116,17 @@ def _kernel(row: tuning.Row, layout: Layout, schedule: Schedule, invariant: bool
 
     inputs = operands[: row.operation.row_inputs]
     held = schedule.chunks * sum(divide_up(dtype.itemsize * row.chunk_values, 4) for dtype, _ in inputs)
-    registers = held * (2 if schedule.hold == "both" else 1)
+    operation, values = row.operation, schedule.chunks * row.chunk_values
+    computes = "mask" in operation.rows or "softcap" in operation.switches
+    keeps = computes and operation.name.endswith("softmax") and schedule.hold == "registers" and values <= 32
+    registers = max(held * (2 if schedule.hold == "both" else 1), values * keeps)
     if any(how == "shifted" or (how == "strided" and dtype.itemsize < 4) for dtype, how in inputs):
         registers += held + 8  # Values on their way into a chunk.
     if any(how not in ("aligned", "per_row") for _, how in operands):
         registers += 8 + 4 * (len(layout.batch) > 1)  # Addresses.
     registers += divide_up((head + tail) * (granule - 1), schedule.lanes) * len(inputs)  # The edge.
     resident = tuning.resident_blocks(row.operation, schedule, registers)
-    return Kernel(row.operation, schedule, operands, row.chunk_values, head, tail, len(layout.batch), resident)
+    return Kernel(row.operation, schedule, operands, row.chunk_values, head, tail, len(layout.batch), resident, keeps)
 
 
 def _per_vector(operand: Operand) -> int:

@@ -68,11 +68,11 @@ def for_vectors(row: Row, device: Device) -> Schedule:
     if chunks <= 16:
         return _in_registers(power_of_two(chunks), 2, WARP)
     # Small threads run closest to a copy, unless there are no stores to hide the reduction behind.
-    # A mask gives each thread more to set up, which pays only over more values.
+    # A mask or a length gives each thread more to set up, which pays only over more values.
     if chunks <= (32 if operation.per_row_output else 256):
-        return _in_registers(chunks, 4 if "mask" in operation.rows else 3, 128)
+        return _in_registers(chunks, 4 if "mask" in operation.rows or operation.shortens else 3, 128)
     if not operation.rounds:
-        return _in_registers(chunks, 4, 256) if chunks <= 1024 else Schedule(128, 4, hold="stream", split=True)
+        return _in_registers(chunks, 4, 256) if chunks <= 1024 else Schedule(128, 8, hold="stream", split=True)
     if chunks <= 2048 // max(min(row.inputs, operation.rounds), row.inputs // 2):
         return _in_registers(chunks, 4, 512)
     fitting = (schedule for schedule in _on_chip(row, device) if schedule.cluster <= device.max_cluster)
@@ -82,6 +82,9 @@ def for_vectors(row: Row, device: Device) -> Schedule:
 def _on_chip(row: Row, device: Device) -> Iterator[Schedule]:
     """Ways to own a long row, best first. Many small blocks beat a few large ones: their phases overlap."""
     operation, chunks, inputs = row.operation, row.chunks, row.inputs
+    if "token" in operation.scalars and device.has_bulk_copy:
+        # These do more with each value and each row than logsumexp. The copy engine keeps reading meanwhile.
+        yield from _in_shared_memory(row, device)
     if operation.rounds == 1 and not operation.per_row_output:
         yield _in_registers(chunks, 8 // inputs, 256)
     elif operation.per_row_output or (row.chunk_values == 8 and not row.ragged):
@@ -97,7 +100,7 @@ def _on_chip(row: Row, device: Device) -> Iterator[Schedule]:
 def _in_shared_memory(row: Row, device: Device) -> Iterator[Schedule]:
     """Once a share is large, keeping one tile in registers lets two or three blocks share a multiprocessor."""
     inputs = row.inputs
-    wanted = 80 * KIB if inputs * row.operation.rounds == 4 else 32 * KIB
+    wanted = 80 * KIB if inputs * row.operation.rounds == 4 or "token" in row.operation.scalars else 32 * KIB
     cluster = min(power_of_two(divide_up(row.chunks * row.chunk_bytes, wanted)), device.max_cluster)
     share_bytes = share_of(row, cluster) * row.chunk_bytes
     if inputs == 1 and share_bytes <= 32 * KIB:

@@ -71,7 +71,33 @@ template <int LAUNCH> class Row {
     UNROLL for (int i = 0; i < N; ++i) store_global(memory.value<OUTPUT>(i), Vector<Element<OUTPUT>, 1>::of({fields[i]}).bits);
   }
 
+  // A row in registers, with f(one value of each input) as its first input. The inputs that go unused take no registers.
+  template <class F> DEVICE auto computed(F f) {
+    Computed row{*this, {}, edge.computed<EDGE_PER_LANE>(0, f)};
+    holder.for_each_tile(memory, [&](const BodyTile& tile, Index) { row.body = tile.computed<CHUNKS>(0, f); });
+    return row;
+  }
+
  private:
+  struct Computed {
+    Row& row;
+    typename BodyTile::WithComputed body;
+    typename EdgeTile::WithComputed edge;
+
+    template <class F> DEVICE auto reduce(F f, float rate) {
+      const auto state = f(body);
+      return row.team.join(HAS_EDGE && edge.filled > 0 ? state.merge(f(edge), rate) : state, row.round++, rate);
+    }
+
+    template <class F> DEVICE void store(F f) {
+      const auto unmarked = [&](bool, auto... x) { return f(x...); };
+      row.memory.store_tile(body, row.memory.begin, -1, unmarked);
+      if constexpr (HAS_EDGE) row.memory.store_edge(edge, -1, unmarked);
+    }
+
+    DEVICE void fill_dropped(float value) const { row.fill_dropped(value); }
+  };
+
   static constexpr bool ONLY_COLLECTS = SPLIT && WRITES && Operand<OUTPUT>::ACCESS == Access::per_row;
 
   DEVICE bool leads() const { return WRITES && place.row < arguments.rows && place.part == 0 && place.lane == 0; }
@@ -92,8 +118,8 @@ template <int LAUNCH> class Row {
   }
 };
 
-#define DEFINE_KERNEL(name, launch, formula)                  \
+#define DEFINE_KERNEL(name, launch, ...)                      \
   KERNEL(THREADS, RESIDENT) name(const Arguments arguments) { \
     Row<launch> row(arguments);                               \
-    formula;                                                  \
+    __VA_ARGS__;                                              \
   }

@@ -134,10 +134,10 @@ class RowMemory {
   }
 
   // Writes f(whether the position is `marked`, one value of each input). Every lane of the warp calls this together.
-  template <class F> DEVICE void store_tile(const BodyTile& tile, Index start, i64 marked, F f) const {
+  template <class Body, class F> DEVICE void store_tile(const Body& tile, Index start, i64 marked, F f) const {
     using T = Element<OUTPUT>;
     const int mark = lesser<u64>(marked - head - i64(start + lane) * CHUNK, TILE_SPAN * CHUNK);
-    const auto results = [&](int j) { return tile.map_marked<T>(j, mark - j * LANES * CHUNK, f); };
+    const auto results = [&](int j) { return tile.template map_marked<T>(j, mark - j * LANES * CHUNK, f); };
     constexpr Access ACCESS = Operand<OUTPUT>::ACCESS;
     const i64 step = step_of<OUTPUT>();
     T* to = chunk<OUTPUT>(start + lane);
@@ -166,11 +166,11 @@ class RowMemory {
     return tile;
   }
 
-  template <class F> DEVICE void store_edge(const EdgeTile& tile, i64 marked, F f) const {
+  template <class Edge, class F> DEVICE void store_edge(const Edge& tile, i64 marked, F f) const {
     UNROLL for (int j = 0; j < EDGE_PER_LANE; ++j) {
       if (j >= tile.filled) continue;
       const Index position = edge_position(j);
-      store_global(value<OUTPUT>(position), tile.map_marked<Element<OUTPUT>>(j, position == marked ? 0 : -1, f).bits);
+      store_global(value<OUTPUT>(position), tile.template map_marked<Element<OUTPUT>>(j, position == marked ? 0 : -1, f).bits);
     }
   }
 

@@ -56,7 +56,12 @@ class Transform {
       return State::of(tile, rate);
     } else {
       State state = State::empty();
-      tile.for_each_computed(*this, [&](const auto& chunk) { state = state.merge(State::of(chunk, rate), rate); });
+      UNROLL for (int j = 0; j < Tile::CHUNK_COUNT; ++j) {
+        if (j >= tile.filled) continue;
+        auto chunk = tile.template computed<1>(j, *this);
+        chunk.filled = 1;
+        state = state.merge(State::of(chunk, rate), rate);
+      }
       return state;
     }
   }
@@ -66,3 +71,23 @@ class Transform {
   template <class... X> DEVICE static float stored(X... x) { return nth<greater(LOGITS, 0)>(x...); }
   template <class... X> DEVICE float squashed(X... x) const { return tanhf(inner * stored(x...)); }
 };
+
+// What is left of the transform once u is the row's first input.
+struct Transformed {
+  static constexpr bool DROPS = Transform::DROPS;
+  float scale;
+
+  template <class... X> DEVICE float operator()(float u, X...) const { return u; }
+  template <class State, class Tile> DEVICE State state_of(const Tile& tile) const { return State::of(tile, scale * LOG2_E); }
+};
+
+// Calls formula(a row, its transform). With KEEPS_LOGITS, u waits in registers, and is not computed again to be stored.
+template <class Row, class Formula> DEVICE void with_transform(Row& row, Formula formula) {
+  const Transform transform(row);
+  if constexpr (KEEPS_LOGITS) {
+    auto logits = row.computed(transform);
+    formula(logits, Transformed{transform.scale});
+  } else {
+    formula(row, transform);
+  }
+}

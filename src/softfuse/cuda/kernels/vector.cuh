@@ -49,30 +49,37 @@ template <class T, int N> struct Vector {
   }
 };
 
-template <int I, int COUNT, int N> struct Chunks { Vector<typename Operand<I>::Type, N> chunk[COUNT]; };
+// An input that is worked out from the others.
+constexpr int COMPUTED = -1;
+template <int I> struct Input { using Type = typename Operand<I>::Type; };
+template <> struct Input<COMPUTED> { using Type = float; };
+
+template <int I, int COUNT, int N> struct Chunks { Vector<typename Input<I>::Type, N> chunk[COUNT]; };
 
 // Up to COUNT chunks of N values from each row input. Only the first `filled` exist, so there is no
 // padding value that could be mistaken for data.
 template <int COUNT, int N, class = RowInputs> struct Tile;
 
 template <int COUNT, int N, int... I> struct Tile<COUNT, N, Indices<I...>> : Chunks<I, COUNT, N>... {
+  static constexpr int CHUNK_COUNT = COUNT, FIRST = ((I == COMPUTED) || ...) ? COMPUTED : 0;
+  using WithComputed = Tile<COUNT, N, Indices<COMPUTED, I...>>;
   int filled;
 
   template <int INPUT> DEVICE auto& chunks() { return Chunks<INPUT, COUNT, N>::chunk; }
   template <int INPUT> DEVICE const auto& chunks() const { return Chunks<INPUT, COUNT, N>::chunk; }
 
   // The largest value of the first input, ignoring NaN.
-  template <class T = typename Operand<0>::Type> DEVICE float max() const {
+  template <class T = typename Input<FIRST>::Type> DEVICE float max() const {
     if constexpr (sizeof(T) == 2 && N > 1) {
       u32 top = pack(T{}, -INF, -INF);
       UNROLL for (int j = 0; j < COUNT; ++j) {
-        if (j < filled) UNROLL for (int w = 0; w < N / 2; ++w) top = pair_max(T{}, top, chunks<0>()[j].bits.word[w]);
+        if (j < filled) UNROLL for (int w = 0; w < N / 2; ++w) top = pair_max(T{}, top, chunks<FIRST>()[j].bits.word[w]);
       }
       return fmaxf(unpack(T{}, top, 0), unpack(T{}, top, 1));
     } else {
       float top = -INF;
       UNROLL for (int j = 0; j < COUNT; ++j) {
-        if (j < filled) UNROLL for (int i = 0; i < N; ++i) top = fmaxf(top, chunks<0>()[j][i]);
+        if (j < filled) UNROLL for (int i = 0; i < N; ++i) top = fmaxf(top, chunks<FIRST>()[j][i]);
       }
       return top;
     }
@@ -98,29 +105,15 @@ template <int COUNT, int N, int... I> struct Tile<COUNT, N, Indices<I...>> : Chu
     return Vector<T, N>::of(values);
   }
 
-  // One chunk, which folds as a tile does, with computed values in front of the inputs'.
-  struct Computed {
-    Vector<float, N> values;
-    const Tile& tile;
-    int j;
-
-    DEVICE float max() const {
-      float top = -INF;
-      UNROLL for (int i = 0; i < N; ++i) top = fmaxf(top, values[i]);
-      return top;
+  // SOME chunks from `first` on, with f(one value of each input) as one more input, in front.
+  template <int SOME, class F> DEVICE auto computed(int first, F f) const {
+    Tile<SOME, N, Indices<COMPUTED, I...>> tile;
+    tile.filled = filled - first;
+    UNROLL for (int j = 0; j < SOME; ++j) {
+      tile.template chunks<COMPUTED>()[j] = map<float>(first + j, f);
+      ((tile.template chunks<I>()[j] = chunks<I>()[first + j]), ...);
     }
-
-    template <class Total, class Add> DEVICE Total fold(Total total, Add add) const {
-      UNROLL for (int i = 0; i < N; ++i) add(total, values[i], tile.template chunks<I>()[j][i]...);
-      return total;
-    }
-  };
-
-  // Calls use(the Computed of f) for each chunk.
-  template <class F, class Use> DEVICE void for_each_computed(F f, Use use) const {
-    UNROLL for (int j = 0; j < COUNT; ++j) {
-      if (j < filled) use(Computed{map<float>(j, f), *this, j});
-    }
+    return tile;
   }
 
   // Without this the compiler keeps unpacked values, and a flag for each chunk, from one pass to the next.
