@@ -1,5 +1,6 @@
 """For Hugging Face transformers 5. Nothing here imports it."""
 
+import math
 from typing import Any
 
 import torch
@@ -34,7 +35,7 @@ def causal_lm_loss(
         raise ValueError(
             f"{name}: logits must have shape (..., tokens, {vocab_size or 'V'}), not {tuple(logits.shape)}"
         )
-    if targets.dim() == 0 or targets.numel() != logits.shape[:-1].numel():
+    if targets.dim() == 0 or targets.numel() != math.prod(logits.shape[:-1]):
         shapes = f"{tuple(targets.shape)}, but logits has {tuple(logits.shape)}"
         raise ValueError(f"{name}: {argument} needs one entry for each token, and has shape {shapes}")
     if shift_labels is None:

@@ -67,9 +67,17 @@ def any_split():
         check(softfuse.token_logprobs, exact_logprobs, sizes, x, tokens, temperature=torch.rand(9).add(0.5).to(DEVICE))
 
 
+def strides_that_differ_between_ranks():
+    def loss(x, *args, **options):
+        return softfuse.cross_entropy(x.contiguous() if RANK == 0 else x, *args, **options)
+
+    x, tokens = draw(sizes := [64, 64, 64][:SIZE], rows=10)
+    check(loss, exact_loss, sizes, x.view(2, 5, -1).transpose(1, 2), tokens.view(2, 5), dim=1, reduction="none")
+
+
 def a_real_vocabulary():
     x, tokens = draw(sizes := [50257 - 16000 * (SIZE - 1), 16000, 16000][:SIZE], torch.bfloat16)
-    check(softfuse.cross_entropy, exact_loss, sizes, x, tokens, label_smoothing=0.1, fixed={"inplace_backward": False})
+    check(softfuse.cross_entropy, exact_loss, sizes, x, tokens, label_smoothing=0.1)
 
 
 def a_slice_of_minus_infinity_and_values_far_from_zero():
@@ -170,6 +178,7 @@ def captured_with_nccl():
 
 SCENARIOS = [
     any_split,
+    strides_that_differ_between_ranks,
     a_real_vocabulary,
     a_slice_of_minus_infinity_and_values_far_from_zero,
     a_local_token_is_never_taken_for_the_ignored_one,

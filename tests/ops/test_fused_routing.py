@@ -27,6 +27,7 @@ def _fresh_compiler():
 def inputs(device, rows=5, width=64):
     """Logits, and one more tensor of each kind."""
     tokens = torch.randint(1, width, (rows,))
+    tokens[0] = 0  # An ignored target, or an empty row.
     return [each.to(device) for each in (torch.randn(rows, width), torch.rand(width), torch.rand(rows) + 0.5, tokens)]
 
 
@@ -116,6 +117,32 @@ def test_compiles_whole_with_dynamic_shapes(any_backend, launches, name):
         with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
             close(gradient(compiled, *arguments), gradient(exact, *arguments))
     assert launches == [name, f"{name}_backward"] * 2 * (softfuse.explain("softmax", arguments[0]).backend == "cuda")
+
+
+def test_a_decode_loop_compiles_twice_at_most(any_backend):
+    compiled = torch.compile(lambda x, n: softfuse.softmax(x, lengths=n), fullgraph=True, backend="aot_eager")
+    x = inputs(any_backend)[0]
+    for length in range(2, 14):
+        with torch.compiler.set_stance("fail_on_recompile" if length > 3 else "default"):
+            close(compiled(x, length)[:, :length], torch.softmax(x[:, :length], -1))
+
+
+def test_export_with_a_length_that_varies(any_backend):
+    class Model(torch.nn.Module):
+        def forward(self, x, labels):
+            return softfuse.hf.causal_lm_loss(softfuse.softmax(x, lengths=x.shape[1]), labels, 64)
+
+    def draw(length):
+        return torch.randn(2, length, 64).to(any_backend), torch.randint(64, (2, length)).to(any_backend)
+
+    exported = torch.export.export(Model(), draw(5), dynamic_shapes=[{1: torch.export.Dim.DYNAMIC}] * 2).module()
+    later = draw(9)
+    close(exported(*later), Model()(*later))
+
+
+def test_a_temperature_on_the_cpu_compiles_beside_logits_elsewhere():
+    compiled = torch.compile(softfuse.softmax, fullgraph=True, backend="aot_eager")
+    assert compiled(torch.ones(2, 3, device="meta"), temperature=torch.tensor(2.0)).shape == (2, 3)
 
 
 def test_inductor_with_a_mask_that_learns(device, launches):

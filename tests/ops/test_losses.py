@@ -235,6 +235,37 @@ def test_inplace_backward_never_spoils_a_gradient_quietly(device):
     assert torch.equal(*grads)
 
 
+def test_inplace_backward_under_checkpointing_and_hooks(device):
+    x = logits(4, 64, device=device).add(20).requires_grad_()
+    target = targets(x)
+
+    def loss(x, on=True):
+        return cross_entropy(torch.tanh(x), target, inplace_backward=on)
+
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor):
+        hooked = loss(x)
+    (expected,) = torch.autograd.grad(loss(x, False), x)
+    for result in (hooked, torch.utils.checkpoint.checkpoint(loss, x, use_reentrant=False)):
+        assert torch.equal(torch.autograd.grad(result, x)[0], expected)
+
+
+def test_only_the_logits_and_a_few_floats_a_row_are_saved(any_backend):
+    x, saved = logits(4, 1000, dtype=torch.bfloat16, device=any_backend).requires_grad_(), []
+    for function in (cross_entropy, token_logprobs):
+        saved.clear()
+        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.nbytes), lambda _: None):
+            function(x, targets(x))
+        assert 0 < sum(saved) - x.nbytes <= 40 * len(x)
+
+
+def test_numbers_in_tensors_and_float64_targets_as_in_torch():
+    x = logits(4, 9)
+    target, soft = targets(x), torch.rand(4, 9, dtype=torch.float64)
+    wrapped = cross_entropy(x, target, ignore_index=torch.tensor(0), label_smoothing=torch.tensor(0.25))
+    assert wrapped == cross_entropy(x, target, ignore_index=0, label_smoothing=0.25)
+    torch.testing.assert_close(cross_entropy(x, soft), exact_loss(x, soft))
+
+
 def test_batch_invariance(any_backend):
     x = logits(5, 1003, device=any_backend)
     tokens = targets(x)

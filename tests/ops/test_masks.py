@@ -3,6 +3,7 @@
 import itertools
 import random
 
+import numpy
 import pytest
 import torch
 from support import DTYPES, INF, NAN, SCHEDULES, bits, exact_masked, forced, kept, logits, rows_for, short, tolerance
@@ -155,7 +156,9 @@ def test_special_values_that_are_kept(any_backend, name):
     result = getattr(softfuse, name)(leaf, lengths=lengths, temperature=torch.ones(5).to(x))
     assert_right(name, result, x, lengths=lengths)
     assert result[:2].isnan().all()
-    (grad,) = torch.autograd.grad(result, leaf, torch.rand_like(x))
+    upstream = torch.rand_like(x)
+    upstream[3] = NAN
+    (grad,) = torch.autograd.grad(result, leaf, upstream)
     assert grad[2:].isfinite().all()
     assert not grad[3].any()
     assert not grad[:, 20:].any()
@@ -267,8 +270,9 @@ def test_empty_and_0_dim_inputs(any_backend, name):
     function = getattr(softfuse, name)
     for shape in ((0, 5), (5, 0), (0, 0)):
         x = torch.empty(shape, device=any_backend, requires_grad=True)
-        result = function(x, is_causal=True, scale=2.0, mask=torch.ones(shape, dtype=torch.bool, device=any_backend))
-        assert torch.autograd.grad(result.sum(), x)[0].shape == shape
+        mask = torch.ones(shape, device=any_backend, requires_grad=True)
+        result = function(x, is_causal=True, scale=2.0, mask=mask)
+        assert [grad.shape for grad in torch.autograd.grad(result.sum(), (x, mask))] == [shape] * 2
     one = torch.tensor(3.0, device=any_backend)
     found = [function(one, lengths=length, temperature=one).item() for length in (0, 1)]
     assert found == ([0, 1] if name == "softmax" else [-INF, 0])
@@ -287,7 +291,7 @@ def test_other_forms_of_the_per_row_arguments(any_backend):
     twos = torch.full((5,), 2, device=any_backend)
     for temperature in (twos, twos.double(), twos[:, None].float(), torch.tensor(2.0), 2):
         assert_right("softmax", softmax(x, temperature=temperature), x, temperature=2.0)
-    for lengths in (twos.to(torch.uint8), twos[:, None], torch.tensor(2), 2):
+    for lengths in (twos.to(torch.uint8), twos[:, None], torch.tensor(2), 2, numpy.int64(2)):
         assert_right("softmax", softmax(x, lengths=lengths), x, lengths=twos)
 
 

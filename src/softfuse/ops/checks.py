@@ -4,7 +4,7 @@ import math
 import numbers
 import operator
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -79,6 +79,12 @@ def check_integer(name: str, argument: str, value: int) -> int:
     if not -(2**63) <= value < 2**63:
         raise ValueError(f"{name}: {argument} must fit in 64 bits, and {value} does not")
     return operator.index(value)
+
+
+def unwrapped(value: Any) -> Any:
+    """As in torch, a 0-dim tensor on the CPU stands for its number."""
+    is_number = isinstance(value, Tensor) and value.dim() == 0 and not value.requires_grad and can_look(value)
+    return value.item() if is_number else value
 
 
 def check_flag(name: str, argument: str, value: bool) -> None:

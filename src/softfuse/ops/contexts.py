@@ -59,3 +59,8 @@ def is_direct(tensor: Tensor) -> bool:
 def can_look(tensor: Tensor) -> bool:
     """Whether its values can be checked without waiting for a device."""
     return tensor.device.type == "cpu" and is_direct(tensor)
+
+
+def has_saved_tensor_hooks() -> bool:
+    """As under activation checkpointing. Autograd does not check the version of what passes through them."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None  # type: ignore[attr-defined]

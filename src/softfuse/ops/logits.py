@@ -67,11 +67,11 @@ def check_loss_options(
 ) -> dict[str, Any]:
     checks.check_choice(name, "reduction", reduction, REDUCTIONS)
     checks.check_flag(name, "inplace_backward", inplace_backward)
-    smoothing = checks.check_number(name, "label_smoothing", label_smoothing)
+    smoothing = checks.check_number(name, "label_smoothing", checks.unwrapped(label_smoothing))
     if not 0.0 <= smoothing <= 1.0:
         raise ValueError(f"{name}: label_smoothing must be between 0 and 1, not {smoothing}")
     return {
-        "ignore_index": checks.check_integer(name, "ignore_index", ignore_index),
+        "ignore_index": checks.check_integer(name, "ignore_index", checks.unwrapped(ignore_index)),
         "label_smoothing": smoothing,
         "z_loss": checks.check_number(name, "z_loss", z_loss, "zero or positive"),
         "inplace_backward": inplace_backward,
@@ -101,12 +101,15 @@ def check_cross_entropy(
         raise NotImplementedError(f"{name}: group= needs class indices as target, not probabilities")
     if soft and ignore_index >= 0:
         raise RuntimeError(f"{name}: ignore_index needs class indices as target, not probabilities")
-    if not soft:
+    if soft:
+        dtype = torch.promote_types(dtype, target.dtype)
+    else:
         target = _check_tokens(
             name, "target", target.squeeze(0) if input.dim() == target.dim() == 1 else target, input, dim
         )
     # Classes that are neighbours in memory, as in logits.transpose(1, 2), are so in the gradient too.
-    if input.dim() > 2 and input.stride(1) == 1:
+    # Ranks must agree on the layout of their states, whatever their strides.
+    if input.dim() > 2 and (group is not None or input.stride(1) == 1):
         input, target, dim = input.movedim(1, -1), target.movedim(1, -1), input.dim() - 1
 
     call, tensors = transforms.scaled(Call(name, dim, dtype), input, 1.0, softcap, 1.0)

@@ -46,7 +46,8 @@ def by_formula(call: Call, tensors: Tensors, settings: Settings) -> Tensor:
         raise NotImplementedError(
             f"{name}: group= supports plain tensors, and the first gradient of the logits in reverse mode only"
         )
-    return backends.by_reference(call, tensors, settings)
+    # A saved record has no derivatives, so the formula works it out again.
+    return backends.by_reference(call, {role: tensor for role, tensor in tensors.items() if role != "record"}, settings)
 
 
 def compute(call: Call, tensors: Tensors, settings: Settings) -> Tensor:
@@ -60,8 +61,9 @@ def forward(call: Call, tensors: Tensors, settings: Settings) -> Tensor:
         kind = type(input).__name__
         raise RuntimeError(f"{call.name}: batch_invariant() cannot hold for input of type {kind}; pass a plain tensor")
     # The invariant reference loops over rows, which a compiler must not unroll and autograd must not regroup.
-    # A sharded call has a collective inside.
-    opaque = (settings.invariant or call.options.group) and call.dtype.is_floating_point and not input.is_meta
+    # A sharded call has a collective inside. Of a loss's formula, autograd would keep several float32 copies.
+    lean = "token" in tensors and not torch.compiler.is_compiling()
+    opaque = (settings.invariant or call.options.group or lean) and call.dtype.is_floating_point and not input.is_meta
     if formula_reason(call, tensors, settings) and (not opaque or _looks_inside(tensors)):
         return by_formula(call, tensors, settings)
     if any(contexts.needs_operator(tensor) for tensor in tensors.values()):
@@ -95,6 +97,9 @@ def repeatable(call: Call, input: Tensor, shape: Sequence[int], settings: Settin
 
 def recorded(call: Call, tensors: Tensors, settings: Settings, run: Callable[[], Tensor]) -> Tensor:
     """`run()`, which is the call's forward pass, with its backward pass recorded."""
+    if call.options.inplace_backward and contexts.has_saved_tensor_hooks():
+        # Autograd would not notice that another gradient needs the logits.
+        call = call._replace(options=call.options._replace(inplace_backward=False))
     result: Tensor = _Fused.apply((call, settings, tuple(tensors), run), *tensors.values())
     return result
 

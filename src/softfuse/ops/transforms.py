@@ -1,7 +1,9 @@
 """Checks the arguments of z = cap(scale * x) / temperature + mask, and those that drop entries."""
 
 import math
+import numbers
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,8 +23,7 @@ def scaled(
     scale = checks.check_number(name, "scale", scale)
     if softcap is not None:
         softcap = checks.check_number(name, "softcap", softcap, "positive")
-    if isinstance(temperature, Tensor) and _is_host_number(temperature, input):
-        temperature = temperature.item()
+    temperature = _beside(temperature, input)
     if isinstance(temperature, Tensor):
         tensors["temperatures"], temperature = _temperatures(call, input, temperature), 1.0
     temperature = checks.check_number(name, "temperature", temperature, "positive")
@@ -75,19 +76,25 @@ def _temperatures(call: Call, input: Tensor, temperature: Tensor) -> Tensor:
 
 def _lengths(call: Call, input: Tensor, lengths: Tensor | int) -> Tensor:
     name = call.name
-    if isinstance(lengths, Tensor) and _is_host_number(lengths, input):
-        lengths = lengths.item()  # type: ignore[assignment]
-    if isinstance(lengths, int):
-        lengths = torch.full((), checks.check_integer(name, "lengths", lengths), device=input.device)
+    lengths = _beside(lengths, input)
+    if not isinstance(lengths, Tensor):
+        if isinstance(lengths, bool) or not isinstance(lengths, (int, numbers.Integral, torch.SymInt)):
+            raise TypeError(f"{name}: lengths must be an int or a Tensor, not {type(lengths).__name__}")
+        # Nothing here asks for its value, so that one compiled graph serves every length.
+        number = torch.sym_min(torch.sym_max(lengths, 0), input.shape[call.dim] if input.dim() else 1)
+        lengths = torch.full((), number, dtype=torch.int64, device=input.device)
     checks.check_companion(name, "lengths", lengths, input)
     if lengths.dtype not in checks.INTEGERS:
         raise TypeError(f"{name}: lengths must hold integers, not {lengths.dtype}")
     return checks.as_indices(_per_row(call, "lengths", lengths, input))
 
 
-def _is_host_number(value: Tensor, input: Tensor) -> bool:
+def _beside(value: Any, input: Tensor) -> Any:
     """As in torch, a 0-dim tensor on the CPU goes with a tensor on any device."""
-    return value.dim() == 0 and value.device != input.device and not value.requires_grad and can_look(value)
+    if not isinstance(value, Tensor) or value.dim() or value.device.type != "cpu" or value.device == input.device:
+        return value
+    value = checks.unwrapped(value)
+    return value.to(input.device) if isinstance(value, Tensor) else value
 
 
 def _per_row(call: Call, argument: str, value: Tensor, input: Tensor) -> Tensor:

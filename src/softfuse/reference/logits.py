@@ -59,7 +59,8 @@ def record(call: Call, tensors: Tensors, whole: Tensor, classes: int | Tensor) -
     """From the state of a whole row, of `classes` logits."""
     top, total, picked, *rest = whole.split(1, call.dim)
     token, options = tensors["token"], call.options
-    valid = torch.ones_like(total).where((token >= 0) & (token < classes), math.nan)
+    stray = torch.zeros_like(total).where((token >= 0) & (token < classes), math.nan)
+    valid = 1 + _unless_ignored(call, tensors, stray)
     log_sum = (total + (top - top)).log()
     logprob = (transform.times(picked - top, transform.factor(call, tensors, top)) - log_sum) * valid
     if not _is_loss(call):
@@ -80,10 +81,12 @@ def record(call: Call, tensors: Tensors, whole: Tensor, classes: int | Tensor) -
 
 
 def backward(call: Call, tensors: Tensors) -> Tensor:
-    """Works the record out again where it can, so that this has the right derivatives itself."""
     dim, options, token = call.dim, call.options, tensors["token"]
-    x, grad = _unless_ignored(call, tensors, tensors["input"]), tensors["grad"].split(1, dim)
-    first, second, top, log_sum, *rest = (tensors["record"] if options.group else forward(call, tensors)).split(1, dim)
+    x = _unless_ignored(call, tensors, tensors["input"])
+    grad = _unless_ignored(call, tensors, tensors["grad"]).split(1, dim)
+    first, second, top, log_sum, *rest = (tensors["record"] if "record" in tensors else forward(call, tensors)).split(
+        1, dim
+    )
     log_p = transform.times(transform.capped(call, x) - top, transform.factor(call, tensors, x)) - log_sum
     is_token = transform.positions(x, dim) == token
     if _is_loss(call):

@@ -37,7 +37,9 @@ def rms_softmax(call: Call, tensors: Tensors) -> Tensor:
 
 def softmax_backward(call: Call, tensors: Tensors) -> Tensor:
     y, keep = tensors["input"], transform.kept(call, tensors)
-    dy = tensors["grad"] if keep is None else tensors["grad"].where(keep, 0.0)
+    dy = tensors["grad"]
+    if keep is not None:
+        dy = dy.where(keep & (y != 0).any(call.dim, keepdim=True), 0.0)
     return transform.backward(call, tensors, tensors.get("logits", y), _through_softmax(y, dy, call.dim), keep)
 
 
@@ -65,8 +67,10 @@ def rms_softmax_backward(call: Call, tensors: Tensors) -> Tensor:
 
 def _normalised(function: Callable[[Tensor, int], Tensor], nothing: float, call: Call, tensors: Tensors) -> Tensor:
     x, dim = tensors["input"], call.dim
-    if (len(tensors) == 1 and call.options == PLAIN) or has_empty_rows(x, dim):
+    if len(tensors) == 1 and call.options == PLAIN:
         return function(x, dim)
+    if has_empty_rows(x, dim):  # Every input still gets a gradient.
+        return math.prod(tensors.values(), start=x)
     keep = transform.kept(call, tensors)
     z = transform.shifted_logits(call, tensors, keep)
     if keep is None:

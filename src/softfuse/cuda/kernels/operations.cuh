@@ -89,7 +89,8 @@ template <class Row, class Transform = Untransformed> DEVICE void softmax_backwa
     sum[0] += y, sum[1] = fmaf(y, transform.drops(y, dy, rest...) ? 0.f : dy, sum[1]);
   });
   const float mean = total.sum[1] / (total.sum[0] > 0.5f ? total.sum[0] : 1.f);
-  row.store([&](float y, float dy, auto... rest) { return transform.backward(y * (dy - mean), y, dy, rest...); });
+  const bool empty = Transform::DROPS && total.sum[0] == 0.f;
+  row.store([&](float y, float dy, auto... rest) { return empty ? 0.f : transform.backward(y * (dy - mean), y, dy, rest...); });
   row.fill_dropped(0.f);
 }
 
