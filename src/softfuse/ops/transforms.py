@@ -80,9 +80,10 @@ def _lengths(call: Call, input: Tensor, lengths: Tensor | int) -> Tensor:
     if not isinstance(lengths, Tensor):
         if isinstance(lengths, bool) or not isinstance(lengths, (int, numbers.Integral, torch.SymInt)):
             raise TypeError(f"{name}: lengths must be an int or a Tensor, not {type(lengths).__name__}")
-        # Nothing here asks for its value, so that one compiled graph serves every length.
-        number = torch.sym_min(torch.sym_max(lengths, 0), input.shape[call.dim] if input.dim() else 1)
-        lengths = torch.full((), number, dtype=torch.int64, device=input.device)
+        # A compiler is not asked for its value, so that one graph serves every length.
+        if not (torch.compiler.is_compiling() or isinstance(lengths, torch.SymInt)):
+            lengths = checks.check_integer(name, "lengths", lengths)
+        lengths = torch.full((), lengths, dtype=torch.int64, device=input.device)
     checks.check_companion(name, "lengths", lengths, input)
     if lengths.dtype not in checks.INTEGERS:
         raise TypeError(f"{name}: lengths must hold integers, not {lengths.dtype}")
