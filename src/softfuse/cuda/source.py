@@ -81,10 +81,8 @@ def arguments(plan: Plan, options: Options) -> tuple[struct.Struct, bytes]:
         *layout.batch,
         *(stride for operand in layout.operands for stride in operand.strides),
         *(operand.step for operand in layout.operands),
-        *layout.query_strides,
-        options.diagonal(layout.queries, layout.width),
-        options.ignore_index or 0,
     ]
+    drops = (*layout.query_strides, options.diagonal(layout.queries, layout.width), options.ignore_index or 0)
     floats = (
         options.eps,
         options.inner,
@@ -93,5 +91,5 @@ def arguments(plan: Plan, options: Options) -> tuple[struct.Struct, bytes]:
         options.label_smoothing,
         options.z_loss,
     )
-    rest = struct.pack(f"={len(numbers)}qI6f4x", *numbers, plan.parts, *floats)
+    rest = struct.pack(f"={len(numbers)}qI6f4x{len(drops)}q", *numbers, plan.parts, *floats, *drops)
     return struct.Struct(f"={len(layout.operands) + 1}Q{len(rest)}s"), rest

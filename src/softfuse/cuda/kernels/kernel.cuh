@@ -60,7 +60,7 @@ template <int LAUNCH> class Row {
   template <int I> DEVICE float scalar(int field = 0) const { return memory.load_float<I>(field); }
   template <int I> DEVICE i64 integer() const { return memory.load_integer<I>(); }
   DEVICE float upstream(int field = 0) const { return WRITES ? scalar<greater(GRAD, 0)>(field) : 0.f; }
-  DEVICE bool is_ignored(i64 token) const { return IGNORES && token == arguments.ignore_index; }
+  DEVICE bool is_ignored(i64 token) const { return IGNORES && token == arguments.drops.ignore_index; }
   DEVICE bool keeps(i64 position) const { return memory.keeps(position); }
 
   // Only the thread that stores the record reads it.

@@ -40,7 +40,7 @@ class RowMemory {
       const u64 outer = d + 1 < BATCH_DIMS ? rest / arguments.size[d] : 0;
       const i64 index = rest - outer * arguments.size[d];
       UNROLL for (int i = 0; i < OPERANDS; ++i) offset[i] += index * arguments.stride[i][d];
-      query += index * arguments.query_stride[d];
+      if constexpr (CAUSAL) query += index * arguments.drops.query_stride[d];
       rest = outer;
     }
     exists = THREADS == LANES || place.row < arguments.rows;
@@ -194,9 +194,9 @@ class RowMemory {
  private:
   template <int L = LENGTHS, int T = TOKEN> DEVICE Index count_kept(i64 query) const {
     i64 count = arguments.width;
-    if constexpr (CAUSAL) count = lesser(count, query + arguments.diagonal);
+    if constexpr (CAUSAL) count = lesser(count, query + arguments.drops.diagonal);
     if constexpr (L >= 0) count = lesser(count, load_integer<L>());
-    if constexpr (IGNORES && T >= 0) count = load_integer<T>() == arguments.ignore_index ? 0 : count;
+    if constexpr (IGNORES && T >= 0) count = load_integer<T>() == arguments.drops.ignore_index ? 0 : count;
     return CAUSAL || L >= 0 ? greater<i64>(count, 0) : count;
   }
 

@@ -8,6 +8,12 @@ struct Numbers {
   float smoothing, z_loss;
 };
 
+// A causal row keeps `diagonal` values more than its query's number.
+struct Drops { i64 query_stride[BATCH_DIMS], diagonal, ignore_index; };
+
+// With more than 128 bytes of arguments the compiler computes addresses twice, so other kernels leave those out.
+struct NoDrops { static constexpr i64 query_stride[BATCH_DIMS] = {}, diagonal = 0, ignore_index = 0; };
+
 // Packed field by field in source.py. Strides count elements; batch dims run from innermost to outermost.
 struct Arguments {
   char* data[OPERANDS];
@@ -17,10 +23,9 @@ struct Arguments {
   i64 size[BATCH_DIMS];
   i64 stride[OPERANDS][BATCH_DIMS];
   i64 step[OPERANDS];  // the stride along the row
-  i64 query_stride[BATCH_DIMS], diagonal;  // a causal row keeps `diagonal` values more than its query's number
-  i64 ignore_index;
-  u32 parts;  // blocks per row
+  u32 parts;           // blocks per row
   Numbers numbers;
+  Choice<CAUSAL || IGNORES, Drops, NoDrops>::Type drops;
 };
 
 // A position in a row. Rows that stay on chip are short.
