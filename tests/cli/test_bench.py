@@ -1,3 +1,4 @@
+import argparse
 import json
 from pathlib import Path
 
@@ -131,3 +132,12 @@ def test_files_that_are_not_runs(capsys, content, complaint):
 @pytest.mark.parametrize("path", SAVED_RUNS, ids=lambda path: path.name)
 def test_the_published_runs_open(path):
     assert all(result.backend == "cuda" and result.share_of_copy for result in runs.load(path).results)
+
+
+@pytest.mark.parametrize(("gib", "tokens"), [(8, 2048), (24, 4096), (78, 8192)])
+def test_every_suite_shrinks_to_fit_the_card(monkeypatch, gib, tokens):
+    monkeypatch.setattr(cli.options, "free_bytes", lambda device: gib * 2**30)
+    options = argparse.Namespace(suite=["all"], shape=None, op=None, dtype=None, dim=None, backward=False)
+    chosen = cli.bench._cases(options, torch.device("cuda", 0))
+    assert {case.shape[0] for case in chosen if case.operation in (*cases.LOSSES, "token_logprobs")} == {tokens}
+    assert chosen[0].shape == (2**20, 128)

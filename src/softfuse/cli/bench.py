@@ -83,11 +83,12 @@ def _cases(options: argparse.Namespace, device: torch.device) -> list[Case]:
     if options.dim is not None and not options.shape:
         raise UsageError("--dim needs --shape")
     values = cases.GPU_VALUES if device.type == "cuda" else cases.CPU_VALUES
-    values = cases.values_that_fit(values, shared.free_bytes(device) // bench.WORKING_COPIES)
+    room = shared.free_bytes(device) // bench.WORKING_COPIES
+    suites = cases.suites(cases.values_that_fit(values, room), room)
     chosen = [
         case
         for suite in options.suite or ([] if options.shape else ["quick"])
-        for case in cases.suites(values)[suite]
+        for case in suites[suite]
         if case.operation in (options.op or cases.OPERATIONS) and case.dtype in (options.dtype or cases.DTYPES)
     ]
     with shared.blaming_the_user("--"):

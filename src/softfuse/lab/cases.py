@@ -97,12 +97,14 @@ def _over_widths(operations: tuple[str, ...], values: int, backward: bool = Fals
     ]
 
 
-def suites(values: int) -> dict[str, list[Case]]:
-    """By name. The large cases hold about `values` values."""
+def suites(values: int, room: float = math.inf) -> dict[str, list[Case]]:
+    """By name. The large cases hold about `values` values. The losses hold more, in no more than `room` bytes."""
     side = 1 << (values.bit_length() - 1) // 2
     images = max(1, 16 * values // GPU_VALUES)
     tokens, keys = 8192 * values // GPU_VALUES, min(side // 4, 2048)
     heads = values // keys**2
+    while tokens > 1 and tokens * 151936 * torch.bfloat16.itemsize > room:
+        tokens //= 2
     named = {
         "quick": [
             Case("softmax", (values // 4096, 4096), "bfloat16"),
