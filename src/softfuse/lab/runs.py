@@ -21,8 +21,7 @@ class Measurement:
 
     def __post_init__(self) -> None:
         store.check_time("microseconds", self.microseconds)
-        if not all(figure is None or figure >= 0 for figure in (self.error, self.extra_bytes, self.peak_bytes)):
-            raise ValueError("error, extra_bytes and peak_bytes must not be negative")
+        store.check_not_negative("error, extra_bytes and peak_bytes", self.error, self.extra_bytes, self.peak_bytes)
 
 
 @dataclass(frozen=True)
@@ -52,11 +51,11 @@ class Run:
     overheads: dict[str, float] = field(default_factory=dict)
 
 
-FORMAT = store.Format("softfuse-bench", 2, "benchmark run", Run, added={"peak_bytes": 2})
+FORMAT = store.Format("softfuse-bench", 2, "benchmark run", Run, "case", added={"peak_bytes": 2})
 
 
 def save(run: Run, path: Path) -> None:
-    store.write_new(path, (FORMAT.dump(run).replace('{"case"', '\n{"case"') + "\n").encode())
+    store.write_new(path, FORMAT.dump(run))
 
 
 def load(path: Path) -> Run:

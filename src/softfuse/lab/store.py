@@ -29,11 +29,15 @@ class Format(Generic[T]):
     noun: str
     kind: type[T]
     """The dataclass whose fields follow `format` and `version`."""
+    line_start: str
+    """An object whose first field has this name starts a line, so that two files can be compared."""
     added: Mapping[str, int] = dataclasses.field(default_factory=dict)
     """The version in which each later field came. In an older file it takes its default."""
 
-    def dump(self, value: Any) -> str:
-        return json.dumps({"format": self.name, "version": self.version, **dataclasses.asdict(value)}, allow_nan=False)
+    def dump(self, value: Any) -> bytes:
+        text = json.dumps({"format": self.name, "version": self.version, **dataclasses.asdict(value)}, allow_nan=False)
+        start = f'{{"{self.line_start}"'
+        return (text.replace(start, "\n" + start) + "\n").encode()
 
     def load(self, path: Path) -> T:
         content = read(path)
@@ -70,6 +74,11 @@ def check_time(name: str, microseconds: float | None, least: float = 1e-3) -> No
     """Within these bounds, every rate and ratio in a report is finite."""
     if microseconds is not None and not least <= microseconds <= 1e12:
         raise ValueError(f"{name} must be from {least:g} to 1e12 microseconds, not {microseconds}")
+
+
+def check_not_negative(name: str, *values: float | None) -> None:
+    if not all(value is None or value >= 0 for value in values):
+        raise ValueError(f"{name} cannot be negative")
 
 
 def write_new(path: Path, content: bytes | Mapping[str, bytes]) -> None:

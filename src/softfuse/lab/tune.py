@@ -57,9 +57,10 @@ def _row_schedules(job: Job) -> Iterator[partial[Schedule]]:
 
 def _column_schedules(job: Job) -> Iterator[partial[Schedule]]:
     chunks = job.shape[job.dim] * job.dtype.itemsize // 16
+    inputs = job.operation.row_inputs
     for columns, lanes, cluster in itertools.product((16, 32), (1, 2, 4, 8, 16, 32, 64), CLUSTERS):
         each = divide_up(chunks, lanes * cluster)
-        held = each * job.operation.row_inputs
+        held = each * inputs
         if 2 <= held <= 16 and (cluster == 1 or (lanes * columns >= 128 and held >= 4)):
             yield partial(Schedule, lanes, each, cluster, columns=columns)
         if each >= 16 and columns == 32 and lanes >= 8 and cluster >= 4:

@@ -10,11 +10,6 @@ from softfuse.lab.ladder import rungs
 MAX_CLIMBS = 64
 
 
-def _check_not_negative(name: str, *values: float | None) -> None:
-    if any(value is not None and value < 0 for value in values):
-        raise ValueError(f"{name} cannot be negative")
-
-
 @dataclass(frozen=True)
 class Counters:
     """Bytes, by Nsight Compute, from cold caches."""
@@ -25,7 +20,7 @@ class Counters:
     """What the multiprocessors asked of the L2 cache, their L1 caches having missed."""
 
     def __post_init__(self) -> None:
-        _check_not_negative("a counter", self.dram_read, self.dram_written, self.l2_read)
+        store.check_not_negative("a counter", self.dram_read, self.dram_written, self.l2_read)
 
 
 @dataclass(frozen=True)
@@ -43,7 +38,7 @@ class Step:
 
     def __post_init__(self) -> None:
         store.check_time("microseconds", self.microseconds)
-        _check_not_negative("an error", self.error)
+        store.check_not_negative("an error", self.error)
         if self.bytes < 1:
             raise ValueError(f"bytes must be positive, not {self.bytes}")
 
@@ -88,7 +83,7 @@ class TreeCheck:
     one_tree_error: float | None
 
     def __post_init__(self) -> None:
-        _check_not_negative("an error", self.difference, self.two_trees_error, self.one_tree_error)
+        store.check_not_negative("an error", self.difference, self.two_trees_error, self.one_tree_error)
 
 
 @dataclass(frozen=True)
@@ -103,7 +98,7 @@ class ShiftCheck:
     error_with: float | None
 
     def __post_init__(self) -> None:
-        _check_not_negative("an error", self.error_without, self.error_with)
+        store.check_not_negative("an error", self.error_without, self.error_with)
         if not (0 <= self.nan_share <= 1 and 0 <= self.zero_share <= 1):
             raise ValueError("a share must be from 0 to 1")
 
@@ -125,12 +120,12 @@ class Run:
         return sorted(self.climbs, key=lambda climb: climb.width)
 
 
-FORMAT = store.Format("softfuse-ladder", 1, "ladder run", Run)
+FORMAT = store.Format("softfuse-ladder", 1, "ladder run", Run, "rows")
 SHIPPED = store.SHIPPED / "ladder"
 
 
 def save(run: Run, folder: Path) -> None:
-    store.write_new(folder, {store.RUN_FILE: (FORMAT.dump(run).replace('{"rows"', '\n{"rows"') + "\n").encode()})
+    store.write_new(folder, {store.RUN_FILE: FORMAT.dump(run)})
 
 
 def load(path: Path) -> Run:

@@ -98,13 +98,12 @@ class Run:
         return Run(record, every)
 
 
-FORMAT = store.Format("softfuse-study", 1, "study run", Record)
+FORMAT = store.Format("softfuse-study", 1, "study run", Record, "rows")
 SHIPPED = (store.SHIPPED / "study-1", store.SHIPPED / "study-2")
 
 
 def save(run: Run, folder: Path) -> None:
-    record = FORMAT.dump(run.record).replace('{"rows"', '\n{"rows"') + "\n"
-    store.write_new(folder, {store.RUN_FILE: record.encode(), SAMPLES_FILE: samples.to_csv(run.samples)})
+    store.write_new(folder, {store.RUN_FILE: FORMAT.dump(run.record), SAMPLES_FILE: samples.to_csv(run.samples)})
 
 
 def load(path: Path) -> Run:
