@@ -8,7 +8,7 @@ from softfuse.call import Options
 OPTIONAL_ROWS = ("logits", "mask", "weight")
 OPTIONAL_SCALARS = ("lengths", "temperatures", "token_weight")
 NAMED_ROLES = (*OPTIONAL_ROWS, *OPTIONAL_SCALARS, "token", "record", "grad")
-SWITCHES = ("transformed", "softcap", "signed", "causal", "ignores", "smooths")
+SWITCHES = ("softcap", "signed", "causal", "ignores", "smooths")
 
 
 @dataclass(frozen=True)

@@ -46,7 +46,7 @@ def source(kernel: Kernel) -> str:
         **{role.upper(): operation.roles.index(role) if role in operation.roles else -1 for role in NAMED_ROLES},
     }
     flags = {"HEAD": kernel.head, "TAIL": kernel.tail, "SPLIT": schedule.split, "KEEPS_LOGITS": kernel.keeps_logits}
-    flags |= {name.upper(): name in operation.switches for name in SWITCHES if name != "transformed"}
+    flags |= {name.upper(): name in operation.switches for name in SWITCHES}
     formula = f"{operation.name}(row)"
     if "transformed" in operation.switches:
         formula = f"with_transform(row, [](auto& row, auto transform) {{ {operation.name}(row, transform); }})"

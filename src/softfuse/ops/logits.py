@@ -117,13 +117,14 @@ def check_cross_entropy(
     tensors["probabilities" if soft else "token"] = target
     if weight is not None:
         tensors["weight"] = _check_weight(call, weight, input, sharded=group is not None)
-    if not soft:
-        if weight is not None:
-            if contexts.wants_gradient([weight]):
-                raise RuntimeError(f"{name}: with class indices there is no gradient for weight; pass weight.detach()")
-            tensors["token_weight"] = tensors["weight"].take(target.long().clamp(0, max(len(weight) - 1, 0)))
-        if group is None:
-            checks.check_classes(call, tensors, input.shape[dim])
+    if soft:
+        return call, tensors
+    if weight is not None:
+        if contexts.wants_gradient([weight]):
+            raise RuntimeError(f"{name}: with class indices there is no gradient for weight; pass weight.detach()")
+        tensors["token_weight"] = tensors["weight"].take(target.long().clamp(0, max(len(weight) - 1, 0)))
+    if group is None:
+        checks.check_classes(call, tensors, input.shape[dim])
     return call, tensors
 
 

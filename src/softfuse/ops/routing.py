@@ -115,7 +115,7 @@ def _backward(call: Call, tensors: Tensors, settings: Settings) -> Tensor:
     if any(contexts.needs_operator(tensor) for tensor in tensors.values()):
         return _by_operator(call, tensors, settings)
     logits = tensors["input"]
-    in_place = call.options.inplace_backward and not overlap.overlaps_itself(logits) and not backends.is_lazy(logits)
+    in_place = call.options.inplace_backward and not overlap.overlaps_itself(logits)
     return backends.compute(call, tensors, settings, logits.detach() if in_place else None)
 
 

@@ -98,12 +98,7 @@ def check_softmax(
     out: Tensor | None,
 ) -> tuple[Call, Tensors]:
     call, held = checks.normalisation(name, input, dim, dtype, out)
-    if (
-        scale is temperature is _ONE
-        and mask is lengths is softcap is None
-        and is_causal is False
-        and align is _TOP_LEFT
-    ):
+    if mask is lengths is None and _are_defaults(scale, softcap, temperature, is_causal, align):
         return call, {"input": held}
     call, tensors = transforms.scaled(call, held, scale, softcap, temperature)
     return transforms.masked(call, tensors, mask, is_causal, align, lengths)
@@ -119,19 +114,24 @@ def check_rms_softmax(
 @torch.fx.wrap
 def _softmax(name: str, input: Tensor, dim: int, *rest: Any) -> Tensor:
     dtype, scale, softcap, temperature, mask, is_causal, align, lengths, out = rest
-    # With the types, a bad argument cannot pass for a good one that it equals.
     alone = out is mask is lengths is None and not isinstance(temperature, Tensor)
-    option = (rest, tuple(map(type, rest)))
-    result = repeat(name, input, dim, option) if alone else None
-    if result is not None:
-        return result
+    option: object = dtype  # With every default, the caller has tried `repeat` already.
+    if alone and not _are_defaults(scale, softcap, temperature, is_causal, align):
+        option = (rest, tuple(map(type, rest)))  # With the types, a bad argument cannot pass for a good one.
+        result = repeat(name, input, dim, option)
+        if result is not None:
+            return result
     call, tensors = check_softmax(name, input, dim, *rest)
     if out is not None:
         return _write(call, tensors, input, out)
     if len(tensors) > 1 or not alone:
         return routing.forward(call, tensors, current.settings)
-    plain = scale is temperature is _ONE and softcap is None and is_causal is False and align is _TOP_LEFT
-    return _first_time(call, tensors["input"], input.shape, input, dim, dtype if plain else option)
+    return _first_time(call, tensors["input"], input.shape, input, dim, option)
+
+
+def _are_defaults(scale: object, softcap: object, temperature: object, is_causal: object, align: object) -> bool:
+    """`softmax` and `log_softmax` spell this out, to save the plain call a frame."""
+    return scale is temperature is _ONE and softcap is None and is_causal is False and align is _TOP_LEFT
 
 
 @torch.fx.wrap
