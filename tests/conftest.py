@@ -3,15 +3,19 @@
 import os
 from functools import partial
 
+import numpy
 import pytest
 import torch
 from emulator import COMPILER, HOPPER, Emulator
 from emulator.lab import EmulatedProgram
+from emulator.triton import mend_interpreter
+from support import needs_triton
 
 import softfuse
 from softfuse.cuda import engine
 from softfuse.lab import program
 from softfuse.ops import checks, shortcut, transforms
+from softfuse.triton import engine as triton_engine
 
 HAS_GPU = torch.cuda.is_available() and not torch.version.hip and torch.cuda.get_device_capability() >= (8, 0)
 if not HAS_GPU:
@@ -88,6 +92,40 @@ def any_backend(request):
     where = request.getfixturevalue("kernel_device") if request.param == "cuda" or HAS_GPU else torch.device("cpu")
     with softfuse.use_backend(request.param):
         yield where
+
+
+@pytest.fixture
+def triton_device(monkeypatch):
+    """A device with the Triton backend forced. Without a GPU, Triton's interpreter runs the kernels."""
+    needs_triton()
+    if not HAS_GPU:
+        mend_interpreter(monkeypatch)
+    with softfuse.use_backend("triton"), numpy.errstate(all="ignore"):
+        yield torch.device("cuda", torch.cuda.current_device()) if HAS_GPU else torch.device("cpu")
+
+
+@pytest.fixture(params=["triton", "reference"])
+def attention_device(request):
+    """A device, with each backend of attention forced in turn."""
+    if request.param == "triton":
+        yield request.getfixturevalue("triton_device")
+    else:
+        with softfuse.use_backend("reference"):
+            yield torch.device("cuda", torch.cuda.current_device()) if HAS_GPU else torch.device("cpu")
+
+
+@pytest.fixture
+def triton_launches(monkeypatch):
+    """Each launch of an attention kernel, in order."""
+    seen, launch = [], triton_engine.launch
+
+    def spy(launches, device):
+        launches = list(launches)
+        seen.extend(launches)
+        launch(launches, device)
+
+    monkeypatch.setattr(triton_engine, "launch", spy)
+    return seen
 
 
 @pytest.fixture

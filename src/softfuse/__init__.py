@@ -1,6 +1,8 @@
 """Softmax for PyTorch at the speed of a copy."""
 
 from softfuse import hf, nn
+from softfuse.ops.attention import Attended, attention
+from softfuse.ops.decoding import merge_attention, paged_attention
 from softfuse.ops.explain import Explanation, explain
 from softfuse.ops.logits import TokenLogprobs, cross_entropy, token_logprobs
 from softfuse.ops.rows import log_softmax, logsumexp, rms_softmax, softmax
@@ -9,15 +11,19 @@ from softfuse.ops.settings import batch_invariant, use_backend
 __version__ = "0.1.0"
 
 __all__ = [
+    "Attended",
     "Explanation",
     "TokenLogprobs",
+    "attention",
     "batch_invariant",
     "cross_entropy",
     "explain",
     "hf",
     "log_softmax",
     "logsumexp",
+    "merge_attention",
     "nn",
+    "paged_attention",
     "rms_softmax",
     "softmax",
     "token_logprobs",

@@ -1,4 +1,4 @@
-"""For Hugging Face transformers 5. Nothing here imports it."""
+"""For Hugging Face transformers 5. Only `register` imports it."""
 
 import math
 from typing import Any
@@ -6,10 +6,91 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from softfuse.ops.attention import attention
 from softfuse.ops.checks import check_tensor
 from softfuse.ops.logits import cross_entropy
 
-__all__ = ["causal_lm_loss"]
+__all__ = ["attention_forward", "causal_lm_loss", "register"]
+
+_UNSUPPORTED = ("head_mask", "indices", "block_indices", "cache", "block_table", "score_mod", "alibi_slopes")
+"""Arguments of some models' attention that change its result. Models also pass on many that do not."""
+
+
+def register() -> None:
+    """Enables `attn_implementation="softfuse"`."""
+    from transformers import AttentionInterface, AttentionMaskInterface
+    from transformers.masking_utils import sdpa_mask
+
+    AttentionInterface.register("softfuse", attention_forward)
+    AttentionMaskInterface.register("softfuse", sdpa_mask)  # Without it, a padded batch would get no mask at all.
+
+
+def attention_forward(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, None]:
+    """The function that `register` installs. A mask, where there is one, already holds causality and the window."""
+    name, queries, keys = 'attn_implementation="softfuse"', query.shape[2], key.shape[2]
+    for argument in _UNSUPPORTED:
+        if kwargs.get(argument) is not None:
+            raise NotImplementedError(f"{name} does not support {argument}; use another implementation for this model")
+    if kwargs.get("output_attentions"):
+        raise NotImplementedError(f'{name} never holds the weights that output_attentions asks for; "eager" does')
+    causal = attention_mask is None and bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
+    if attention_mask is None and not causal and sliding_window is not None and max(queries, keys) > sliding_window:
+        raise NotImplementedError(f"{name} needs an attention_mask for a sliding_window that is not causal")
+
+    mask = attention_mask
+    if mask is not None and mask.dim() != 4:
+        raise ValueError(f"{name} needs an attention_mask of 4 dims, as transformers makes it, not {tuple(mask.shape)}")
+    if kwargs.get("cu_seq_lens_q") is not None:
+        mask = _joined(mask, _packed(name, query, key, kwargs["cu_seq_lens_q"], kwargs.get("cu_seq_lens_k")))
+    output = attention(
+        query,
+        key,
+        value,
+        _joined(mask, position_bias),
+        dropout,
+        causal,
+        scale=scaling,
+        enable_gqa=True,
+        # One query sees the whole cache. With more, extra keys are the unwritten end of a static cache.
+        align="bottom_right" if queries == 1 else "top_left",
+        window=sliding_window if causal else None,
+        softcap=softcap,
+        sinks=s_aux,
+    )
+    return output.transpose(1, 2).contiguous(), None
+
+
+def _packed(name: str, query: Tensor, key: Tensor, query_ends: Tensor, key_ends: Tensor | None) -> Tensor:
+    """The mask that keeps apart sequences which lie end to end in one row."""
+    if query.shape[0] != 1 or key_ends is None:
+        raise NotImplementedError(f"{name} supports cu_seq_lens_q only with cu_seq_lens_k, on a batch of one row")
+    of_query, of_key = (
+        torch.bucketize(torch.arange(x.shape[2], device=x.device), ends.to(x.device), right=True)
+        for x, ends in ((query, query_ends), (key, key_ends))
+    )
+    return of_query[:, None] == of_key
+
+
+def _joined(a: Tensor | None, b: Tensor | None) -> Tensor | None:
+    if a is None or b is None:
+        return b if a is None else a
+    if a.dtype == torch.bool:
+        return a & b if b.dtype == torch.bool else b.where(a, -math.inf)
+    return a.where(b, -math.inf) if b.dtype == torch.bool else a + b
 
 
 def causal_lm_loss(

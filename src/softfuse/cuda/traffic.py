@@ -45,7 +45,7 @@ def count(
 def of_call(call: Call, tensors: Tensors, reads: int = 1) -> Traffic:
     """Lengths and ignored tokens, which only the device knows, are taken to drop nothing."""
     operation, shape = OPERATIONS[call.name].given(tensors, call.options), tensors["input"].shape
-    fewer = {role: _stored(tensor) for role, tensor in tensors.items() if role != "input"}
+    fewer = {role: stored(tensor) for role, tensor in tensors.items() if role != "input"}
     if call.options.causal:
         *batch, queries, keys = shape
         diagonal = call.options.diagonal(queries, keys)
@@ -55,7 +55,7 @@ def of_call(call: Call, tensors: Tensors, reads: int = 1) -> Traffic:
     return count(operation, shape, call.dim, dtypes, reads, fewer=fewer)
 
 
-def _stored(tensor: Tensor) -> int:
+def stored(tensor: Tensor) -> int:
     return math.prod(size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride or not size)
 
 

@@ -34,6 +34,28 @@ def token_logprobs(z: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
     return logprobs.gather(-1, tokens.long()[..., None]).squeeze(-1), entropy
 
 
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    keep: Tensor,
+    scale: float | None = None,
+    bias: Tensor | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The output and the lse, from the whole matrix of scores. Heads are on dim -3."""
+    key, value = (x.double().repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
+    z = query.double() @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    z = z if softcap is None else softcap * torch.tanh(z / softcap)
+    z = (z if bias is None else z + bias.double().where(keep, 0.0)).where(keep, -math.inf)
+    sink = z.new_tensor(-math.inf) if sinks is None else sinks.double()[:, None, None]
+    z = torch.cat([z, sink.expand(*z.shape[:-1], 1)], -1)
+    empty = z.isneginf().all(-1, keepdim=True)
+    lse = formula("logsumexp", z.where(~empty, 0.0)).where(~empty[..., 0], -math.inf)
+    return masked("softmax", z, ~z.isneginf())[..., :-1] @ value, lse
+
+
 def gradient(name: str, x: Tensor, upstream: Tensor, dim: int = -1, eps: float = 1e-5) -> Tensor:
     with torch.enable_grad():
         leaf = x.detach().double().requires_grad_()
@@ -57,6 +79,14 @@ def gradient_error(result: Tensor, exact: Tensor, dim: int = -1) -> float:
     """
     largest = exact.abs().amax(dim, keepdim=True)
     return _worst(result, exact, largest.maximum(largest.nanmedian()).clamp(min=_smallest(result.dtype)))
+
+
+def norm_error(result: Tensor, exact: Tensor) -> float:
+    """The norm of the difference over that of the exact result: for sums of many rounded terms, as in attention."""
+    if result.shape != exact.shape:
+        return math.inf
+    error, size = (result.detach().double() - exact).norm().item(), exact.norm().item()
+    return math.inf if math.isnan(error) else error / max(size, _smallest(result.dtype))
 
 
 def _smallest(dtype: torch.dtype) -> float:

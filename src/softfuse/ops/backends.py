@@ -16,11 +16,14 @@ _reported: set[str] = set()
 
 def objection(name: str, tensors: Tensors, settings: Settings) -> str | None:
     """Why no kernel will run, as far as the device type, the dtypes and the settings tell."""
+    return refusal("cuda", name, settings) or engine.objection_to(tensors)
+
+
+def refusal(backend: str, name: str, settings: Settings) -> str | None:
+    """Why the settings rule out the one backend that has kernels for the operation."""
     if settings.backend == "reference":
         return "use_backend('reference') is in force"
-    if settings.backend not in (None, "cuda"):
-        return f"that backend has no {name}"
-    return engine.objection_to(tensors)
+    return None if settings.backend in (None, backend) else f"that backend has no {name}"
 
 
 def allow_fallback(name: str, reason: str, settings: Settings) -> None:
@@ -37,7 +40,12 @@ def select(call: Call, tensors: Tensors, settings: Settings, out: Tensor | None 
             return engine.prepare(call, tensors, out, settings.invariant, settings.schedule)
         except Unsupported as error:
             reason, broken = str(error), isinstance(error, Unavailable)
-    allow_fallback(call.name, reason, settings)
+    return fall_back(call.name, reason, settings, broken)
+
+
+def fall_back(name: str, reason: str, settings: Settings, broken: bool) -> str:
+    """Raises if a backend is forced, and warns once if there should have been a kernel."""
+    allow_fallback(name, reason, settings)
     if broken and reason not in _reported:
         _reported.add(reason)
         warnings.warn(f"softfuse falls back to slower torch formulas: {reason}", RuntimeWarning, stacklevel=2)

@@ -37,6 +37,14 @@ def needs_formula(tensor: Tensor) -> str | None:
     return None
 
 
+def allows_functions() -> bool:
+    """Whether torch.func, as it is now, takes an `autograd.Function`."""
+    if torch.compiler.is_compiling():
+        return False
+    stack = torch._C._functorch.get_interpreter_stack() or ()
+    return all(each.key() != torch._C._functorch.TransformType.Functionalize for each in stack)
+
+
 def wraps_its_data(kind: type[Tensor]) -> bool:
     known = kind in _PLAIN or kind in (FakeTensor, FunctionalTensor)
     return not known and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__

@@ -8,12 +8,15 @@ from typing import Any
 
 import torch
 
+from softfuse.attending import Attending
 from softfuse.call import Call, Options, Tensors
 from softfuse.cuda import traffic
 from softfuse.cuda.plan import Plan
-from softfuse.ops import backends, checks, logits, routing, rows, shards
+from softfuse.ops import attention, attention_routing, backends, checks, decoding, logits, routing, rows, shards
 from softfuse.ops.out import check_out
 from softfuse.ops.settings import current
+from softfuse.triton import plan as tiled
+from softfuse.triton import traffic as tiled_traffic
 
 
 def _check_logsumexp(**arguments: Any) -> tuple[Call, Tensors]:
@@ -28,6 +31,11 @@ _CHECKS: dict[Callable[..., Any], Callable[..., tuple[Call, Tensors]]] = {
     rows.rms_softmax: rows.check_rms_softmax,
     logits.cross_entropy: logits.check_cross_entropy,
     logits.token_logprobs: logits.check_token_logprobs,
+}
+_ATTENTION_CHECKS: dict[Callable[..., Any], Callable[..., tuple[Attending, Tensors, Any]]] = {
+    attention.attention: attention.check_attention,
+    decoding.paged_attention: decoding.check_paged,
+    decoding.merge_attention: decoding.check_merge,
 }
 _ACCESS = {
     "aligned": "aligned vectors",
@@ -52,10 +60,14 @@ class Explanation:
     """Whether a cast, or dims that do not merge, cost a copy first. The byte counts leave it out."""
     plan: Plan | None = None
     """The engine's own record. Its fields may change between releases."""
+    tiling: tiled.Plan | None = None
+    """The same, for the attention kernels."""
 
     @property
     def schedule(self) -> str | None:
-        """One of "warp", "block", "cluster", "split" and "column"; None for the reference."""
+        """One of "warp", "block", "cluster", "split", "column", "prefill", "decode" and "merge", or None."""
+        if self.tiling:
+            return self.tiling.kind
         return self.plan.kernel.schedule.kind if self.plan else None
 
     def __str__(self) -> str:
@@ -69,6 +81,8 @@ class Explanation:
             if kernel.schedule.vector:
                 lines["access"] = f"reads {reads}; writes {writes}"
             lines["bytes"] = moved + (f", {self.plan.scratch_bytes:,} of scratch" if self.plan.scratch_bytes else "")
+        elif self.tiling:
+            lines |= {"schedule": str(self.tiling), "bytes": moved}
         else:
             lines["reason"] = str(self.reason)
             lines["bytes"] = f"at least {moved}"
@@ -80,13 +94,16 @@ class Explanation:
 
 
 def explain(op: Callable[..., Any] | str, *args: Any, **kwargs: Any) -> Explanation:
-    """What `op(*args, **kwargs)` would run; print it. It raises what the call would, and compiles what it needs."""
-    function = next((function for function in _CHECKS if op is function or op == function.__name__), None)
+    """What `op(*args, **kwargs)` would run; print it. It raises what the call would, and may compile a kernel."""
+    known = (*_CHECKS, *_ATTENTION_CHECKS)
+    function = next((function for function in known if op is function or op == function.__name__), None)
     if function is None:
-        names = ", ".join(function.__name__ for function in _CHECKS)
+        names = ", ".join(function.__name__ for function in known)
         raise ValueError(f"explain: op must be one of softfuse's {names}, not {op!r}")
     bound = inspect.signature(function).bind(*args, **kwargs)
     bound.apply_defaults()
+    if function in _ATTENTION_CHECKS:
+        return _explain_attention(function, bound.arguments)
     input, out = next(iter(bound.arguments.values())), bound.arguments.get("out")
     call, tensors = _CHECKS[function](**bound.arguments)
     if out is not None:
@@ -108,3 +125,14 @@ def explain(op: Callable[..., Any] | str, *args: Any, **kwargs: Any) -> Explanat
         return Explanation(name, "reference", found, least.read, least.written, copies)
     moved = traffic.of_call(call, tensors, found.plan.passes)
     return Explanation(name, "cuda", None, moved.read, moved.written, copies, found.plan)
+
+
+def _explain_attention(function: Callable[..., Any], arguments: dict[str, Any]) -> Explanation:
+    call, tensors, _ = _ATTENTION_CHECKS[function](**arguments)
+    given = [x for value in arguments.values() for x in (value if isinstance(value, list | tuple) else [value])]
+    given = [x for x in given if isinstance(x, torch.Tensor)]
+    copies = not all(any(torch._C._is_alias_of(held, x) for x in given) for held in tensors.values())  # type: ignore[attr-defined]
+    found, moved = attention_routing.explained(call, tensors, current.settings), tiled_traffic.of_call(call, tensors)
+    if isinstance(found, str):
+        return Explanation(call.name, "reference", found, moved.read, moved.written, copies)
+    return Explanation(call.name, "triton", None, moved.read, moved.written, copies, tiling=found)

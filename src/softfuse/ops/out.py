@@ -1,5 +1,7 @@
 """What a tensor must be for a result to be written into it."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -18,17 +20,22 @@ def check_out(call: Call, tensors: Tensors, input: Tensor, out: Tensor) -> bool:
         raise RuntimeError(f"{name}: out has shape {tuple(out.shape)}, but input has {tuple(input.shape)}")
     if out.dtype != call.dtype:
         raise RuntimeError(f"{name}: out has dtype {out.dtype}, but the result has {call.dtype}; see dtype=")
-    arguments = {**tensors, "input": input, "out": out}
+    return check_destination(name, {**tensors, "input": input}, out, may_be=(*tensors, "input"))
+
+
+def check_destination(name: str, inputs: Tensors, out: Tensor, may_be: Sequence[str]) -> bool:
+    """The checks that need no shape. `out` may be one of the inputs named in `may_be`, but not a part of any."""
+    arguments = {**inputs, "out": out}
     if contexts.wants_gradient(arguments.values()):
         culprit = next(role for role, tensor in arguments.items() if tensor.requires_grad)
         raise RuntimeError(f"{name}: out= does not support autograd, but {culprit} requires grad")
     direct = all(map(contexts.is_direct, arguments.values()))
     if direct:
-        _check_memory(name, arguments, arguments.pop("out"))
+        _check_memory(name, inputs, out, may_be)
     return direct
 
 
-def _check_memory(name: str, arguments: Tensors, out: Tensor) -> None:
+def _check_memory(name: str, arguments: Tensors, out: Tensor, may_be: Sequence[str]) -> None:
     if out.is_inference() and not torch.is_inference_mode_enabled():
         raise RuntimeError(f"{name}: out was made in inference mode, and cannot be written outside it")
     if out.numel() == 0:
@@ -36,5 +43,5 @@ def _check_memory(name: str, arguments: Tensors, out: Tensor) -> None:
     if not out.is_contiguous() and overlap.overlaps_itself(out):
         raise RuntimeError(f"{name}: elements of out may share memory with each other (strides {out.stride()})")
     for argument, tensor in arguments.items():
-        if overlap.intersect(tensor, out) and not overlap.coincide(tensor, out):
+        if overlap.intersect(tensor, out) and not (argument in may_be and overlap.coincide(tensor, out)):
             raise RuntimeError(f"{name}: out partly overlaps {argument}; pass the input itself, or separate memory")

@@ -40,7 +40,7 @@ def masked(
         checks.check_companion(name, "mask", mask, input)
         if mask.dtype != torch.bool and mask.dtype not in checks.FLOATS:
             raise TypeError(f"{name}: mask must be boolean (True keeps) or floating (added), not {mask.dtype}")
-        if not _broadcasts(mask.shape, input.shape):
+        if not broadcasts(mask.shape, input.shape):
             raise RuntimeError(f"{name}: mask of shape {tuple(mask.shape)} does not broadcast to {tuple(input.shape)}")
         tensors["mask"] = _with_rank(mask, input.dim())
     if lengths is not None:
@@ -101,9 +101,9 @@ def _beside(value: Any, input: Tensor) -> Any:
 def _per_row(call: Call, argument: str, value: Tensor, input: Tensor) -> Tensor:
     """It broadcasts to the input's shape without `dim`, or has all the input's dims and size 1 along `dim`."""
     rows = [size for d, size in enumerate(input.shape) if d != call.dim]
-    if _broadcasts(value.shape, rows):
+    if broadcasts(value.shape, rows):
         return _with_rank(value, len(rows)).unsqueeze(call.dim) if input.dim() else value
-    if value.dim() == input.dim() and value.shape[call.dim] == 1 and _broadcasts(value.shape, input.shape):
+    if value.dim() == input.dim() and value.shape[call.dim] == 1 and broadcasts(value.shape, input.shape):
         return value
     raise RuntimeError(
         f"{call.name}: {argument} must have one value for each row,"
@@ -111,7 +111,7 @@ def _per_row(call: Call, argument: str, value: Tensor, input: Tensor) -> Tensor:
     )
 
 
-def _broadcasts(shape: Sequence[int], full: Sequence[int]) -> bool:
+def broadcasts(shape: Sequence[int], full: Sequence[int]) -> bool:
     pairs = zip(reversed(shape), reversed(full), strict=False)
     return len(shape) <= len(full) and all(size == whole or size == 1 for size, whole in pairs)
 

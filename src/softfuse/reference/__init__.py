@@ -1,12 +1,14 @@
 """Plain torch formulas: the specification, and the fallback on any device."""
 
+import contextlib
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from softfuse.attending import RESULTS, Attending
 from softfuse.call import Call, Tensors
-from softfuse.reference import logits, rows, transform
+from softfuse.reference import attention, decoding, logits, rows, transform
 
 FORMULAS: dict[str, Callable[[Call, Tensors], Tensor]] = {
     "softmax": rows.softmax,
@@ -51,3 +53,50 @@ def run_row_by_row(call: Call, tensors: Tensors) -> Tensor:
         for row in zip(*[tensor.reshape(-1, tensor.shape[-1]).unbind() for tensor in moved], strict=True)
     ]
     return torch.stack(results).view(*batch, -1).movedim(-1, call.dim).contiguous()
+
+
+def attend(call: Attending, tensors: Tensors) -> list[Tensor]:
+    """An attention call's output and lse, or the gradients that it wants. The arithmetic is float32 or wider."""
+    first = next(iter(tensors.values()))
+    wide, device = torch.promote_types(first.dtype, torch.float32), first.device.type
+    autocasts = device != "meta" and torch.is_autocast_enabled(device)
+    with torch.autocast(device, enabled=False) if autocasts else contextlib.nullcontext():
+        if call.name == "paged_attention":
+            results = decoding.paged(call, tensors, wide)
+        else:
+            formulas = {
+                "attention": (attention.forward, attention.backward),
+                "merge_attention": (decoding.merge, decoding.merge_backward),
+            }
+            # A mask may be as large as the scores, so it is widened only where it is added.
+            inputs = {
+                role: tensor.to(wide) if tensor.is_floating_point() and role != "mask" else tensor
+                for role, tensor in tensors.items()
+                if role not in RESULTS
+            }
+            results = formulas[call.name][bool(call.wanted)](call, inputs)
+    dtypes = [tensors[role].dtype for role in call.wanted.split()] or [first.dtype, wide]
+    return [result.to(dtype) for result, dtype in zip(results, dtypes, strict=True)]
+
+
+def attend_one_by_one(call: Attending, tensors: Tensors) -> list[Tensor]:
+    """Each sequence alone, in new memory: slabs, and torch's order of summation, depend on the size of the batch."""
+    dim = int(call.name == "merge_attention")
+    batch = next(iter(tensors.values())).shape[dim]
+    if batch == 0:
+        return attend(call, tensors)
+
+    def is_shared(role: str) -> bool:
+        is_cache = "table" in tensors and role in ("key", "value")
+        return role == "sinks" or is_cache or (role == "mask" and tensors[role].shape[0] == 1)
+
+    def own(role: str, i: int) -> Tensor:
+        if is_shared(role):
+            return tensors[role]
+        return tensors[role].narrow(0 if "grad" in role else dim, i, 1).clone(memory_format=torch.contiguous_format)
+
+    results = zip(*(attend(call, {role: own(role, i) for role in tensors}) for i in range(batch)), strict=True)
+    if not call.wanted:
+        return [torch.cat(each) for each in results]
+    pairs = zip(call.wanted.split(), results, strict=True)
+    return [torch.stack(each).sum(0) if is_shared(role) else torch.cat(each, dim) for role, each in pairs]

@@ -1,0 +1,43 @@
+"""A formula that saves only its inputs for the backward pass, under torch.func too."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Formula = Callable[..., Sequence[Tensor]]
+
+
+def recomputed(formula: Formula, gradient: Formula | None, *inputs: Tensor) -> Sequence[Tensor]:
+    """`formula(*inputs)`. `gradient(*inputs, *grads)` has a result for each floating input; by default, autograd's."""
+    results: Sequence[Tensor] = _Recomputed.apply(formula, gradient, *inputs)
+    return results
+
+
+class _Recomputed(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(formula: Formula, gradient: Formula | None, *inputs: Tensor) -> tuple[Tensor, ...]:
+        return tuple(formula(*inputs))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.formula, ctx.gradient, *tensors = inputs
+        ctx.save_for_backward(*tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        inputs = ctx.saved_tensors
+
+        def among_inputs(floating: Sequence[Tensor], others: Sequence[Any]) -> list[Any]:
+            given = iter(floating)
+            return [next(given) if x.is_floating_point() else other for x, other in zip(inputs, others, strict=True)]
+
+        if ctx.gradient:
+            found = recomputed(ctx.gradient, None, *inputs, *grads)
+        else:
+            floating = [x for x in inputs if x.is_floating_point()]
+            found = torch.func.vjp(lambda *xs: tuple(ctx.formula(*among_inputs(xs, inputs))), *floating)[1](grads)
+        return None, None, *among_inputs(found, [None] * len(inputs))

@@ -1,0 +1,168 @@
+"""Attention and its gradient, over a few queries at a time, so that memory grows with the length and not its square."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from softfuse.attending import Attending
+from softfuse.call import Tensors
+from softfuse.reference.transform import origin
+
+SLAB_SCORES = 2**22
+GPU_SLAB_SCORES = 2**25
+MIN_SLAB_QUERIES = 16
+
+
+class Softmax(NamedTuple):
+    probabilities: Tensor
+    lse: Tensor
+    """With a last dim of size 1, as `sink` has."""
+    sink: Tensor | None
+    """The probability that goes to no key."""
+
+
+def softmax(logits: Tensor, sinks: Tensor | None = None) -> Softmax:
+    """Along the last dim. An empty row gives zeros and -inf, and its derivatives are zero."""
+    keys = logits.shape[-1]
+    if sinks is not None or keys == 0:
+        column = logits.new_full((), -math.inf) if sinks is None else sinks[:, None, None]
+        logits = torch.cat([logits, column.expand(*logits.shape[:-1], 1)], -1)
+    top = origin(logits, -1)
+    weights = (logits - top).exp()
+    total = weights.sum(-1, keepdim=True)
+    total = total.masked_fill(total.isinf(), math.nan)
+    is_empty = total == 0
+    total = total.masked_fill(is_empty, 1.0)
+    shares, lse = weights / total, (top + total.log()).masked_fill(is_empty, -math.inf)
+    return Softmax(shares[..., :keys], lse, None if sinks is None else shares[..., keys:])
+
+
+class _Slab(NamedTuple):
+    rows: slice
+    columns: slice
+    softmax: Softmax
+    keep: Tensor | None
+    slope: Tensor | float
+    """Of the logits by the products."""
+    survival: Tensor | None
+    """What dropout multiplies the probabilities by."""
+
+    def after_dropout(self, x: Tensor) -> Tensor:
+        return x if self.survival is None else x * self.survival
+
+
+def forward(call: Attending, tensors: Tensors) -> list[Tensor]:
+    tensors, outputs, lses = _prepared(call, tensors), [], []
+    for slab in _slabs(call, tensors):
+        outputs.append(_grouped(slab.after_dropout(slab.softmax.probabilities), tensors["value"][:, :, slab.columns]))
+        lses.append(slab.softmax.lse[..., 0])
+    return [torch.cat(outputs[::-1], 2), torch.cat(lses[::-1], 2)]
+
+
+def backward(call: Attending, tensors: Tensors) -> list[Tensor]:
+    """From the inputs alone, so that it can be differentiated again."""
+    tensors, wanted = _prepared(call, tensors), call.wanted.split()
+    query, key, value, grad = (tensors[role] for role in ("query", "key", "value", "grad"))
+    sums: Tensors = {}
+
+    def add(role: str, rows: slice, columns: slice, part: Tensor) -> None:
+        if role not in sums:
+            sums[role] = part.new_zeros(tensors[role].shape)
+        target = sums[role] if role == "sinks" else _window(sums[role], rows, columns)
+        target.add_(part.sum_to_size(target.shape))
+
+    for slab in _slabs(call, tensors):
+        rows, columns, (p, _, sink), whole = slab.rows, slab.columns, slab.softmax, slice(None)
+        do = grad[:, :, rows]
+        dp = slab.after_dropout(_grouped(do, value[:, :, columns].mT))
+        mean = (p * dp).sum(-1, keepdim=True)
+        if "grad_lse" in tensors:
+            mean = mean - tensors["grad_lse"][:, :, rows, None]
+        dz = p * (dp - mean) if slab.keep is None else (p * (dp - mean)).where(slab.keep, 0.0)
+        ds = dz * slab.slope
+        if "query" in wanted:
+            add("query", rows, whole, _grouped(ds, key[:, :, columns]))
+        if "key" in wanted:
+            add("key", columns, whole, _by_key_head(ds, key).mT @ _by_key_head(query[:, :, rows], key))
+        if "value" in wanted:
+            add("value", columns, whole, _by_key_head(slab.after_dropout(p), key).mT @ _by_key_head(do, key))
+        if "mask" in wanted:
+            add("mask", rows, columns, dz)
+        if "sinks" in wanted and sink is not None:
+            add("sinks", whole, whole, -(sink * mean).sum((0, 2, 3)))
+    return [sums[role] for role in wanted]
+
+
+def _prepared(call: Attending, tensors: Tensors) -> Tensors:
+    """Zero times a dropped NaN would be NaN. So such keys become zeros, and "unsound" spoils the rows that keep them."""
+    if call.causal is None and "mask" not in tensors:
+        return tensors
+    key, value = tensors["key"], tensors["value"]
+    sound = key.isfinite().all(-1, keepdim=True) & value.isfinite().all(-1, keepdim=True)
+    unsound = ~sound.mT.repeat_interleave(tensors["query"].shape[1] // key.shape[1], 1)
+    return {**tensors, "key": key.where(sound, 0.0), "value": value.where(sound, 0.0), "unsound": unsound}
+
+
+def _slabs(call: Attending, tensors: Tensors) -> Iterator[_Slab]:
+    """The last queries first: their slab is the largest, so the others fit in the memory that it frees."""
+    (batch, heads, queries, _), keys = tensors["query"].shape, tensors["key"].shape[2]
+    low, high = call.band(queries, keys)
+    room = SLAB_SCORES if tensors["query"].is_cpu else GPU_SLAB_SCORES
+    step = max(room // max(batch * heads * keys, 1), MIN_SLAB_QUERIES)
+    for first in reversed(range(0, max(queries, 1), step)):
+        stop = min(first + step, queries)
+        start = min(max(first + low, 0), keys)
+        yield _slab(call, tensors, slice(first, stop), slice(start, min(max(stop + high, start), keys)), (low, high))
+
+
+def _slab(call: Attending, tensors: Tensors, rows: slice, columns: slice, band: tuple[int, int]) -> _Slab:
+    query, keep, survival = tensors["query"], None, None
+    slope: Tensor | float = call.scale_for(query.shape[-1])
+    logits = _grouped(query[:, :, rows], tensors["key"][:, :, columns].mT) * slope
+    if call.softcap is not None:
+        squashed = torch.tanh(logits / call.softcap)
+        logits, slope = squashed * call.softcap, slope * (1 - squashed.square())
+    if call.causal is not None:
+        i, j = (torch.arange(span.start, span.stop, device=query.device) for span in (rows, columns))
+        keep = (j >= i[:, None] + band[0]) & (j <= i[:, None] + band[1])
+    if "mask" in tensors:
+        mask = _window(tensors["mask"], rows, columns)
+        if mask.is_floating_point():
+            logits, mask = logits + mask.to(logits.dtype), mask != -math.inf
+        keep = mask if keep is None else keep & mask
+    if keep is not None:
+        logits = logits.masked_fill(tensors["unsound"][..., columns], math.nan).where(keep, -math.inf)
+    if call.dropout:
+        draws = _scrambled(tensors["query_noise"][:, :, rows] ^ tensors["key_noise"][..., columns])
+        survival = (draws >= round(call.dropout * 2**32)).to(logits.dtype) / (1 - call.dropout or 1)
+    return _Slab(rows, columns, softmax(logits, tensors.get("sinks")), keep, slope, survival)
+
+
+def _scrambled(bits: Tensor) -> Tensor:
+    """A hash of 32 bits to 32 bits. It lets the backward pass draw the same dropout from a seed per query and per key."""
+    for multiplier in (0x21F0AAAD, 0x735A2D97):
+        bits = (bits ^ (bits >> 15)) * multiplier & 0xFFFFFFFF
+    return bits ^ (bits >> 15)
+
+
+def _window(tensor: Tensor, rows: slice, columns: slice) -> Tensor:
+    """A dim of size 1 broadcasts, but for an empty window."""
+    for dim, span in ((2, rows), (3, columns)):
+        if span.start is not None:
+            size = span.stop - span.start
+            tensor = tensor.narrow(dim, *((0, min(size, 1)) if tensor.shape[dim] == 1 else (span.start, size)))
+    return tensor
+
+
+def _by_key_head(x: Tensor, key: Tensor) -> Tensor:
+    """The rows of the query heads that share a head of keys, one after another."""
+    batch, heads, rows, columns = x.shape
+    return x.reshape(batch, key.shape[1], heads // key.shape[1] * rows, columns)
+
+
+def _grouped(x: Tensor, shared: Tensor) -> Tensor:
+    """`x @ shared`, without repeating `shared` for each head."""
+    return (_by_key_head(x, shared) @ shared).reshape(*x.shape[:-1], shared.shape[-1])

@@ -1,0 +1,121 @@
+"""The front door of the attention kernels: whether they can serve, and running them."""
+
+import contextlib
+import functools
+import importlib
+import threading
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from softfuse.attending import Attending, empty_results
+from softfuse.call import Tensors
+from softfuse.cuda.errors import Unavailable, Unsupported
+from softfuse.triton import tuning
+from softfuse.triton.plan import Plan, cdiv, plan
+from softfuse.triton.tuning import Card
+
+if TYPE_CHECKING:
+    from softfuse.triton.launches import Launch
+
+DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+MAX_LENGTH = 2**29
+"""Sums of positions stay within 32 bits."""
+MAX_MERGED_DIM = 4096
+INTERPRETED = Card(multiprocessors=8, is_hopper=True)
+
+_launching = threading.Lock()
+"""Triton finishes loading a kernel during its first launch, and its interpreter has one state for all threads."""
+
+
+def objection(call: Attending, tensors: Tensors, forced: bool) -> str | None:
+    """Why no kernel serves, as far as that is known without opening the device. Triton's interpreter must be forced."""
+    first = next(iter(tensors.values()))
+    if first.device.type != "cuda" and not (forced and first.device.type == "cpu"):
+        return f"there are no kernels for {first.device.type} tensors"
+    for tensor in tensors.values():
+        if tensor.is_floating_point() and tensor.dtype not in DTYPES:
+            return f"there are no kernels for {tensor.dtype}"
+    if call.dropout:
+        return "no kernel has dropout"
+    return None
+
+
+def prepare(call: Attending, tensors: Tensors, invariant: bool) -> Plan:
+    """Raises `Unsupported` if no kernel can serve."""
+    first = next(iter(tensors.values()))
+    if call.name == "merge_attention":
+        dim, limit, length = first.shape[-1], MAX_MERGED_DIM, first.shape[2] * first.shape[3]
+    else:
+        key, pages = tensors["key"], tensors["table"].shape[1] if "table" in tensors else 1
+        dim, limit = max(key.shape[3], tensors["value"].shape[3]), tuning.MAX_DIM
+        length = max(first.shape[2], key.shape[2] * pages)
+    if dim > limit:
+        raise Unsupported(f"the kernels take head dims up to {limit}, not {dim}")
+    if length > MAX_LENGTH:
+        raise Unsupported(f"the kernels take up to {MAX_LENGTH:,} tokens, not {length:,}")
+    card = _open(first.device)
+    if isinstance(card, Unsupported):
+        raise type(card)(*card.args)
+    return plan(call, tensors, card, invariant)
+
+
+def run(call: Attending, tensors: Tensors, chosen: Plan, out: Tensor | None = None) -> list[Tensor]:
+    from softfuse.triton import launches
+
+    if chosen.kind == "backward":
+        return _gradients(call, tensors, chosen)
+    results = empty_results(call, tensors)
+    results[0] = results[0] if out is None else out
+    build = {"prefill": launches.prefill, "decode": launches.decoding, "merge": launches.merging}[chosen.kind]
+    launch(build(call, tensors, results, chosen), results[0].device)
+    return results
+
+
+def launch(launches: Iterable["Launch"], device: torch.device) -> None:
+    with _launching, torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+        if device.type == "cuda":
+            torch.cuda.is_current_stream_capturing()  # Gives a new thread the context that a descriptor needs.
+        for each in launches:
+            if each.programs:
+                each.kernel[(each.programs,)](*each.arguments, **each.options)
+
+
+def _gradients(call: Attending, tensors: Tensors, chosen: Plan) -> list[Tensor]:
+    from softfuse.triton import launches
+
+    roles, lse, grad = ("query", "key", "value"), tensors["lse"], tensors["grad"]
+    if grad.stride(-1) != 1:  # As from `output.sum()`. Every tile of keys would read it a value at a time.
+        tensors = {**tensors, "grad": grad.contiguous()}
+    found = dict(zip(roles, empty_results(call._replace(wanted=" ".join(roles)), tensors), strict=True))
+    queries = lse.shape[2]
+    terms = lse.new_empty((*lse.shape[:2], 3, cdiv(queries, tuning.TERMS_PADDING) * tuning.TERMS_PADDING))
+    launch(launches.gradients(call, tensors, [*found.values(), terms], chosen), lse.device)
+    if "sinks" in call.wanted:
+        sinks = tensors["sinks"]
+        shares = torch.exp(sinks[:, None] - lse).masked_fill(lse.isneginf(), 0.0)
+        found["sinks"] = -(shares * terms[:, :, 2, :queries]).sum((0, 2)).to(sinks.dtype)
+    return [found[role] for role in call.wanted.split()]
+
+
+@functools.cache
+def _open(device: torch.device) -> Card | Unsupported:
+    if device.type == "cuda":
+        properties = torch.cuda.get_device_properties(device)
+        if torch.version.hip:
+            return Unsupported("there are no kernels for AMD GPUs")
+        if properties.major < 8:
+            found = (properties.major, properties.minor)
+            return Unsupported(f"the kernels need compute capability 8.0, and {properties.name} has {found}")
+    try:
+        triton = importlib.import_module("triton")
+        if device.type == "cuda":
+            triton.runtime.driver.active.get_current_target()  # Builds Triton's launcher, with a C compiler.
+    except Exception as error:  # Import and build errors differ from version to version.
+        cause = str(error).partition("\n")[0]
+        return Unavailable(f"Triton cannot be loaded ({cause}); torch's CUDA wheels bring it, and it needs a C compiler")
+    if device.type == "cuda":
+        return Card(properties.multi_processor_count, properties.major == 9)
+    return INTERPRETED if triton.knobs.runtime.interpret else Unsupported("cpu tensors need TRITON_INTERPRET=1")

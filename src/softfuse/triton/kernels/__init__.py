@@ -1,0 +1,1 @@
+"""Triton source. Kernels are compiled without contraction: a product is fused only where the source says `fma`."""

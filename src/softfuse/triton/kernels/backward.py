@@ -1,0 +1,124 @@
+"""The gradients, from probabilities that are computed again a tile at a time.
+
+One kernel owns queries and one owns keys, so each sum has one owner and a fixed order. The first leaves the second
+three terms for each query: its maximum, the logarithm of its total, and the mean of the probabilities' gradient.
+"""
+
+import triton
+import triton.language as tl
+
+from softfuse.triton.arguments import Sizes
+from softfuse.triton.kernels.memory import address, has_non_finite, is_finite, load_block, load_tile, padded, store_tile
+from softfuse.triton.kernels.ranges import count_of, nth, owned, tile_range, within
+from softfuse.triton.kernels.scores import masked, scored
+from softfuse.triton.kernels.state import LOG2_E, product
+
+
+@triton.jit
+def _probabilities(scores: tl.tensor, maximum: tl.tensor, log_total: tl.tensor, unit: tl.tensor) -> tl.tensor:
+    return tl.exp2(tl.fma(scores - maximum, unit * LOG2_E, -log_total))
+
+
+@triton.jit
+def _over_keys(dq: tl.tensor, work: tl.tuple, C: tl.constexpr, EDGE: tl.constexpr, WARY: tl.constexpr) -> tl.tensor:
+    q, do, terms, key, value, mask, place, tiles, sizes, scaling = work
+    maximum, log_total, mean = terms
+    batch, head, first, _ = place
+    for n in tl.range(count_of(tiles, EDGE), num_stages=1 if WARY or (EDGE and not C.masked) else C.stages):
+        start = nth(tiles, n, EDGE) * C.step
+        other = (batch, head // sizes.group, start, sizes.keys)
+        k, v = load_tile(key, other, C.step, C.dim), load_tile(value, other, C.step, C.value_dim)
+        products, dp = product(q, k.T), product(do, v.T)
+        scores, slope = scored(products, scaling)
+        if EDGE:
+            keep = within(place, (sizes.low, sizes.high), start, sizes.keys, C)
+            if C.masked:
+                entries = load_block(mask, (batch, head, first, start), (sizes.queries, sizes.keys), C.owned, C.step)
+                scores, keep = masked(scores, keep, entries)
+        ds = _probabilities(scores, maximum[:, None], log_total[:, None], scaling.unit) * (dp - mean[:, None]) * slope
+        if EDGE:
+            ds = tl.where(keep, ds, 0.0)
+        if WARY:
+            k = tl.where(is_finite(k), k, tl.zeros_like(k))
+        dq = product(ds, k, dq)
+    return dq
+
+
+@triton.jit(do_not_specialize=Sizes._fields)
+def softfuse_attention_queries(
+    query: tl.tuple, key: tl.tuple, value: tl.tuple, grad: tl.tuple, mask: tl.tuple, spans: tl.tuple, saved: tl.tuple, results: tl.tuple,
+    batch: int, heads: int, group: int, queries: int, keys: int, low: int, high: int, together: int,
+    scaling: tl.tuple, C: tl.constexpr,
+) -> None:  # fmt: skip
+    output, record, grad_lse = saved
+    grad_query, terms = results
+    sizes, count = Sizes(batch, heads, group, queries, keys, low, high, together), tl.cdiv(queries, C.owned)
+    batch, head, turn = owned(batch, heads, count, together)
+    first = (count - 1 - turn) * C.owned
+    place, rows = (batch, head, first, queries), first + tl.arange(0, C.owned)
+    q, do = load_tile(query, place, C.owned, C.dim), load_tile(grad, place, C.owned, C.value_dim)
+
+    maximum = tl.load(address(record, batch, head, rows, 0), rows < queries, 0.0)
+    log_total = tl.load(address(record, batch, head, rows, 1), rows < queries, 0.0)
+    mean = tl.sum(load_tile(output, place, C.owned, C.value_dim).to(tl.float32) * do.to(tl.float32), 1)
+    if grad_lse is not None:
+        mean -= tl.load(address(grad_lse, batch, head, rows, 0), rows < queries, 0.0)
+    tl.store(address(terms, batch, head, 0, rows), maximum)
+    tl.store(address(terms, batch, head, 1, rows), log_total)
+    tl.store(address(terms, batch, head, 2, rows), mean)
+
+    tiles = tile_range(place, (low, high), keys, spans, C)
+    work = (q, do, (maximum, log_total, mean), key, value, mask, place, tiles, sizes, scaling)
+    zeros = tl.zeros([C.owned, padded(C.dim)], tl.float32)
+    dq = _over_keys(zeros, work, C, True, False)
+    if has_non_finite(dq):  # Perhaps only zero times a dropped NaN.
+        dq = _over_keys(zeros, work, C, True, True)
+    store_tile(grad_query, place, _over_keys(dq, work, C, False, False) * scaling.scale, C.dim)
+
+
+@triton.jit
+def _over_queries(sums: tl.tuple, work: tl.tuple, C: tl.constexpr, EDGE: tl.constexpr) -> tl.tuple:
+    """Here a key is a row and a query a column."""
+    dk, dv = sums
+    k, v, query, grad, terms, mask, place, tiles, sizes, scaling = work
+    batch, key_head, first, _ = place
+    for n in tl.range(count_of(tiles, EDGE) * sizes.group, num_stages=1 if EDGE and not C.masked else C.stages):
+        head, start = key_head * sizes.group + n % sizes.group, nth(tiles, n // sizes.group, EDGE) * C.step
+        other, columns = (batch, head, start, sizes.queries), tl.arange(0, C.step)
+        q, do = load_tile(query, other, C.step, C.dim), load_tile(grad, other, C.step, C.value_dim)
+        maximum = tl.load(address(terms, batch, head, 0, start) + columns)[None, :]
+        log_total = tl.load(address(terms, batch, head, 1, start) + columns)[None, :]
+        mean = tl.load(address(terms, batch, head, 2, start) + columns)[None, :]
+        scores, slope = scored(product(k, q.T), scaling)
+        if EDGE:
+            keep = within(place, (-sizes.high, -sizes.low), start, sizes.queries, C)
+            if C.masked:
+                entries = load_block(mask, (batch, head, start, first), (sizes.queries, sizes.keys), C.step, C.owned)
+                scores, keep = masked(scores, keep, entries.T)
+        p = _probabilities(scores, maximum, log_total, scaling.unit)
+        if EDGE:
+            p = tl.where(keep, p, 0.0)
+        dv = product(p, do, dv)
+        ds = p * (product(v, do.T) - mean) * slope
+        if EDGE:
+            ds = tl.where(keep, ds, 0.0)
+        dk = product(ds, q, dk)
+    return dk, dv
+
+
+@triton.jit(do_not_specialize=Sizes._fields)
+def softfuse_attention_keys(
+    query: tl.tuple, key: tl.tuple, value: tl.tuple, grad: tl.tuple, mask: tl.tuple, spans: tl.tuple, terms: tl.tuple, results: tl.tuple,
+    batch: int, heads: int, group: int, queries: int, keys: int, low: int, high: int, together: int,
+    scaling: tl.tuple, C: tl.constexpr,
+) -> None:  # fmt: skip
+    sizes = Sizes(batch, heads, group, queries, keys, low, high, together)
+    batch, key_head, turn = owned(batch, heads // group, tl.cdiv(keys, C.owned), together)
+    place = (batch, key_head, turn * C.owned, keys)
+    k, v = load_tile(key, place, C.owned, C.dim), load_tile(value, place, C.owned, C.value_dim)
+    tiles = tile_range(place, (-high, -low), queries, spans, C)
+    work = (k, v, query, grad, terms, mask, place, tiles, sizes, scaling)
+    sums = (tl.zeros([C.owned, padded(C.dim)], tl.float32), tl.zeros([C.owned, padded(C.value_dim)], tl.float32))
+    dk, dv = _over_queries(_over_queries(sums, work, C, True), work, C, False)
+    store_tile(results[0], place, dk * scaling.scale, C.dim)
+    store_tile(results[1], place, dv, C.value_dim)

@@ -1,0 +1,147 @@
+"""Decode: one query for each head, against a sequence of keys that may be paged.
+
+The tiles of all the sequences form one line, and each worker takes an equal stretch of it. Workers find their stretch
+from the lengths themselves, so the host plans nothing. A worker is one program for each lane: a head of keys, and the
+query heads that share it. A sequence that lies within a stretch is finished there. Any other leaves a part in each
+stretch that it crosses, for a second kernel to merge.
+
+A worker has two slots for parts: 0 for a sequence that began earlier, and 1 for one that it begins.
+"""
+
+import triton
+import triton.language as tl
+
+from softfuse.triton.kernels.memory import address, load_rows, padded
+from softfuse.triton.kernels.scores import masked, scored
+from softfuse.triton.kernels.state import INF, absorb, empty, product, store_results, weigh
+
+SCANNED = tl.constexpr(256)
+"""Lengths that are read at a time."""
+MERGED = tl.constexpr(32)
+"""Parts that are read at a time."""
+MIN_STRETCH = tl.constexpr(2)
+
+
+@triton.jit
+def _extent(line: tl.tuple, sequence: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """The first key kept, the end, the number of tiles, and whether the length runs past the table."""
+    lengths, batch, capacity, window = line
+    length = capacity + 0 * sequence
+    if lengths is not None:
+        length = tl.load(address(lengths, sequence, 0, 0, 0), sequence < batch, 0)
+    stop = tl.minimum(tl.maximum(length, 0), capacity).to(tl.int32)
+    start = tl.maximum(stop - window, 0)
+    tiles = tl.where(sequence < batch, tl.maximum(tl.cdiv(stop - start, C.step), 1), 0)
+    return start, stop, tiles.to(tl.int64), length > capacity
+
+
+@triton.jit
+def _stretch(line: tl.tuple, worker: tl.tensor, workers: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """The stretch's size and end, the sequence in which it begins, and the tiles before that sequence."""
+    zero = tl.zeros([], tl.int64)
+    total = zero
+    for first in range(0, line[1], SCANNED):
+        total += tl.sum(_extent(line, first + tl.arange(0, SCANNED), C)[2])
+    size = tl.maximum(tl.cdiv(total, workers), MIN_STRETCH)
+    sequence, before, scanned = 0, zero, zero
+    for first in range(0, line[1], SCANNED):
+        tiles = _extent(line, first + tl.arange(0, SCANNED), C)[2]
+        earlier = tl.where(scanned + tl.cumsum(tiles, 0) <= worker * size, tiles, 0)
+        sequence += tl.sum((earlier > 0).to(tl.int32))
+        before += tl.sum(earlier)
+        scanned += tl.sum(tiles)
+    return size, tl.minimum((worker + 1) * size, total), sequence, before
+
+
+@triton.jit
+def _attend(inputs: tl.tuple, at: tl.tuple, keys: tl.tuple, scaling: tl.tuple, C: tl.constexpr) -> tl.tuple:
+    query, key, value, table, pages, mask = inputs
+    sequence, key_head, heads, live = at
+    start, stop, overlong = keys
+    q, state = load_rows(query, (sequence, heads[:, None], 0), live[:, None], C.dim), empty(C.owned, C.value_dim)
+    for first in tl.range(start, stop, C.step, num_stages=C.stages):
+        positions = first + tl.arange(0, C.step)
+        kept = positions < stop
+        if table is None:
+            page, slot, read = sequence + 0 * positions, positions, kept
+        else:
+            page, slot = tl.load(address(table, sequence, 0, positions // C.page, 0), kept, 0), positions % C.page
+            read = kept & (page >= 0) & (page < pages)
+        if mask is not None:
+            entries = tl.load(address(mask, sequence, 0, 0, positions), kept, 0)
+            bias, kept = masked(tl.zeros([C.step], tl.float32), kept, entries)
+            read = kept
+        places = (page[:, None], key_head, slot[:, None])
+        k, v = load_rows(key, places, read[:, None], C.dim), load_rows(value, places, read[:, None], C.value_dim)
+        scores, _slope = scored(product(q, k.T), scaling)
+        if mask is not None:
+            scores += bias[None, :]
+        # A score of +inf makes its row NaN.
+        scores = tl.where(read[None, :], scores, tl.where(kept, INF, -INF)[None, :])
+        state = absorb(state, scores, v, scaling.unit)
+    return state[0], tl.where(overlong, INF - INF, state[1]), state[2]
+
+
+@triton.jit
+def _part(parts: tl.tuple, slots: tl.tensor, heads: tl.tensor, DIM: tl.constexpr) -> tl.tuple:
+    """The addresses of states. Either index is a vector."""
+    start = address(parts, slots, heads, 0, 0)
+    return start + padded(DIM), start + padded(DIM) + 1, start[:, None] + tl.arange(0, padded(DIM))[None, :]
+
+
+@triton.jit(do_not_specialize=["batch", "key_heads", "group", "pages", "capacity", "window"])
+def softfuse_decode(
+    query: tl.tuple, key: tl.tuple, value: tl.tuple, table: tl.tuple, lengths: tl.tuple, mask: tl.tuple, sinks: tl.tensor,
+    results: tl.tuple, parts: tl.tuple, pending: tl.tensor,
+    batch: int, key_heads: int, group: int, pages: int, capacity: int, window: int, scaling: tl.tuple, C: tl.constexpr,
+) -> None:  # fmt: skip
+    lanes = key_heads * tl.cdiv(group, C.owned)
+    worker, lane = tl.program_id(0) // lanes, tl.program_id(0) % lanes
+    key_head, members = lane % key_heads, lane // key_heads * C.owned + tl.arange(0, C.owned)
+    heads, live = key_head * group + members, members < group
+    inputs, line = (query, key, value, table, pages, mask), (lengths, batch, capacity, window)
+    if C.split:
+        size, end, sequence, before = _stretch(line, worker, tl.num_programs(0) // lanes, C)
+        unfinished, last_worker = -1, 0
+        while before < end:
+            start, stop, tiles, overlong = _extent(line, sequence, C)
+            first, last = tl.maximum(worker * size - before, 0).to(tl.int32), tl.minimum(end - before, tiles)
+            keys = (start + first * C.step, tl.minimum(start + last.to(tl.int32) * C.step, stop), overlong)
+            state = _attend(inputs, (sequence, key_head, heads, live), keys, scaling, C)
+            if (first == 0) & (last == tiles):
+                store_results(results, state, sinks, (sequence, heads, 0 * heads, live), scaling.unit, C.value_dim)
+            else:
+                maximum, total, weighted = _part(parts, 2 * worker + (first == 0).to(tl.int32), heads, C.value_dim)
+                tl.store(maximum, state[0], live)
+                tl.store(total, state[1], live)
+                tl.store(weighted, state[2], live[:, None])
+                if first == 0:
+                    unfinished, last_worker = sequence, ((before + tiles - 1) // size).to(tl.int32)
+            sequence += 1
+            before += tiles
+        tl.store(pending + 2 * worker, unfinished, lane == 0)
+        tl.store(pending + 2 * worker + 1, last_worker, lane == 0)
+    else:
+        start, stop, _tiles, overlong = _extent(line, worker, C)
+        state = _attend(inputs, (worker, key_head, heads, live), (start, stop, overlong), scaling, C)
+        store_results(results, state, sinks, (worker, heads, 0 * heads, live), scaling.unit, C.value_dim)
+
+
+@triton.jit(do_not_specialize=["heads"])
+def softfuse_decode_merge(
+    parts: tl.tuple, pending: tl.tensor, sinks: tl.tensor, results: tl.tuple, heads: int, unit: float, DIM: tl.constexpr
+) -> None:
+    """One head of the sequence that a worker began and did not finish."""
+    worker, head = tl.program_id(0) // heads, tl.program_id(0) % heads
+    sequence, last = tl.load(pending + 2 * worker), tl.load(pending + 2 * worker + 1)
+    if sequence >= 0:
+        maximum, total, weighted = empty(1, DIM)
+        for first in range(worker, last + 1, MERGED):
+            others = first + tl.arange(0, MERGED)
+            live = others <= last
+            maxima, totals, sums = _part(parts, 2 * others + (others == worker).to(tl.int32), head, DIM)
+            maximum, decay, weights = weigh(maximum, tl.load(maxima, live, -INF)[None, :], unit)
+            total = total * decay + tl.sum(weights * tl.load(totals, live, 0.0)[None, :], 1)
+            weighted = weighted * decay[:, None] + tl.sum(weights.T * tl.load(sums, live[:, None], 0.0), 0)[None, :]
+        row = tl.arange(0, 1)
+        store_results(results, (maximum, total, weighted), sinks, (sequence, head + row, row, row == 0), unit, DIM)

@@ -1,0 +1,94 @@
+"""Which tile a program owns, and which tiles of the other sequence it visits.
+
+A range is four tile numbers. Nothing is kept before the first or from the last on, and everything is kept between the
+middle two: that is the interior, which needs no masking. The other tiles in range are the edge.
+"""
+
+import triton
+import triton.language as tl
+
+from softfuse.triton.kernels.memory import address
+
+SCANNED = tl.constexpr(4)
+"""Tiles of a mask that are read at a time."""
+
+
+@triton.jit
+def owned(batch: tl.tensor, heads: tl.tensor, tiles: tl.tensor, together: tl.tensor) -> tl.tuple:
+    """(batch, head, turn). A few heads, whose operands fit the L2 cache, advance together through their tiles."""
+    first = tl.program_id(0) // (tiles * together) * together
+    among, width = tl.program_id(0) - first * tiles, tl.minimum(together, batch * heads - first)
+    head = first + among % width
+    return head // heads, head % heads, among // width
+
+
+@triton.jit
+def tile_range(place: tl.tuple, band: tl.tuple, others: tl.tensor, spans: tl.tuple, C: tl.constexpr) -> tl.tuple:
+    """Row i of the owned tile meets the other sequence's rows from i + low to i + high."""
+    batch, head, first, count = place
+    low, high = band
+    last = tl.minimum(first + C.owned, count) - 1
+    start = tl.maximum(first + low, 0) // C.step
+    inner_start = tl.cdiv(tl.maximum(last + low, 0), C.step)
+    inner_stop = tl.minimum(tl.maximum(first + high + 1, 0), others) // C.step
+    stop = tl.cdiv(tl.minimum(tl.maximum(last + high + 1, 0), others), C.step)
+    if spans is not None:
+        span = address(spans, batch, head, first // C.owned, 0)
+        start, inner_start = tl.maximum(start, tl.load(span)), tl.maximum(inner_start, tl.load(span + 1))
+        inner_stop, stop = tl.minimum(inner_stop, tl.load(span + 2)), tl.minimum(stop, tl.load(span + 3))
+    elif C.masked:
+        inner_stop = inner_start
+    stop = tl.maximum(stop, start)
+    inner_start = tl.minimum(tl.maximum(inner_start, start), stop)
+    return start, inner_start, tl.minimum(tl.maximum(inner_stop, inner_start), stop), stop
+
+
+@triton.jit
+def count_of(tiles: tl.tuple, EDGE: tl.constexpr) -> tl.tensor:
+    start, inner_start, inner_stop, stop = tiles
+    count = inner_stop - inner_start
+    if EDGE:
+        count = stop - start - count
+    return count
+
+
+@triton.jit
+def nth(tiles: tl.tuple, n: tl.tensor, EDGE: tl.constexpr) -> tl.tensor:
+    start, inner_start, inner_stop, _ = tiles
+    tile = inner_start + n
+    if EDGE:
+        tile = start + n + tl.where(start + n < inner_start, 0, inner_stop - inner_start)
+    return tile
+
+
+@triton.jit
+def within(place: tl.tuple, band: tl.tuple, start: tl.tensor, others: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """Which entries are in the band, of the tile whose columns are the other sequence's rows from `start` on."""
+    rows, columns = place[2] + tl.arange(0, C.owned)[:, None], tl.arange(0, C.step)[None, :]
+    last = tl.where(rows < place[3], tl.minimum(rows + band[1], others - 1), -1)
+    return (columns >= rows + band[0] - start) & (columns <= last - start)
+
+
+@triton.jit(do_not_specialize=["heads", "rows", "columns"])
+def softfuse_mask_spans(mask: tl.tuple, spans: tl.tuple, heads: int, rows: int, columns: int, OWNED: tl.constexpr, STEP: tl.constexpr) -> None:
+    """The range of each tile of rows of a boolean mask. It is read once here for all the heads that share it."""
+    tiles = tl.cdiv(rows, OWNED)
+    batch, head, tile = tl.program_id(0) // tiles // heads, tl.program_id(0) // tiles % heads, tl.program_id(0) % tiles
+    own = tile * OWNED + tl.arange(0, OWNED)[:, None]
+    count = tl.cdiv(columns, STEP)
+    start, inner_start, inner_stop, stop, whole = count, count, 0, 0, 0
+    for first in range(0, count, SCANNED):
+        others = first * STEP + tl.arange(0, SCANNED * STEP)[None, :]
+        kept = tl.load(address(mask, batch, head, own, others), (own < rows) & (others < columns), 0) != 0
+        kept = tl.sum(tl.sum(kept.to(tl.int32), 0).reshape(SCANNED, STEP), 1)
+        full, numbers = kept == tl.sum((own < rows).to(tl.int32)) * STEP, first + tl.arange(0, SCANNED)
+        start = tl.minimum(start, tl.min(tl.where(kept > 0, numbers, count)))
+        stop = tl.maximum(stop, tl.max(tl.where(kept > 0, numbers + 1, 0)))
+        inner_start = tl.minimum(inner_start, tl.min(tl.where(full, numbers, count)))
+        inner_stop = tl.maximum(inner_stop, tl.max(tl.where(full, numbers + 1, 0)))
+        whole += tl.sum(full.to(tl.int32))
+    span = address(spans, batch, head, tile, 0)
+    tl.store(span, start)
+    tl.store(span + 1, inner_start)
+    tl.store(span + 2, tl.where(inner_stop - inner_start == whole, inner_stop, 0))
+    tl.store(span + 3, stop)

@@ -1,0 +1,22 @@
+"""The least that an attention call moves: each operand once. A tile that is read again should come from the cache."""
+
+import math
+
+import torch
+
+from softfuse.attending import Attending, empty_results
+from softfuse.call import Tensors
+from softfuse.cuda.traffic import Traffic, stored
+
+
+def of_call(call: Attending, tensors: Tensors) -> Traffic:
+    """Only the device knows the lengths of paged sequences, so each is taken to fill its row of the table."""
+    values = {role: stored(tensor) for role, tensor in tensors.items()}
+    if "table" in tensors:
+        batch, width = tensors["table"].shape
+        for role in ("key", "value"):
+            _, heads, page, dim = tensors[role].shape
+            values[role] = math.prod((batch, min(width * page, call.window or width * page), heads, dim))
+    results = empty_results(call, {role: torch.empty_like(tensor, device="meta") for role, tensor in tensors.items()})
+    read = sum(count * tensors[role].itemsize for role, count in values.items())
+    return Traffic(read, sum(result.nbytes for result in results))

@@ -1,0 +1,52 @@
+"""Tile sizes, as plain values. Hopper's are measured; the others' are chosen to fit 99 KiB of shared memory."""
+
+from typing import NamedTuple
+
+MAX_DIM = 256
+TERMS_PADDING = 128
+"""No tile is longer."""
+CACHED_BYTES = 16 * 2**20
+"""The operands of heads that run together, which stay in the L2 cache."""
+MIN_SCANNED_SCORES = 2**18
+"""A smaller mask is not worth a launch to find its empty tiles."""
+MIN_SPLIT_KEYS = 512
+"""Nor are fewer keys worth one to merge their parts."""
+MERGED_VALUES = 4096
+
+
+class Tiles(NamedTuple):
+    owned: int
+    step: int
+    warps: int
+    stages: int
+    registers: int | None = None
+    """A limit that lets one more program share a multiprocessor."""
+
+
+class Card(NamedTuple):
+    multiprocessors: int
+    is_hopper: bool
+    """It copies tiles through tensor descriptors, and has 227 KiB of shared memory."""
+
+
+_HOPPER = {
+    "forward": {64: Tiles(64, 64, 4, 3), 128: Tiles(64, 64, 4, 3), 256: Tiles(128, 64, 8, 2)},
+    "queries": {64: Tiles(64, 64, 4, 3), 128: Tiles(128, 64, 8, 3), 256: Tiles(128, 32, 8, 2)},
+    "keys": {64: Tiles(64, 64, 4, 3), 128: Tiles(128, 64, 8, 3), 256: Tiles(64, 32, 8, 2)},
+    "decode": {64: Tiles(16, 128, 4, 3), 128: Tiles(16, 64, 4, 3), 256: Tiles(16, 32, 4, 3)},
+}
+_PORTABLE = {
+    "forward": {64: Tiles(128, 64, 4, 2), 128: Tiles(128, 32, 8, 2), 256: Tiles(64, 32, 4, 2)},
+    "queries": {64: Tiles(64, 64, 4, 2), 128: Tiles(64, 32, 4, 2), 256: Tiles(32, 16, 4, 2)},
+    "keys": {64: Tiles(64, 32, 4, 2), 128: Tiles(64, 32, 4, 2), 256: Tiles(32, 16, 4, 2)},
+    "decode": _HOPPER["decode"],
+}
+_FLOAT32 = {64: Tiles(32, 32, 4, 2), 128: Tiles(32, 16, 4, 1), 256: Tiles(16, 16, 4, 1)}
+WORKERS_PER_MULTIPROCESSOR = 2
+
+
+def tiles(kernel: str, dim: int, itemsize: int, card: Card) -> Tiles:
+    bucket = 64 if dim <= 64 else 128 if dim <= 128 else MAX_DIM
+    if itemsize == 4:
+        return _FLOAT32[bucket]._replace(owned=16) if kernel == "decode" else _FLOAT32[bucket]
+    return (_HOPPER if card.is_hopper else _PORTABLE)[kernel][bucket]
