@@ -25,7 +25,9 @@ def test_every_dtype(attention_device, dtype, is_causal):
     assert_attends(*inputs(attention_device, 70, 70, 32, dtype), is_causal=is_causal)
 
 
-@pytest.mark.parametrize(("dim", "value_dim"), [(1, 3), (64, 64), (80, 80), (96, 96), (128, 128), (192, 128), (256, 256)])
+@pytest.mark.parametrize(
+    ("dim", "value_dim"), [(1, 3), (64, 64), (80, 80), (96, 96), (128, 128), (192, 128), (256, 256)]
+)
 def test_head_dims(triton_device, dim, value_dim):
     assert_attends(*inputs(triton_device, 135, 140, dim, heads=(1, 1), value_dim=value_dim), is_causal=True)
 

@@ -131,7 +131,8 @@ def test_files_that_are_not_runs(capsys, content, complaint):
 
 @pytest.mark.parametrize("path", SAVED_RUNS, ids=lambda path: path.name)
 def test_the_published_runs_open(path):
-    assert all(result.backend == "cuda" and result.share_of_copy for result in runs.load(path).results)
+    results = runs.load(path).results
+    assert all(result.backend in ("cuda", "triton") and result.time("softfuse") for result in results)
 
 
 @pytest.mark.parametrize(("gib", "tokens"), [(8, 2048), (24, 4096), (78, 8192)])

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import softfuse
-from softfuse.lab import bench, fused, verify
-from softfuse.lab.cases import FUSED, ROW_OPERATIONS, Case
+from softfuse.lab import attention, bench, fused, verify
+from softfuse.lab.cases import ATTENTION, FUSED, PREFILL, ROW_OPERATIONS, Case
 from softfuse.lab.contenders import PEERS, Contender
 from softfuse.lab.runs import Measurement, Result
 
@@ -98,3 +98,38 @@ def test_a_wrong_fused_peer_is_not_timed(operation, backward):
 )
 def test_the_bytes_of_fused_cases(operation, backward, values):
     assert Case(operation, (2, 3, 8, 8), "float32", backward=backward).least_bytes == 4 * values
+
+
+@pytest.mark.parametrize(
+    ("operation", "backward"), [*((name, True) for name in PREFILL), *((name, False) for name in ATTENTION[3:])]
+)
+def test_attention_is_checked_and_timed(triton_device, monkeypatch, operation, backward):
+    monkeypatch.setattr(attention, "SLAB_VALUES", 200)
+    if triton_device.type == "cpu":
+        monkeypatch.setattr(bench.timing, "device_time", lambda call, device: 1.0)
+    peers = [peer for peer in PEERS if peer.name in ("torch", "compile", "flash") and peer.runs_on(triton_device)]
+    result = measure(Case(operation, (2, 4, 24, 16), "bfloat16", backward=backward), triton_device, *peers)
+    assert result.backend == "triton"
+    assert ("copy" in result.measurements) == (operation not in PREFILL)
+    for name in result.measurements.keys() - {"copy"}:
+        assert result.time(name) > 0
+        assert 0 < result.measurements[name].error < 0.01
+    assert "compile" not in result.measurements
+
+
+def test_one_wrong_gradient_of_attention_is_not_timed():
+    def off(given, upstream):
+        results = attention.by_torch(None, given, upstream)
+        results[2][1, 3, 5] = 0
+        return results
+
+    case = Case("causal_attention", (2, 4, 24, 16), "float32", backward=True)
+    assert measure(case, "cpu", Contender("peer", lambda _: off)).measurements["peer"].note.startswith("wrong")
+
+
+def test_the_work_of_attention_cases():
+    assert Case("causal_attention", (4, 16, 4096, 128), "bfloat16").flops == 2**38
+    assert Case("attention", (4, 16, 4096, 128), "bfloat16", backward=True).flops == 7 * 2**38
+    for operation in ("paged_attention", "uneven_paged_attention"):
+        case = Case(operation, (64, 32, 4096, 128), "bfloat16")
+        assert case.least_bytes == sum(case.lengths) * 8 * 128 * 2 * 2 == 2**30

@@ -102,7 +102,11 @@ def _cases(options: argparse.Namespace, device: torch.device) -> list[Case]:
         raise UsageError("--op and --dtype leave no case of that suite; choose another --suite, or give a --shape")
     for case in chosen:
         shared.check_room(case, case.tensor_bytes * bench.WORKING_COPIES, device)
-    return list(dict.fromkeys(replace(case, backward=case.backward or options.backward) for case in chosen))
+    if options.backward:
+        with shared.blaming_the_user("--"):
+            decoding = [case for case in chosen if case.operation in cases.DECODE]
+            chosen = [replace(case, backward=True) for case in chosen if case not in decoding or chosen == decoding]
+    return list(dict.fromkeys(chosen))
 
 
 def _peers(names: Sequence[str] | None, device: torch.device) -> list[Contender]:

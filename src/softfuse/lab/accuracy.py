@@ -81,12 +81,15 @@ def gradient_error(result: Tensor, exact: Tensor, dim: int = -1) -> float:
     return _worst(result, exact, largest.maximum(largest.nanmedian()).clamp(min=_smallest(result.dtype)))
 
 
-def norm_error(result: Tensor, exact: Tensor) -> float:
-    """The norm of the difference over that of the exact result: for sums of many rounded terms, as in attention."""
+def norm_error(result: Tensor, exact: Tensor, batch_dims: int = 0) -> float:
+    """The norm of the difference over that of the exact result: for sums of many rounded terms, as in attention.
+
+    With `batch_dims`, the worst over those leading dims.
+    """
     if result.shape != exact.shape:
         return math.inf
-    error, size = (result.detach().double() - exact).norm().item(), exact.norm().item()
-    return math.inf if math.isnan(error) else error / max(size, _smallest(result.dtype))
+    error, size = (x[..., None].flatten(batch_dims).norm(dim=-1) for x in (result.detach().double() - exact, exact))
+    return (error / size.clamp(min=_smallest(result.dtype))).nan_to_num(math.inf, math.inf).max().item()
 
 
 def _smallest(dtype: torch.dtype) -> float:

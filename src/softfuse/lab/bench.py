@@ -6,42 +6,78 @@ import torch
 from torch import Tensor
 
 import softfuse
-from softfuse.lab import fused, timing, verify
-from softfuse.lab.cases import DTYPES, FUSED, LOSSES, Case
+from softfuse.lab import attention, fused, timing, verify
+from softfuse.lab.cases import ATTENTION, DTYPES, FUSED, LOSSES, Case
 from softfuse.lab.contenders import SOFTFUSE, Contender, NotOffered
 from softfuse.lab.runs import Measurement, Result
 
 WORKING_COPIES = 12
 """Room for a case: its input, gradients and results, and the temporaries of eager torch."""
+Excuse = Callable[[Contender], str | None]
 
 
-def measure(
-    case: Case, device: torch.device, peers: Sequence[Contender], excuse: Callable[[Contender], str | None]
-) -> Result:
+def measure(case: Case, device: torch.device, peers: Sequence[Contender], excuse: Excuse) -> Result:
     """`excuse` is asked just before each contender's turn, and may give a reason to pass it over."""
     generator = torch.Generator(device).manual_seed(0)
-    dtype = DTYPES[case.dtype]
-    x = verify.logits(case.shape, generator).to(dtype)
+    if case.operation in ATTENTION:
+        return _measure_attention(case, generator, peers, excuse)
+    x = verify.logits(case.shape, generator).to(DTYPES[case.dtype])
     inputs = (x, *fused.companions(case, generator))
     upstream = _upstream(case, x, generator) if case.backward else ()
 
     measurements = {"copy": Measurement(timing.copy_time(x))}
+    measurements |= _in_turn(peers, excuse, lambda contender: _check_then_time(contender, case, inputs, upstream))
+    function, args, kwargs = (
+        fused.arguments(case, *inputs) if case.operation in FUSED else (case.operation, (x,), {"dim": case.dim})
+    )
+    return _result(case, softfuse.explain(function, *args, **kwargs), measurements)
+
+
+def _measure_attention(case: Case, generator: torch.Generator, peers: Sequence[Contender], excuse: Excuse) -> Result:
+    given = attention.inputs(case, generator)
+    query = given.tensors[0]
+    upstream = torch.empty_like(query).normal_(generator=generator) if case.backward else None
+    truth = attention.exact(given, upstream)
+
+    def check_then_time(contender: Contender) -> Measurement:
+        function = contender.build(case)
+
+        def call() -> tuple[Tensor, ...]:
+            return tuple(function(given, upstream))
+
+        call()
+        found, extra_bytes, peak_bytes = verify.watched(call, query)
+        error, limit = attention.error(found, truth), torch.finfo(query.dtype).eps * (1 if contender is SOFTFUSE else 4)
+        del found
+        if error > max(limit, verify.FLOAT32_LIMIT):
+            return Measurement(error=verify.finite(error), note=verify.wrong(error))
+        return Measurement(timing.device_time(call, query.device), error, extra_bytes, peak_bytes=peak_bytes)
+
+    measurements = {} if given.cache is None else {"copy": Measurement(timing.copy_time(given.cache))}
+    measurements |= _in_turn(peers, excuse, check_then_time)
+    return _result(case, softfuse.explain(given.function, *given.tensors, **given.options), measurements)
+
+
+def _in_turn(
+    peers: Sequence[Contender], excuse: Excuse, check_then_time: Callable[[Contender], Measurement]
+) -> dict[str, Measurement]:
+    measurements = {}
     for contender in (SOFTFUSE, *peers):
         if reason := excuse(contender):
             measurements[contender.name] = Measurement(note=f"skipped: {reason}")
             continue
         try:
-            measurements[contender.name] = _check_then_time(contender, case, inputs, upstream)
+            measurements[contender.name] = check_then_time(contender)
         except NotOffered:
             continue
         except Exception as error:  # A peer may fail in any way, and the table should say so.
             measurements[contender.name] = Measurement(note=verify.failed(error))
-    function, args, kwargs = (
-        fused.arguments(case, *inputs) if case.operation in FUSED else (case.operation, (x,), {"dim": case.dim})
-    )
-    explanation = softfuse.explain(function, *args, **kwargs)
-    schedule = str(explanation.plan.kernel.schedule) if explanation.plan else None
-    return Result(case, explanation.backend, schedule, measurements)
+    return measurements
+
+
+def _result(case: Case, explanation: softfuse.Explanation, measurements: dict[str, Measurement]) -> Result:
+    schedule = explanation.plan.kernel.schedule if explanation.plan else explanation.tiling
+    return Result(case, explanation.backend, schedule and str(schedule), measurements)
 
 
 def overheads(device: torch.device) -> dict[str, float]:

@@ -1,7 +1,7 @@
 """What the benchmark measures."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -17,7 +17,14 @@ MASKED = {
 LOSSES = {"cross_entropy": "cross_entropy", "inplace_cross_entropy": "cross_entropy"}
 FUSED = MASKED | LOSSES | {"token_logprobs": "token_logprobs"}
 """With the name of each one's `Job`. They run along the last dim."""
-OPERATIONS = (*ROW_OPERATIONS, *FUSED)
+PREFILL = ("attention", "causal_attention", "grouped_attention", "padded_attention")
+DECODE = ("paged_attention", "uneven_paged_attention")
+ATTENTION = PREFILL + DECODE
+"""Their shape is (batch, query heads, tokens, dim)."""
+GROUP = 4
+"""Query heads for each head of keys, in grouped and paged attention."""
+PAGE = 16
+OPERATIONS = (*ROW_OPERATIONS, *FUSED, *ATTENTION)
 DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
 WIDTHS = (128, 1024, 4096, 16384, 32768, 50257, 128256, 131072, 151936, 262144, 262208)
 """The odd-looking ones are the vocabularies of GPT-2, Llama 3, Qwen 3 and Gemma 3."""
@@ -49,6 +56,12 @@ class Case:
             raise ValueError(f"shape {self.shape} has more values than any memory holds")
         if self.operation in FUSED and not (self.on_last_dim and len(self.shape) > 1):
             raise ValueError(f"shape must have two or more sizes for {self.operation}, and dim must be the last")
+        if self.operation in ATTENTION and not (self.on_last_dim and len(self.shape) == 4):
+            raise ValueError(f"shape must be BATCHxHEADSxTOKENSxDIM for {self.operation}, and dim must be the last")
+        if self.is_grouped and self.shape[1] % GROUP:
+            raise ValueError(f"shape must have a multiple of {GROUP} heads for {self.operation}, not {self.shape[1]}")
+        if self.operation in DECODE and self.backward:
+            raise ValueError(f"backward does not apply to {self.operation}")
 
     @property
     def title(self) -> str:
@@ -60,11 +73,45 @@ class Case:
 
     @property
     def tensor_bytes(self) -> int:
-        return math.prod(self.shape) * DTYPES[self.dtype].itemsize
+        """Of the input. In decoding, that is the keys and values."""
+        size = math.prod(self.shape) * DTYPES[self.dtype].itemsize
+        return 2 * size // GROUP if self.operation in DECODE else size
+
+    @property
+    def is_grouped(self) -> bool:
+        return self.operation in ("grouped_attention", *DECODE)
+
+    @property
+    def key_heads(self) -> int:
+        return self.shape[1] // GROUP if self.is_grouped else self.shape[1]
+
+    @property
+    def lengths(self) -> list[int]:
+        """Of paged sequences. In an uneven batch, all but the first are an eighth of the mean."""
+        batch, _, tokens, _ = self.shape
+        others = [tokens if self.operation == "paged_attention" else max(tokens // 8, 1)] * (batch - 1)
+        return [batch * tokens - sum(others), *others]
+
+    @property
+    def padding(self) -> list[int]:
+        """On the left of each sequence of padded attention: from none to nearly half."""
+        batch, _, tokens, _ = self.shape
+        return [row * tokens // (2 * batch) for row in range(batch)]
+
+    @property
+    def flops(self) -> float:
+        """Of prefill: two products over the scores that are kept, and five more in a backward pass."""
+        batch, heads, tokens, dim = self.shape
+        scores = batch * tokens**2 / (1 if self.operation == "attention" else 2)
+        if self.operation == "padded_attention":
+            scores = sum((tokens - padding) ** 2 / 2 for padding in self.padding)
+        return 2 * heads * scores * dim * (7 if self.backward else 2)
 
     @property
     def jobs(self) -> list[Job]:
-        """The kernels that are timed."""
+        """The row kernels that are timed."""
+        if self.operation in ATTENTION:
+            return []
         name, plus, variant = FUSED.get(self.operation, self.operation).partition("+")
         names = [name, f"{name}_backward"][: 1 + self.backward]
         return [
@@ -74,6 +121,8 @@ class Case:
     @property
     def least_bytes(self) -> int:
         """What must cross the memory bus: each operand once, in each direction that is timed."""
+        if self.operation in DECODE:
+            return self.tensor_bytes
         return sum(traffic.of_call(*job.operands("meta")).total for job in self.jobs)
 
     def __str__(self) -> str:
@@ -95,6 +144,36 @@ def _over_widths(operations: tuple[str, ...], values: int, backward: bool = Fals
         for dtype in ("bfloat16", "float32")
         for width in WIDTHS
     ]
+
+
+def _shrinkage(values: int) -> int:
+    """Of the number of tokens. A CPU is slower at attention by more than it is at moving bytes."""
+    return 1 if values > CPU_VALUES else 16
+
+
+def _prefill(values: int) -> list[Case]:
+    short, long = 4096 // _shrinkage(values), 16384 // _shrinkage(values)
+    shapes = {
+        "causal_attention": [(4, 16, short, 128), (1, 16, long, 128), (4, 32, short, 64), (1, 32, long, 64)],
+        "attention": [(4, 16, short, 128)],
+        "grouped_attention": [(2, 32, short, 128)],
+        "padded_attention": [(4, 16, short, 128)],
+    }
+    shapes["causal_attention"] += [(32, 16, short // 8, 128), (4, 16, short, 96), (4, 8, short, 256)]
+    return [
+        Case(operation, shape, "bfloat16", backward=backward)
+        for operation in shapes
+        for backward in (False, True)
+        for shape in shapes[operation]
+    ]
+
+
+def _decode(values: int, room: float) -> list[Case]:
+    sizes = [*(("paged_attention", *size) for size in ((64, 4096), (16, 4096), (1, 32768))), (DECODE[1], 64, 4096)]
+    cases = [Case(name, (batch, 32, tokens // _shrinkage(values), 128), "bfloat16") for name, batch, tokens in sizes]
+    while cases[0].tensor_bytes > room and cases[0].shape[2] > 1:
+        cases = [replace(case, shape=(*case.shape[:2], case.shape[2] // 2, 128)) for case in cases]
+    return cases
 
 
 def suites(values: int, room: float = math.inf) -> dict[str, list[Case]]:
@@ -130,5 +209,7 @@ def suites(values: int, room: float = math.inf) -> dict[str, list[Case]]:
             *(Case(loss, (tokens, width), "bfloat16", backward=True) for loss in LOSSES for width in (50257, 128256)),
             Case("token_logprobs", (tokens, 151936), "bfloat16"),
         ],
+        "attention": _prefill(values),
+        "decode": _decode(values, room),
     }
     return named | {"all": [case for name, cases in named.items() if name != "quick" for case in cases]}

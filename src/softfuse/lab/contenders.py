@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend
 
 import softfuse
-from softfuse.lab import fused
-from softfuse.lab.cases import FUSED, LOSSES, Case
+from softfuse.lab import attention, fused
+from softfuse.lab.cases import ATTENTION, FUSED, LOSSES, Case
 
 Function = Callable[..., Any]
-"""From the input, and any mask or tokens, to one result or two."""
+"""From the input, and any mask or tokens, to one result or two. For attention, as `attention.by_softfuse`."""
 EPS = 1e-5
 
 
@@ -38,6 +39,8 @@ class Contender:
 
 
 def _softfuse(case: Case) -> Function:
+    if case.operation in ATTENTION:
+        return attention.by_softfuse
     if case.operation not in FUSED:
         return partial(getattr(softfuse, case.operation), dim=case.dim)
 
@@ -50,6 +53,8 @@ def _softfuse(case: Case) -> Function:
 
 def _torch(case: Case) -> Function:
     dim = case.dim
+    if case.operation in ATTENTION:
+        return partial(attention.by_torch, None)
     if case.operation in FUSED:
         return fused.IN_TORCH[case.operation]
     if case.operation != "rms_softmax":
@@ -60,7 +65,16 @@ def _torch(case: Case) -> Function:
     return lambda x: torch.softmax(x * torch.rsqrt(x.square().mean(dim, keepdim=True) + EPS), dim)
 
 
+def _torch_backend(backend: SDPBackend, case: Case) -> Function:
+    takes_no_mask = backend == SDPBackend.FLASH_ATTENTION and case.operation == "padded_attention"
+    if case.operation not in ATTENTION or case.dtype == "float32" or takes_no_mask:
+        raise NotOffered
+    return partial(attention.by_torch, backend)
+
+
 def compiled(case: Case) -> Function:
+    if case.operation in ATTENTION:
+        raise NotOffered  # It would call what eager torch calls.
     torch.compiler.reset()  # Each shape gets a kernel of its own, with no limit on recompilations.
     return torch.compile(_torch(case), fullgraph=True, dynamic=False)
 
@@ -94,4 +108,6 @@ PEERS = (
     Contender("compile", compiled, compiles_slowly=True),
     Contender("quack", _quack, "quack", compiles_slowly=True),
     Contender("liger", _liger, "liger_kernel", compiles_slowly=True, uncaptured=tuple(LOSSES)),
+    Contender("flash", partial(_torch_backend, SDPBackend.FLASH_ATTENTION), "torch.nn.attention"),
+    Contender("cudnn", partial(_torch_backend, SDPBackend.CUDNN_ATTENTION), "torch.nn.attention"),
 )

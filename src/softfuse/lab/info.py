@@ -25,6 +25,8 @@ def machine(device: torch.device) -> dict[str, str]:
     if device.type == "cuda":
         with contextlib.suppress(Unavailable):
             facts["nvrtc"] = compile.version()
+        with contextlib.suppress(RuntimeError):
+            facts["cudnn"] = str(torch.backends.cudnn.version())
         for label, package in _PACKAGES.items():
             with contextlib.suppress(importlib.metadata.PackageNotFoundError):
                 facts[label] = importlib.metadata.version(package)
@@ -32,14 +34,11 @@ def machine(device: torch.device) -> dict[str, str]:
 
 
 def card(device: torch.device) -> dict[str, str]:
-    """What tells one machine from another with the same GPU, and the versions that only the study depends on."""
+    """What tells one machine from another with the same GPU."""
     from cuda.bindings import driver
 
     major, minor = divmod(checked(driver.cuDriverGetVersion(), "give its version") // 10, 100)
-    facts = {"card": str(torch.cuda.get_device_properties(device).uuid)[:8], "driver API": f"{major}.{minor}"}
-    with contextlib.suppress(RuntimeError):
-        facts["cudnn"] = str(torch.backends.cudnn.version())
-    return facts
+    return {"card": str(torch.cuda.get_device_properties(device).uuid)[:8], "driver API": f"{major}.{minor}"}
 
 
 def describe() -> Iterator[tuple[str, str]]:
@@ -48,6 +47,7 @@ def describe() -> Iterator[tuple[str, str]]:
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     for gpu in gpus:
         yield str(gpu), f"{torch.cuda.get_device_name(gpu)}: {trial('cuda', gpu)}"
+        yield "triton", f"attention on {gpu}: {trial('triton', gpu)}"
     if not gpus:
         built = torch.version.cuda is not None
         yield "cuda", f"unavailable: {'torch finds no GPU' if built else 'this build of torch has no CUDA support'}"
@@ -65,7 +65,13 @@ def trial(backend: str, device: torch.device) -> str:
     try:
         x = torch.randn(4, 50257, generator=torch.Generator().manual_seed(0)).to(device)
         with softfuse.use_backend(backend):
-            error = accuracy.error("softmax", softfuse.softmax(x), accuracy.formula("softmax", x))
+            if backend == "triton":
+                x = x[None, :, :16]
+                error = accuracy.norm_error(
+                    softfuse.attention(x, x, x), accuracy.attention(x, x, x, x.new_ones(()) > 0)[0]
+                )
+            else:
+                error = accuracy.error("softmax", softfuse.softmax(x), accuracy.formula("softmax", x))
     except RuntimeError as failure:
         return f"unavailable: {str(failure).rpartition('was forced, but ')[2]}"
     return "works" if error < 1e-4 else f"broken: a trial had relative error {error:.2g}"

@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from softfuse.lab import tables
-from softfuse.lab.cases import FUSED
+from softfuse.lab.cases import DECODE, FUSED, PREFILL
 from softfuse.lab.runs import Measurement, Result, Run
 from softfuse.lab.tables import text
 
@@ -23,7 +23,9 @@ def render(run: Run) -> Iterator[RenderableType]:
     for title, results in groups.items():
         yield tables.heading(title)
         yield _table(results)
-        if results[0].case.operation in FUSED and any(_peak(result, "softfuse") != "-" for result in results):
+        if results[0].case.operation in (*FUSED, *PREFILL) and any(
+            _peak(result, "softfuse") != "-" for result in results
+        ):
             yield _memory_table(results)
         yield from map(text, _summary(results))
     yield Text()
@@ -33,6 +35,8 @@ def render(run: Run) -> Iterator[RenderableType]:
 def _table(results: Sequence[Result]) -> Table:
     names = dict.fromkeys(name for result in results for name in result.measurements)
     peers = [name for name in names if name not in ("copy", "softfuse")]
+    if results[0].case.operation in PREFILL:
+        return tables.table(("input", "softfuse", "TFLOP/s", *peers), (_prefill_line(r, peers) for r in results))
     return tables.table(("input", "copy", "softfuse", "GB/s", "of copy", *peers), (_line(r, peers) for r in results))
 
 
@@ -57,6 +61,12 @@ def _line(result: Result, peers: Sequence[str]) -> tuple[object, ...]:
         f"{share:.2f}" if share else "",
         *(_cell(result, name, versus=ours) for name in peers),
     )
+
+
+def _prefill_line(result: Result, peers: Sequence[str]) -> tuple[object, ...]:
+    ours = result.time("softfuse")
+    rate = f"{result.case.flops / ours / 1e6:,.{0 if result.backend == 'triton' else 2}f}" if ours else ""
+    return (result.case, _cell(result, "softfuse"), rate, *(_cell(result, name, versus=ours) for name in peers))
 
 
 def _cell(result: Result, name: str, versus: float | None = None) -> Text:
@@ -93,6 +103,8 @@ def _summary(results: Sequence[Result]) -> Iterator[str]:
 
 def _footer(run: Run) -> Iterator[str]:
     yield LEGEND
+    if any(result.case.operation in DECODE for result in run.results):
+        yield "In decoding, peers read an unpaged copy of the cache, with one call for each distinct length."
     if slow := sum(result.backend == "reference" for result in run.results):
         yield f"In {slow} of {len(run.results)} cases softfuse ran torch formulas, not kernels: see `softfuse info`."
     ours, theirs = run.overheads.get("host_microseconds"), run.overheads.get("torch_host_microseconds")

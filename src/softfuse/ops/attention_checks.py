@@ -43,5 +43,7 @@ def check_sinks(name: str, sinks: Tensor, query: Tensor, heads: int) -> Tensor:
     if sinks.dtype not in checks.FLOATS:
         raise TypeError(f"{name}: sinks must hold floating-point logits, not {sinks.dtype}")
     if sinks.dim() != 1 or sinks.shape[0] != heads:
-        raise RuntimeError(f"{name}: sinks must have shape ({heads},), one for each query head, not {tuple(sinks.shape)}")
+        raise RuntimeError(
+            f"{name}: sinks must have shape ({heads},), one for each query head, not {tuple(sinks.shape)}"
+        )
     return sinks.float() if sinks.dtype == torch.float64 and query.dtype != torch.float64 else sinks

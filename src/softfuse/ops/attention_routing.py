@@ -181,7 +181,9 @@ def _define(name: str) -> None:
     run = torch._disable_dynamo(lambda *arguments: compute(*unpack(*arguments)))  # type: ignore[attr-defined]
     _library.impl(name, run, "CompositeExplicitAutograd")
     _library.impl(name, differentiate, "Autograd")
-    torch.library.register_fake(f"softfuse::{name}", lambda *arguments: empty_results(*unpack(*arguments)[:2]), lib=_library)
+    torch.library.register_fake(
+        f"softfuse::{name}", lambda *arguments: empty_results(*unpack(*arguments)[:2]), lib=_library
+    )
 
 
 for _name in ("attention", "paged_attention", "merge_attention"):

@@ -76,11 +76,11 @@ def backward(call: Attending, tensors: Tensors) -> list[Tensor]:
 
     for slab in _slabs(call, tensors):
         rows, columns, (p, _, sink), whole = slab.rows, slab.columns, slab.softmax, slice(None)
-        do = grad[:, :, rows]
+        do = _window(grad, rows, whole)
         dp = slab.after_dropout(_grouped(do, value[:, :, columns].mT))
         mean = (p * dp).sum(-1, keepdim=True)
         if "grad_lse" in tensors:
-            mean = mean - tensors["grad_lse"][:, :, rows, None]
+            mean = mean - _window(tensors["grad_lse"].unsqueeze(3), rows, whole)
         dz = p * (dp - mean) if slab.keep is None else (p * (dp - mean)).where(slab.keep, 0.0)
         ds = dz * slab.slope
         if "query" in wanted:

@@ -33,8 +33,6 @@ class Sizes(NamedTuple):
 
     batch: int
     heads: int
-    group: int
-    """Query heads for each head of keys."""
     queries: int
     keys: int
     low: int
@@ -62,11 +60,14 @@ class Scaling(NamedTuple):
 
 
 class Constants(NamedTuple):
+    """What a kernel is compiled for. The first four are those of `Tiles`."""
+
     owned: int
-    """The rows that a program holds."""
     step: int
-    """The rows of the other sequence that it takes at a time."""
     stages: int
+    held: bool
+    group: int
+    """Query heads for each head of keys."""
     dim: int
     value_dim: int
     masked: bool

@@ -33,13 +33,13 @@ _launching = threading.Lock()
 def objection(call: Attending, tensors: Tensors, forced: bool) -> str | None:
     """Why no kernel serves, as far as that is known without opening the device. Triton's interpreter must be forced."""
     first = next(iter(tensors.values()))
+    if call.dropout:
+        return "no kernel has dropout"
     if first.device.type != "cuda" and not (forced and first.device.type == "cpu"):
         return f"there are no kernels for {first.device.type} tensors"
     for tensor in tensors.values():
         if tensor.is_floating_point() and tensor.dtype not in DTYPES:
             return f"there are no kernels for {tensor.dtype}"
-    if call.dropout:
-        return "no kernel has dropout"
     return None
 
 
@@ -115,7 +115,9 @@ def _open(device: torch.device) -> Card | Unsupported:
             triton.runtime.driver.active.get_current_target()  # Builds Triton's launcher, with a C compiler.
     except Exception as error:  # Import and build errors differ from version to version.
         cause = str(error).partition("\n")[0]
-        return Unavailable(f"Triton cannot be loaded ({cause}); torch's CUDA wheels bring it, and it needs a C compiler")
+        return Unavailable(
+            f"Triton cannot be loaded ({cause}); torch's CUDA wheels bring it, and it needs a C compiler"
+        )
     if device.type == "cuda":
         return Card(properties.multi_processor_count, properties.major == 9)
     return INTERPRETED if triton.knobs.runtime.interpret else Unsupported("cpu tensors need TRITON_INTERPRET=1")

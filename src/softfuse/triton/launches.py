@@ -50,11 +50,15 @@ def gradients(call: Attending, tensors: Tensors, results: Sequence[Tensor], plan
     arguments = (*sources, spans, saved, (dq, terms), *sizes, scaling, _constants(tiles, tensors))
     yield Launch(backward.softfuse_attention_queries, plan.programs, arguments, tiles)
 
-    tiles, sizes = tiles_for("keys", tensors, plan.card), sizes._replace(together=cdiv(sizes.together, sizes.group))
+    tiles, sizes = (
+        tiles_for("keys", tensors, plan.card),
+        sizes._replace(together=_together(tensors, tensors["key"].shape[1])),
+    )
     spans = yield from _spans(tensors, sizes, tiles, by_keys=True)
     sources = _sources(tensors, plan.card, tiles.step, tiles.owned)
     programs = sizes.batch * tensors["key"].shape[1] * cdiv(sizes.keys, tiles.owned)
-    arguments = (*sources, spans, terms, (dk, dv), *sizes, scaling, _constants(tiles, tensors))
+    sources += [spans, _source(terms.data, plan.card, 1, tiles.step)]
+    arguments = (*sources, (dk, dv), *sizes, scaling, _constants(tiles, tensors))
     yield Launch(backward.softfuse_attention_keys, programs, arguments, tiles)
 
 
@@ -70,11 +74,13 @@ def decoding(call: Attending, tensors: Tensors, results: Sequence[Tensor], plan:
     parts = pending = None
     if plan.workers is not None:
         # Each state is its weighted values, its maximum and its total, and starts on a 64-byte boundary.
-        parts = View.of(query.new_empty((2 * plan.workers, heads, 1, padded(value.shape[-1]) + 16), dtype=torch.float32))
+        parts = View.of(
+            query.new_empty((2 * plan.workers, heads, 1, padded(value.shape[-1]) + 16), dtype=torch.float32)
+        )
         pending = query.new_empty(2 * plan.workers, dtype=torch.int32)
     scaling, sinks, written = Scaling.of(call, tensors), _sinks(tensors), _results(results)
     inputs = (View.of(query), View.of(key), View.of(value), table, lengths, _view(mask), sinks)
-    numbers = (batch, key_heads, heads // key_heads, pages, capacity, min(call.window or capacity, capacity))
+    numbers = (batch, key_heads, pages, capacity, min(call.window or capacity, capacity))
     arguments = (*inputs, written, parts, pending, *numbers, scaling, constants)
     yield Launch(decode.softfuse_decode, plan.programs, arguments, plan.tiles)
     if plan.workers is not None:
@@ -90,16 +96,26 @@ def merging(call: Attending, tensors: Tensors, results: Sequence[Tensor], plan: 
 
 
 def _sizes(call: Attending, tensors: Tensors) -> Sizes:
-    (batch, heads, queries, dim), (_, key_heads, keys, value_dim) = tensors["query"].shape, tensors["value"].shape
-    group = heads // key_heads
-    head_bytes = max(keys, queries) * (dim + value_dim) * tensors["key"].itemsize
-    together = min(max(tuning.CACHED_BYTES // max(head_bytes, 1), 1) * group, batch * heads)
-    return Sizes(batch, heads, group, queries, keys, *call.band(queries, keys), together)
+    (batch, heads, queries, _), keys = tensors["query"].shape, tensors["key"].shape[2]
+    return Sizes(batch, heads, queries, keys, *call.band(queries, keys), _together(tensors, heads))
+
+
+def _together(tensors: Tensors, heads: int) -> int:
+    """Of the `heads` that programs own, those of queries or of keys."""
+    batch, key_heads, keys, dim = tensors["key"].shape
+    head_bytes = max(keys, tensors["query"].shape[2]) * (dim + tensors["value"].shape[3]) * tensors["key"].itemsize
+    return min(max(tuning.CACHED_BYTES // max(head_bytes, 1), 1) * heads // key_heads, batch * heads)
+
+
+def _group(tensors: Tensors) -> int:
+    return tensors["query"].shape[1] // tensors["key"].shape[1]
 
 
 def _constants(tiles: Tiles, tensors: Tensors, page: int = 0, split: bool = False) -> Constants:
     dims = (tensors["key"].shape[-1], tensors["value"].shape[-1])
-    return _wrapped(tiles.owned, tiles.step, tiles.stages, *dims, "mask" in tensors, page, split)
+    return _wrapped(
+        tiles.owned, tiles.step, tiles.stages, tiles.held, _group(tensors), *dims, "mask" in tensors, page, split
+    )
 
 
 @functools.cache
@@ -114,7 +130,7 @@ def _spans(tensors: Tensors, sizes: Sizes, tiles: Tiles, by_keys: bool) -> Gener
         return None
     rows, columns = (sizes.keys, sizes.queries) if by_keys else (sizes.queries, sizes.keys)
     view = View.of(mask).transposed() if by_keys else View.of(mask)
-    if by_keys and view.head and sizes.group > 1:  # The heads of a group share one range.
+    if by_keys and view.head and _group(tensors) > 1:  # The heads of a group share one range.
         return None
     shape = (sizes.batch if view.batch else 1, sizes.heads if view.head else 1, cdiv(rows, tiles.owned))
     spans = View.of(mask.new_empty((*shape, 16), dtype=torch.int32))

@@ -16,11 +16,15 @@ MERGED_VALUES = 4096
 
 class Tiles(NamedTuple):
     owned: int
+    """The rows that a program holds."""
     step: int
+    """The rows of the other sequence that it takes at a time."""
     warps: int
     stages: int
     registers: int | None = None
     """A limit that lets one more program share a multiprocessor."""
+    held: bool = False
+    """Whether the owned rows wait in registers, and not in shared memory."""
 
 
 class Card(NamedTuple):
@@ -30,8 +34,8 @@ class Card(NamedTuple):
 
 
 _HOPPER = {
-    "forward": {64: Tiles(64, 64, 4, 3), 128: Tiles(64, 64, 4, 3), 256: Tiles(128, 64, 8, 2)},
-    "queries": {64: Tiles(64, 64, 4, 3), 128: Tiles(128, 64, 8, 3), 256: Tiles(128, 32, 8, 2)},
+    "forward": {64: Tiles(64, 64, 4, 3, 128, held=True), 128: Tiles(64, 64, 4, 3), 256: Tiles(128, 64, 8, 2)},
+    "queries": {64: Tiles(64, 64, 4, 3), 128: Tiles(64, 64, 4, 3, held=True), 256: Tiles(128, 32, 8, 2)},
     "keys": {64: Tiles(64, 64, 4, 3), 128: Tiles(128, 64, 8, 3), 256: Tiles(64, 32, 8, 2)},
     "decode": {64: Tiles(16, 128, 4, 3), 128: Tiles(16, 64, 4, 3), 256: Tiles(16, 32, 4, 3)},
 }

@@ -8,7 +8,16 @@ import triton
 import triton.language as tl
 
 from softfuse.triton.arguments import Sizes
-from softfuse.triton.kernels.memory import address, has_non_finite, is_finite, load_block, load_tile, padded, store_tile
+from softfuse.triton.kernels.memory import (
+    address,
+    has_non_finite,
+    held,
+    is_finite,
+    load_block,
+    load_tile,
+    padded,
+    store_tile,
+)
 from softfuse.triton.kernels.ranges import count_of, nth, owned, tile_range, within
 from softfuse.triton.kernels.scores import masked, scored
 from softfuse.triton.kernels.state import LOG2_E, product
@@ -26,7 +35,7 @@ def _over_keys(dq: tl.tensor, work: tl.tuple, C: tl.constexpr, EDGE: tl.constexp
     batch, head, first, _ = place
     for n in tl.range(count_of(tiles, EDGE), num_stages=1 if WARY or (EDGE and not C.masked) else C.stages):
         start = nth(tiles, n, EDGE) * C.step
-        other = (batch, head // sizes.group, start, sizes.keys)
+        other = (batch, head // C.group, start, sizes.keys)
         k, v = load_tile(key, other, C.step, C.dim), load_tile(value, other, C.step, C.value_dim)
         products, dp = product(q, k.T), product(do, v.T)
         scores, slope = scored(products, scaling)
@@ -47,12 +56,12 @@ def _over_keys(dq: tl.tensor, work: tl.tuple, C: tl.constexpr, EDGE: tl.constexp
 @triton.jit(do_not_specialize=Sizes._fields)
 def softfuse_attention_queries(
     query: tl.tuple, key: tl.tuple, value: tl.tuple, grad: tl.tuple, mask: tl.tuple, spans: tl.tuple, saved: tl.tuple, results: tl.tuple,
-    batch: int, heads: int, group: int, queries: int, keys: int, low: int, high: int, together: int,
+    batch: int, heads: int, queries: int, keys: int, low: int, high: int, together: int,
     scaling: tl.tuple, C: tl.constexpr,
 ) -> None:  # fmt: skip
     output, record, grad_lse = saved
     grad_query, terms = results
-    sizes, count = Sizes(batch, heads, group, queries, keys, low, high, together), tl.cdiv(queries, C.owned)
+    sizes, count = Sizes(batch, heads, queries, keys, low, high, together), tl.cdiv(queries, C.owned)
     batch, head, turn = owned(batch, heads, count, together)
     first = (count - 1 - turn) * C.owned
     place, rows = (batch, head, first, queries), first + tl.arange(0, C.owned)
@@ -68,12 +77,14 @@ def softfuse_attention_queries(
     tl.store(address(terms, batch, head, 2, rows), mean)
 
     tiles = tile_range(place, (low, high), keys, spans, C)
-    work = (q, do, (maximum, log_total, mean), key, value, mask, place, tiles, sizes, scaling)
+    work = (held(q, C), held(do, C), (maximum, log_total, mean), key, value, mask, place, tiles, sizes, scaling)
     zeros = tl.zeros([C.owned, padded(C.dim)], tl.float32)
     dq = _over_keys(zeros, work, C, True, False)
     if has_non_finite(dq):  # Perhaps only zero times a dropped NaN.
         dq = _over_keys(zeros, work, C, True, True)
-    store_tile(grad_query, place, _over_keys(dq, work, C, False, False) * scaling.scale, C.dim)
+    if count_of(tiles, False) > 0:  # Around a loop that may not run, the assembler would wait for each product.
+        dq = _over_keys(dq, work, C, False, False)
+    store_tile(grad_query, place, dq * scaling.scale, C.dim)
 
 
 @triton.jit
@@ -82,13 +93,15 @@ def _over_queries(sums: tl.tuple, work: tl.tuple, C: tl.constexpr, EDGE: tl.cons
     dk, dv = sums
     k, v, query, grad, terms, mask, place, tiles, sizes, scaling = work
     batch, key_head, first, _ = place
-    for n in tl.range(count_of(tiles, EDGE) * sizes.group, num_stages=1 if EDGE and not C.masked else C.stages):
-        head, start = key_head * sizes.group + n % sizes.group, nth(tiles, n // sizes.group, EDGE) * C.step
-        other, columns = (batch, head, start, sizes.queries), tl.arange(0, C.step)
+    for n in tl.range(count_of(tiles, EDGE) * C.group, num_stages=1 if EDGE and not C.masked else C.stages):
+        turn = n // C.group
+        head, start = (key_head - turn) * C.group + n, nth(tiles, turn, EDGE) * C.step
+        other = (batch, head, start, sizes.queries)
         q, do = load_tile(query, other, C.step, C.dim), load_tile(grad, other, C.step, C.value_dim)
-        maximum = tl.load(address(terms, batch, head, 0, start) + columns)[None, :]
-        log_total = tl.load(address(terms, batch, head, 1, start) + columns)[None, :]
-        mean = tl.load(address(terms, batch, head, 2, start) + columns)[None, :]
+        ends = (3, start + C.step)
+        maximum = load_block(terms, (batch, head, 0, start), ends, 1, C.step)
+        log_total = load_block(terms, (batch, head, 1, start), ends, 1, C.step)
+        mean = load_block(terms, (batch, head, 2, start), ends, 1, C.step)
         scores, slope = scored(product(k, q.T), scaling)
         if EDGE:
             keep = within(place, (-sizes.high, -sizes.low), start, sizes.queries, C)
@@ -109,16 +122,17 @@ def _over_queries(sums: tl.tuple, work: tl.tuple, C: tl.constexpr, EDGE: tl.cons
 @triton.jit(do_not_specialize=Sizes._fields)
 def softfuse_attention_keys(
     query: tl.tuple, key: tl.tuple, value: tl.tuple, grad: tl.tuple, mask: tl.tuple, spans: tl.tuple, terms: tl.tuple, results: tl.tuple,
-    batch: int, heads: int, group: int, queries: int, keys: int, low: int, high: int, together: int,
+    batch: int, heads: int, queries: int, keys: int, low: int, high: int, together: int,
     scaling: tl.tuple, C: tl.constexpr,
 ) -> None:  # fmt: skip
-    sizes = Sizes(batch, heads, group, queries, keys, low, high, together)
-    batch, key_head, turn = owned(batch, heads // group, tl.cdiv(keys, C.owned), together)
+    sizes = Sizes(batch, heads, queries, keys, low, high, together)
+    batch, key_head, turn = owned(batch, heads // C.group, tl.cdiv(keys, C.owned), together)
     place = (batch, key_head, turn * C.owned, keys)
     k, v = load_tile(key, place, C.owned, C.dim), load_tile(value, place, C.owned, C.value_dim)
     tiles = tile_range(place, (-high, -low), queries, spans, C)
-    work = (k, v, query, grad, terms, mask, place, tiles, sizes, scaling)
+    work = (held(k, C), held(v, C), query, grad, terms, mask, place, tiles, sizes, scaling)
     sums = (tl.zeros([C.owned, padded(C.dim)], tl.float32), tl.zeros([C.owned, padded(C.value_dim)], tl.float32))
-    dk, dv = _over_queries(_over_queries(sums, work, C, True), work, C, False)
+    # The interior goes first. The other way round, the assembler would wait for each product.
+    dk, dv = _over_queries(_over_queries(sums, work, C, False), work, C, True)
     store_tile(results[0], place, dk * scaling.scale, C.dim)
     store_tile(results[1], place, dv, C.value_dim)

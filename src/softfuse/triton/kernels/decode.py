@@ -89,16 +89,16 @@ def _part(parts: tl.tuple, slots: tl.tensor, heads: tl.tensor, DIM: tl.constexpr
     return start + padded(DIM), start + padded(DIM) + 1, start[:, None] + tl.arange(0, padded(DIM))[None, :]
 
 
-@triton.jit(do_not_specialize=["batch", "key_heads", "group", "pages", "capacity", "window"])
+@triton.jit(do_not_specialize=["batch", "key_heads", "pages", "capacity", "window"])
 def softfuse_decode(
     query: tl.tuple, key: tl.tuple, value: tl.tuple, table: tl.tuple, lengths: tl.tuple, mask: tl.tuple, sinks: tl.tensor,
     results: tl.tuple, parts: tl.tuple, pending: tl.tensor,
-    batch: int, key_heads: int, group: int, pages: int, capacity: int, window: int, scaling: tl.tuple, C: tl.constexpr,
+    batch: int, key_heads: int, pages: int, capacity: int, window: int, scaling: tl.tuple, C: tl.constexpr,
 ) -> None:  # fmt: skip
-    lanes = key_heads * tl.cdiv(group, C.owned)
+    lanes = key_heads * tl.cdiv(C.group, C.owned)
     worker, lane = tl.program_id(0) // lanes, tl.program_id(0) % lanes
     key_head, members = lane % key_heads, lane // key_heads * C.owned + tl.arange(0, C.owned)
-    heads, live = key_head * group + members, members < group
+    heads, live = key_head * C.group + members, members < C.group
     inputs, line = (query, key, value, table, pages, mask), (lengths, batch, capacity, window)
     if C.split:
         size, end, sequence, before = _stretch(line, worker, tl.num_programs(0) // lanes, C)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from softfuse.triton.arguments import Sizes
-from softfuse.triton.kernels.memory import has_non_finite, is_finite, load_block, load_tile
+from softfuse.triton.kernels.memory import has_non_finite, held, is_finite, load_block, load_tile
 from softfuse.triton.kernels.ranges import count_of, nth, owned, tile_range, within
 from softfuse.triton.kernels.scores import masked, scored
 from softfuse.triton.kernels.state import INF, absorb, empty, product, store_results
@@ -16,7 +16,7 @@ def _attend(state: tl.tuple, work: tl.tuple, C: tl.constexpr, EDGE: tl.constexpr
     batch, head, first, _ = place
     for n in tl.range(count_of(tiles, EDGE), num_stages=1 if WARY or (EDGE and not C.masked) else C.stages):
         start = nth(tiles, n, EDGE) * C.step
-        other = (batch, head // sizes.group, start, sizes.keys)
+        other = (batch, head // C.group, start, sizes.keys)
         k, v = load_tile(key, other, C.step, C.dim), load_tile(value, other, C.step, C.value_dim)
         scores, _slope = scored(product(q, k.T), scaling)
         if WARY:
@@ -35,15 +35,15 @@ def _attend(state: tl.tuple, work: tl.tuple, C: tl.constexpr, EDGE: tl.constexpr
 @triton.jit(do_not_specialize=Sizes._fields)
 def softfuse_attention(
     query: tl.tuple, key: tl.tuple, value: tl.tuple, mask: tl.tuple, spans: tl.tuple, sinks: tl.tensor, results: tl.tuple,
-    batch: int, heads: int, group: int, queries: int, keys: int, low: int, high: int, together: int,
+    batch: int, heads: int, queries: int, keys: int, low: int, high: int, together: int,
     scaling: tl.tuple, C: tl.constexpr,
 ) -> None:  # fmt: skip
-    sizes, count = Sizes(batch, heads, group, queries, keys, low, high, together), tl.cdiv(queries, C.owned)
+    sizes, count = Sizes(batch, heads, queries, keys, low, high, together), tl.cdiv(queries, C.owned)
     batch, head, turn = owned(batch, heads, count, together)
     first = (count - 1 - turn) * C.owned  # Under causality the last queries have the most work, so they start first.
     place = (batch, head, first, queries)
     tiles = tile_range(place, (low, high), keys, spans, C)
-    work = (load_tile(query, place, C.owned, C.dim), key, value, mask, place, tiles, sizes, scaling)
+    work = (held(load_tile(query, place, C.owned, C.dim), C), key, value, mask, place, tiles, sizes, scaling)
 
     state = _attend(empty(C.owned, C.value_dim), work, C, True, False)
     if has_non_finite(state[2]):  # Perhaps only zero times a dropped NaN.

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from softfuse.triton.kernels.memory import address
 
-SCANNED = tl.constexpr(4)
+SCANNED = tl.constexpr(2)
 """Tiles of a mask that are read at a time."""
 
 
@@ -69,8 +69,10 @@ def within(place: tl.tuple, band: tl.tuple, start: tl.tensor, others: tl.tensor,
     return (columns >= rows + band[0] - start) & (columns <= last - start)
 
 
-@triton.jit(do_not_specialize=["heads", "rows", "columns"])
-def softfuse_mask_spans(mask: tl.tuple, spans: tl.tuple, heads: int, rows: int, columns: int, OWNED: tl.constexpr, STEP: tl.constexpr) -> None:
+@triton.jit(do_not_specialize=["heads"])
+def softfuse_mask_spans(
+    mask: tl.tuple, spans: tl.tuple, heads: int, rows: int, columns: int, OWNED: tl.constexpr, STEP: tl.constexpr
+) -> None:
     """The range of each tile of rows of a boolean mask. It is read once here for all the heads that share it."""
     tiles = tl.cdiv(rows, OWNED)
     batch, head, tile = tl.program_id(0) // tiles // heads, tl.program_id(0) // tiles % heads, tl.program_id(0) % tiles

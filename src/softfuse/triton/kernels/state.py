@@ -40,7 +40,9 @@ def absorb(state: tl.tuple, scores: tl.tensor, values: tl.tensor, unit: tl.tenso
 
 
 @triton.jit
-def store_results(results: tl.tuple, state: tl.tuple, sinks: tl.tensor, at: tl.tuple, unit: tl.tensor, DIM: tl.constexpr) -> None:
+def store_results(
+    results: tl.tuple, state: tl.tuple, sinks: tl.tensor, at: tl.tuple, unit: tl.tensor, DIM: tl.constexpr
+) -> None:
     """`at` is (batch, heads, rows, live), with an entry of the last three for each row of the state.
 
     The record holds the maximum, and the base-2 logarithm of the whole denominator over the maximum's weight.

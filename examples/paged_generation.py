@@ -1,0 +1,127 @@
+"""Greedy generation from a paged cache: prefill through `attention`, then decode through `paged_attention`.
+
+    pip install transformers
+    python examples/paged_generation.py       # downloads HuggingFaceTB/SmolLM2-135M-Instruct (Apache 2.0)
+    python examples/paged_generation.py --model distilbert/distilgpt2 --tokens 10 "Once upon a time"
+
+Prompts of different lengths decode in one batch, with no padding. The tokens are compared with the stock model's. In
+16 bits the two round differently, and may part ways where two tokens are nearly tied.
+"""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
+
+import softfuse
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPTS = ("The river had risen in the night, and by morning the road to the village", "To make onion soup,")
+PAGE = 16
+
+
+class PagedCache:
+    """Each layer has one pool of pages for all the sequences. A sequence takes a new page when its last one is full."""
+
+    def __init__(self, capacities: Sequence[int], device: torch.device) -> None:
+        pages = [-(-capacity // PAGE) for capacity in capacities]
+        self.size, self.taken = sum(pages), 0
+        self.table = torch.full((len(pages), max(pages)), -1, dtype=torch.int32, device=device)
+        self.lengths = [0] * len(pages)
+        self.pools: dict[torch.nn.Module, Tensor] = {}
+
+    def extend(self, sequences: Sequence[int], count: int) -> Tensor:
+        """Makes room for `count` more tokens in each of the sequences, and returns their positions."""
+        starts = [self.lengths[sequence] for sequence in sequences]
+        for sequence, start in zip(sequences, starts, strict=True):
+            self.lengths[sequence] += count
+            for page in range(-(-start // PAGE), -(-(start + count) // PAGE)):
+                self.table[sequence, page], self.taken = self.taken, self.taken + 1
+        self.positions = (torch.tensor(starts)[:, None] + torch.arange(count)).to(self.table.device)
+        self.rows, self.is_prefill = self.table[list(sequences)], not any(starts)
+        return self.positions
+
+    def attend(self, layer: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+        """From (batch, heads, tokens, dim) to (batch, tokens, heads, dim)."""
+        new = torch.cat([key, value], -1).transpose(1, 2)  # K and V side by side.
+        if layer not in self.pools:
+            self.pools[layer] = new.new_empty(self.size, PAGE, *new.shape[2:])
+        pool = self.pools[layer]
+        pool[self.rows.gather(1, self.positions // PAGE), self.positions % PAGE] = new
+        if self.is_prefill:
+            return softfuse.attention(query, key, value, is_causal=True, enable_gqa=True, **options).transpose(1, 2)
+        keys, values = pool.split([key.shape[-1], value.shape[-1]], -1)
+        lengths = self.positions[:, 0] + 1
+        return softfuse.paged_attention(query[:, :, 0], keys, values, self.rows, lengths, **options)[:, None]
+
+
+@torch.no_grad()
+def generate(model: Any, prompts: Sequence[Sequence[int]], count: int) -> list[list[int]]:
+    cache = PagedCache([len(prompt) + count for prompt in prompts], model.device)
+
+    def layer(module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, _: None, **given: Any) -> Any:
+        names = {"scale": "scaling", "window": "sliding_window", "softcap": "softcap", "sinks": "s_aux"}
+        return cache.attend(module, query, key, value, **{ours: given.get(name) for ours, name in names.items()}), None
+
+    def step(sequences: Sequence[int], tokens: Tensor) -> Tensor:
+        positions = cache.extend(sequences, tokens.shape[1])
+        return model(tokens, position_ids=positions, use_cache=False).logits[:, -1:].argmax(-1)
+
+    stock = model.config._attn_implementation
+    AttentionInterface.register("softfuse-pages", layer)
+    model.set_attn_implementation("softfuse-pages")
+    try:
+        steps = [torch.cat([step([i], torch.tensor([each], device=model.device)) for i, each in enumerate(prompts)])]
+        while len(steps) < count:
+            steps.append(step(range(len(prompts)), steps[-1]))
+    finally:
+        model.set_attn_implementation(stock)
+    return torch.cat(steps, 1).tolist()
+
+
+@torch.no_grad()
+def generate_by_stock(model: Any, prompt: Sequence[int], count: int) -> list[int]:
+    tokens, past, result = torch.tensor([prompt], device=model.device), None, []
+    for _ in range(count):
+        output = model(tokens, past_key_values=past, use_cache=True)
+        tokens, past = output.logits[:, -1:].argmax(-1), output.past_key_values
+        result.append(int(tokens))
+    return result
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("prompts", nargs="*", default=PROMPTS, metavar="PROMPT")
+    parser.add_argument("--model", default=MODEL, help="a name on the Hugging Face hub, or a folder")
+    parser.add_argument("--tokens", type=int, default=24, help="to generate after each prompt")
+    parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
+    options = parser.parse_args()
+    if options.tokens < 1:
+        parser.error(f"--tokens must be 1 or more, not {options.tokens}")
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(options.model)
+        model = AutoModelForCausalLM.from_pretrained(options.model, dtype=getattr(torch, options.dtype))
+    except (OSError, ValueError) as error:
+        parser.error(f"--model {options.model} cannot be loaded: {str(error).splitlines()[0]}")
+    prompts = [tokenizer(text).input_ids for text in options.prompts]
+    room = getattr(model.config, "max_position_embeddings", sys.maxsize)
+    if not all(0 < len(prompt) <= room - options.tokens for prompt in prompts):
+        parser.error(f"a PROMPT must not be empty, and with --tokens must fit the model's {room} positions")
+
+    model = model.to("cuda" if torch.cuda.is_available() else "cpu").eval()
+    probe = torch.empty(1, 16, dtype=model.dtype, device=model.device)
+    print(f"{options.model} on {model.device}, backend {softfuse.explain('attention', probe, probe, probe).backend}")
+    agree = True
+    for text, prompt, tokens in zip(options.prompts, prompts, generate(model, prompts, options.tokens), strict=True):
+        same = tokens == generate_by_stock(model, prompt, options.tokens)
+        print(f"\n{text}{tokenizer.decode(tokens)}\n[{'the same as' if same else 'DIFFERENT from'} the stock model]")
+        agree &= same
+    return 0 if agree else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
