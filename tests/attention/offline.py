@@ -1,6 +1,6 @@
 """Compiles the launches of real calls for a GPU that need not be there, and prints a line of JSON for each.
 
-python tests/attention/offline.py CAPABILITY DTYPE:DIM:plain|everything ...
+python tests/attention/offline.py CAPABILITY DTYPE:DIM:plain|long|boolean|everything ...
 """
 
 import json
@@ -34,13 +34,14 @@ def pretend(capability, report):
             report(launch.kernel.warmup(*launch.arguments, grid=(1,), **launch.options))
 
     triton.runtime.driver.set_active(Driver(capability))
+    triton.knobs.runtime.jit_post_compile_hook = lambda **details: None  # Servers set one, and get every argument as JSON.
     engine._open = lambda device: tuning.Card(108, capability == 90)
     engine.launch = compile_only
 
 
 def call_everything(dtype, dim, variant):
     """The float32 mask is what needs the most shared memory."""
-    q, k, v = (torch.empty(1, 2, 512, dim, dtype=dtype, requires_grad=True) for _ in range(3))
+    q, k, v = (torch.empty(1, 2, 4096 if variant == "long" else 512, dim, dtype=dtype, requires_grad=True) for _ in range(3))
     extras = {"softcap": 30.0, "sinks": torch.zeros(2)} if variant == "everything" else {}
     mask = {"everything": torch.zeros(512, 512), "boolean": torch.ones(512, 512, dtype=torch.bool)}.get(variant)
     cache, table = torch.empty(4, 16, 2, dim, dtype=dtype), torch.zeros(1, 64, dtype=torch.int32)

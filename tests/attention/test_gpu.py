@@ -37,6 +37,10 @@ def test_real_sizes(triton_device, monkeypatch, dim, dtype, variant, card):
     )
 
 
+def test_a_long_sequence(triton_device):
+    assert_attends(*inputs(triton_device, 4200, 4300, 128, torch.bfloat16), is_causal=True, align="bottom_right")
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=short)
 def test_real_decoding(triton_device, dtype):
     assert_decodes(*paged(triton_device, [9000, 1, 0, 4096, 77, 1500], 16, 128, dtype, (32, 8)))

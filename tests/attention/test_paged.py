@@ -17,7 +17,7 @@ SPLIT = [600, 0, 1, 130, 257]
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=short)
 def test_uneven_lengths(attention_device, monkeypatch, dtype):
-    monkeypatch.setattr(decoding, "SLAB_VALUES", 2**15)
+    monkeypatch.setattr(decoding, "SLAB_VALUES", 2**13)
     assert_decodes(*paged(attention_device, SPLIT, dtype=dtype, heads=(2, 1)))
 
 

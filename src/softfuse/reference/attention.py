@@ -32,12 +32,24 @@ def softmax(logits: Tensor, sinks: Tensor | None = None) -> Softmax:
         logits = torch.cat([logits, column.expand(*logits.shape[:-1], 1)], -1)
     top = origin(logits, -1)
     weights = (logits - top).exp()
-    total = weights.sum(-1, keepdim=True)
-    total = total.masked_fill(total.isinf(), math.nan)
-    is_empty = total == 0
-    total = total.masked_fill(is_empty, 1.0)
-    shares, lse = weights / total, (top + total.log()).masked_fill(is_empty, -math.inf)
+    total, lse = denominator(top, weights.sum(-1, keepdim=True))
+    shares = weights / total
     return Softmax(shares[..., :keys], lse, None if sinks is None else shares[..., keys:])
+
+
+def denominator(top: Tensor, total: Tensor) -> tuple[Tensor, Tensor]:
+    """What to divide the weights by, and the lse."""
+    is_empty = total == 0
+    total = total.masked_fill(total.isinf(), math.nan).masked_fill(is_empty, 1.0)
+    return total, (top + total.log()).masked_fill(is_empty, -math.inf)
+
+
+def capped(call: Attending, scores: Tensor) -> tuple[Tensor, Tensor | float]:
+    """Under the softcap, and its derivative."""
+    if call.softcap is None:
+        return scores, 1.0
+    squashed = torch.tanh(scores / call.softcap)
+    return squashed * call.softcap, 1 - squashed.square()
 
 
 class _Slab(NamedTuple):
@@ -57,7 +69,7 @@ class _Slab(NamedTuple):
 def forward(call: Attending, tensors: Tensors) -> list[Tensor]:
     tensors, outputs, lses = _prepared(call, tensors), [], []
     for slab in _slabs(call, tensors):
-        outputs.append(_grouped(slab.after_dropout(slab.softmax.probabilities), tensors["value"][:, :, slab.columns]))
+        outputs.append(grouped(slab.after_dropout(slab.softmax.probabilities), tensors["value"][:, :, slab.columns]))
         lses.append(slab.softmax.lse[..., 0])
     return [torch.cat(outputs[::-1], 2), torch.cat(lses[::-1], 2)]
 
@@ -77,14 +89,14 @@ def backward(call: Attending, tensors: Tensors) -> list[Tensor]:
     for slab in _slabs(call, tensors):
         rows, columns, (p, _, sink), whole = slab.rows, slab.columns, slab.softmax, slice(None)
         do = _window(grad, rows, whole)
-        dp = slab.after_dropout(_grouped(do, value[:, :, columns].mT))
+        dp = slab.after_dropout(grouped(do, value[:, :, columns].mT))
         mean = (p * dp).sum(-1, keepdim=True)
         if "grad_lse" in tensors:
             mean = mean - _window(tensors["grad_lse"].unsqueeze(3), rows, whole)
         dz = p * (dp - mean) if slab.keep is None else (p * (dp - mean)).where(slab.keep, 0.0)
         ds = dz * slab.slope
         if "query" in wanted:
-            add("query", rows, whole, _grouped(ds, key[:, :, columns]))
+            add("query", rows, whole, grouped(ds, key[:, :, columns]))
         if "key" in wanted:
             add("key", columns, whole, _by_key_head(ds, key).mT @ _by_key_head(query[:, :, rows], key))
         if "value" in wanted:
@@ -120,11 +132,8 @@ def _slabs(call: Attending, tensors: Tensors) -> Iterator[_Slab]:
 
 def _slab(call: Attending, tensors: Tensors, rows: slice, columns: slice, band: tuple[int, int]) -> _Slab:
     query, keep, survival = tensors["query"], None, None
-    slope: Tensor | float = call.scale_for(query.shape[-1])
-    logits = _grouped(query[:, :, rows], tensors["key"][:, :, columns].mT) * slope
-    if call.softcap is not None:
-        squashed = torch.tanh(logits / call.softcap)
-        logits, slope = squashed * call.softcap, slope * (1 - squashed.square())
+    scale = call.scale_for(query.shape[-1])
+    logits, slope = capped(call, grouped(query[:, :, rows], tensors["key"][:, :, columns].mT) * scale)
     if call.causal is not None:
         i, j = (torch.arange(span.start, span.stop, device=query.device) for span in (rows, columns))
         keep = (j >= i[:, None] + band[0]) & (j <= i[:, None] + band[1])
@@ -138,7 +147,7 @@ def _slab(call: Attending, tensors: Tensors, rows: slice, columns: slice, band: 
     if call.dropout:
         draws = _scrambled(tensors["query_noise"][:, :, rows] ^ tensors["key_noise"][..., columns])
         survival = (draws >= round(call.dropout * 2**32)).to(logits.dtype) / (1 - call.dropout or 1)
-    return _Slab(rows, columns, softmax(logits, tensors.get("sinks")), keep, slope, survival)
+    return _Slab(rows, columns, softmax(logits, tensors.get("sinks")), keep, slope * scale, survival)
 
 
 def _scrambled(bits: Tensor) -> Tensor:
@@ -163,6 +172,6 @@ def _by_key_head(x: Tensor, key: Tensor) -> Tensor:
     return x.reshape(batch, key.shape[1], heads // key.shape[1] * rows, columns)
 
 
-def _grouped(x: Tensor, shared: Tensor) -> Tensor:
+def grouped(x: Tensor, shared: Tensor) -> Tensor:
     """`x @ shared`, without repeating `shared` for each head."""
     return (_by_key_head(x, shared) @ shared).reshape(*x.shape[:-1], shared.shape[-1])

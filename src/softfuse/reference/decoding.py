@@ -1,6 +1,7 @@
 """Attention through a block table, and the merge of finished results."""
 
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -9,36 +10,42 @@ from softfuse.attending import Attending, parts_of
 from softfuse.call import Tensors
 from softfuse.reference import attention
 
+SLAB_TOKENS = 512
 SLAB_VALUES = 2**24
-"""Of the cache, gathered at a time."""
+"""The most of a cache that is gathered and widened at a time."""
 
 
 def paged(call: Attending, tensors: Tensors, wide: torch.dtype) -> list[Tensor]:
-    """It gathers and widens a few pages at a time, never the whole cache."""
-    query, key, value, table = (tensors[role] for role in ("query", "key", "value", "table"))
-    (batch, width), (pages, key_heads, page, dim) = table.shape, key.shape
-    if pages == 0:
-        key, value = key.new_zeros((1, *key.shape[1:])), value.new_zeros((1, *value.shape[1:]))
-    lengths = tensors["lengths"].long().clamp(min=0)[:, None]
-    spoilt = lengths > width * page
-    step, parts = max(SLAB_VALUES // max(batch * key_heads * page * dim, 1), 1), {}
-    for part, first in enumerate(range(0, max(width, 1), step)):
-        numbers = table[:, first : first + step].long()
-        positions = first * page + torch.arange(numbers.shape[1] * page, device=table.device)
-        keep = positions < lengths
-        if call.window is not None:
-            keep = keep & (positions >= lengths - call.window)
-        known = (numbers >= 0) & (numbers < pages)
-        spoilt = spoilt | (keep & ~known.repeat_interleave(page, 1)).any(1, keepdim=True)
-        slab = {"query": query.to(wide), "mask": keep[:, None, None]}
-        for role, cache in (("key", key), ("value", value)):
-            slab[role] = cache[numbers.where(known, 0)].transpose(1, 2).flatten(2, 3).to(wide)
-        if part == 0 and "sinks" in tensors:
-            slab["sinks"] = tensors["sinks"].to(wide)
-        output, lse = attention.forward(Attending("attention", call.scale, call.softcap), slab)
-        parts |= {f"output{part}": output[None], f"lse{part}": lse[None]}
-    output, lse = merge(call, parts)
-    return [output.masked_fill(spoilt[..., None, None], math.nan), lse.masked_fill(spoilt[..., None], math.nan)]
+    """Slabs are all of one size and are added in order, so that a wider table only adds zeros."""
+    query, table, lengths = tensors["query"].to(wide), tensors["table"], tensors["lengths"].long()[:, None]
+    (batch, width), (pages, key_heads, page, dim) = table.shape, tensors["key"].shape
+    step = max(min(SLAB_TOKENS, SLAB_VALUES // max(batch * key_heads * dim, 1)), 1)
+    positions = torch.arange(max(-(-width * page // step), 1) * step, device=table.device)
+    numbers = torch.nn.functional.pad(table.long(), (0, 1), value=-1)[:, (positions // page).clamp(max=width)]
+    keep = positions < lengths
+    if call.window is not None:
+        keep = keep & (positions >= lengths.clamp(min=0) - call.window)
+    known = (numbers >= 0) & (numbers < pages)
+    spoilt = (lengths > width * page) | (keep & ~known).any(1, keepdim=True)
+    numbers, keep = numbers.where(known, 0), keep & known
+
+    def slabs(cache: Tensor) -> Iterator[Tensor]:
+        cache = cache if pages else cache.new_zeros((1, *cache.shape[1:]))
+        for first in range(0, len(positions), step):
+            at = slice(first, first + step)
+            gathered = cache[numbers[:, at], :, positions[at] % page].where(keep[:, at, None, None], 0.0)
+            yield gathered.transpose(1, 2).to(wide)
+
+    logits = torch.cat([attention.grouped(query, keys.mT) for keys in slabs(tensors["key"])], -1)
+    logits = attention.capped(call, logits * call.scale_for(dim))[0].where(keep[:, None, None], -math.inf)
+    sink = tensors["sinks"].to(wide)[:, None, None] if "sinks" in tensors else query.new_full((), -math.inf)
+    top = logits.detach().amax(-1, keepdim=True).maximum(sink.detach()).nan_to_num(0.0, 0.0, 0.0)
+    total, weighted = (sink - top).exp(), query.new_zeros(())
+    for part, values in zip(logits.split(step, -1), slabs(tensors["value"]), strict=True):
+        weights = (part - top).exp()
+        total, weighted = total + weights.sum(-1, keepdim=True), weighted + attention.grouped(weights, values)
+    total, lse = attention.denominator(top, total.masked_fill(spoilt[..., None, None], math.nan))
+    return [weighted / total, lse[..., 0]]
 
 
 def _weighed(tensors: Tensors) -> tuple[list[Tensor], tuple[Tensor, ...], Tensor]:

@@ -51,15 +51,16 @@ def gradients(call: Attending, tensors: Tensors, results: Sequence[Tensor], plan
     yield Launch(backward.softfuse_attention_queries, plan.programs, arguments, tiles)
 
     tiles, sizes = (
-        tiles_for("keys", tensors, plan.card),
+        tiles_for("keys", call, tensors, plan.card),
         sizes._replace(together=_together(tensors, tensors["key"].shape[1])),
     )
     spans = yield from _spans(tensors, sizes, tiles, by_keys=True)
     sources = _sources(tensors, plan.card, tiles.step, tiles.owned)
     programs = sizes.batch * tensors["key"].shape[1] * cdiv(sizes.keys, tiles.owned)
     sources += [spans, _source(terms.data, plan.card, 1, tiles.step)]
-    arguments = (*sources, (dk, dv), *sizes, scaling, _constants(tiles, tensors))
-    yield Launch(backward.softfuse_attention_keys, programs, arguments, tiles)
+    for written in ((dk, None), (None, dv)) if tiles.apart else ((dk, dv),):
+        arguments = (*sources, written, *sizes, scaling, _constants(tiles, tensors))
+        yield Launch(backward.softfuse_attention_keys, programs, arguments, tiles)
 
 
 def decoding(call: Attending, tensors: Tensors, results: Sequence[Tensor], plan: Plan) -> Iterator[Launch]:
@@ -153,6 +154,7 @@ def _source(tensor: Tensor, card: Card, rows: int, columns: int) -> Any:
     """A descriptor, where the copy engine can read the tensor."""
     view = View.of(tensor)
     misaligned = tensor.data_ptr() % 16 or (view.batch | view.head | view.row) * tensor.itemsize % 16
+    misaligned = misaligned or rows * columns * tensor.itemsize % 128  # So would the next stage be, in shared memory.
     if not card.is_hopper or misaligned or view.column != 1 or not tensor.numel():
         return view
     return TensorDescriptor(view.data, list(tensor.shape), list(view[1:]), [1, 1, rows, columns])

@@ -36,8 +36,10 @@ def padded(dim: int) -> int:
     return max(16, 1 << (dim - 1).bit_length())
 
 
-def tiles_for(kernel: str, tensors: Tensors, card: Card) -> Tiles:
-    return tuning.tiles(kernel, max(tensors["key"].shape[3], tensors["value"].shape[3]), tensors["key"].itemsize, card)
+def tiles_for(kernel: str, call: Attending, tensors: Tensors, card: Card) -> Tiles:
+    key, is_plain = tensors["key"], call.softcap is None and "mask" not in tensors
+    run = min(tensors["query"].shape[2], key.shape[2], call.window or key.shape[2])
+    return tuning.tiles(kernel, max(key.shape[3], tensors["value"].shape[3]), key.itemsize, card, is_plain, run)
 
 
 def plan(call: Attending, tensors: Tensors, card: Card, invariant: bool) -> Plan:
@@ -50,7 +52,7 @@ def plan(call: Attending, tensors: Tensors, card: Card, invariant: bool) -> Plan
     shared_mask = mask is None or mask.shape[1] == 1 or mask.stride(1) == 0
     decodes = paged or (queries == 1 and shared_mask and not call.wanted and not invariant)
     kernel = "decode" if decodes else "queries" if call.wanted else "forward"
-    tiles = tiles_for(kernel, tensors, card)
+    tiles = tiles_for(kernel, call, tensors, card)
     if not decodes:
         return Plan("backward" if call.wanted else "prefill", card, tiles, batch * heads * cdiv(queries, tiles.owned))
     lanes = key_heads * cdiv(heads // key_heads, tiles.owned)

@@ -25,6 +25,8 @@ class Tiles(NamedTuple):
     """A limit that lets one more program share a multiprocessor."""
     held: bool = False
     """Whether the owned rows wait in registers, and not in shared memory."""
+    apart: bool = False
+    """Whether the gradients of keys and of values take a launch each, as the registers do not hold both."""
 
 
 class Card(NamedTuple):
@@ -34,11 +36,22 @@ class Card(NamedTuple):
 
 
 _HOPPER = {
-    "forward": {64: Tiles(64, 64, 4, 3, 128, held=True), 128: Tiles(64, 64, 4, 3), 256: Tiles(128, 64, 8, 2)},
-    "queries": {64: Tiles(64, 64, 4, 3), 128: Tiles(64, 64, 4, 3, held=True), 256: Tiles(128, 32, 8, 2)},
-    "keys": {64: Tiles(64, 64, 4, 3), 128: Tiles(128, 64, 8, 3), 256: Tiles(64, 32, 8, 2)},
+    "forward": {64: Tiles(64, 64, 4, 3), 128: Tiles(64, 64, 4, 3), 256: Tiles(128, 64, 8, 2)},
+    "queries": {64: Tiles(64, 64, 4, 3), 128: Tiles(64, 64, 4, 2), 256: Tiles(128, 32, 8, 2)},
+    "keys": {64: Tiles(64, 64, 4, 3), 128: Tiles(64, 64, 4, 2), 256: Tiles(128, 32, 8, 2, apart=True)},
     "decode": {64: Tiles(16, 128, 4, 3), 128: Tiles(16, 64, 4, 3), 256: Tiles(16, 32, 4, 3)},
 }
+_HOPPER_PLAIN = {
+    ("forward", 64): Tiles(64, 64, 4, 3, registers=128, held=True),
+    ("queries", 64): Tiles(64, 64, 4, 2, registers=128),
+    ("queries", 128): Tiles(64, 64, 4, 3, held=True),
+    ("queries", 256): Tiles(128, 32, 8, 3),
+    ("keys", 64): Tiles(64, 64, 4, 3, registers=168),
+}
+"""These leave no room for a mask or a softcap."""
+_HOPPER_LONG = {("forward", 128): Tiles(128, 128, 8, 3)}
+LONG_RUN = 4096
+"""From here on, a larger tile saves more reads from the cache than it wastes on the diagonal."""
 _PORTABLE = {
     "forward": {64: Tiles(128, 64, 4, 2), 128: Tiles(128, 32, 8, 2), 256: Tiles(64, 32, 4, 2)},
     "queries": {64: Tiles(64, 64, 4, 2), 128: Tiles(64, 32, 4, 2), 256: Tiles(32, 16, 4, 2)},
@@ -49,8 +62,12 @@ _FLOAT32 = {64: Tiles(32, 32, 4, 2), 128: Tiles(32, 16, 4, 1), 256: Tiles(16, 16
 WORKERS_PER_MULTIPROCESSOR = 2
 
 
-def tiles(kernel: str, dim: int, itemsize: int, card: Card) -> Tiles:
+def tiles(kernel: str, dim: int, itemsize: int, card: Card, is_plain: bool, run: int) -> Tiles:
+    """`run` is the least of the two lengths and the window."""
     bucket = 64 if dim <= 64 else 128 if dim <= 128 else MAX_DIM
     if itemsize == 4:
         return _FLOAT32[bucket]._replace(owned=16) if kernel == "decode" else _FLOAT32[bucket]
-    return (_HOPPER if card.is_hopper else _PORTABLE)[kernel][bucket]
+    if not card.is_hopper:
+        return _PORTABLE[kernel][bucket]
+    special = {} if not is_plain else _HOPPER_PLAIN | _HOPPER_LONG if run >= LONG_RUN else _HOPPER_PLAIN
+    return special.get((kernel, bucket), _HOPPER[kernel][bucket])

@@ -29,7 +29,7 @@ def _probabilities(scores: tl.tensor, maximum: tl.tensor, log_total: tl.tensor, 
 
 
 @triton.jit
-def _over_keys(dq: tl.tensor, work: tl.tuple, C: tl.constexpr, EDGE: tl.constexpr, WARY: tl.constexpr) -> tl.tensor:
+def _over_keys(dq: tl.tensor, work: tl.tuple, C: tl.tuple, EDGE: tl.constexpr, WARY: tl.constexpr) -> tl.tensor:
     q, do, terms, key, value, mask, place, tiles, sizes, scaling = work
     maximum, log_total, mean = terms
     batch, head, first, _ = place
@@ -57,7 +57,7 @@ def _over_keys(dq: tl.tensor, work: tl.tuple, C: tl.constexpr, EDGE: tl.constexp
 def softfuse_attention_queries(
     query: tl.tuple, key: tl.tuple, value: tl.tuple, grad: tl.tuple, mask: tl.tuple, spans: tl.tuple, saved: tl.tuple, results: tl.tuple,
     batch: int, heads: int, queries: int, keys: int, low: int, high: int, together: int,
-    scaling: tl.tuple, C: tl.constexpr,
+    scaling: tl.tuple, C: tl.tuple,
 ) -> None:  # fmt: skip
     output, record, grad_lse = saved
     grad_query, terms = results
@@ -88,7 +88,7 @@ def softfuse_attention_queries(
 
 
 @triton.jit
-def _over_queries(sums: tl.tuple, work: tl.tuple, C: tl.constexpr, EDGE: tl.constexpr) -> tl.tuple:
+def _over_queries(sums: tl.tuple, work: tl.tuple, C: tl.tuple, EDGE: tl.constexpr) -> tl.tuple:
     """Here a key is a row and a query a column."""
     dk, dv = sums
     k, v, query, grad, terms, mask, place, tiles, sizes, scaling = work
@@ -123,7 +123,7 @@ def _over_queries(sums: tl.tuple, work: tl.tuple, C: tl.constexpr, EDGE: tl.cons
 def softfuse_attention_keys(
     query: tl.tuple, key: tl.tuple, value: tl.tuple, grad: tl.tuple, mask: tl.tuple, spans: tl.tuple, terms: tl.tuple, results: tl.tuple,
     batch: int, heads: int, queries: int, keys: int, low: int, high: int, together: int,
-    scaling: tl.tuple, C: tl.constexpr,
+    scaling: tl.tuple, C: tl.tuple,
 ) -> None:  # fmt: skip
     sizes = Sizes(batch, heads, queries, keys, low, high, together)
     batch, key_head, turn = owned(batch, heads // C.group, tl.cdiv(keys, C.owned), together)
@@ -134,5 +134,8 @@ def softfuse_attention_keys(
     sums = (tl.zeros([C.owned, padded(C.dim)], tl.float32), tl.zeros([C.owned, padded(C.value_dim)], tl.float32))
     # The interior goes first. The other way round, the assembler would wait for each product.
     dk, dv = _over_queries(_over_queries(sums, work, C, False), work, C, True)
-    store_tile(results[0], place, dk * scaling.scale, C.dim)
-    store_tile(results[1], place, dv, C.value_dim)
+    # What leads only to a result that is not wanted is compiled away.
+    if results[0] is not None:
+        store_tile(results[0], place, dk * scaling.scale, C.dim)
+    if results[1] is not None:
+        store_tile(results[1], place, dv, C.value_dim)

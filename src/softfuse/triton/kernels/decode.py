@@ -23,7 +23,7 @@ MIN_STRETCH = tl.constexpr(2)
 
 
 @triton.jit
-def _extent(line: tl.tuple, sequence: tl.tensor, C: tl.constexpr) -> tl.tuple:
+def _extent(line: tl.tuple, sequence: tl.tensor, C: tl.tuple) -> tl.tuple:
     """The first key kept, the end, the number of tiles, and whether the length runs past the table."""
     lengths, batch, capacity, window = line
     length = capacity + 0 * sequence
@@ -36,7 +36,7 @@ def _extent(line: tl.tuple, sequence: tl.tensor, C: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _stretch(line: tl.tuple, worker: tl.tensor, workers: tl.tensor, C: tl.constexpr) -> tl.tuple:
+def _stretch(line: tl.tuple, worker: tl.tensor, workers: tl.tensor, C: tl.tuple) -> tl.tuple:
     """The stretch's size and end, the sequence in which it begins, and the tiles before that sequence."""
     zero = tl.zeros([], tl.int64)
     total = zero
@@ -54,7 +54,7 @@ def _stretch(line: tl.tuple, worker: tl.tensor, workers: tl.tensor, C: tl.conste
 
 
 @triton.jit
-def _attend(inputs: tl.tuple, at: tl.tuple, keys: tl.tuple, scaling: tl.tuple, C: tl.constexpr) -> tl.tuple:
+def _attend(inputs: tl.tuple, at: tl.tuple, keys: tl.tuple, scaling: tl.tuple, C: tl.tuple) -> tl.tuple:
     query, key, value, table, pages, mask = inputs
     sequence, key_head, heads, live = at
     start, stop, overlong = keys
@@ -93,7 +93,7 @@ def _part(parts: tl.tuple, slots: tl.tensor, heads: tl.tensor, DIM: tl.constexpr
 def softfuse_decode(
     query: tl.tuple, key: tl.tuple, value: tl.tuple, table: tl.tuple, lengths: tl.tuple, mask: tl.tuple, sinks: tl.tensor,
     results: tl.tuple, parts: tl.tuple, pending: tl.tensor,
-    batch: int, key_heads: int, pages: int, capacity: int, window: int, scaling: tl.tuple, C: tl.constexpr,
+    batch: int, key_heads: int, pages: int, capacity: int, window: int, scaling: tl.tuple, C: tl.tuple,
 ) -> None:  # fmt: skip
     lanes = key_heads * tl.cdiv(C.group, C.owned)
     worker, lane = tl.program_id(0) // lanes, tl.program_id(0) % lanes

@@ -11,7 +11,7 @@ from softfuse.triton.kernels.state import INF, absorb, empty, product, store_res
 
 
 @triton.jit
-def _attend(state: tl.tuple, work: tl.tuple, C: tl.constexpr, EDGE: tl.constexpr, WARY: tl.constexpr) -> tl.tuple:
+def _attend(state: tl.tuple, work: tl.tuple, C: tl.tuple, EDGE: tl.constexpr, WARY: tl.constexpr) -> tl.tuple:
     q, key, value, mask, place, tiles, sizes, scaling = work
     batch, head, first, _ = place
     for n in tl.range(count_of(tiles, EDGE), num_stages=1 if WARY or (EDGE and not C.masked) else C.stages):
@@ -36,7 +36,7 @@ def _attend(state: tl.tuple, work: tl.tuple, C: tl.constexpr, EDGE: tl.constexpr
 def softfuse_attention(
     query: tl.tuple, key: tl.tuple, value: tl.tuple, mask: tl.tuple, spans: tl.tuple, sinks: tl.tensor, results: tl.tuple,
     batch: int, heads: int, queries: int, keys: int, low: int, high: int, together: int,
-    scaling: tl.tuple, C: tl.constexpr,
+    scaling: tl.tuple, C: tl.tuple,
 ) -> None:  # fmt: skip
     sizes, count = Sizes(batch, heads, queries, keys, low, high, together), tl.cdiv(queries, C.owned)
     batch, head, turn = owned(batch, heads, count, together)

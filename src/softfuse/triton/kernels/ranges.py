@@ -23,7 +23,7 @@ def owned(batch: tl.tensor, heads: tl.tensor, tiles: tl.tensor, together: tl.ten
 
 
 @triton.jit
-def tile_range(place: tl.tuple, band: tl.tuple, others: tl.tensor, spans: tl.tuple, C: tl.constexpr) -> tl.tuple:
+def tile_range(place: tl.tuple, band: tl.tuple, others: tl.tensor, spans: tl.tuple, C: tl.tuple) -> tl.tuple:
     """Row i of the owned tile meets the other sequence's rows from i + low to i + high."""
     batch, head, first, count = place
     low, high = band
@@ -62,7 +62,7 @@ def nth(tiles: tl.tuple, n: tl.tensor, EDGE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def within(place: tl.tuple, band: tl.tuple, start: tl.tensor, others: tl.tensor, C: tl.constexpr) -> tl.tensor:
+def within(place: tl.tuple, band: tl.tuple, start: tl.tensor, others: tl.tensor, C: tl.tuple) -> tl.tensor:
     """Which entries are in the band, of the tile whose columns are the other sequence's rows from `start` on."""
     rows, columns = place[2] + tl.arange(0, C.owned)[:, None], tl.arange(0, C.step)[None, :]
     last = tl.where(rows < place[3], tl.minimum(rows + band[1], others - 1), -1)
