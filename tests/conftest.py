@@ -16,6 +16,9 @@ from softfuse.cuda import engine
 from softfuse.lab import program
 from softfuse.ops import checks, shortcut, transforms
 from softfuse.triton import engine as triton_engine
+from softfuse.triton import program as triton_program
+from softfuse.triton.program import Program
+from softfuse.triton.tuning import Card
 
 HAS_GPU = torch.cuda.is_available() and not torch.version.hip and torch.cuda.get_device_capability() >= (8, 0)
 if not HAS_GPU:
@@ -49,6 +52,7 @@ def _clean_slate():
     torch.manual_seed(0)
     yield
     engine.forget()
+    triton_engine.forget()
     shortcut.forget()
 
 
@@ -115,16 +119,34 @@ def attention_device(request):
 
 
 @pytest.fixture
+def pretend_card(monkeypatch):
+    """Plans attention for another GPU."""
+
+    def install(*description, **more):
+        monkeypatch.setattr(triton_engine, "_open", lambda device: Card(*description, **more))
+        shortcut.forget()
+
+    return install
+
+
+@pytest.fixture
+def first_runs(monkeypatch):
+    """The attention launches that run for the first time, with real tensors among their arguments."""
+    seen, run = [], triton_program.first_run
+    monkeypatch.setattr(triton_program, "first_run", lambda launch: seen.append(launch) or run(launch))
+    return seen
+
+
+@pytest.fixture
 def triton_launches(monkeypatch):
     """Each launch of an attention kernel, in order."""
-    seen, launch = [], triton_engine.launch
+    seen, run = [], Program.__call__
 
-    def spy(launches, device):
-        launches = list(launches)
-        seen.extend(launches)
-        launch(launches, device)
+    def spy(self, tensors):
+        seen.extend(self.launches)
+        run(self, tensors)
 
-    monkeypatch.setattr(triton_engine, "launch", spy)
+    monkeypatch.setattr(Program, "__call__", spy)
     return seen
 
 

@@ -11,7 +11,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import softfuse
-from softfuse.triton import engine, tuning
+from softfuse.triton import engine, program, tuning
 
 
 class Driver:
@@ -29,22 +29,28 @@ class Driver:
 
 
 def pretend(capability, report):
-    def compile_only(launches, device):
-        for launch in launches:
-            report(launch.kernel.warmup(*launch.arguments, grid=(1,), **launch.options))
+    def compile_only(launch):
+        report(launch.kernel.warmup(*launch.arguments, grid=(1,), **launch.options))
 
     triton.runtime.driver.set_active(Driver(capability))
-    triton.knobs.runtime.jit_post_compile_hook = lambda **details: None  # Servers set one, and get every argument as JSON.
-    engine._open = lambda device: tuning.Card(108, capability == 90)
-    engine.launch = compile_only
+    triton.knobs.runtime.jit_post_compile_hook = lambda **details: (
+        None
+    )  # Servers set one, and get every argument as JSON.
+    engine._open = lambda device: tuning.Card(108, capability == 90, capability >= 90)
+    program.first_run = compile_only
 
 
 def call_everything(dtype, dim, variant):
     """The float32 mask is what needs the most shared memory."""
-    q, k, v = (torch.empty(1, 2, 4096 if variant == "long" else 512, dim, dtype=dtype, requires_grad=True) for _ in range(3))
+    q, k, v = (
+        torch.empty(1, 2, 4096 if variant == "long" else 512, dim, dtype=dtype, requires_grad=True) for _ in range(3)
+    )
     extras = {"softcap": 30.0, "sinks": torch.zeros(2)} if variant == "everything" else {}
     mask = {"everything": torch.zeros(512, 512), "boolean": torch.ones(512, 512, dtype=torch.bool)}.get(variant)
-    cache, table = torch.empty(4, 16, 2, dim, dtype=dtype), torch.zeros(1, 64, dtype=torch.int32)
+    cache, table = (
+        torch.empty(4, 16, 2, dim, dtype=dtype),
+        torch.zeros(1, 256 if variant == "long" else 64, dtype=torch.int32),
+    )
     with softfuse.use_backend("triton"):
         output, lse = softfuse.attention(q, k, v, mask, is_causal=True, return_lse=True, **extras)
         output.backward(q)

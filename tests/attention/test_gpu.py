@@ -8,7 +8,6 @@ from attending import assert_attends, assert_close, assert_decodes, exact_paged,
 from support import DTYPES, bits, short
 
 import softfuse
-from softfuse.triton import engine, tuning
 
 pytestmark = pytest.mark.gpu
 
@@ -22,9 +21,9 @@ def step(tensors, **options):
 @pytest.mark.parametrize("card", ["own", "other"])
 @pytest.mark.parametrize("variant", ["plain", "boolean", "everything"])
 @pytest.mark.parametrize(("dim", "dtype"), [*((dim, torch.bfloat16) for dim in (64, 128, 256)), (128, torch.float32)])
-def test_real_sizes(triton_device, monkeypatch, dim, dtype, variant, card):
+def test_real_sizes(triton_device, pretend_card, dim, dtype, variant, card):
     if card == "other":
-        monkeypatch.setattr(engine, "_open", lambda device: tuning.Card(108, is_hopper=False))
+        pretend_card(108, is_hopper=False)
     bias = torch.randn(2, 1, 1000, 1200, device=triton_device)
     padded = (torch.arange(1200, device=triton_device) > 300).expand_as(bias).tril(200)
     options = {

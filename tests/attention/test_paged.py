@@ -9,7 +9,6 @@ from support import DTYPES, INF, bits, short
 
 import softfuse
 from softfuse.reference import decoding
-from softfuse.triton import engine, tuning
 
 SPLIT = [600, 0, 1, 130, 257]
 """Long enough for workers to share sequences."""
@@ -72,13 +71,13 @@ def test_heads_before_slots_and_a_narrower_value(attention_device):
     assert_decodes(strided[0], k, v, *strided[1:])
 
 
-def test_seeded_batches(triton_device, monkeypatch):
+def test_seeded_batches(triton_device, pretend_card):
     """Any number of workers, more parts than are merged at a time, and more lengths than are scanned at a time."""
     chance, gpu = random.Random(1), triton_device.type == "cuda"
     batches = [[chance.choice([0, 1, chance.randint(2, 700)]) for _ in range(chance.randint(1, 6))] for _ in range(40)]
     batches = [*batches, [0] * 300 + [900] + [2] * 300] if gpu else batches[:3]
     for lengths, workers in (*((batch, chance.randint(1, 20)) for batch in batches), ([9000 if gpu else 4300], 70)):
-        monkeypatch.setattr(engine, "_open", lambda device, workers=workers: tuning.Card(workers, True))
+        pretend_card(workers, is_hopper=True)
         assert_decodes(*paged(triton_device, lengths, dim=128, heads=(1, 1), width=600))
 
 

@@ -10,7 +10,7 @@ from support import DTYPES, INF, short
 import softfuse
 from softfuse.lab import accuracy
 from softfuse.reference import attention as reference
-from softfuse.triton import engine, tuning
+from softfuse.triton import tuning
 
 
 @pytest.fixture(autouse=True)
@@ -75,14 +75,14 @@ def test_every_option_at_once(attention_device):
 
 
 @pytest.mark.parametrize("pattern", ["padded", "holes", "keys"])
-def test_the_empty_and_full_tiles_of_a_boolean_mask(triton_device, triton_launches, monkeypatch, pattern):
+def test_the_empty_and_full_tiles_of_a_boolean_mask(triton_device, first_runs, monkeypatch, pattern):
     monkeypatch.setattr(tuning, "MIN_SCANNED_SCORES", 0)
     mask = torch.ones(2, 1, 1 if pattern == "keys" else 140, 330, dtype=torch.bool)
     mask[0, ..., :70] = False
     mask[1, ..., 150 if pattern == "holes" else slice(130, None)] = False
     mask = mask.tril(200) if pattern == "padded" else mask
     assert_attends(*inputs(triton_device, 140, 330, heads=(1, 1), batch=2), attn_mask=mask.to(triton_device))
-    spans = triton_launches[0].arguments[1].data[:, 0, 0, :4].tolist()
+    spans = first_runs[0].arguments[1].data[:, 0, 0, :4].tolist()
     expected = {"padded": [[1, 2, 3, 5], [0, 0, 2, 3]], "holes": [[1, 2, 5, 6], [0, 0, 0, 6]]}
     assert spans == expected.get(pattern, [[1, 2, 5, 6], [0, 0, 2, 3]])
 
@@ -102,8 +102,8 @@ def test_tiles_outside_the_band_are_skipped(triton_device, monkeypatch):
         assert len(visited) == 3 * tiles
 
 
-def test_seeded_shapes_with_the_tiles_and_loads_of_other_cards(triton_device, monkeypatch):
-    monkeypatch.setattr(engine, "_open", lambda device: tuning.Card(8, is_hopper=False))
+def test_seeded_shapes_with_the_tiles_and_loads_of_other_cards(triton_device, pretend_card):
+    pretend_card(8, is_hopper=False)
     chance = random.Random(5)
     for _ in range(40 if triton_device.type == "cuda" else 4):
         q, k, v = inputs(triton_device, chance.randint(2, 150), chance.randint(1, 150), chance.choice([16, 80]))
@@ -112,7 +112,7 @@ def test_seeded_shapes_with_the_tiles_and_loads_of_other_cards(triton_device, mo
 
 
 @pytest.mark.parametrize("layout", ["fused", "offset", "columns", "expanded"])
-def test_views_are_not_copied(triton_device, triton_launches, layout):
+def test_views_are_not_copied(triton_device, first_runs, layout):
     base = torch.randn(2, 20, 3, 2, 16).to(triton_device, torch.float16)
     if layout == "offset":
         base = torch.cat([base.new_zeros(1), base.flatten()])[1:].view(base.shape)
@@ -122,7 +122,7 @@ def test_views_are_not_copied(triton_device, triton_launches, layout):
         base = base[:1, :, :, :1].expand(base.shape)
     views = base.permute(2, 0, 3, 1, 4).unbind()
     assert_attends(*views, is_causal=True)
-    for launch in triton_launches:
+    for launch in first_runs:
         read = [source.data if isinstance(source, tuple) else source.base for source in launch.arguments[:3]]
         assert [x.data_ptr() for x in read] == [x.data_ptr() for x in views]
 

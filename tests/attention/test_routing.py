@@ -1,5 +1,6 @@
 """Attention with the rest of torch: derivatives, transforms, compilers, dropout and memory."""
 
+import gc
 import subprocess
 import sys
 import weakref
@@ -7,7 +8,7 @@ from functools import partial
 
 import pytest
 import torch
-from attending import assert_attends, exact, inputs, paged
+from attending import assert_attends, assert_close, assert_decodes, exact, inputs, paged
 from support import bits
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -15,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 import softfuse
 from softfuse.lab import accuracy
+from softfuse.ops import attention_routing
 from softfuse.reference import attention as reference
 from softfuse.triton import engine
 
@@ -201,3 +203,51 @@ def test_the_formula_needs_no_compiler():
         "import sys, torch, softfuse; x = torch.ones(2, 2); softfuse.attention(x, x, x); print('triton' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "False\n"
+
+
+@pytest.fixture
+def checked(monkeypatch):
+    """The calls that went the long way."""
+    seen, forward = [], attention_routing.forward
+    monkeypatch.setattr(attention_routing, "forward", lambda *args: seen.append(args[0]) or forward(*args))
+    return seen
+
+
+@torch.no_grad()
+def test_a_repeated_call_skips_the_checks_and_follows_its_tensors(triton_device, checked):
+    for _ in range(2):
+        q, k, v = (x[0] for x in inputs(triton_device, 9, 20))
+        mask, sinks = torch.rand(9, 20, device=triton_device) > 0.3, torch.nn.Parameter(q[:, 0, 0].clone())
+        assert_close(softfuse.attention(q, k, v, mask, sinks=sinks, return_lse=True), exact(q, k, v, mask, sinks=sinks))
+        arguments = paged(triton_device, [20, 3], width=40)
+        expected, out = assert_decodes(*arguments).output, torch.empty_like(arguments[0])
+        assert softfuse.paged_attention(*arguments, out=out) is out
+        assert torch.equal(out, expected)
+        assert out._version == 1
+    assert len(checked) == 3
+
+
+def test_a_call_that_only_looks_known_goes_the_long_way(triton_device):
+    q, k, v = inputs(triton_device, 9, 9, dtype=torch.float32)
+    for _ in range(2):
+        assert_attends(q, k, v, backward=False, window=1)
+        assert_attends(q.contiguous(), k, v, backward=False, window=1)
+        assert_attends(q, k, v, backward=False, sinks=torch.ones(2, dtype=torch.float64, device=triton_device))
+        assert_attends(q, torch._neg_view(k), v, backward=False, window=3)
+    assert_attends(q, k, v, window=3)
+    with pytest.raises(TypeError, match="window must be an int"):
+        assert_attends(q, k, v, backward=False, window=True)
+
+    arguments = paged(triton_device, [20, 3])
+    cache = arguments[1]._base.flatten()
+    softfuse.paged_attention(*arguments, out=torch.empty_like(arguments[0]))
+    with pytest.raises(RuntimeError, match="out partly overlaps key_cache"):
+        softfuse.paged_attention(*arguments, out=cache[:128].view(2, 4, 16))
+
+
+def test_a_remembered_call_keeps_no_tensor_alive(triton_device):
+    tensors = [x.contiguous() for x in inputs(triton_device, 9, 9)]
+    references = [weakref.ref(x.untyped_storage()) for x in (*tensors, softfuse.attention(*tensors))]
+    del tensors
+    gc.collect()
+    assert [reference() for reference in references] == [None] * 4

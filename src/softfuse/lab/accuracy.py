@@ -89,7 +89,7 @@ def norm_error(result: Tensor, exact: Tensor, batch_dims: int = 0) -> float:
     if result.shape != exact.shape:
         return math.inf
     error, size = (x[..., None].flatten(batch_dims).norm(dim=-1) for x in (result.detach().double() - exact, exact))
-    return (error / size.clamp(min=_smallest(result.dtype))).nan_to_num(math.inf, math.inf).max().item()
+    return float((error / size.clamp(min=_smallest(result.dtype))).nan_to_num(math.inf, math.inf).max())
 
 
 def _smallest(dtype: torch.dtype) -> float:

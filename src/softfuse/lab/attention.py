@@ -41,7 +41,7 @@ def inputs(case: Case, generator: torch.Generator) -> Inputs:
         return torch.randn(shape, generator=generator, device=device, dtype=DTYPES[case.dtype])
 
     if case.operation not in DECODE:
-        tensors = (normal(*case.shape), *normal(2, batch, case.key_heads, tokens, dim))
+        query, (key, value) = normal(*case.shape), normal(2, batch, case.key_heads, tokens, dim)
         causal, mask = case.operation in ("causal_attention", "grouped_attention"), None
         if case.operation == "padded_attention":
             positions, padding = torch.arange(tokens, device=device), torch.tensor(case.padding, device=device)
@@ -49,7 +49,7 @@ def inputs(case: Case, generator: torch.Generator) -> Inputs:
             mask = (positions <= positions[:, None]) & (positions >= padding[:, None, None, None])
             mask |= positions == positions[:, None]
         options = {"attn_mask": mask, "is_causal": causal, "enable_gqa": True}
-        return Inputs(softfuse.attention, tensors, options, [Dense(*tensors, mask, causal)])  # type: ignore[call-arg]
+        return Inputs(softfuse.attention, (query, key, value), options, [Dense(query, key, value, mask, causal)])
 
     counts = [-(-length // PAGE) for length in case.lengths]
     query, cache = normal(batch, heads, dim), normal(sum(counts), PAGE, case.key_heads, 2 * dim)
@@ -78,7 +78,7 @@ def by_torch(backend: SDPBackend | None, given: Inputs, upstream: Tensor | None)
 
     with sdpa_kernel(backend) if backend else contextlib.nullcontext():
         if given.cache is None:
-            return _passes(lambda *xs: attend(Dense(*xs, *given.dense[0][3:])), given.tensors, upstream)  # type: ignore[call-arg]
+            return _passes(lambda q, k, v: attend(Dense(q, k, v, *given.dense[0][3:])), given.tensors, upstream)
         outputs = [attend(dense)[:, :, 0] for dense in given.dense]
         return outputs if len(outputs) == 1 else [torch.cat(outputs)]
 
@@ -107,9 +107,10 @@ def _exact(dense: Dense, upstream: Tensor | None) -> list[Tensor]:
     for b, h, first in ((b, h, i) for b in range(batch) for h in range(key_heads) for i in range(0, queries, step)):
         rows, shared = (b, slice(h * group, (h + 1) * group), slice(first, first + step)), (b, slice(h, h + 1))
         places = (rows, shared, shared)
-        leaves = [x[at].double().requires_grad_(bool(grads)) for x, at in zip(dense[:3], places, strict=True)]  # type: ignore[index]
+        leaves = [x[at].double().requires_grad_(bool(grads)) for x, at in zip(dense[:3], places, strict=True)]
         keep = positions <= (positions[rows[2], None] if dense.is_causal else keys)
-        part = accuracy.attention(*leaves, keep if dense.mask is None else dense.mask[b, :, rows[2]])[0]  # type: ignore[call-arg]
+        keep = keep if dense.mask is None else dense.mask[b, :, rows[2]]
+        part = accuracy.attention(leaves[0], leaves[1], leaves[2], keep)[0]
         output[rows] = part.detach()
         if upstream is not None:
             for total, at, grad in zip(grads, places, torch.autograd.grad(part, leaves, upstream[rows]), strict=True):

@@ -77,7 +77,7 @@ def _in_turn(
 
 def _result(case: Case, explanation: softfuse.Explanation, measurements: dict[str, Measurement]) -> Result:
     schedule = explanation.plan.kernel.schedule if explanation.plan else explanation.tiling
-    return Result(case, explanation.backend, schedule and str(schedule), measurements)
+    return Result(case, explanation.backend, str(schedule) if schedule else None, measurements)
 
 
 def overheads(device: torch.device) -> dict[str, float]:

@@ -169,7 +169,10 @@ def _prefill(values: int) -> list[Case]:
 
 
 def _decode(values: int, room: float) -> list[Case]:
-    sizes = [*(("paged_attention", *size) for size in ((64, 4096), (16, 4096), (1, 32768))), (DECODE[1], 64, 4096)]
+    sizes = [
+        *(("paged_attention", *size) for size in ((64, 4096), (16, 4096), (1, 32768), (256, 512))),
+        (DECODE[1], 64, 4096),
+    ]
     cases = [Case(name, (batch, 32, tokens // _shrinkage(values), 128), "bfloat16") for name, batch, tokens in sizes]
     while cases[0].tensor_bytes > room and cases[0].shape[2] > 1:
         cases = [replace(case, shape=(*case.shape[:2], case.shape[2] // 2, 128)) for case in cases]

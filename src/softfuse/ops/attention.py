@@ -11,7 +11,7 @@ from torch import Tensor
 from softfuse.attending import Attending
 from softfuse.call import Tensors
 from softfuse.ops import attention_checks as shared
-from softfuse.ops import attention_routing, checks
+from softfuse.ops import attention_routing, checks, shortcut
 from softfuse.ops.settings import current
 from softfuse.ops.transforms import ALIGNMENTS, broadcasts
 
@@ -59,6 +59,12 @@ def attention(
     each query head that joins the denominator only. A query that keeps no key gives zeros.
     """
     options = (scale, enable_gqa, align, window, softcap, sinks, return_lse)
+    given = shared.present(query=query, key=key, value=value, mask=attn_mask, sinks=sinks)
+    known = shortcut.key_of(NAME, (dropout_p, is_causal, scale, enable_gqa, align, window, softcap, return_lse), given)
+    if run := shortcut.find(known, given):
+        output, lse = run(given)
+        return Attended(output, lse) if return_lse else output
+
     call, tensors, rows = check_attention(query, key, value, attn_mask, dropout_p, is_causal, *options)
     settings = current.settings
     if call.dropout and not return_lse and _torch_has(call, tensors) and settings.backend in (None, "reference"):
@@ -67,9 +73,12 @@ def attention(
         (batch, heads, queries, _), keys = tensors["query"].shape, key.shape[-2]
         for role, shape in (("query_noise", (queries, 1)), ("key_noise", (1, keys))):
             tensors[role] = torch.randint(2**32, (batch, heads, *shape), device=query.device)
-    output, lse = attention_routing.forward(call, tensors, settings)[:2]
+    results = attention_routing.forward(call, tensors, settings)
+    output, lse = results[:2]
     if len(rows) != 3:
         output, lse = output.reshape(*rows, value.shape[-1]), lse.reshape(rows)
+    if known and (run := attention_routing.repeatable(call, tensors, settings, given, results, (output, lse))):
+        shortcut.keep(known, given.values(), run)
     return Attended(output, lse) if return_lse else output
 
 

@@ -8,6 +8,10 @@ from softfuse.call import Tensors
 from softfuse.ops import checks
 
 
+def present(**tensors: Tensor | None) -> Tensors:
+    return {role: tensor for role, tensor in tensors.items() if tensor is not None}
+
+
 def check_options(name: str, scale: float | None, softcap: float | None, window: int | None) -> Attending:
     if scale is not None:
         scale = checks.check_number(name, "scale", checks.unwrapped(scale))

@@ -66,6 +66,45 @@ def forward(call: Attending, tensors: Tensors, settings: Settings, out: Tensor |
     return compute(call, tensors, settings, out)
 
 
+def repeatable(
+    call: Attending,
+    tensors: Tensors,
+    settings: Settings,
+    given: Tensors,
+    results: Sequence[Tensor],
+    shapes: Sequence[Tensor],
+) -> Callable[[Tensors], list[Tensor]] | None:
+    """If a call took the direct route to a kernel, on views of the `given` tensors: that route, for any like them.
+
+    It gives results that are laid out as `shapes`, which are views of the first of `results`. An "output" that is given
+    is written to.
+    """
+    if contexts.wants_gradient(given.values()) or not all(map(contexts.is_direct, given.values())):
+        return None
+    operands = tensors | dict(zip(RESULTS, results, strict=False))
+    if any(role not in operands or operands[role].data_ptr() != x.data_ptr() for role, x in given.items()):
+        return None
+    chosen = select(call, tensors, settings)
+    if (
+        isinstance(chosen, str)
+        or any(map(backends.is_lazy, given.values()))
+        or not all(x.numel() for x in given.values())
+    ):
+        return None
+    program, device = engine.program(call, operands, chosen), results[0].device
+    laid_out = zip(RESULTS, (*shapes, *results[len(shapes) :]), strict=False)
+    layouts = [(role, x.shape, x.stride(), x.dtype) for role, x in laid_out if role not in given]
+
+    def run(given: Tensors) -> list[Tensor]:
+        operands = dict(given)
+        for role, shape, strides, dtype in layouts:
+            operands[role] = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        program(operands)
+        return [operands["output"], operands["lse"]]
+
+    return run
+
+
 def explained(call: Attending, tensors: Tensors, settings: Settings) -> Plan | str:
     """What `select` will say when `forward` gets to it, or why it will not."""
     learns_mask = settings_for(call, tensors, settings) != settings
@@ -86,8 +125,10 @@ def compute(call: Attending, tensors: Tensors, settings: Settings, out: Tensor |
     results = empty_results(call, tensors)
     if not results[0].is_meta:
         found = (reference.attend_one_by_one if settings.invariant else reference.attend)(call, tensors)
-        for result, values in zip(results, [*found, 0.0], strict=False):  # The reference keeps no state.
-            result[...] = values
+        for result, values in zip(results, found, strict=False):
+            result.copy_(values)
+        for state in results[len(found) :]:
+            state.zero_()
     return results
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from softfuse.attending import Attending
 from softfuse.call import Tensors
 from softfuse.ops import attention_checks as shared
-from softfuse.ops import attention_routing, checks
+from softfuse.ops import attention_routing, checks, overlap, shortcut
 from softfuse.ops.attention import Attended
 from softfuse.ops.out import check_destination
 from softfuse.ops.settings import current
@@ -52,14 +52,29 @@ def paged_attention(
     outside the cache, or a length past the table, makes that sequence's results NaN.
     """
     options = (scale, window, softcap, sinks, return_lse, out)
+    given = shared.present(query=query, key=key_cache, value=value_cache, table=block_table, lengths=lengths)
+    given |= shared.present(sinks=sinks, output=out)
+    known = shortcut.key_of("paged_attention", (scale, window, softcap, return_lse), given)
+    # Memory that `out` shares with an input needs the whole check.
+    if (run := shortcut.find(known, given)) and (out is None or _is_apart(out, given)):
+        output, lse = run(given)
+        if out is not None:
+            torch.autograd.graph.increment_version(out)
+        return Attended(output, lse) if return_lse else output
+
     call, tensors, direct = check_paged(query, key_cache, value_cache, block_table, lengths, *options)
-    target = out[:, :, None] if out is not None and direct else None
-    output, lse = attention_routing.forward(call, tensors, current.settings, target)
-    if out is None:
-        out = output[:, :, 0]
-    elif output is not target:
-        out.copy_(output[:, :, 0])
-    return Attended(out, lse[:, :, 0]) if return_lse else out
+    target, settings = out[:, :, None] if out is not None and direct else None, current.settings
+    results = attention_routing.forward(call, tensors, settings, target)
+    output, lse = results[0][:, :, 0], results[1][:, :, 0]
+    if out is not None:
+        output = out if results[0] is target else out.copy_(output)
+    if known and (run := attention_routing.repeatable(call, tensors, settings, given, results, (output, lse))):
+        shortcut.keep(known, given.values(), run)
+    return Attended(output, lse) if return_lse else output
+
+
+def _is_apart(out: Tensor, given: Tensors) -> bool:
+    return not any(overlap.share_storage(tensor, out) for role, tensor in given.items() if role != "output")
 
 
 def check_paged(

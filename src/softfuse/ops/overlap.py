@@ -24,9 +24,13 @@ def coincide(a: Tensor, b: Tensor) -> bool:
     )
 
 
-def intersect(a: Tensor, b: Tensor) -> bool:
+def share_storage(a: Tensor, b: Tensor) -> bool:
     first, second = a.untyped_storage(), b.untyped_storage()
-    if not -first.nbytes() < first.data_ptr() - second.data_ptr() < second.nbytes():
+    return -first.nbytes() < first.data_ptr() - second.data_ptr() < second.nbytes()
+
+
+def intersect(a: Tensor, b: Tensor) -> bool:
+    if not share_storage(a, b):
         return False
     try:
         return bool(np.shares_memory(_footprint(a), _footprint(b), max_work=MAX_OVERLAP_WORK))  # type: ignore[arg-type]

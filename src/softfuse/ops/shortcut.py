@@ -3,7 +3,8 @@
 A small softmax takes the GPU less time than the host needs to launch it, so this sets the speed of eager code.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,7 +22,9 @@ MAX_VARIANTS = 8
 # before. The keys include the thread's: autocast, inference mode, tracers and torch.func.
 _Guard = getattr(torch._C._dynamo.guards, "TensorGuards", None)
 _dispatch_modes = torch._C._len_torch_dispatch_stack
-_known: dict[tuple[object, ...], list[tuple[Callable[[Tensor], bool], Unary]]] = {}
+_known: dict[tuple[object, ...], list[tuple[Callable[..., bool], Callable[..., Any]]]] = {}
+_VALUES = frozenset((type(None), bool, int, float, str))
+_PLAIN = frozenset((Tensor, torch.nn.Parameter))
 
 
 def repeat(name: str, input: Tensor, dim: object, option: object = None) -> Tensor | None:
@@ -35,17 +38,43 @@ def repeat(name: str, input: Tensor, dim: object, option: object = None) -> Tens
         return None
     for matches, run in variants:
         if matches(input):
-            return run(input, address)
+            return run(input, address)  # type: ignore[no-any-return]
     return None
 
 
 def remember(name: str, input: Tensor, dim: object, option: object, run: Unary) -> None:
-    if _Guard is None or type(dim) is not int or type(input) is not Tensor or not input.data_ptr():
+    if type(dim) is int and type(input) is Tensor and input.data_ptr():
+        keep((name, dim, option, input.shape, input.data_ptr() & 15, current.settings), [input], run)
+
+
+def key_of(name: str, options: tuple[object, ...], tensors: dict[str, Any]) -> tuple[object, ...] | None:
+    """For a call of several tensors, by role. None if such a call is never repeated."""
+    if is_dynamo_compiling() or forward_ad._current_level >= 0 or _dispatch_modes():
+        return None
+    kinds = tuple(map(type, options))
+    if not _VALUES.issuperset(kinds) or not _PLAIN.issuperset(map(type, tensors.values())):
+        return None
+    try:
+        places = [(role, tensor.shape, tensor.data_ptr() & 15) for role, tensor in tensors.items()]
+    except RuntimeError:
+        return None
+    return name, options, kinds, current.settings, torch.is_grad_enabled(), *places
+
+
+def find(key: tuple[object, ...] | None, tensors: dict[str, Any]) -> Callable[..., Any] | None:
+    for matches, run in _known.get(key, ()) if key else ():
+        if matches(*tensors.values()):
+            return run
+    return None
+
+
+def keep(key: tuple[object, ...], tensors: Collection[Tensor], run: Callable[..., Any]) -> None:
+    if _Guard is None:
         return
     if len(_known) >= MAX_REMEMBERED:
         _known.clear()
-    guard = _Guard(input, dynamic_dims_sizes=[list(input.shape)], dynamic_dims_strides=[list(input.stride())])
-    key = (name, dim, option, input.shape, input.data_ptr() & 15, current.settings)
+    sizes, strides = [list(x.shape) for x in tensors], [list(x.stride()) for x in tensors]
+    guard = _Guard(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
     _known[key] = [(guard.check, run), *_known.get(key, ())][:MAX_VARIANTS]
 
 

@@ -109,7 +109,7 @@ def backward(call: Attending, tensors: Tensors) -> list[Tensor]:
 
 
 def _prepared(call: Attending, tensors: Tensors) -> Tensors:
-    """Zero times a dropped NaN would be NaN. So such keys become zeros, and "unsound" spoils the rows that keep them."""
+    """Zero times a dropped NaN would be NaN. Such keys become zeros, and "unsound" spoils the rows that keep them."""
     if call.causal is None and "mask" not in tensors:
         return tensors
     key, value = tensors["key"], tensors["value"]
@@ -151,7 +151,7 @@ def _slab(call: Attending, tensors: Tensors, rows: slice, columns: slice, band: 
 
 
 def _scrambled(bits: Tensor) -> Tensor:
-    """A hash of 32 bits to 32 bits. It lets the backward pass draw the same dropout from a seed per query and per key."""
+    """A 32-bit hash. With it, the backward pass draws the same dropout from a seed for each query and each key."""
     for multiplier in (0x21F0AAAD, 0x735A2D97):
         bits = (bits ^ (bits >> 15)) * multiplier & 0xFFFFFFFF
     return bits ^ (bits >> 15)

@@ -62,7 +62,8 @@ def merge(call: Attending, tensors: Tensors) -> list[Tensor]:
 
 
 def merge_backward(call: Attending, tensors: Tensors) -> list[Tensor]:
-    (outputs, shares, _), grad, found = _weighed(tensors), tensors["grad"], {}
+    (outputs, shares, _), grad = _weighed(tensors), tensors["grad"]
+    found: Tensors = {}
     merged = _mixed(outputs, shares)
     for i, (output, share) in enumerate(zip(outputs, shares, strict=True)):
         pull = (grad * (output - merged)).sum(-1) + tensors.get("grad_lse", 0.0)

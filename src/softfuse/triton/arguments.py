@@ -1,28 +1,51 @@
 """The records that cross from Python into the kernels."""
 
-from typing import NamedTuple
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from softfuse.attending import Attending
-from softfuse.call import MAX_FACTOR, Tensors
+from softfuse.call import MAX_FACTOR
+
+UNBOUND: Any = None
+
+
+class Operand:
+    """Stands for a tensor among a launch's arguments, where Triton asks only for its dtype and its address."""
+
+    def __init__(
+        self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, tensor: Tensor = UNBOUND
+    ) -> None:
+        self.shape, self.tensor = tuple(shape), tensor
+        self.strides = [0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True)]
+        self.dtype = torch.uint8 if dtype == torch.bool else dtype
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Operand":
+        return cls(tensor.shape, tensor.stride(), tensor.dtype, tensor)
+
+    @classmethod
+    def contiguous(cls, shape: Sequence[int], dtype: torch.dtype) -> "Operand":
+        return cls(shape, [math.prod(shape[d + 1 :]) for d in range(len(shape))], dtype)
+
+    def data_ptr(self) -> int:
+        return self.tensor.data_ptr()
+
+    def view(self, first: int = 0) -> "View":
+        """Of the dims from `first` on. A dim of size 1 broadcasts, and so do dims that are missing at the end."""
+        return View(self, *(*self.strides[first:], 0, 0, 0)[:4])
 
 
 class View(NamedTuple):
     """A tensor and its four strides."""
 
-    data: Tensor
+    data: Operand
     batch: int
     head: int
     row: int
     column: int
-
-    @classmethod
-    def of(cls, tensor: Tensor) -> "View":
-        """A dim of size 1 broadcasts."""
-        strides = [0 if size == 1 else stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
-        return cls(tensor.view(torch.uint8) if tensor.dtype == torch.bool else tensor, *strides)
 
     def transposed(self) -> "View":
         return self._replace(row=self.column, column=self.row)
@@ -51,11 +74,10 @@ class Scaling(NamedTuple):
     softcap: float | None = None
 
     @classmethod
-    def of(cls, call: Attending, tensors: Tensors) -> "Scaling":
-        scale = call.scale_for(tensors["query"].shape[-1])
-        if call.softcap is not None:
-            return cls(scale, 1.0, min(max(scale / call.softcap, -MAX_FACTOR), MAX_FACTOR), call.softcap)
-        adds = "mask" in tensors and tensors["mask"].is_floating_point()
+    def of(cls, scale: float, softcap: float | None, adds: bool) -> "Scaling":
+        """The scale waits until the maximum has been subtracted, unless a mask `adds` to the scaled scores."""
+        if softcap is not None:
+            return cls(scale, 1.0, min(max(scale / softcap, -MAX_FACTOR), MAX_FACTOR), softcap)
         return cls(scale, scale) if 1 / MAX_FACTOR < scale < MAX_FACTOR and not adds else cls(scale, 1.0, scale)
 
 
@@ -75,3 +97,5 @@ class Constants(NamedTuple):
     """0 for keys that are not paged."""
     split: bool
     """Whether decoding programs share sequences."""
+    early: bool
+    """Whether the merge of their parts is launched while they run."""

@@ -1,33 +1,28 @@
 """The front door of the attention kernels: whether they can serve, and running them."""
 
-import contextlib
 import functools
 import importlib
-import threading
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from softfuse.attending import Attending, empty_results
+from softfuse.attending import RESULTS, Attending, empty_results
 from softfuse.call import Tensors
 from softfuse.cuda.errors import Unavailable, Unsupported
 from softfuse.triton import tuning
+from softfuse.triton.arguments import Operand
 from softfuse.triton.plan import Plan, cdiv, plan
+from softfuse.triton.program import Program
 from softfuse.triton.tuning import Card
-
-if TYPE_CHECKING:
-    from softfuse.triton.launches import Launch
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 MAX_LENGTH = 2**29
 """Sums of positions stay within 32 bits."""
 MAX_MERGED_DIM = 4096
 INTERPRETED = Card(multiprocessors=8, is_hopper=True)
+MAX_REMEMBERED = 1024
 
-_launching = threading.Lock()
-"""Triton finishes loading a kernel during its first launch, and its interpreter has one state for all threads."""
+_programs: dict[tuple[object, ...], Program] = {}
 
 
 def objection(call: Attending, tensors: Tensors, forced: bool) -> str | None:
@@ -63,36 +58,43 @@ def prepare(call: Attending, tensors: Tensors, invariant: bool) -> Plan:
 
 
 def run(call: Attending, tensors: Tensors, chosen: Plan, out: Tensor | None = None) -> list[Tensor]:
-    from softfuse.triton import launches
-
     if chosen.kind == "backward":
         return _gradients(call, tensors, chosen)
     results = empty_results(call, tensors)
     results[0] = results[0] if out is None else out
-    build = {"prefill": launches.prefill, "decode": launches.decoding, "merge": launches.merging}[chosen.kind]
-    launch(build(call, tensors, results, chosen), results[0].device)
+    operands = tensors | dict(zip(RESULTS, results, strict=False))
+    program(call, operands, chosen)(operands)
     return results
 
 
-def launch(launches: Iterable["Launch"], device: torch.device) -> None:
-    with _launching, torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-        if device.type == "cuda":
-            torch.cuda.is_current_stream_capturing()  # Gives a new thread the context that a descriptor needs.
-        for each in launches:
-            if each.programs:
-                each.kernel[(each.programs,)](*each.arguments, **each.options)
+def program(call: Attending, operands: Tensors, chosen: Plan) -> Program:
+    """The operands are the inputs and the results."""
+    device = operands["output"].device
+    key = (call, chosen, device, *((r, t.dtype, t.shape, t.stride(), t.data_ptr() % 16) for r, t in operands.items()))
+    found = _programs.get(key)
+    if found is None:
+        from softfuse.triton.launches import Builder
+
+        built = Builder(call, {role: Operand.of(tensor) for role, tensor in operands.items()}, chosen)
+        if len(_programs) >= MAX_REMEMBERED:
+            _programs.clear()
+        found = _programs[key] = Program(built.operands, built.scratch, built.launches, device)
+    return found
+
+
+def forget() -> None:
+    _programs.clear()
 
 
 def _gradients(call: Attending, tensors: Tensors, chosen: Plan) -> list[Tensor]:
-    from softfuse.triton import launches
-
     roles, lse, grad = ("query", "key", "value"), tensors["lse"], tensors["grad"]
-    if grad.stride(-1) != 1:  # As from `output.sum()`. Every tile of keys would read it a value at a time.
-        tensors = {**tensors, "grad": grad.contiguous()}
     found = dict(zip(roles, empty_results(call._replace(wanted=" ".join(roles)), tensors), strict=True))
     queries = lse.shape[2]
     terms = lse.new_empty((*lse.shape[:2], 3, cdiv(queries, tuning.TERMS_PADDING) * tuning.TERMS_PADDING))
-    launch(launches.gradients(call, tensors, [*found.values(), terms], chosen), lse.device)
+    operands = tensors | {f"{role}_grad": result for role, result in found.items()} | {"terms": terms}
+    if grad.stride(-1) != 1:  # As from `output.sum()`. Every tile of keys would read it a value at a time.
+        operands["grad"] = grad.contiguous()
+    program(call, operands, chosen)(operands)
     if "sinks" in call.wanted:
         sinks = tensors["sinks"]
         shares = torch.exp(sinks[:, None] - lse).masked_fill(lse.isneginf(), 0.0)
@@ -119,5 +121,5 @@ def _open(device: torch.device) -> Card | Unsupported:
             f"Triton cannot be loaded ({cause}); torch's CUDA wheels bring it, and it needs a C compiler"
         )
     if device.type == "cuda":
-        return Card(properties.multi_processor_count, properties.major == 9)
+        return Card(properties.multi_processor_count, properties.major == 9, properties.major >= 9)
     return INTERPRETED if triton.knobs.runtime.interpret else Unsupported("cpu tensors need TRITON_INTERPRET=1")

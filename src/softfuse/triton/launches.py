@@ -1,177 +1,156 @@
-"""From a call's tensors to the launches that compute it. Importing this imports Triton."""
+"""From a call's operands to the launches that compute it. Importing this imports Triton."""
 
 import functools
 import math
-from collections.abc import Generator, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import triton.language as tl
-from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from softfuse.attending import Attending, parts_of
-from softfuse.call import Tensors
+from softfuse.attending import Attending
 from softfuse.triton import tuning
-from softfuse.triton.arguments import Constants, Scaling, Sizes, View
+from softfuse.triton.arguments import Constants, Operand, Scaling, Sizes, View
 from softfuse.triton.kernels import backward, decode, forward, merge, ranges
-from softfuse.triton.plan import Plan, cdiv, padded, tiles_for
-from softfuse.triton.tuning import Card, Tiles
+from softfuse.triton.plan import Plan, cdiv, padded
+from softfuse.triton.program import Launch
+from softfuse.triton.tuning import Tiles
+
+SPAN_VALUES = 16
+"""A range has four. With strides that are multiples of 16, the number of tiles makes no new kernel."""
 
 
-class Launch(NamedTuple):
-    kernel: Any
-    programs: int
-    arguments: tuple[Any, ...]
-    tiles: Tiles | None = None
+class Builder:
+    """The operands are the inputs by role, and the results: "output", "lse" and "state", or "query_grad" and so on."""
 
-    @property
-    def options(self) -> dict[str, Any]:
-        tiles = self.tiles
-        tuned = {"num_warps": tiles.warps, "num_stages": tiles.stages, "maxnreg": tiles.registers} if tiles else {}
-        return {"enable_fp_fusion": False, **tuned}
+    def __init__(self, call: Attending, operands: dict[str, Operand], plan: Plan) -> None:
+        self.call, self.operands, self.plan = call, operands, plan
+        self.launches: list[Launch] = []
+        self.scratch: list[Operand] = []
+        kinds: dict[str, Callable[[], None]] = {
+            "prefill": self._prefill,
+            "backward": self._backward,
+            "decode": self._decode,
+            "merge": self._merge,
+        }
+        kinds[plan.kind]()
 
+    def _prefill(self) -> None:
+        tiles = self.plan.tiles
+        inputs = (*self._sources(tiles.owned, tiles.step), self._spans(tiles, by_keys=False), self._view("sinks"))
+        self._add_tiled(forward.softfuse_attention, (*inputs, self._views("output", "lse", "state")), tiles, "query")
 
-def prefill(call: Attending, tensors: Tensors, results: Sequence[Tensor], plan: Plan) -> Iterator[Launch]:
-    tiles, sizes = plan.tiles, _sizes(call, tensors)
-    spans = yield from _spans(tensors, sizes, tiles, by_keys=False)
-    sources = _sources(tensors, plan.card, tiles.owned, tiles.step)
-    arguments = (*sources, spans, _sinks(tensors), _results(results), *sizes, Scaling.of(call, tensors))
-    yield Launch(forward.softfuse_attention, plan.programs, (*arguments, _constants(tiles, tensors)), tiles)
+    def _backward(self) -> None:
+        tiles = self.plan.tiles
+        inputs = (*self._sources(tiles.owned, tiles.step), self._spans(tiles, by_keys=False))
+        others = (self._views("output", "state", "grad_lse"), self._views("query_grad", "terms"))
+        self._add_tiled(backward.softfuse_attention_queries, (*inputs, *others), tiles, "query")
 
+        assert self.plan.key_tiles
+        tiles, terms = self.plan.key_tiles, self.operands["terms"]
+        inputs = (*self._sources(tiles.step, tiles.owned), self._spans(tiles, by_keys=True))
+        inputs += (self._source(terms, terms.shape, 1, tiles.step),)
+        dk, dv = self._views("key_grad", "value_grad")
+        for results in ((dk, None), (None, dv)) if tiles.apart else ((dk, dv),):
+            self._add_tiled(backward.softfuse_attention_keys, (*inputs, results), tiles, "key")
 
-def gradients(call: Attending, tensors: Tensors, results: Sequence[Tensor], plan: Plan) -> Iterator[Launch]:
-    """The results are the gradients of query, key and value, and the terms that pass between the two kernels."""
-    tiles, sizes, scaling = plan.tiles, _sizes(call, tensors), Scaling.of(call, tensors)
-    dq, dk, dv, terms = map(View.of, results)
-    spans = yield from _spans(tensors, sizes, tiles, by_keys=False)
-    sources = _sources(tensors, plan.card, tiles.owned, tiles.step)
-    saved = (View.of(tensors["output"]), _rows(tensors["state"]), _rows(tensors.get("grad_lse")))
-    arguments = (*sources, spans, saved, (dq, terms), *sizes, scaling, _constants(tiles, tensors))
-    yield Launch(backward.softfuse_attention_queries, plan.programs, arguments, tiles)
+    def _decode(self) -> None:
+        plan, (batch, heads, _, _) = self.plan, self.operands["query"].shape
+        pages, key_heads, page, value_dim = self.operands["value"].shape
+        if "table" in self.operands:
+            capacity = self.operands["table"].shape[1] * page
+        else:
+            capacity, page = min(self.call.band(1, page)[1] + 1, page), 0
+        parts = pending = None
+        if plan.workers:
+            # A part is its weighted values, its maximum and its total, and starts on a 64-byte boundary.
+            parts = self._scratch((2 * plan.workers, heads, padded(value_dim) + 16), torch.float32).view()
+            pending = self._scratch((2 * plan.workers,), torch.int32)
+        *inputs, sinks = self._views("query", "key", "value", "table", "lengths", "mask", "sinks")
+        results, scaling = self._views("output", "lse", "state"), self._scaling()
+        numbers = (batch, key_heads, pages, capacity, min(self.call.window or capacity, capacity))
+        constants = self._constants(plan.tiles, page)
+        arguments = (*inputs, sinks, results, parts, pending, *numbers, scaling, constants)
+        self.launches.append(Launch(decode.softfuse_decode, plan.programs, arguments, plan.tiles))
+        if plan.workers:
+            merged = (parts, pending, sinks, results, heads, scaling.unit, constants)
+            early = plan.card.launches_early
+            self.launches.append(Launch(decode.softfuse_decode_merge, plan.workers * heads, merged, early=early))
 
-    tiles, sizes = (
-        tiles_for("keys", call, tensors, plan.card),
-        sizes._replace(together=_together(tensors, tensors["key"].shape[1])),
-    )
-    spans = yield from _spans(tensors, sizes, tiles, by_keys=True)
-    sources = _sources(tensors, plan.card, tiles.step, tiles.owned)
-    programs = sizes.batch * tensors["key"].shape[1] * cdiv(sizes.keys, tiles.owned)
-    sources += [spans, _source(terms.data, plan.card, 1, tiles.step)]
-    for written in ((dk, None), (None, dv)) if tiles.apart else ((dk, dv),):
-        arguments = (*sources, written, *sizes, scaling, _constants(tiles, tensors))
-        yield Launch(backward.softfuse_attention_keys, programs, arguments, tiles)
+    def _merge(self) -> None:
+        stacks: list[tuple[View, int, View, int]] = []
+        while f"lse{len(stacks)}" in self.operands:
+            outputs, lses = (self.operands[f"{role}{len(stacks)}"] for role in ("output", "lse"))
+            stacks.append((outputs.view(1), outputs.strides[0], lses.view(1), lses.strides[0]))
+        depth, _, heads, queries, dim = self.operands["output0"].shape
+        tiles, results = self.plan.tiles, self._views("output", "lse", "state")
+        arguments = (tuple(stacks), results, depth, heads, queries, tiles.owned, dim)
+        self.launches.append(Launch(merge.softfuse_merge_attention, self.plan.programs, arguments, tiles))
 
+    def _add_tiled(self, kernel: Any, tensors: tuple[Any, ...], tiles: Tiles, owner: str) -> None:
+        """A program for each tile of the `owner`'s rows."""
+        query, key, value = (self.operands[role] for role in ("query", "key", "value"))
+        (batch, heads, queries, dim), (_, key_heads, keys, value_dim) = query.shape, value.shape
+        _, own_heads, rows, _ = self.operands[owner].shape
+        cached = max(tuning.CACHED_BYTES // max(max(keys, queries) * (dim + value_dim) * key.dtype.itemsize, 1), 1)
+        together = min(cached * own_heads // key_heads, batch * own_heads)
+        sizes = Sizes(batch, heads, queries, keys, *self.call.band(queries, keys), together)
+        arguments = (*tensors, *sizes, self._scaling(), self._constants(tiles))
+        self.launches.append(Launch(kernel, batch * own_heads * cdiv(rows, tiles.owned), arguments, tiles))
 
-def decoding(call: Attending, tensors: Tensors, results: Sequence[Tensor], plan: Plan) -> Iterator[Launch]:
-    query, key, value, mask = tensors["query"], tensors["key"], tensors["value"], tensors.get("mask")
-    (batch, heads), (pages, key_heads, page, _) = query.shape[:2], key.shape
-    if "table" in tensors:
-        table, lengths = _rows(tensors["table"][:, None]), _rows(tensors["lengths"][:, None, None])
-        capacity = tensors["table"].shape[1] * page
-    else:
-        table, lengths, capacity, page = None, None, min(call.band(1, page)[1] + 1, page), 0
-    constants = _constants(plan.tiles, tensors, page, plan.workers is not None)
-    parts = pending = None
-    if plan.workers is not None:
-        # Each state is its weighted values, its maximum and its total, and starts on a 64-byte boundary.
-        parts = View.of(
-            query.new_empty((2 * plan.workers, heads, 1, padded(value.shape[-1]) + 16), dtype=torch.float32)
-        )
-        pending = query.new_empty(2 * plan.workers, dtype=torch.int32)
-    scaling, sinks, written = Scaling.of(call, tensors), _sinks(tensors), _results(results)
-    inputs = (View.of(query), View.of(key), View.of(value), table, lengths, _view(mask), sinks)
-    numbers = (batch, key_heads, pages, capacity, min(call.window or capacity, capacity))
-    arguments = (*inputs, written, parts, pending, *numbers, scaling, constants)
-    yield Launch(decode.softfuse_decode, plan.programs, arguments, plan.tiles)
-    if plan.workers is not None:
-        merged = (parts, pending, sinks, written, heads, scaling.unit, value.shape[-1])
-        yield Launch(decode.softfuse_decode_merge, plan.workers * heads, merged)
+    def _spans(self, tiles: Tiles, by_keys: bool) -> View | None:
+        """Adds the launch that finds the ranges of a boolean mask, if that pays."""
+        (batch, heads, queries, _), (_, key_heads, keys, _) = self.operands["query"].shape, self.operands["key"].shape
+        mask = self._view("mask")
+        if not mask or mask.data.dtype.is_floating_point or queries * keys < tuning.MIN_SCANNED_SCORES:
+            return None
+        if by_keys and mask.head and heads != key_heads:  # The heads of a group would need one range.
+            return None
+        rows, columns = (keys, queries) if by_keys else (queries, keys)
+        shape = (batch if mask.batch else 1, heads if mask.head else 1, cdiv(rows, tiles.owned))
+        spans = self._scratch((*shape, SPAN_VALUES), torch.int32).view()
+        arguments = (mask.transposed() if by_keys else mask, spans, shape[1], rows, columns, tiles.owned, tiles.step)
+        self.launches.append(Launch(ranges.softfuse_mask_spans, math.prod(shape), arguments))
+        return spans
 
+    def _sources(self, queries: int, keys: int) -> list[Any]:
+        """Query, key, value, the gradient if there is one, and the mask, for tiles of so many queries and keys."""
+        rows = {"query": queries, "key": keys, "value": keys, "grad": queries}
+        tiled = [(self.operands[role], count) for role, count in rows.items() if role in self.operands]
+        sources = [self._source(operand, operand.shape, count, padded(operand.shape[3])) for operand, count in tiled]
+        mask, scores = self.operands.get("mask"), (*self.operands["query"].shape[:3], self.operands["key"].shape[2])
+        return [*sources, mask and self._source(mask, scores, queries, keys)]
 
-def merging(call: Attending, tensors: Tensors, results: Sequence[Tensor], plan: Plan) -> Iterator[Launch]:
-    stacks = [(View.of(out[0]), out.stride(0), _rows(lse[0]), lse.stride(0)) for out, lse in parts_of(tensors)]
-    depth, _, heads, queries, dim = tensors["output0"].shape
-    arguments = (tuple(stacks), _results(results), depth, heads, queries, plan.tiles.owned, dim)
-    yield Launch(merge.softfuse_merge_attention, plan.programs, arguments, plan.tiles)
+    def _source(self, operand: Operand, shape: tuple[int, ...], rows: int, columns: int) -> Any:
+        """A descriptor, where the copy engine can read the tensor and put one block after another in shared memory."""
+        view, size = operand.view(), operand.dtype.itemsize
+        aligned = not (operand.data_ptr() | (view.batch | view.head | view.row) * size) % 16
+        if self.plan.card.is_hopper and aligned and view.column == 1 and all(shape) and not rows * columns * size % 128:
+            return TensorDescriptor(operand, list(shape), list(view[1:]), [1, 1, rows, columns])
+        return view
 
+    def _constants(self, tiles: Tiles, page: int = 0) -> Constants:
+        (_, heads, _, dim), (_, key_heads, _, value_dim) = self.operands["query"].shape, self.operands["value"].shape
+        shapes = (heads // key_heads, dim, value_dim, "mask" in self.operands, page)
+        decoding = (bool(self.plan.workers), bool(self.plan.workers) and self.plan.card.launches_early)
+        return _wrapped(tiles.owned, tiles.step, tiles.stages, tiles.held, *shapes, *decoding)
 
-def _sizes(call: Attending, tensors: Tensors) -> Sizes:
-    (batch, heads, queries, _), keys = tensors["query"].shape, tensors["key"].shape[2]
-    return Sizes(batch, heads, queries, keys, *call.band(queries, keys), _together(tensors, heads))
+    def _scaling(self) -> Scaling:
+        adds = "mask" in self.operands and self.operands["mask"].dtype.is_floating_point
+        return Scaling.of(self.call.scale_for(self.operands["query"].shape[3]), self.call.softcap, adds)
 
+    def _scratch(self, shape: tuple[int, ...], dtype: torch.dtype) -> Operand:
+        self.scratch.append(Operand.contiguous(shape, dtype))
+        return self.scratch[-1]
 
-def _together(tensors: Tensors, heads: int) -> int:
-    """Of the `heads` that programs own, those of queries or of keys."""
-    batch, key_heads, keys, dim = tensors["key"].shape
-    head_bytes = max(keys, tensors["query"].shape[2]) * (dim + tensors["value"].shape[3]) * tensors["key"].itemsize
-    return min(max(tuning.CACHED_BYTES // max(head_bytes, 1), 1) * heads // key_heads, batch * heads)
+    def _view(self, role: str) -> View | None:
+        return self.operands[role].view() if role in self.operands else None
 
-
-def _group(tensors: Tensors) -> int:
-    return tensors["query"].shape[1] // tensors["key"].shape[1]
-
-
-def _constants(tiles: Tiles, tensors: Tensors, page: int = 0, split: bool = False) -> Constants:
-    dims = (tensors["key"].shape[-1], tensors["value"].shape[-1])
-    return _wrapped(
-        tiles.owned, tiles.step, tiles.stages, tiles.held, _group(tensors), *dims, "mask" in tensors, page, split
-    )
+    def _views(self, *roles: str) -> tuple[View | None, ...]:
+        return tuple(map(self._view, roles))
 
 
 @functools.cache
 def _wrapped(*constants: int) -> Constants:
     return Constants(*map(tl.constexpr, constants))
-
-
-def _spans(tensors: Tensors, sizes: Sizes, tiles: Tiles, by_keys: bool) -> Generator[Launch, None, View | None]:
-    """Yields the launch that finds the ranges of a boolean mask, if that pays, and returns their view."""
-    mask = tensors.get("mask")
-    if mask is None or mask.dtype != torch.bool or sizes.queries * sizes.keys < tuning.MIN_SCANNED_SCORES:
-        return None
-    rows, columns = (sizes.keys, sizes.queries) if by_keys else (sizes.queries, sizes.keys)
-    view = View.of(mask).transposed() if by_keys else View.of(mask)
-    if by_keys and view.head and _group(tensors) > 1:  # The heads of a group share one range.
-        return None
-    shape = (sizes.batch if view.batch else 1, sizes.heads if view.head else 1, cdiv(rows, tiles.owned))
-    spans = View.of(mask.new_empty((*shape, 16), dtype=torch.int32))
-    arguments = (view, spans, shape[1], rows, columns, tiles.owned, tiles.step)
-    yield Launch(ranges.softfuse_mask_spans, math.prod(shape), arguments)
-    return spans
-
-
-def _sources(tensors: Tensors, card: Card, queries: int, keys: int) -> list[Any]:
-    """Query, key, value, the gradient if there is one, and the mask, for tiles of so many queries and keys."""
-    rows = {"query": queries, "key": keys, "value": keys} | ({"grad": queries} if "grad" in tensors else {})
-    sources = [_source(tensors[role], card, count, padded(tensors[role].shape[3])) for role, count in rows.items()]
-    if "mask" not in tensors:
-        return [*sources, None]
-    mask = tensors["mask"].expand(*tensors["query"].shape[:3], tensors["key"].shape[2])
-    return [*sources, _source(mask, card, queries, keys)]
-
-
-def _source(tensor: Tensor, card: Card, rows: int, columns: int) -> Any:
-    """A descriptor, where the copy engine can read the tensor."""
-    view = View.of(tensor)
-    misaligned = tensor.data_ptr() % 16 or (view.batch | view.head | view.row) * tensor.itemsize % 16
-    misaligned = misaligned or rows * columns * tensor.itemsize % 128  # So would the next stage be, in shared memory.
-    if not card.is_hopper or misaligned or view.column != 1 or not tensor.numel():
-        return view
-    return TensorDescriptor(view.data, list(tensor.shape), list(view[1:]), [1, 1, rows, columns])
-
-
-def _view(tensor: Tensor | None) -> View | None:
-    return None if tensor is None else View.of(tensor)
-
-
-def _rows(tensor: Tensor | None) -> View | None:
-    """For a value or two in each row."""
-    return None if tensor is None else View.of(tensor if tensor.dim() == 4 else tensor[..., None])
-
-
-def _results(results: Sequence[Tensor]) -> tuple[View | None, ...]:
-    return View.of(results[0]), _rows(results[1]), _rows(results[2]) if len(results) > 2 else None
-
-
-def _sinks(tensors: Tensors) -> Tensor | None:
-    return tensors["sinks"].contiguous() if "sinks" in tensors else None

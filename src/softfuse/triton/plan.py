@@ -16,6 +16,8 @@ class Plan(NamedTuple):
     programs: int
     workers: int | None = None
     """Among which decoding splits the keys. None if each sequence has its own."""
+    key_tiles: Tiles | None = None
+    """Of a backward pass's second kernel."""
 
     def __str__(self) -> str:
         tiles, programs = self.tiles, f"{self.kind}: {self.programs:,} programs"
@@ -36,28 +38,32 @@ def padded(dim: int) -> int:
     return max(16, 1 << (dim - 1).bit_length())
 
 
-def tiles_for(kernel: str, call: Attending, tensors: Tensors, card: Card) -> Tiles:
-    key, is_plain = tensors["key"], call.softcap is None and "mask" not in tensors
-    run = min(tensors["query"].shape[2], key.shape[2], call.window or key.shape[2])
-    return tuning.tiles(kernel, max(key.shape[3], tensors["value"].shape[3]), key.itemsize, card, is_plain, run)
-
-
 def plan(call: Attending, tensors: Tensors, card: Card, invariant: bool) -> Plan:
     if call.name == "merge_attention":
         _, batch, heads, queries, dim = tensors["output0"].shape
         tiles = Tiles(max(tuning.MERGED_VALUES // padded(dim), 1), 1, 4, 1)
         return Plan("merge", card, tiles, batch * cdiv(heads * queries, tiles.owned))
-    (batch, heads, queries, _), (_, key_heads, keys, _) = tensors["query"].shape, tensors["value"].shape
+    (batch, heads, queries, dim), (_, key_heads, keys, value_dim) = tensors["query"].shape, tensors["value"].shape
     mask, paged = tensors.get("mask"), "table" in tensors
+    keys *= tensors["table"].shape[1] if paged else 1
+    run = min(keys, call.window or keys)
+
+    def tiles_for(kernel: str, is_long: bool = False) -> Tiles:
+        is_plain = call.softcap is None and mask is None
+        return tuning.tiles(kernel, max(dim, value_dim), tensors["key"].itemsize, card, is_plain, is_long)
+
+    if call.wanted:
+        tiles = tiles_for("queries")
+        return Plan("backward", card, tiles, batch * heads * cdiv(queries, tiles.owned), key_tiles=tiles_for("keys"))
     shared_mask = mask is None or mask.shape[1] == 1 or mask.stride(1) == 0
-    decodes = paged or (queries == 1 and shared_mask and not call.wanted and not invariant)
-    kernel = "decode" if decodes else "queries" if call.wanted else "forward"
-    tiles = tiles_for(kernel, call, tensors, card)
-    if not decodes:
-        return Plan("backward" if call.wanted else "prefill", card, tiles, batch * heads * cdiv(queries, tiles.owned))
+    if not (paged or (queries == 1 and shared_mask and not invariant)):
+        tiles = tiles_for("forward", min(queries, run) >= tuning.LONG_RUN)
+        return Plan("prefill", card, tiles, batch * heads * cdiv(queries, tiles.owned))
+
+    tiles = tiles_for("decode")
     lanes = key_heads * cdiv(heads // key_heads, tiles.owned)
-    capacity = tensors["table"].shape[1] * keys if paged else keys
-    if invariant or not batch * lanes or min(capacity, call.window or capacity) < tuning.MIN_SPLIT_KEYS:
+    if invariant or not batch * lanes or run < tuning.MIN_SPLIT_KEYS:
         return Plan("decode", card, tiles, batch * lanes)
-    workers = max(card.multiprocessors * tuning.WORKERS_PER_MULTIPROCESSOR // lanes, 1)
+    tiles = tiles_for("decode", paged and batch * lanes <= card.multiprocessors and run >= tuning.LONG_RUN)
+    workers = max(card.multiprocessors * tuning.DECODING_WARPS // tiles.warps // lanes, 1)
     return Plan("decode", card, tiles, workers * lanes, workers)

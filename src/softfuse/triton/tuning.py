@@ -33,25 +33,28 @@ class Card(NamedTuple):
     multiprocessors: int
     is_hopper: bool
     """It copies tiles through tensor descriptors, and has 227 KiB of shared memory."""
+    launches_early: bool = False
+    """A kernel can be started while the one before it runs."""
 
 
 _HOPPER = {
-    "forward": {64: Tiles(64, 64, 4, 3), 128: Tiles(64, 64, 4, 3), 256: Tiles(128, 64, 8, 2)},
-    "queries": {64: Tiles(64, 64, 4, 3), 128: Tiles(64, 64, 4, 2), 256: Tiles(128, 32, 8, 2)},
+    "forward": {64: Tiles(64, 64, 4, 3), 128: Tiles(64, 64, 4, 3, held=True), 256: Tiles(128, 64, 8, 2)},
+    "queries": {64: Tiles(64, 64, 4, 3), 128: Tiles(64, 64, 4, 3, held=True), 256: Tiles(128, 32, 8, 2)},
     "keys": {64: Tiles(64, 64, 4, 3), 128: Tiles(64, 64, 4, 2), 256: Tiles(128, 32, 8, 2, apart=True)},
-    "decode": {64: Tiles(16, 128, 4, 3), 128: Tiles(16, 64, 4, 3), 256: Tiles(16, 32, 4, 3)},
+    "decode": {64: Tiles(16, 64, 4, 5), 128: Tiles(16, 64, 4, 5), 256: Tiles(16, 32, 4, 5)},
 }
+"""In decoding, the block table takes two of the stages."""
 _HOPPER_PLAIN = {
     ("forward", 64): Tiles(64, 64, 4, 3, registers=128, held=True),
     ("queries", 64): Tiles(64, 64, 4, 2, registers=128),
-    ("queries", 128): Tiles(64, 64, 4, 3, held=True),
     ("queries", 256): Tiles(128, 32, 8, 3),
     ("keys", 64): Tiles(64, 64, 4, 3, registers=168),
+    ("keys", 256): Tiles(128, 32, 8, 3, apart=True),
 }
 """These leave no room for a mask or a softcap."""
-_HOPPER_LONG = {("forward", 128): Tiles(128, 128, 8, 3)}
+_HOPPER_LONG = {("forward", 128): Tiles(128, 128, 8, 3), ("decode", 128): Tiles(16, 128, 8, 5)}
+"""One program fills a multiprocessor, which suits few and long runs."""
 LONG_RUN = 4096
-"""From here on, a larger tile saves more reads from the cache than it wastes on the diagonal."""
 _PORTABLE = {
     "forward": {64: Tiles(128, 64, 4, 2), 128: Tiles(128, 32, 8, 2), 256: Tiles(64, 32, 4, 2)},
     "queries": {64: Tiles(64, 64, 4, 2), 128: Tiles(64, 32, 4, 2), 256: Tiles(32, 16, 4, 2)},
@@ -59,15 +62,18 @@ _PORTABLE = {
     "decode": _HOPPER["decode"],
 }
 _FLOAT32 = {64: Tiles(32, 32, 4, 2), 128: Tiles(32, 16, 4, 1), 256: Tiles(16, 16, 4, 1)}
-WORKERS_PER_MULTIPROCESSOR = 2
+_HOPPER_FLOAT32 = {64: Tiles(64, 32, 4, 2), 128: Tiles(64, 32, 4, 1), 256: _FLOAT32[256]}
+DECODING_WARPS = 8
+"""On each multiprocessor."""
 
 
-def tiles(kernel: str, dim: int, itemsize: int, card: Card, is_plain: bool, run: int) -> Tiles:
-    """`run` is the least of the two lengths and the window."""
+def tiles(kernel: str, dim: int, itemsize: int, card: Card, is_plain: bool, is_long: bool) -> Tiles:
     bucket = 64 if dim <= 64 else 128 if dim <= 128 else MAX_DIM
+    if itemsize == 4 and kernel == "decode":
+        return _FLOAT32[bucket]._replace(owned=16)
     if itemsize == 4:
-        return _FLOAT32[bucket]._replace(owned=16) if kernel == "decode" else _FLOAT32[bucket]
+        return (_HOPPER_FLOAT32 if card.is_hopper else _FLOAT32)[bucket]
     if not card.is_hopper:
         return _PORTABLE[kernel][bucket]
-    special = {} if not is_plain else _HOPPER_PLAIN | _HOPPER_LONG if run >= LONG_RUN else _HOPPER_PLAIN
+    special = {} if not is_plain else _HOPPER_PLAIN | _HOPPER_LONG if is_long else _HOPPER_PLAIN
     return special.get((kernel, bucket), _HOPPER[kernel][bucket])

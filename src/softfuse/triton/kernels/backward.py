@@ -55,7 +55,8 @@ def _over_keys(dq: tl.tensor, work: tl.tuple, C: tl.tuple, EDGE: tl.constexpr, W
 
 @triton.jit(do_not_specialize=Sizes._fields)
 def softfuse_attention_queries(
-    query: tl.tuple, key: tl.tuple, value: tl.tuple, grad: tl.tuple, mask: tl.tuple, spans: tl.tuple, saved: tl.tuple, results: tl.tuple,
+    query: tl.tuple, key: tl.tuple, value: tl.tuple, grad: tl.tuple, mask: tl.tuple, spans: tl.tuple,
+    saved: tl.tuple, results: tl.tuple,
     batch: int, heads: int, queries: int, keys: int, low: int, high: int, together: int,
     scaling: tl.tuple, C: tl.tuple,
 ) -> None:  # fmt: skip
@@ -121,7 +122,8 @@ def _over_queries(sums: tl.tuple, work: tl.tuple, C: tl.tuple, EDGE: tl.constexp
 
 @triton.jit(do_not_specialize=Sizes._fields)
 def softfuse_attention_keys(
-    query: tl.tuple, key: tl.tuple, value: tl.tuple, grad: tl.tuple, mask: tl.tuple, spans: tl.tuple, terms: tl.tuple, results: tl.tuple,
+    query: tl.tuple, key: tl.tuple, value: tl.tuple, grad: tl.tuple, mask: tl.tuple, spans: tl.tuple,
+    terms: tl.tuple, results: tl.tuple,
     batch: int, heads: int, queries: int, keys: int, low: int, high: int, together: int,
     scaling: tl.tuple, C: tl.tuple,
 ) -> None:  # fmt: skip

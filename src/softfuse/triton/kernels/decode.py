@@ -10,6 +10,7 @@ A worker has two slots for parts: 0 for a sequence that began earlier, and 1 for
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from softfuse.triton.kernels.memory import address, load_rows, padded
 from softfuse.triton.kernels.scores import masked, scored
@@ -65,7 +66,7 @@ def _attend(inputs: tl.tuple, at: tl.tuple, keys: tl.tuple, scaling: tl.tuple, C
         if table is None:
             page, slot, read = sequence + 0 * positions, positions, kept
         else:
-            page, slot = tl.load(address(table, sequence, 0, positions // C.page, 0), kept, 0), positions % C.page
+            page, slot = tl.load(address(table, sequence, positions // C.page, 0, 0), kept, 0), positions % C.page
             read = kept & (page >= 0) & (page < pages)
         if mask is not None:
             entries = tl.load(address(mask, sequence, 0, 0, positions), kept, 0)
@@ -91,10 +92,12 @@ def _part(parts: tl.tuple, slots: tl.tensor, heads: tl.tensor, DIM: tl.constexpr
 
 @triton.jit(do_not_specialize=["batch", "key_heads", "pages", "capacity", "window"])
 def softfuse_decode(
-    query: tl.tuple, key: tl.tuple, value: tl.tuple, table: tl.tuple, lengths: tl.tuple, mask: tl.tuple, sinks: tl.tensor,
-    results: tl.tuple, parts: tl.tuple, pending: tl.tensor,
+    query: tl.tuple, key: tl.tuple, value: tl.tuple, table: tl.tuple, lengths: tl.tuple, mask: tl.tuple,
+    sinks: tl.tuple, results: tl.tuple, parts: tl.tuple, pending: tl.tensor,
     batch: int, key_heads: int, pages: int, capacity: int, window: int, scaling: tl.tuple, C: tl.tuple,
 ) -> None:  # fmt: skip
+    if C.early:
+        gdc_launch_dependents()
     lanes = key_heads * tl.cdiv(C.group, C.owned)
     worker, lane = tl.program_id(0) // lanes, tl.program_id(0) % lanes
     key_head, members = lane % key_heads, lane // key_heads * C.owned + tl.arange(0, C.owned)
@@ -129,19 +132,23 @@ def softfuse_decode(
 
 @triton.jit(do_not_specialize=["heads"])
 def softfuse_decode_merge(
-    parts: tl.tuple, pending: tl.tensor, sinks: tl.tensor, results: tl.tuple, heads: int, unit: float, DIM: tl.constexpr
+    parts: tl.tuple, pending: tl.tensor, sinks: tl.tuple, results: tl.tuple, heads: int, unit: float, C: tl.tuple
 ) -> None:
     """One head of the sequence that a worker began and did not finish."""
+    if C.early:
+        gdc_wait()
     worker, head = tl.program_id(0) // heads, tl.program_id(0) % heads
     sequence, last = tl.load(pending + 2 * worker), tl.load(pending + 2 * worker + 1)
     if sequence >= 0:
-        maximum, total, weighted = empty(1, DIM)
+        maximum, total, weighted = empty(1, C.value_dim)
         for first in range(worker, last + 1, MERGED):
             others = first + tl.arange(0, MERGED)
             live = others <= last
-            maxima, totals, sums = _part(parts, 2 * others + (others == worker).to(tl.int32), head, DIM)
+            maxima, totals, sums = _part(parts, 2 * others + (others == worker).to(tl.int32), head, C.value_dim)
             maximum, decay, weights = weigh(maximum, tl.load(maxima, live, -INF)[None, :], unit)
             total = total * decay + tl.sum(weights * tl.load(totals, live, 0.0)[None, :], 1)
             weighted = weighted * decay[:, None] + tl.sum(weights.T * tl.load(sums, live[:, None], 0.0), 0)[None, :]
         row = tl.arange(0, 1)
-        store_results(results, (maximum, total, weighted), sinks, (sequence, head + row, row, row == 0), unit, DIM)
+        store_results(
+            results, (maximum, total, weighted), sinks, (sequence, head + row, row, row == 0), unit, C.value_dim
+        )

@@ -34,7 +34,8 @@ def _attend(state: tl.tuple, work: tl.tuple, C: tl.tuple, EDGE: tl.constexpr, WA
 
 @triton.jit(do_not_specialize=Sizes._fields)
 def softfuse_attention(
-    query: tl.tuple, key: tl.tuple, value: tl.tuple, mask: tl.tuple, spans: tl.tuple, sinks: tl.tensor, results: tl.tuple,
+    query: tl.tuple, key: tl.tuple, value: tl.tuple, mask: tl.tuple, spans: tl.tuple,
+    sinks: tl.tuple, results: tl.tuple,
     batch: int, heads: int, queries: int, keys: int, low: int, high: int, together: int,
     scaling: tl.tuple, C: tl.tuple,
 ) -> None:  # fmt: skip

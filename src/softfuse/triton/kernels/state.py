@@ -41,7 +41,7 @@ def absorb(state: tl.tuple, scores: tl.tensor, values: tl.tensor, unit: tl.tenso
 
 @triton.jit
 def store_results(
-    results: tl.tuple, state: tl.tuple, sinks: tl.tensor, at: tl.tuple, unit: tl.tensor, DIM: tl.constexpr
+    results: tl.tuple, state: tl.tuple, sinks: tl.tuple, at: tl.tuple, unit: tl.tensor, DIM: tl.constexpr
 ) -> None:
     """`at` is (batch, heads, rows, live), with an entry of the last three for each row of the state.
 
@@ -52,7 +52,9 @@ def store_results(
     maximum, total, weighted = state
     top, share, lift = maximum * unit, 1.0, 0.0
     if sinks is not None:
-        joint, share, weight = weigh(top, tl.load(sinks + heads, live, 0.0).to(tl.float32)[:, None], 1.0)
+        joint, share, weight = weigh(
+            top, tl.load(address(sinks, heads, 0, 0, 0), live, 0.0).to(tl.float32)[:, None], 1.0
+        )
         top, total, lift = joint, total * share + tl.sum(weight, 1), (joint - top) * LOG2_E
     values = weighted * (share / tl.where(total == 0.0, 1.0, total))[:, None]
     store_rows(output, (batch, heads[:, None], rows[:, None]), live[:, None], values, DIM)
