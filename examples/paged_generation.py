@@ -1,11 +1,12 @@
-"""Greedy generation from a paged cache: prefill through `attention`, then decode through `paged_attention`.
+"""Generation from a paged cache: prefill through `attention`, decode through `paged_attention`, and `sample`.
 
     pip install transformers
     python examples/paged_generation.py       # downloads HuggingFaceTB/SmolLM2-135M-Instruct (Apache 2.0)
     python examples/paged_generation.py --model distilbert/distilgpt2 --tokens 10 "Once upon a time"
+    python examples/paged_generation.py --temperature 0.8 --top-p 0.9 --seed 1
 
-Prompts of different lengths decode in one batch, with no padding. The tokens are compared with the stock model's. In
-16 bits the two round differently, and may part ways where two tokens are nearly tied.
+Prompts of different lengths decode in one batch, with no padding. Greedy tokens are compared with the stock model's.
+In 16 bits the two round differently, and may part ways where two tokens are nearly tied.
 """
 
 import argparse
@@ -60,7 +61,8 @@ class PagedCache:
 
 
 @torch.no_grad()
-def generate(model: Any, prompts: Sequence[Sequence[int]], count: int) -> list[list[int]]:
+def generate(model: Any, prompts: Sequence[Sequence[int]], count: int, **settings: Any) -> list[list[int]]:
+    """The settings are those of `sample`. By default it is greedy."""
     cache = PagedCache([len(prompt) + count for prompt in prompts], model.device)
 
     def layer(module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, _: None, **given: Any) -> Any:
@@ -69,7 +71,8 @@ def generate(model: Any, prompts: Sequence[Sequence[int]], count: int) -> list[l
 
     def step(sequences: Sequence[int], tokens: Tensor) -> Tensor:
         positions = cache.extend(sequences, tokens.shape[1])
-        return model(tokens, position_ids=positions, use_cache=False).logits[:, -1:].argmax(-1)
+        logits = model(tokens, position_ids=positions, use_cache=False).logits[:, -1:]
+        return softfuse.sample(logits, position=positions[:, -1:], **{"temperature": 0.0} | settings).tokens
 
     stock = model.config._attn_implementation
     AttentionInterface.register("softfuse-pages", layer)
@@ -99,7 +102,16 @@ def main() -> int:
     parser.add_argument("--model", default=MODEL, help="a name on the Hugging Face hub, or a folder")
     parser.add_argument("--tokens", type=int, default=24, help="to generate after each prompt")
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
+    parser.add_argument("--temperature", type=float, default=0.0, help="0, the default, is greedy")
+    parser.add_argument("--top-k", type=int)
+    parser.add_argument("--top-p", type=float)
+    parser.add_argument("--seed", type=int, help="with one, a prompt's text does not depend on the other prompts")
     options = parser.parse_args()
+    settings = {name: getattr(options, name) for name in ("temperature", "top_k", "top_p", "seed")}
+    try:
+        softfuse.sample(torch.zeros(1), **settings)
+    except ValueError as error:
+        parser.error(str(error))
     if options.tokens < 1:
         parser.error(f"--tokens must be 1 or more, not {options.tokens}")
     try:
@@ -115,11 +127,13 @@ def main() -> int:
     model = model.to("cuda" if torch.cuda.is_available() else "cpu").eval()
     probe = torch.empty(1, 16, dtype=model.dtype, device=model.device)
     print(f"{options.model} on {model.device}, backend {softfuse.explain('attention', probe, probe, probe).backend}")
-    agree = True
-    for text, prompt, tokens in zip(options.prompts, prompts, generate(model, prompts, options.tokens), strict=True):
-        same = tokens == generate_by_stock(model, prompt, options.tokens)
-        print(f"\n{text}{tokenizer.decode(tokens)}\n[{'the same as' if same else 'DIFFERENT from'} the stock model]")
-        agree &= same
+    agree, generated = True, generate(model, prompts, options.tokens, **settings)
+    for text, prompt, tokens in zip(options.prompts, prompts, generated, strict=True):
+        print(f"\n{text}{tokenizer.decode(tokens)}")
+        if options.temperature == 0:
+            same = tokens == generate_by_stock(model, prompt, options.tokens)
+            print(f"[{'the same as' if same else 'DIFFERENT from'} the stock model]")
+            agree &= same
     return 0 if agree else 1
 
 

@@ -6,6 +6,7 @@ from softfuse.ops.decoding import merge_attention, paged_attention
 from softfuse.ops.explain import Explanation, explain
 from softfuse.ops.logits import TokenLogprobs, cross_entropy, token_logprobs
 from softfuse.ops.rows import log_softmax, logsumexp, rms_softmax, softmax
+from softfuse.ops.sampling import Sampled, sample
 from softfuse.ops.settings import batch_invariant, use_backend
 
 __version__ = "0.1.0"
@@ -13,6 +14,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Attended",
     "Explanation",
+    "Sampled",
     "TokenLogprobs",
     "attention",
     "batch_invariant",
@@ -25,6 +27,7 @@ __all__ = [
     "nn",
     "paged_attention",
     "rms_softmax",
+    "sample",
     "softmax",
     "token_logprobs",
     "use_backend",

@@ -31,6 +31,8 @@ class Options(NamedTuple):
     group: str | None = None
     """The name of the process group that shares the vocabulary."""
     vocab_start: int | None = None
+    filters: bool = False
+    """Whether sampling may have to search for a top-k or a top-p."""
 
     @property
     def inner(self) -> float:
@@ -60,3 +62,17 @@ class Call(NamedTuple):
     dtype: torch.dtype
     """Of the result."""
     options: Options = PLAIN
+
+
+class Request(NamedTuple):
+    """The settings of `sample` that are numbers. A tensor whose role has a field's name takes its place."""
+
+    seed: int = 0
+    position: int = 0
+    top_k: int = 0
+    temperature: float = 1.0
+    top_p: float = 1.0
+    min_p: float = 0.0
+
+    def filters(self, tensors: Tensors) -> bool:
+        return bool("top_k" in tensors or "top_p" in tensors or self.top_k > 0 or self.top_p < 1)

@@ -1,6 +1,7 @@
 """For Hugging Face transformers 5. Only `register` imports it."""
 
 import math
+import sys
 from typing import Any
 
 import torch
@@ -19,10 +20,33 @@ _UNSUPPORTED = ("head_mask", "indices", "block_indices", "cache", "block_table",
 def register() -> None:
     """Enables `attn_implementation="softfuse"`."""
     from transformers import AttentionInterface, AttentionMaskInterface
-    from transformers.masking_utils import sdpa_mask
 
+    torch.compiler.assume_constant_result(_abilities)
     AttentionInterface.register("softfuse", attention_forward)
-    AttentionMaskInterface.register("softfuse", sdpa_mask)  # Without it, a padded batch would get no mask at all.
+    AttentionMaskInterface.register("softfuse", _mask)  # Without it, a padded batch would get no mask at all.
+
+
+def _abilities(file: str) -> tuple[bool, bool]:
+    """Of the models in a file: whether they call a registered attention, and whether they can do without a mask."""
+    names = vars(sys.modules[file]) if file in sys.modules else {}
+    models = [
+        x for x in names.values() if isinstance(x, type) and x.__module__ == file and hasattr(x, "_supports_sdpa")
+    ]
+    infers = any(getattr(x, flag, False) for x in models for flag in ("_supports_sdpa", "_supports_flash_attn"))
+    return ("ALL_ATTENTION_FUNCTIONS" in names, infers) if models else (True, True)
+
+
+def _mask(*args: Any, **kwargs: Any) -> Any:
+    """Boolean, or None for a plainly causal one. Models that were written for eager attention alone get its mask."""
+    from transformers.masking_utils import eager_mask, sdpa_mask
+
+    config = type(kwargs.get("config"))
+    calls, infers = _abilities(config.__module__.replace(".configuration_", ".modeling_"))
+    if not calls:
+        raise NotImplementedError(
+            f'attn_implementation="softfuse": the models of {config.__name__} have their own attention'
+        )
+    return (sdpa_mask if infers else eager_mask)(*args, **kwargs)
 
 
 def attention_forward(
@@ -45,9 +69,11 @@ def attention_forward(
     for argument in _UNSUPPORTED:
         if kwargs.get(argument) is not None:
             raise NotImplementedError(f"{name} does not support {argument}; use another implementation for this model")
-    if kwargs.get("output_attentions"):
+    if kwargs.get("output_attentions", getattr(getattr(module, "config", None), "output_attentions", False)):
         raise NotImplementedError(f'{name} never holds the weights that output_attentions asks for; "eager" does')
-    causal = attention_mask is None and bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
+    if is_causal is None:
+        is_causal = getattr(module, "is_causal", True) and _abilities(type(module).__module__)[1]
+    causal = attention_mask is None and bool(is_causal)
     if attention_mask is None and not causal and sliding_window is not None and max(queries, keys) > sliding_window:
         raise NotImplementedError(f"{name} needs an attention_mask for a sliding_window that is not causal")
 

@@ -38,6 +38,16 @@ def test_torchs_causal_biases():
     q, k, v = inputs("cpu", 3, 5, dtype=torch.float32, heads=(1, 1))
     for mask in (bias.causal_lower_right(3, 5), bias.causal_upper_left(3, 5)):
         torch.testing.assert_close(attention(q, k, v, mask), sdpa(q, k, v, mask))
+    with pytest.raises(RuntimeError, match=r"attn_mask is for \(3, 5\) tokens, not \(2, 5\)"):
+        attention(q[:, :, :2], k, v, mask)
+    with pytest.raises(ValueError, match="is_causal must be False"):
+        attention(q, k, v, mask, is_causal=True)
+
+
+def test_symbolic_tracing():
+    x = torch.randn(4, 8)
+    traced = torch.fx.symbolic_trace(lambda x: attention(x, x, x, is_causal=True))
+    assert torch.equal(traced(x), attention(x, x, x, dropout_p=torch.tensor(0.0), is_causal=True))
 
 
 def test_autocast_gives_torchs_dtype(attention_device):

@@ -88,6 +88,13 @@ def test_a_dropped_key_may_hold_anything(attention_device, queries, way):
     assert all(torch.equal(ours, theirs) for ours, theirs in zip(dirty, clean, strict=True))
 
 
+def test_a_query_that_keeps_no_key_may_hold_anything(attention_device):
+    q, k, v = inputs(attention_device, 200, 150)
+    clean = with_gradients(q, k, v, is_causal=True, align="bottom_right")
+    q[:, :, :50] = NAN
+    torch.testing.assert_close(with_gradients(q, k, v, is_causal=True, align="bottom_right"), clean)
+
+
 @pytest.mark.parametrize("role", [1, 2], ids=["key", "value"])
 def test_a_nan_reaches_only_the_queries_that_keep_it(attention_device, role):
     tensors = inputs(attention_device, 100, 100)

@@ -106,7 +106,8 @@ def test_what_would_change_the_result_raises(given):
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt_oss"])
-def test_the_example_generates_the_stock_tokens_on_the_kernels(triton_device, triton_launches, kind):
+def test_the_example_generates_the_stock_tokens_on_the_kernels(triton_device, triton_launches, monkeypatch, kind):
+    monkeypatch.setattr(softfuse, "sample", softfuse.use_backend("reference")(softfuse.sample))
     example, model = runpy.run_path(str(EXAMPLE)), random_model(kind, triton_device)
     model.set_attn_implementation("eager")
     prompts = [list(range(1, 16)), [5]]
@@ -114,6 +115,12 @@ def test_the_example_generates_the_stock_tokens_on_the_kernels(triton_device, tr
     assert example["generate"](model, prompts, 4) == stock
     kernels = [launch.kernel.fn.__name__ for launch in triton_launches]
     assert kernels == ["softfuse_attention"] * 2 + ["softfuse_decode"] * 8
+
+
+def test_a_seeded_prompt_gets_the_same_text_in_any_batch():
+    generate, model = runpy.run_path(str(EXAMPLE))["generate"], random_model("llama", "cpu")
+    alone = generate(model, [[5]], 6, temperature=2.0, seed=1)[0]
+    assert alone == generate(model, [[1, 2, 3], [5]], 6, temperature=2.0, seed=1)[1] != generate(model, [[5]], 6)[0]
 
 
 def test_the_example_with_a_real_model(monkeypatch, capsys):
@@ -124,3 +131,24 @@ def test_the_example_with_a_real_model(monkeypatch, capsys):
         pytest.skip(f"distilgpt2 cannot be fetched: {error}")
     assert runpy.run_path(str(EXAMPLE))["main"]() == 0
     assert capsys.readouterr().out.count("[the same as the stock model]") == 2
+
+
+@pytest.mark.parametrize("kind", ["bloom", "splinter"])
+def test_a_model_written_for_eager_attention_is_right_or_refused(kind):
+    softfuse.hf.register()
+    sizes = {"vocab_size": 99, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.AutoConfig.for_model(kind, **sizes, initializer_range=0.3)
+    model, tokens = transformers.AutoModel.from_config(config, attn_implementation="softfuse"), torch.arange(8)[None]
+    if kind == "bloom":
+        with pytest.raises(NotImplementedError, match="the models of BloomConfig have their own attention"):
+            model(tokens)
+    else:
+        torch.testing.assert_close(*beside_eager(model, lambda: model.eval()(tokens)[0]))
+
+
+def test_a_model_compiles_whole(triton_device):
+    model, tokens = random_model("llama", triton_device), torch.randint(1, 99, (1, 5), device=triton_device)
+    torch.compiler.reset()
+    with torch.no_grad():
+        compiled = torch.compile(model, fullgraph=True, backend="eager")(tokens, attention_mask=tokens > 0).logits
+        torch.testing.assert_close(compiled, model(tokens).logits, rtol=1e-4, atol=1e-4)

@@ -79,7 +79,7 @@ def test_torch_func(transform):
 
 def test_one_compiled_graph_serves_every_length(attention_device):
     def step(q, k, v, mask, sinks):
-        parts = [everything(q, k, v, mask, sinks), softfuse.attention(q, k, v, return_lse=True)]
+        parts = [everything(q, k, v, mask, sinks), softfuse.attention(q, k, v, window=k.shape[2] // 2, return_lse=True)]
         output, lse = softfuse.merge_attention([part[0] for part in parts], [part[1] for part in parts])
         return output.transpose(1, 2).flatten(2), lse
 

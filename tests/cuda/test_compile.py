@@ -38,7 +38,7 @@ def compilations(monkeypatch):
     return done
 
 
-@pytest.mark.parametrize("operation", [*cases.ROW_OPERATIONS, *cases.FUSED])
+@pytest.mark.parametrize("operation", [*cases.ROW_OPERATIONS, *cases.FUSED, "sample", "top_p"])
 @pytest.mark.parametrize("architecture", DEVICES)
 def test_no_benchmarked_plan_spills(architecture, operation):
     jobs = [job for case in cases.suites(cases.GPU_VALUES)["all"] if case.operation == operation for job in case.jobs]

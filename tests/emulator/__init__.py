@@ -88,18 +88,19 @@ class Emulator:
         schedule = plan.kernel.schedule
         static_limit = STATIC_SHARED_BYTES if schedule.uses_shared else MAX_STATIC_BYTES
 
-        def launch(*addresses):
+        def launch(*values):
+            addresses = values[-len(plan.layout.operands) - 1 :]
             maps = [_value_map(plan.layout, operand) for operand in plan.layout.operands]
             maps.append((np.ones(plan.scratch_bytes, np.uint8), 1))
             output = len(plan.layout.operands) - 1
             regions = [
-                (address, flags, size, i != output, i >= output)
+                (address, flags, size, i != output, i >= output or (i, plan.kernel.operation.samples) == (1, True))
                 for i, (address, (flags, size)) in enumerate(zip(addresses, maps, strict=True))
             ]
             ctypes.memset(addresses[-1], 0xFF, plan.scratch_bytes)
             for kernel, blocks in zip(kernels, plan.grids, strict=True):
                 shape = (blocks, schedule.threads, schedule.cluster, plan.shared_bytes, static_limit)
-                self.run(kernel, layout.pack(*addresses, rest), regions, shape, schedule)
+                self.run(kernel, layout.pack(*values, rest), regions, shape, schedule)
 
         return launch
 

@@ -13,6 +13,8 @@
 #define fabsf __builtin_fabsf
 #define fmaf __builtin_fmaf
 #define expf __builtin_expf
+#define ceilf __builtin_ceilf
+#define log2f __builtin_log2f
 #define logf __builtin_logf
 #define tanhf __builtin_tanhf
 #define sqrtf __builtin_sqrtf
@@ -28,6 +30,10 @@ inline u32 block_count() { return machine::position.blocks; }
 inline float as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
 inline u32 as_bits(float value) { return __builtin_bit_cast(u32, value); }
 inline float fmaxf(float a, float b) { return a > b || b != b ? a : b; }
+inline float fminf(float a, float b) { return a < b || b != b ? a : b; }
+inline float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
+inline int bit_length(u32 word) { return word ? 32 - __builtin_clz(word) : 0; }
+inline u64 high_product(u64 a, u64 b) { return static_cast<unsigned __int128>(a) * b >> 64; }
 
 inline float flush_to_zero(float x) { return fabsf(x) < 0x1p-126f ? 0.f : x; }
 inline float fast_exp2(float x) { return flush_to_zero(__builtin_exp2f(x)); }
@@ -104,6 +110,8 @@ template <class T> T& block_shared() {
   static char tag;
   return *static_cast<T*>(machine::static_shared(&tag, sizeof(T)));
 }
+
+inline u32 add_shared(u32& counter, u32 amount) { return (counter += amount) - amount; }
 
 using machine::cluster_arrive;
 using machine::cluster_wait;

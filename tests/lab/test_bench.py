@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import softfuse
-from softfuse.lab import attention, bench, fused, verify
-from softfuse.lab.cases import ATTENTION, FUSED, PREFILL, ROW_OPERATIONS, Case
+from softfuse.lab import attention, bench, fused, sampling, verify
+from softfuse.lab.cases import ATTENTION, FUSED, PREFILL, ROW_OPERATIONS, SAMPLING, Case
 from softfuse.lab.contenders import PEERS, Contender
 from softfuse.lab.runs import Measurement, Result
 
@@ -133,3 +133,16 @@ def test_the_work_of_attention_cases():
     for operation in ("paged_attention", "uneven_paged_attention"):
         case = Case(operation, (64, 32, 4096, 128), "bfloat16")
         assert case.least_bytes == sum(case.lengths) * 8 * 128 * 2 * 2 == 2**30
+
+
+@pytest.mark.parametrize("operation", SAMPLING)
+def test_sampling_is_checked_and_timed(device, monkeypatch, operation):
+    if device.type == "cpu":
+        monkeypatch.setattr(bench.timing, "device_time", lambda call, device: 1.0)
+    peers = [peer for peer in PEERS if peer.name in ("torch", "topk")]
+    uniform = Contender("uniform", lambda _: lambda x, given: sampling.by_sorting(0 * x, {}))
+    result = measure(Case(operation, (3, 500), "float32"), device, *peers, uniform)
+    assert result.backend == "cuda"
+    assert result.measurements.pop("uniform").note.startswith("wrong")
+    assert all(measurement.microseconds for measurement in result.measurements.values())
+    assert ("topk" in result.measurements) == ("top_k" in operation)

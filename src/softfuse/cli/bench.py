@@ -104,8 +104,7 @@ def _cases(options: argparse.Namespace, device: torch.device) -> list[Case]:
         shared.check_room(case, case.tensor_bytes * bench.WORKING_COPIES, device)
     if options.backward:
         with shared.blaming_the_user("--"):
-            decoding = [case for case in chosen if case.operation in cases.DECODE]
-            chosen = [replace(case, backward=True) for case in chosen if case not in decoding or chosen == decoding]
+            chosen = [replace(case, backward=True) for case in [c for c in chosen if c.has_backward] or chosen]
     return list(dict.fromkeys(chosen))
 
 

@@ -50,13 +50,13 @@ class Prepared:
         self.device = device
         self.scratch_bytes = plan.scratch_bytes
 
-    def __call__(self, tensors: Tensors, out: Tensor | None = None) -> Tensor:
+    def __call__(self, tensors: Tensors, out: Tensor | None = None, request: Sequence[float] = ()) -> Tensor:
         if out is None:
             out = torch.empty(self.shape, dtype=self.dtype, device=self.device)
         # Each call has its own scratch from torch's allocator, which knows about streams and graphs.
         scratch = torch.empty(self.scratch_bytes, dtype=torch.uint8, device=self.device) if self.scratch_bytes else None
         addresses = [tensors[role].data_ptr() for role in self.roles]
-        self.launch(*addresses, out.data_ptr(), 0 if scratch is None else scratch.data_ptr())
+        self.launch(*request, *addresses, out.data_ptr(), 0 if scratch is None else scratch.data_ptr())
         return out
 
     def unary(self, shape: Sequence[int]) -> Unary:

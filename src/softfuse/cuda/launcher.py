@@ -66,7 +66,7 @@ class Launcher:
         with on_device():
             self._context = int(self._get_context()[1])
 
-    def __call__(self, *addresses: int) -> None:
+    def __call__(self, *addresses: float) -> None:
         if int(self._get_context()[1]) != self._context:
             with self._on_device():
                 return self(*addresses)

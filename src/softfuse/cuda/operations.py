@@ -3,11 +3,13 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from softfuse.call import Options
+from softfuse.call import Options, Request
 
 OPTIONAL_ROWS = ("logits", "mask", "weight")
 OPTIONAL_SCALARS = ("lengths", "temperatures", "token_weight")
 NAMED_ROLES = (*OPTIONAL_ROWS, *OPTIONAL_SCALARS, "token", "record", "grad")
+SAMPLING_ROLES = ("drawn", *Request._fields)
+"""The first is written: it takes the tokens, and the output their log-probabilities."""
 SWITCHES = ("softcap", "signed", "causal", "ignores", "smooths")
 
 
@@ -45,6 +47,11 @@ class Operation:
         return len(self.roles) + 1
 
     @property
+    def samples(self) -> bool:
+        """Its kernel is kernels/sample.cuh, which takes a `Request` at each launch."""
+        return "drawn" in self.scalars
+
+    @property
     def shortens(self) -> bool:
         """Whether a row may end anywhere."""
         return "causal" in self.switches or "lengths" in self.scalars
@@ -66,6 +73,9 @@ class Operation:
 
     def given(self, roles: Collection[str], options: Options) -> "Operation":
         """The variant that takes these inputs and follows these options."""
+        if self.samples:
+            scalars = tuple(role for role in SAMPLING_ROLES if role in roles)
+            return replace(self, scalars=scalars, switches=("filters",) * options.filters)
         roles = [role for role in roles if role != "weight" or options.label_smoothing]
         rows = self.rows + tuple(role for role in OPTIONAL_ROWS if role in roles)
         scalars = self.scalars + tuple(role for role in OPTIONAL_SCALARS if role in roles)
@@ -101,5 +111,6 @@ OPERATIONS = {
         Operation("token_logprobs", scalars=_TOKEN, fields=4, state_bytes=16),
         Operation("token_logprobs_shard", scalars=_TOKEN, fields=4, state_bytes=16),
         Operation("token_logprobs_backward", scalars=_RECORDED, record_fields=4, rounds=0),
+        Operation("sample", scalars=("drawn",), fields=1, rounds=2),
     )
 }

@@ -68,7 +68,7 @@ class Plan:
 
     @property
     def passes(self) -> int:
-        """How often each row is read."""
+        """How often each row is read. A streamed row is read again in each round of a search, which is not counted."""
         operation = self.kernel.operation
         return operation.rounds + (not operation.per_row_output) if self.kernel.schedule.hold == "stream" else 1
 
@@ -95,6 +95,8 @@ def _cut(operation: Operation, layout: Layout, vector: bool) -> tuning.Row:
 
 
 def _choose(operation: Operation, layout: Layout, device: Device, invariant: bool) -> Schedule:
+    if operation.samples:
+        return tuning.for_sampling(_cut(operation, layout, vector=True), device)
     interleaved = [operand.interleaved for operand in layout.operands if not operand.per_row and operand.strides[0]]
     if any(interleaved) and not invariant:
         # Where the operands disagree, 16 rows × 2 lanes fill a 32-byte sector in either direction.
@@ -159,6 +161,9 @@ def _pairs(operand: Operand, layout: Layout) -> bool:
 
 def _check_fits(plan: Plan, row: tuning.Row, device: Device) -> None:
     schedule = plan.kernel.schedule
+    whole_block = schedule.threads == schedule.lanes and schedule.vector and not schedule.split
+    if row.operation.samples and not (whole_block and schedule.hold in ("shared", "stream")):
+        raise Unsupported(f"sampling does not take the schedule ({schedule})")
     if schedule.cluster > device.max_cluster:
         raise Unsupported(f"{device.name} has no clusters of {schedule.cluster} blocks")
     if schedule.uses_shared and not device.has_bulk_copy:

@@ -7,7 +7,7 @@ from importlib import resources
 import torch
 
 from softfuse.call import Options
-from softfuse.cuda.operations import NAMED_ROLES, SWITCHES
+from softfuse.cuda.operations import NAMED_ROLES, SAMPLING_ROLES, SWITCHES
 from softfuse.cuda.plan import Kernel, Plan
 from softfuse.cuda.tuning import MAX_SHARED_TILES
 
@@ -30,6 +30,7 @@ def entry_points(kernel: Kernel) -> list[str]:
 
 def source(kernel: Kernel) -> str:
     operation, schedule = kernel.operation, kernel.schedule
+    roles, switches = (SAMPLING_ROLES, (*SWITCHES, "filters")) if operation.samples else ((), SWITCHES)
     numbers = {
         "THREADS": schedule.threads,
         "LANES": schedule.lanes,
@@ -43,10 +44,11 @@ def source(kernel: Kernel) -> str:
         "OPERANDS": operation.operands,
         "BATCH_DIMS": kernel.batch_dims,
         "MAX_SHARED_TILES": MAX_SHARED_TILES,
-        **{role.upper(): operation.roles.index(role) if role in operation.roles else -1 for role in NAMED_ROLES},
     }
+    for role in (*NAMED_ROLES, *roles):
+        numbers[role.upper()] = operation.roles.index(role) if role in operation.roles else -1
     flags = {"HEAD": kernel.head, "TAIL": kernel.tail, "SPLIT": schedule.split, "KEEPS_LOGITS": kernel.keeps_logits}
-    flags |= {name.upper(): name in operation.switches for name in SWITCHES}
+    flags |= {name.upper(): name in operation.switches for name in switches}
     formula = f"{operation.name}(row)"
     if "transformed" in operation.switches:
         formula = f"with_transform(row, [](auto& row, auto transform) {{ {operation.name}(row, transform); }})"
@@ -62,7 +64,7 @@ def source(kernel: Kernel) -> str:
             for i, (dtype, access) in enumerate(kernel.operands)
         ),
         f"using RowInputs = Indices<{', '.join(map(str, range(operation.row_inputs)))}>;",
-        '#include "kernel.cuh"',
+        '#include "sample.cuh"' if operation.samples else '#include "kernel.cuh"',
         *(
             f"DEFINE_KERNEL({name}, {launch}, {formula})"
             for name, launch in zip(entry_points(kernel), kernel.launches, strict=True)
@@ -72,7 +74,10 @@ def source(kernel: Kernel) -> str:
 
 
 def arguments(plan: Plan, options: Options) -> tuple[struct.Struct, bytes]:
-    """`Arguments` of kernels/place.cuh: a format for (*operand addresses, scratch address, rest), and that rest."""
+    """`Arguments` of kernels/place.cuh: a format for (*operand addresses, scratch address, rest), and that rest.
+
+    For sampling, the fields of a `Request` come first.
+    """
     layout = plan.layout
     numbers = [
         layout.rows,
@@ -92,4 +97,5 @@ def arguments(plan: Plan, options: Options) -> tuple[struct.Struct, bytes]:
         options.z_loss,
     )
     rest = struct.pack(f"={len(numbers)}qI6f4x{len(drops)}q", *numbers, plan.parts, *floats, *drops)
-    return struct.Struct(f"={len(layout.operands) + 1}Q{len(rest)}s"), rest
+    request = "3q3f4x" if plan.kernel.operation.samples else ""
+    return struct.Struct(f"={request}{len(layout.operands) + 1}Q{len(rest)}s"), rest

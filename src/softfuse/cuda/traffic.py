@@ -39,6 +39,8 @@ def count(
         dtypes = [dtypes] * operation.operands
     sizes = zip((*operation.roles, "output"), operation.shapes(shape, dim), dtypes, strict=True)
     *inputs, output = ((fewer or {}).get(role, math.prod(size)) * dtype.itemsize for role, size, dtype in sizes)
+    if operation.samples:
+        output += inputs.pop(operation.roles.index("drawn"))
     return Traffic(reads * sum(inputs[: operation.row_inputs]) + sum(inputs[operation.row_inputs :]), writes * output)
 
 

@@ -14,6 +14,8 @@ KIB = 1024
 MAX_SHARED_TILES = 32
 STATIC_SHARED_BYTES = 10 * KIB
 """What a schedule that uses shared memory leaves for its team's slots and its barriers."""
+SAMPLED_SHARE = 8192
+"""Values of a sampled row for each block, until the cluster is as large as it can be."""
 
 
 @dataclass(frozen=True)
@@ -110,6 +112,16 @@ def _in_shared_memory(row: Row, device: Device) -> Iterator[Schedule]:
         yield Schedule((256 if share_bytes <= 80 * KIB else 512) // inputs, 4, cluster, "both")
 
 
+def for_sampling(row: Row, device: Device) -> Schedule:
+    """A thread visits consecutive values for the draw, so the row waits in shared memory, not in registers."""
+    cluster = min(power_of_two(divide_up(row.chunks * row.chunk_values, SAMPLED_SHARE)), device.max_cluster)
+    share = share_of(row, cluster)
+    schedule = Schedule(64 if share <= 128 else 256, 4, cluster, "shared")
+    if device.has_bulk_copy and share * row.chunk_bytes <= device.shared_bytes - STATIC_SHARED_BYTES:
+        return schedule
+    return Schedule(256 if share <= 2048 else 512, 4, cluster, "stream")
+
+
 def for_short_rows(row: Row) -> Schedule:
     """For rows too short and odd to hold a useful vector."""
     return _in_registers(power_of_two(row.chunks), 4, WARP, vector=False)
@@ -138,6 +150,9 @@ def split_parts(row: Row, schedule: Schedule) -> int:
 
 def resident_blocks(operation: Operation, schedule: Schedule, held_registers: int) -> int:
     """Blocks per multiprocessor that the compiler must leave room for. It caps a thread's registers."""
+    if operation.samples:
+        registers = 128 if schedule.hold == "stream" else 64 if operation.switches else 48
+        return max(1, min(65536 // (registers * schedule.threads), 8))
     working = 28 + 2 * (operation.state_bytes - 8) + 8 * (schedule.hold == "stream")
     working += 8 * sum(name in operation.switches + operation.rows for name in ("softcap", "mask", "smooths"))
     registers = divide_up(held_registers + working, 8) * 8

@@ -1,9 +1,14 @@
 """The oracle, which is the plain formula in float64, and the measure, which is relative error."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from softfuse.reference import philox
+
+TOP_P_SLACK = 2e-7
 
 
 def formula(name: str, x: Tensor, dim: int = -1, eps: float = 1e-5) -> Tensor:
@@ -54,6 +59,49 @@ def attention(
     empty = z.isneginf().all(-1, keepdim=True)
     lse = formula("logsumexp", z.where(~empty, 0.0)).where(~empty[..., 0], -math.inf)
     return masked("softmax", z, ~z.isneginf())[..., :-1] @ value, lse
+
+
+def filtered(
+    x: Tensor,
+    temperature: float | Tensor = 1.0,
+    top_k: int | Tensor = 0,
+    top_p: float | Tensor = 1.0,
+    min_p: float | Tensor = 0.0,
+) -> Tensor:
+    """The log-probabilities that sampling draws from, for a matrix of logits."""
+    settings = (temperature, top_k, top_p, min_p)
+    t, k, p, least = (torch.as_tensor(each, dtype=torch.float64).to(x.device).reshape(-1, 1) for each in settings)
+    ordered, order = x.double().sort(dim=-1, descending=True, stable=True)
+    larger = torch.searchsorted(-ordered.contiguous(), -ordered.contiguous())  # How many are, for each.
+    z = (ordered - ordered[:, :1]) / t.where(t > 0, 1.0)
+    keep = (larger < k) | (k <= 0)
+    probabilities = masked("softmax", z, keep)
+    keep &= ((probabilities.cumsum(-1) - probabilities).gather(-1, larger) < p) | (p >= 1)
+    keep &= (z >= least.log()) & ((t > 0) | (order == order[:, :1]))
+    return torch.empty_like(z).scatter(-1, order, masked("log_softmax", z, keep))
+
+
+def sampling_error(x: Tensor, tokens: Tensor, logprobs: Tensor, **settings: Any) -> float:
+    """The error of the log-probabilities, and with a `seed`, how far each token lies from where the draw falls.
+
+    A weight has float32's rounding, so a sum that comes within that of top-p may end a token sooner or later.
+    """
+    seed, position = (settings.pop(name, None) for name in ("seed", "position"))
+    top_p, errors = torch.as_tensor(settings.pop("top_p", 1.0), dtype=torch.float64).cpu(), []
+    if not ((tokens >= 0) & (tokens < x.shape[-1])).all():
+        return math.inf
+    for nudge in (0.0, -TOP_P_SLACK, TOP_P_SLACK):
+        truth = filtered(x, top_p=top_p.where(top_p == 1, top_p * (1 + nudge)), **settings)
+        exact = truth.gather(-1, tokens[:, None])[:, 0]
+        wrong = ((logprobs - exact).abs() / exact.abs().clamp(min=1)).nan_to_num(math.inf, math.inf)
+        if seed is not None:
+            end = truth.exp().cumsum(-1).gather(-1, tokens[:, None])[:, 0]
+            chance = philox.uniform(
+                *(torch.as_tensor(each).to(x.device) for each in (seed, 0 if position is None else position))
+            )
+            wrong = wrong.maximum(chance - end).maximum(end - exact.exp() - chance)
+        errors.append(wrong)
+    return float(torch.stack(errors).amin(0).max())
 
 
 def gradient(name: str, x: Tensor, upstream: Tensor, dim: int = -1, eps: float = 1e-5) -> Tensor:

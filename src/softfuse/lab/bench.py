@@ -1,18 +1,20 @@
 """Check, then time: every contender on the same input, in the same run."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 import softfuse
-from softfuse.lab import attention, fused, timing, verify
-from softfuse.lab.cases import ATTENTION, DTYPES, FUSED, LOSSES, Case
+from softfuse.lab import accuracy, attention, fused, sampling, timing, verify
+from softfuse.lab.cases import ATTENTION, DTYPES, FUSED, LOSSES, SAMPLING, Case
 from softfuse.lab.contenders import SOFTFUSE, Contender, NotOffered
 from softfuse.lab.runs import Measurement, Result
 
 WORKING_COPIES = 12
 """Room for a case: its input, gradients and results, and the temporaries of eager torch."""
+PEER_SAMPLING_LIMIT = 0.05
 Excuse = Callable[[Contender], str | None]
 
 
@@ -21,6 +23,8 @@ def measure(case: Case, device: torch.device, peers: Sequence[Contender], excuse
     generator = torch.Generator(device).manual_seed(0)
     if case.operation in ATTENTION:
         return _measure_attention(case, generator, peers, excuse)
+    if case.operation in SAMPLING:
+        return _measure_sampling(case, generator, peers, excuse)
     x = verify.logits(case.shape, generator).to(DTYPES[case.dtype])
     inputs = (x, *fused.companions(case, generator))
     upstream = _upstream(case, x, generator) if case.backward else ()
@@ -56,6 +60,28 @@ def _measure_attention(case: Case, generator: torch.Generator, peers: Sequence[C
     measurements = {} if given.cache is None else {"copy": Measurement(timing.copy_time(given.cache))}
     measurements |= _in_turn(peers, excuse, check_then_time)
     return _result(case, softfuse.explain(given.function, *given.tensors, **given.options), measurements)
+
+
+def _measure_sampling(case: Case, generator: torch.Generator, peers: Sequence[Contender], excuse: Excuse) -> Result:
+    x, given = sampling.logits(case, generator), sampling.settings(case, generator.device)
+
+    def check_then_time(contender: Contender) -> Measurement:
+        call = partial(contender.build(case), x, given)
+        call()
+        (tokens, logprobs), extra_bytes, peak_bytes = verify.watched(call, x)
+        # Peers have their own random numbers, add in float32, and cut through ties.
+        known, limit = (
+            (given, verify.FLOAT32_LIMIT) if contender is SOFTFUSE else (SAMPLING[case.operation], PEER_SAMPLING_LIMIT)
+        )
+        error = accuracy.sampling_error(x, tokens, logprobs, **known)
+        if error > limit:
+            return Measurement(error=verify.finite(error), note=verify.wrong(error))
+        return Measurement(timing.device_time(call, x.device), error, extra_bytes, peak_bytes=peak_bytes)
+
+    measurements = _in_turn(peers, excuse, check_then_time)
+    for name, softmax in (("softfuse.softmax", softfuse.softmax), ("torch.softmax", torch.softmax)):
+        measurements[name] = Measurement(timing.device_time(partial(softmax, x, -1), x.device))
+    return _result(case, softfuse.explain(softfuse.sample, x, **given), measurements)
 
 
 def _in_turn(

@@ -24,7 +24,14 @@ ATTENTION = PREFILL + DECODE
 GROUP = 4
 """Query heads for each head of keys, in grouped and paged attention."""
 PAGE = 16
-OPERATIONS = (*ROW_OPERATIONS, *FUSED, *ATTENTION)
+SAMPLING: dict[str, dict[str, float]] = {
+    "sample": {},
+    "unseeded_sample": {},
+    **{f"{kind}top_k_top_p": {"top_k": 50, "top_p": 0.9} for kind in ("", "flat_")},
+    **{f"{kind}top_p": {"top_p": 0.9} for kind in ("", "flat_")},
+}
+"""With each one's filters."""
+OPERATIONS = (*ROW_OPERATIONS, *FUSED, *ATTENTION, *SAMPLING)
 DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
 WIDTHS = (128, 1024, 4096, 16384, 32768, 50257, 128256, 131072, 151936, 262144, 262208)
 """The odd-looking ones are the vocabularies of GPT-2, Llama 3, Qwen 3 and Gemma 3."""
@@ -60,7 +67,9 @@ class Case:
             raise ValueError(f"shape must be BATCHxHEADSxTOKENSxDIM for {self.operation}, and dim must be the last")
         if self.is_grouped and self.shape[1] % GROUP:
             raise ValueError(f"shape must have a multiple of {GROUP} heads for {self.operation}, not {self.shape[1]}")
-        if self.operation in DECODE and self.backward:
+        if self.operation in SAMPLING and not (self.on_last_dim and len(self.shape) == 2):
+            raise ValueError(f"shape must be ROWSxWIDTH for {self.operation}, and dim must be the last")
+        if self.backward and not self.has_backward:
             raise ValueError(f"backward does not apply to {self.operation}")
 
     @property
@@ -76,6 +85,10 @@ class Case:
         """Of the input. In decoding, that is the keys and values."""
         size = math.prod(self.shape) * DTYPES[self.dtype].itemsize
         return 2 * size // GROUP if self.operation in DECODE else size
+
+    @property
+    def has_backward(self) -> bool:
+        return self.operation not in (*DECODE, *SAMPLING)
 
     @property
     def is_grouped(self) -> bool:
@@ -112,6 +125,8 @@ class Case:
         """The row kernels that are timed."""
         if self.operation in ATTENTION:
             return []
+        if self.operation in SAMPLING:
+            return [Job("sample+filters" if SAMPLING[self.operation] else "sample", DTYPES[self.dtype], self.shape, 1)]
         name, plus, variant = FUSED.get(self.operation, self.operation).partition("+")
         names = [name, f"{name}_backward"][: 1 + self.backward]
         return [
@@ -214,5 +229,11 @@ def suites(values: int, room: float = math.inf) -> dict[str, list[Case]]:
         ],
         "attention": _prefill(values),
         "decode": _decode(values, room),
+        "sampling": [
+            Case(operation, (rows, 151936), "float32")
+            for operation in SAMPLING
+            for rows in (1, 8, 16, 32, 64, 256)
+            if rows * 151936 <= values
+        ],
     }
     return named | {"all": [case for name, cases in named.items() if name != "quick" for case in cases]}

@@ -12,11 +12,11 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 import softfuse
-from softfuse.lab import attention, fused
-from softfuse.lab.cases import ATTENTION, FUSED, LOSSES, Case
+from softfuse.lab import attention, fused, sampling
+from softfuse.lab.cases import ATTENTION, FUSED, LOSSES, SAMPLING, Case
 
 Function = Callable[..., Any]
-"""From the input, and any mask or tokens, to one result or two. For attention, as `attention.by_softfuse`."""
+"""From the input, and any mask or tokens, to one result or two. Attention and sampling have their own `by_softfuse`."""
 EPS = 1e-5
 
 
@@ -41,6 +41,8 @@ class Contender:
 def _softfuse(case: Case) -> Function:
     if case.operation in ATTENTION:
         return attention.by_softfuse
+    if case.operation in SAMPLING:
+        return sampling.by_softfuse
     if case.operation not in FUSED:
         return partial(getattr(softfuse, case.operation), dim=case.dim)
 
@@ -55,6 +57,8 @@ def _torch(case: Case) -> Function:
     dim = case.dim
     if case.operation in ATTENTION:
         return partial(attention.by_torch, None)
+    if case.operation in SAMPLING:
+        return sampling.by_sorting
     if case.operation in FUSED:
         return fused.IN_TORCH[case.operation]
     if case.operation != "rms_softmax":
@@ -70,6 +74,12 @@ def _torch_backend(backend: SDPBackend, case: Case) -> Function:
     if case.operation not in ATTENTION or case.dtype == "float32" or takes_no_mask:
         raise NotOffered
     return partial(attention.by_torch, backend)
+
+
+def _topk(case: Case) -> Function:
+    if "top_k" not in SAMPLING.get(case.operation, ()):
+        raise NotOffered
+    return sampling.by_topk
 
 
 def compiled(case: Case) -> Function:
@@ -108,6 +118,7 @@ PEERS = (
     Contender("compile", compiled, compiles_slowly=True),
     Contender("quack", _quack, "quack", compiles_slowly=True),
     Contender("liger", _liger, "liger_kernel", compiles_slowly=True, uncaptured=tuple(LOSSES)),
+    Contender("topk", _topk),
     Contender("flash", partial(_torch_backend, SDPBackend.FLASH_ATTENTION), "torch.nn.attention"),
     Contender("cudnn", partial(_torch_backend, SDPBackend.CUDNN_ATTENTION), "torch.nn.attention"),
 )

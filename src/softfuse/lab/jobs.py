@@ -18,6 +18,7 @@ VARIANTS: dict[str, tuple[dict[str, torch.dtype | None], dict[str, Any]]] = {
     "additive": ({"mask": None}, {"scale": SCALE}),
     "softcap": ({}, {"softcap": 30.0}),
     "smooth": ({}, {"label_smoothing": 0.1}),
+    "filters": ({}, {"filters": True}),
     "weight": ({"weight": torch.float32}, {}),
 }
 """What may follow a kernel's name, as in softmax+bool+causal: the dtypes of more inputs, and options."""
@@ -36,6 +37,8 @@ class Job(NamedTuple):
         options = Options(ignore_index=-100 if name.startswith("cross_entropy") else None)
         for variant in variants:
             options = options._replace(**VARIANTS[variant][1])
+        if name == "sample":
+            dtypes |= {"drawn": torch.int64, "seed": torch.int64}
         if options.softcap and "grad" in OPERATIONS[name].rows:
             dtypes["logits"] = None
         operation = OPERATIONS[name].given(dtypes, options)
@@ -49,11 +52,14 @@ class Job(NamedTuple):
         tensors = {
             r: torch.empty(shape, dtype=dtypes.get(r) or self.dtype, device=device) for r, shape in shapes.items()
         }
-        return Call(name, self.dim, torch.float32 if operation.fields > 1 else self.dtype, options), tensors
+        return Call(
+            name, self.dim, torch.float32 if operation.fields > 1 or operation.samples else self.dtype, options
+        ), tensors
 
     @property
     def operation(self) -> Operation:
         return engine.lay_out_call(*self.operands("meta"))[0]
 
     def plan(self, device: Device, schedule: Schedule | None = None) -> Plan:
-        return plan(*engine.lay_out_call(*self.operands("meta")), device, schedule=schedule)
+        operation, layout = engine.lay_out_call(*self.operands("meta"))
+        return plan(operation, layout, device, operation.samples, schedule)

@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from softfuse.lab import tables
-from softfuse.lab.cases import DECODE, FUSED, PREFILL
+from softfuse.lab.cases import DECODE, FUSED, PREFILL, SAMPLING
 from softfuse.lab.runs import Measurement, Result, Run
 from softfuse.lab.tables import text
 
@@ -37,6 +37,11 @@ def _table(results: Sequence[Result]) -> Table:
     peers = [name for name in names if name not in ("copy", "softfuse")]
     if results[0].case.operation in PREFILL:
         return tables.table(("input", "softfuse", "TFLOP/s", *peers), (_prefill_line(r, peers) for r in results))
+    if results[0].case.operation in SAMPLING:
+        lines = (
+            (r.case, _cell(r, "softfuse"), *(_cell(r, name, r.time("softfuse")) for name in peers)) for r in results
+        )
+        return tables.table(("input", "softfuse", *peers), lines)
     return tables.table(("input", "copy", "softfuse", "GB/s", "of copy", *peers), (_line(r, peers) for r in results))
 
 

@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, overload
+from typing import Any, Literal, NamedTuple, overload
 
 import torch
 from torch import Tensor
@@ -58,14 +58,19 @@ def attention(
     included, so it is causal. `softcap` bounds the scaled scores before the mask is added. `sinks` holds a logit for
     each query head that joins the denominator only. A query that keeps no key gives zeros.
     """
-    options = (scale, enable_gqa, align, window, softcap, sinks, return_lse)
     given = shared.present(query=query, key=key, value=value, mask=attn_mask, sinks=sinks)
     known = shortcut.key_of(NAME, (dropout_p, is_causal, scale, enable_gqa, align, window, softcap, return_lse), given)
     if run := shortcut.find(known, given):
         output, lse = run(given)
         return Attended(output, lse) if return_lse else output
+    options = (scale, enable_gqa, align, window, softcap, sinks, return_lse)
+    return _attention(known, given, query, key, value, attn_mask, dropout_p, is_causal, *options)
 
-    call, tensors, rows = check_attention(query, key, value, attn_mask, dropout_p, is_causal, *options)
+
+@torch.fx.wrap
+def _attention(known: tuple[object, ...] | None, given: Tensors, *arguments: Any) -> Tensor | Attended:
+    call, tensors, rows = check_attention(*arguments)
+    query, key, value, *_, return_lse = arguments
     settings = current.settings
     if call.dropout and not return_lse and _torch_has(call, tensors) and settings.backend in (None, "reference"):
         return _by_torch(call, tensors).reshape(*rows, value.shape[-1])
@@ -101,11 +106,14 @@ def check_attention(
     for argument, flag in (("is_causal", is_causal), ("enable_gqa", enable_gqa), ("return_lse", return_lse)):
         checks.check_flag(NAME, argument, flag)
     checks.check_choice(NAME, "align", align, ALIGNMENTS)
-    dropout_p = checks.check_number(NAME, "dropout_p", dropout_p, "zero or positive")
+    dropout_p = checks.check_number(NAME, "dropout_p", checks.unwrapped(dropout_p), "zero or positive")
     if dropout_p > 1:
         raise ValueError(f"{NAME}: dropout_p must be at most 1, not {dropout_p}")
-    if attn_mask is not None and type(attn_mask) is not Tensor and (variant := _causal_variant(attn_mask)):
-        attn_mask, is_causal, align = None, True, "top_left" if variant == "UPPER_LEFT" else "bottom_right"
+    bias: Any = attn_mask if type(attn_mask) is not Tensor and _is_causal_bias(attn_mask) else None
+    if bias is not None:
+        if is_causal:
+            raise ValueError(f"{NAME}: attn_mask is a causal bias, so is_causal must be False")
+        attn_mask, is_causal, align = None, True, "top_left" if bias.variant.name == "UPPER_LEFT" else "bottom_right"
     causal = align if is_causal or window is not None else None
     call = shared.check_options(NAME, scale, softcap, window)._replace(causal=causal, dropout=dropout_p)
 
@@ -116,11 +124,14 @@ def check_attention(
             raise RuntimeError(f"{NAME}: {role} must have shape (..., tokens, dim), not {tuple(tensor.shape)}")
     if torch._C._is_any_autocast_enabled():
         tensors = {role: _autocast(tensor) for role, tensor in tensors.items()}
+        attn_mask = _autocast(attn_mask) if dropout_p and isinstance(attn_mask, Tensor) else attn_mask
     shared.check_alike(NAME, tensors)
     if key.shape[-1] != query.shape[-1]:
         raise RuntimeError(f"{NAME}: query has head dim {query.shape[-1]}, but key has {key.shape[-1]}")
     if key.shape[-2] != value.shape[-2]:
         raise RuntimeError(f"{NAME}: key has {key.shape[-2]} tokens, but value has {value.shape[-2]}")
+    if bias is not None and (made := (bias.seq_len_q, bias.seq_len_kv)) != (query.shape[-2], key.shape[-2]):
+        raise RuntimeError(f"{NAME}: attn_mask is for {made} tokens, not {(query.shape[-2], key.shape[-2])}")
 
     batch, heads, key_heads = _batch(tensors), *_heads(tensors, enable_gqa)
     rank = max(query.dim(), key.dim(), value.dim())
@@ -133,10 +144,10 @@ def check_attention(
     return call, tensors, rows
 
 
-def _causal_variant(mask: object) -> str | None:
+def _is_causal_bias(mask: object) -> bool:
     """Torch's `causal_lower_right` and `causal_upper_left` are tensors in name only. Their module is slow to import."""
     bias = sys.modules.get("torch.nn.attention.bias")
-    return str(mask.variant.name) if bias and isinstance(mask, bias.CausalBias) else None
+    return bias is not None and isinstance(mask, bias.CausalBias)
 
 
 def _autocast(tensor: Tensor) -> Tensor:
@@ -201,12 +212,13 @@ def _torch_has(call: Attending, tensors: Tensors) -> bool:
     square = tensors["query"].shape[2] == tensors["key"].shape[2]
     plainly_causal = "mask" not in tensors and (call.causal == "top_left" or square)
     extras = call.softcap is not None or call.window is not None or "sinks" in tensors
+    if "mask" in tensors and tensors["mask"].dtype not in (torch.bool, tensors["query"].dtype):
+        return False
     return call.dropout < 1 and not extras and (call.causal is None or plainly_causal)
 
 
 def _by_torch(call: Attending, tensors: Tensors) -> Tensor:
     query, key, value, mask = tensors["query"], tensors["key"], tensors["value"], tensors.get("mask")
-    mask = mask.to(query.dtype) if mask is not None and mask.is_floating_point() else mask
     options = (call.dropout, call.causal is not None)
     grouped = bool(query.shape[1] != key.shape[1])
     return torch.nn.functional.scaled_dot_product_attention(

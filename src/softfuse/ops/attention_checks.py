@@ -18,7 +18,7 @@ def check_options(name: str, scale: float | None, softcap: float | None, window:
     if softcap is not None:
         softcap = checks.check_number(name, "softcap", softcap, "positive")
     if window is not None:
-        window = checks.check_integer(name, "window", window)
+        window = checks.check_varying_integer(name, "window", window)
         if window < 1:
             raise ValueError(f"{name}: window must be 1 or more, or None, not {window}")
     return Attending(name, scale, softcap, window=window)

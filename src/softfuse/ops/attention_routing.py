@@ -79,17 +79,8 @@ def repeatable(
     It gives results that are laid out as `shapes`, which are views of the first of `results`. An "output" that is given
     is written to.
     """
-    if contexts.wants_gradient(given.values()) or not all(map(contexts.is_direct, given.values())):
-        return None
     operands = tensors | dict(zip(RESULTS, results, strict=False))
-    if any(role not in operands or operands[role].data_ptr() != x.data_ptr() for role, x in given.items()):
-        return None
-    chosen = select(call, tensors, settings)
-    if (
-        isinstance(chosen, str)
-        or any(map(backends.is_lazy, given.values()))
-        or not all(x.numel() for x in given.values())
-    ):
+    if not contexts.are_addressed(given, operands) or isinstance(chosen := select(call, tensors, settings), str):
         return None
     program, device = engine.program(call, operands, chosen), results[0].device
     laid_out = zip(RESULTS, (*shapes, *results[len(shapes) :]), strict=False)
@@ -112,13 +103,13 @@ def explained(call: Attending, tensors: Tensors, settings: Settings) -> Plan | s
 
 
 def compute(call: Attending, tensors: Tensors, settings: Settings, out: Tensor | None = None) -> list[Tensor]:
-    tensors = {role: tensor.clone() if backends.is_lazy(tensor) else tensor for role, tensor in tensors.items()}
+    tensors = {role: tensor.clone() if contexts.is_lazy(tensor) else tensor for role, tensor in tensors.items()}
     if call.wanted and call.name == "merge_attention":
         chosen: Plan | str = "the gradient of a merge is a torch formula"
     else:
         chosen = select(call, tensors, settings)
     if not isinstance(chosen, str):
-        out = None if out is None or backends.is_lazy(out) else out
+        out = None if out is None or contexts.is_lazy(out) else out
         if out is not None:
             torch.autograd.graph.increment_version(out)
         return engine.run(call, tensors, chosen, out)

@@ -9,6 +9,7 @@ from softfuse import reference
 from softfuse.call import Call, Tensors
 from softfuse.cuda import engine
 from softfuse.cuda.errors import Unavailable, Unsupported
+from softfuse.ops.contexts import is_lazy
 from softfuse.ops.settings import Settings
 
 _reported: set[str] = set()
@@ -54,7 +55,6 @@ def fall_back(name: str, reason: str, settings: Settings, broken: bool) -> str:
 
 def compute(call: Call, tensors: Tensors, settings: Settings, out: Tensor | None = None) -> Tensor:
     """A kernel writes to `out`, if there is one. The reference always gives a new tensor."""
-    # Torch may keep a negation, or a tensor of zeros, as a flag that memory does not show.
     tensors = {role: tensor.clone() if is_lazy(tensor) else tensor for role, tensor in tensors.items()}
     out = None if out is None or is_lazy(out) else out
     kernel = select(call, tensors, settings, out)
@@ -67,7 +67,3 @@ def compute(call: Call, tensors: Tensors, settings: Settings, out: Tensor | None
 
 def by_reference(call: Call, tensors: Tensors, settings: Settings) -> Tensor:
     return (reference.run_row_by_row if settings.invariant else reference.run)(call, tensors)
-
-
-def is_lazy(tensor: Tensor) -> bool:
-    return tensor.is_neg() or tensor._is_zerotensor()

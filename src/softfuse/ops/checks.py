@@ -81,6 +81,13 @@ def check_integer(name: str, argument: str, value: int) -> int:
     return operator.index(value)
 
 
+def check_varying_integer(name: str, argument: str, value: int) -> int:
+    """A compiler is not asked for its value, so that one graph serves them all."""
+    if isinstance(value, torch.SymInt) or (type(value) is int and torch.compiler.is_compiling()):
+        return value
+    return check_integer(name, argument, value)
+
+
 def unwrapped(value: Any) -> Any:
     """As in torch, a 0-dim tensor on the CPU stands for its number."""
     is_number = isinstance(value, Tensor) and value.dim() == 0 and not value.requires_grad and can_look(value)

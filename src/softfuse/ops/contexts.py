@@ -1,6 +1,6 @@
 """What the tensors of a call, and torch's state around it, allow."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -62,6 +62,19 @@ def needs_operator(tensor: Tensor) -> bool:
 def is_direct(tensor: Tensor) -> bool:
     """Whether the tensor's address may be used."""
     return not (needs_operator(tensor) or needs_formula(tensor) or tensor.is_meta)
+
+
+def are_addressed(given: Mapping[str, Tensor], held: Mapping[str, Tensor]) -> bool:
+    """Whether a kernel that ran on `held` read the caller's own memory, so that a later call needs only addresses."""
+    return not wants_gradient(given.values()) and all(
+        is_direct(x) and not is_lazy(x) and x.numel() and role in held and held[role].data_ptr() == x.data_ptr()
+        for role, x in given.items()
+    )
+
+
+def is_lazy(tensor: Tensor) -> bool:
+    """Torch may keep a negation, or a tensor of zeros, as a flag that memory does not show."""
+    return tensor.is_neg() or tensor._is_zerotensor()
 
 
 def can_look(tensor: Tensor) -> bool:

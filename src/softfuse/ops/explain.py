@@ -11,8 +11,20 @@ import torch
 from softfuse.attending import Attending
 from softfuse.call import Call, Options, Tensors
 from softfuse.cuda import traffic
+from softfuse.cuda.engine import Prepared
 from softfuse.cuda.plan import Plan
-from softfuse.ops import attention, attention_routing, backends, checks, decoding, logits, routing, rows, shards
+from softfuse.ops import (
+    attention,
+    attention_routing,
+    backends,
+    checks,
+    decoding,
+    logits,
+    routing,
+    rows,
+    sampling,
+    shards,
+)
 from softfuse.ops.out import check_out
 from softfuse.ops.settings import current
 from softfuse.triton import plan as tiled
@@ -95,7 +107,7 @@ class Explanation:
 
 def explain(op: Callable[..., Any] | str, *args: Any, **kwargs: Any) -> Explanation:
     """What `op(*args, **kwargs)` would run; print it. It raises what the call would, and may compile a kernel."""
-    known = (*_CHECKS, *_ATTENTION_CHECKS)
+    known = (*_CHECKS, sampling.sample, *_ATTENTION_CHECKS)
     function = next((function for function in known if op is function or op == function.__name__), None)
     if function is None:
         names = ", ".join(function.__name__ for function in known)
@@ -104,6 +116,8 @@ def explain(op: Callable[..., Any] | str, *args: Any, **kwargs: Any) -> Explanat
     bound.apply_defaults()
     if function in _ATTENTION_CHECKS:
         return _explain_attention(function, bound.arguments)
+    if function is sampling.sample:
+        return _explain_sample(bound.arguments)
     input, out = next(iter(bound.arguments.values())), bound.arguments.get("out")
     call, tensors = _CHECKS[function](**bound.arguments)
     if out is not None:
@@ -120,11 +134,25 @@ def explain(op: Callable[..., Any] | str, *args: Any, **kwargs: Any) -> Explanat
 
     copies = held is not input and not torch._C._is_alias_of(held, input)  # type: ignore[attr-defined]
     found = routing.formula_reason(call, tensors, settings) or backends.select(call, tensors, settings, out)
+    return _of_rows(name, call, tensors, found, copies)
+
+
+def _of_rows(name: str, call: Call, tensors: Tensors, found: Prepared | str, copies: bool) -> Explanation:
     if isinstance(found, str):
         least = traffic.of_call(call, tensors)
         return Explanation(name, "reference", found, least.read, least.written, copies)
     moved = traffic.of_call(call, tensors, found.plan.passes)
     return Explanation(name, "cuda", None, moved.read, moved.written, copies, found.plan)
+
+
+def _explain_sample(arguments: dict[str, Any]) -> Explanation:
+    request, tensors = sampling.check_sample(**arguments)
+    logits, settings = tensors["input"], current.settings
+    if arguments["seed"] is None:
+        tensors["seed"] = logits.new_empty((*logits.shape[:-1], 1), dtype=torch.int64)
+    call, operands = sampling.engine_call(request, tensors)
+    found = sampling.formula_reason(tensors, settings) or sampling.select(request, tensors, settings)
+    return _of_rows(call.name, call, operands, found, False)
 
 
 def _explain_attention(function: Callable[..., Any], arguments: dict[str, Any]) -> Explanation:

@@ -76,7 +76,7 @@ def forward(call: Call, tensors: Tensors, settings: Settings) -> Tensor:
 def repeatable(call: Call, input: Tensor, shape: Sequence[int], settings: Settings) -> Unary | None:
     """If a call of one tensor takes the direct route to a kernel: that route, for any tensor like this one."""
     tensors = {"input": input}
-    if backends.objection(call.name, tensors, settings) or not contexts.is_direct(input) or backends.is_lazy(input):
+    if backends.objection(call.name, tensors, settings) or not contexts.is_direct(input) or contexts.is_lazy(input):
         return None
     kernel = backends.select(call, tensors, settings)
     if isinstance(kernel, str):

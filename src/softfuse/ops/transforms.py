@@ -23,7 +23,7 @@ def scaled(
     scale = checks.check_number(name, "scale", scale)
     if softcap is not None:
         softcap = checks.check_number(name, "softcap", softcap, "positive")
-    temperature = _beside(temperature, input)
+    temperature = beside(temperature, input)
     if isinstance(temperature, Tensor):
         tensors["temperatures"], temperature = _temperatures(call, input, temperature), 1.0
     temperature = checks.check_number(name, "temperature", temperature, "positive")
@@ -66,7 +66,7 @@ def _temperatures(call: Call, input: Tensor, temperature: Tensor) -> Tensor:
     checks.check_companion(name, "temperature", temperature, input)
     if temperature.dtype not in checks.FLOATS + checks.INTEGERS:
         raise TypeError(f"{name}: temperature must hold real numbers, not {temperature.dtype}")
-    shaped = _per_row(call, "temperature", temperature, input)
+    shaped = per_row(call, "temperature", temperature, input)
     if can_look(temperature) and not (temperature > 0).all():
         culprit = temperature[~(temperature > 0)][0].item()
         raise ValueError(f"{name}: temperature must be positive, but holds {culprit}")
@@ -76,21 +76,19 @@ def _temperatures(call: Call, input: Tensor, temperature: Tensor) -> Tensor:
 
 def _lengths(call: Call, input: Tensor, lengths: Tensor | int) -> Tensor:
     name = call.name
-    lengths = _beside(lengths, input)
+    lengths = beside(lengths, input)
     if not isinstance(lengths, Tensor):
         if isinstance(lengths, bool) or not isinstance(lengths, (int, numbers.Integral, torch.SymInt)):
             raise TypeError(f"{name}: lengths must be an int or a Tensor, not {type(lengths).__name__}")
-        # A compiler is not asked for its value, so that one graph serves every length.
-        if not (torch.compiler.is_compiling() or isinstance(lengths, torch.SymInt)):
-            lengths = checks.check_integer(name, "lengths", lengths)
+        lengths = checks.check_varying_integer(name, "lengths", lengths)
         lengths = torch.full((), lengths, dtype=torch.int64, device=input.device)
     checks.check_companion(name, "lengths", lengths, input)
     if lengths.dtype not in checks.INTEGERS:
         raise TypeError(f"{name}: lengths must hold integers, not {lengths.dtype}")
-    return checks.as_indices(_per_row(call, "lengths", lengths, input))
+    return checks.as_indices(per_row(call, "lengths", lengths, input))
 
 
-def _beside(value: Any, input: Tensor) -> Any:
+def beside(value: Any, input: Tensor) -> Any:
     """As in torch, a 0-dim tensor on the CPU goes with a tensor on any device."""
     if not isinstance(value, Tensor) or value.dim() or value.device.type != "cpu" or value.device == input.device:
         return value
@@ -98,7 +96,7 @@ def _beside(value: Any, input: Tensor) -> Any:
     return value.to(input.device) if isinstance(value, Tensor) else value
 
 
-def _per_row(call: Call, argument: str, value: Tensor, input: Tensor) -> Tensor:
+def per_row(call: Call, argument: str, value: Tensor, input: Tensor) -> Tensor:
     """It broadcasts to the input's shape without `dim`, or has all the input's dims and size 1 along `dim`."""
     rows = [size for d, size in enumerate(input.shape) if d != call.dim]
     if broadcasts(value.shape, rows):

@@ -98,7 +98,8 @@ def backward(call: Attending, tensors: Tensors) -> list[Tensor]:
         if "query" in wanted:
             add("query", rows, whole, grouped(ds, key[:, :, columns]))
         if "key" in wanted:
-            add("key", columns, whole, _by_key_head(ds, key).mT @ _by_key_head(query[:, :, rows], key))
+            q = query[:, :, rows]  # A query that keeps no key may hold anything.
+            add("key", columns, whole, _by_key_head(ds, key).mT @ _by_key_head(q.where(q.isfinite(), 0.0), key))
         if "value" in wanted:
             add("value", columns, whole, _by_key_head(slab.after_dropout(p), key).mT @ _by_key_head(do, key))
         if "mask" in wanted:

@@ -50,7 +50,8 @@ def plan(call: Attending, tensors: Tensors, card: Card, invariant: bool) -> Plan
 
     def tiles_for(kernel: str, is_long: bool = False) -> Tiles:
         is_plain = call.softcap is None and mask is None
-        return tuning.tiles(kernel, max(dim, value_dim), tensors["key"].itemsize, card, is_plain, is_long)
+        found = tuning.tiles(kernel, max(dim, value_dim), tensors["key"].itemsize, card, is_plain, is_long)
+        return found._replace(stages=found.stages + tuning.TABLE_STAGES) if paged and found.stages > 2 else found
 
     if call.wanted:
         tiles = tiles_for("queries")

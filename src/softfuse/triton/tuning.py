@@ -41,9 +41,8 @@ _HOPPER = {
     "forward": {64: Tiles(64, 64, 4, 3), 128: Tiles(64, 64, 4, 3, held=True), 256: Tiles(128, 64, 8, 2)},
     "queries": {64: Tiles(64, 64, 4, 3), 128: Tiles(64, 64, 4, 3, held=True), 256: Tiles(128, 32, 8, 2)},
     "keys": {64: Tiles(64, 64, 4, 3), 128: Tiles(64, 64, 4, 2), 256: Tiles(128, 32, 8, 2, apart=True)},
-    "decode": {64: Tiles(16, 64, 4, 5), 128: Tiles(16, 64, 4, 5), 256: Tiles(16, 32, 4, 5)},
+    "decode": {64: Tiles(16, 64, 4, 3), 128: Tiles(16, 64, 4, 3), 256: Tiles(16, 32, 4, 3)},
 }
-"""In decoding, the block table takes two of the stages."""
 _HOPPER_PLAIN = {
     ("forward", 64): Tiles(64, 64, 4, 3, registers=128, held=True),
     ("queries", 64): Tiles(64, 64, 4, 2, registers=128),
@@ -52,17 +51,19 @@ _HOPPER_PLAIN = {
     ("keys", 256): Tiles(128, 32, 8, 3, apart=True),
 }
 """These leave no room for a mask or a softcap."""
-_HOPPER_LONG = {("forward", 128): Tiles(128, 128, 8, 3), ("decode", 128): Tiles(16, 128, 8, 5)}
+_HOPPER_LONG = {("forward", 128): Tiles(128, 128, 8, 3), ("decode", 128): Tiles(16, 128, 8, 3)}
 """One program fills a multiprocessor, which suits few and long runs."""
 LONG_RUN = 4096
 _PORTABLE = {
     "forward": {64: Tiles(128, 64, 4, 2), 128: Tiles(128, 32, 8, 2), 256: Tiles(64, 32, 4, 2)},
     "queries": {64: Tiles(64, 64, 4, 2), 128: Tiles(64, 32, 4, 2), 256: Tiles(32, 16, 4, 2)},
     "keys": {64: Tiles(64, 32, 4, 2), 128: Tiles(64, 32, 4, 2), 256: Tiles(32, 16, 4, 2)},
-    "decode": _HOPPER["decode"],
+    "decode": {64: Tiles(16, 64, 4, 3), 128: Tiles(16, 32, 4, 3), 256: Tiles(16, 32, 4, 3)},
 }
 _FLOAT32 = {64: Tiles(32, 32, 4, 2), 128: Tiles(32, 16, 4, 1), 256: Tiles(16, 16, 4, 1)}
 _HOPPER_FLOAT32 = {64: Tiles(64, 32, 4, 2), 128: Tiles(64, 32, 4, 1), 256: _FLOAT32[256]}
+TABLE_STAGES = 2
+"""Triton shares the stages between a block table and the tiles that it leads to."""
 DECODING_WARPS = 8
 """On each multiprocessor."""
 

@@ -59,6 +59,16 @@ template <Hold HOW> class Holder {
     arrived = true;
   }
 
+  // Any part of the first input's share, once a pass has ended and a block barrier has followed. For Hold::shared.
+  DEVICE static auto chunk(const RowMemory& memory, int number) { return *stored<0>(memory, number); }
+
+  DEVICE static float value(const RowMemory& memory, int position) {
+    Vector<Element<0>, 1> one{};
+    const Element<0> element = reinterpret_cast<Element<0>*>(dynamic_shared())[position - memory.begin * CHUNK];
+    memcpy(&one, &element, sizeof(element));
+    return one[0];
+  }
+
  private:
   template <int I> using Chunk = Vector<Element<I>, CHUNK>;
   // The body is whole vectors of the first input, and so of any input that is no narrower.

@@ -37,6 +37,14 @@ DEVICE float fast_log2(float x) {
   return y;
 }
 
+DEVICE float max_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+DEVICE int bit_length(u32 word) { return 32 - __clz(word); }
+DEVICE u64 high_product(u64 a, u64 b) { return __umul64hi(a, b); }
+
 // The low word of (high:low) >> bits, for bits below 32.
 DEVICE u32 funnel_shift(u32 low, u32 high, int bits) { return __funnelshift_r(low, high, bits); }
 
@@ -141,6 +149,9 @@ template <class T> DEVICE T& block_shared() {
   __shared__ T object;
   return object;
 }
+
+// An atomic addition in shared memory. Returns the count from before.
+DEVICE u32 add_shared(u32& counter, u32 amount) { return atomicAdd(&counter, amount); }
 
 // The shared memory whose size is given at launch.
 DEVICE char* dynamic_shared() {

@@ -89,12 +89,14 @@ def softfuse_attention_queries(
 
 
 @triton.jit
-def _over_queries(sums: tl.tuple, work: tl.tuple, C: tl.tuple, EDGE: tl.constexpr) -> tl.tuple:
+def _over_queries(sums: tl.tuple, work: tl.tuple, C: tl.tuple, EDGE: tl.constexpr, WARY: tl.constexpr) -> tl.tuple:
     """Here a key is a row and a query a column."""
     dk, dv = sums
     k, v, query, grad, terms, mask, place, tiles, sizes, scaling = work
     batch, key_head, first, _ = place
-    for n in tl.range(count_of(tiles, EDGE) * C.group, num_stages=1 if EDGE and not C.masked else C.stages):
+    if WARY:
+        tiles = (tiles[0], tiles[0], tiles[0], tiles[3])
+    for n in tl.range(count_of(tiles, EDGE) * C.group, num_stages=1 if WARY or (EDGE and not C.masked) else C.stages):
         turn = n // C.group
         head, start = (key_head - turn) * C.group + n, nth(tiles, turn, EDGE) * C.step
         other = (batch, head, start, sizes.queries)
@@ -116,6 +118,8 @@ def _over_queries(sums: tl.tuple, work: tl.tuple, C: tl.tuple, EDGE: tl.constexp
         ds = p * (product(v, do.T) - mean) * slope
         if EDGE:
             ds = tl.where(keep, ds, 0.0)
+        if WARY:
+            q = tl.where(is_finite(q), q, tl.zeros_like(q))
         dk = product(ds, q, dk)
     return dk, dv
 
@@ -135,9 +139,11 @@ def softfuse_attention_keys(
     work = (held(k, C), held(v, C), query, grad, terms, mask, place, tiles, sizes, scaling)
     sums = (tl.zeros([C.owned, padded(C.dim)], tl.float32), tl.zeros([C.owned, padded(C.value_dim)], tl.float32))
     # The interior goes first. The other way round, the assembler would wait for each product.
-    dk, dv = _over_queries(_over_queries(sums, work, C, False), work, C, True)
+    dk, dv = _over_queries(_over_queries(sums, work, C, False, False), work, C, True, False)
     # What leads only to a result that is not wanted is compiled away.
-    if results[0] is not None:
-        store_tile(results[0], place, dk * scaling.scale, C.dim)
     if results[1] is not None:
         store_tile(results[1], place, dv, C.value_dim)
+    if results[0] is not None:
+        if has_non_finite(dk):  # Perhaps only zero times a query that keeps no key.
+            dk = _over_queries(sums, work, C, True, True)[0]
+        store_tile(results[0], place, dk * scaling.scale, C.dim)

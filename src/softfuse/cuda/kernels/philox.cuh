@@ -1,0 +1,12 @@
+// Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011). reference/philox.py is the same in torch.
+#pragma once
+
+// The first 64 bits of the block that `key` gives to `counter`.
+DEVICE u64 philox(u64 key, u64 counter) {
+  u32 k0 = key, k1 = key >> 32, c0 = counter, c1 = counter >> 32, c2 = 0, c3 = 0;
+  UNROLL for (int round = 0; round < 10; ++round, k0 += 0x9e3779b9, k1 += 0xbb67ae85) {
+    const u64 a = u64(c0) * 0xd2511f53, b = u64(c2) * 0xcd9e8d57;
+    c0 = u32(b >> 32) ^ c1 ^ k0, c1 = b, c2 = u32(a >> 32) ^ c3 ^ k1, c3 = a;
+  }
+  return u64(c0) << 32 | c1;
+}
