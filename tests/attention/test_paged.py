@@ -75,7 +75,7 @@ def test_seeded_batches(triton_device, pretend_card):
     """Any number of workers, more parts than are merged at a time, and more lengths than are scanned at a time."""
     chance, gpu = random.Random(1), triton_device.type == "cuda"
     batches = [[chance.choice([0, 1, chance.randint(2, 700)]) for _ in range(chance.randint(1, 6))] for _ in range(40)]
-    batches = [*batches, [0] * 300 + [900] + [2] * 300] if gpu else batches[:3]
+    batches = [*batches, [0] * 600 + [900] + [2] * 300] if gpu else batches[:3]
     for lengths, workers in (*((batch, chance.randint(1, 20)) for batch in batches), ([9000 if gpu else 4300], 70)):
         pretend_card(workers, is_hopper=True)
         assert_decodes(*paged(triton_device, lengths, dim=128, heads=(1, 1), width=600))
@@ -94,7 +94,7 @@ def test_the_work_is_even_whatever_the_lengths(triton_device, monkeypatch):
     softfuse.paged_attention(*arguments)
     tiling = softfuse.explain(softfuse.paged_attention, *arguments).tiling
     assert len(programs) == 3 - (-2000 // tiling.tiles.step)
-    assert max(map(programs.count, programs)) == max(-(-len(programs) // tiling.workers), 2)
+    assert max(map(programs.count, programs)) == max(-(-(len(programs) + 3) // tiling.workers), 2)
 
 
 def test_out_is_written_in_place(attention_device):

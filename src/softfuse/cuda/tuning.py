@@ -151,7 +151,7 @@ def split_parts(row: Row, schedule: Schedule) -> int:
 def resident_blocks(operation: Operation, schedule: Schedule, held_registers: int) -> int:
     """Blocks per multiprocessor that the compiler must leave room for. It caps a thread's registers."""
     if operation.samples:
-        registers = 128 if schedule.hold == "stream" else 64 if operation.switches else 48
+        registers = 128 if schedule.hold == "stream" else 48
         return max(1, min(65536 // (registers * schedule.threads), 8))
     working = 28 + 2 * (operation.state_bytes - 8) + 8 * (schedule.hold == "stream")
     working += 8 * sum(name in operation.switches + operation.rows for name in ("softcap", "mask", "smooths"))

@@ -95,7 +95,7 @@ class Constants(NamedTuple):
     masked: bool
     page: int
     """0 for keys that are not paged."""
-    split: bool
-    """Whether decoding programs share sequences."""
+    scanned: int
+    """The lengths that a decoding program reads at a time to find its stretch. 0 if each has one sequence."""
     early: bool
     """Whether the merge of their parts is launched while they run."""

@@ -133,7 +133,8 @@ class Builder:
     def _constants(self, tiles: Tiles, page: int = 0) -> Constants:
         (_, heads, _, dim), (_, key_heads, _, value_dim) = self.operands["query"].shape, self.operands["value"].shape
         shapes = (heads // key_heads, dim, value_dim, "mask" in self.operands, page)
-        decoding = (bool(self.plan.workers), bool(self.plan.workers) and self.plan.card.launches_early)
+        scanned = tuning.scanned_lengths(self.operands["query"].shape[0])
+        decoding = (scanned, self.plan.card.launches_early) if self.plan.workers else (0, False)
         return _wrapped(tiles.owned, tiles.step, tiles.stages, tiles.held, *shapes, *decoding)
 
     def _scaling(self) -> Scaling:

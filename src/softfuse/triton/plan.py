@@ -63,7 +63,8 @@ def plan(call: Attending, tensors: Tensors, card: Card, invariant: bool) -> Plan
 
     tiles = tiles_for("decode")
     lanes = key_heads * cdiv(heads // key_heads, tiles.owned)
-    if invariant or not batch * lanes or run < tuning.MIN_SPLIT_KEYS:
+    countable = batch * (run // tiles.step + 2) < 2**30
+    if invariant or not batch * lanes or run < tuning.MIN_SPLIT_KEYS or not countable:
         return Plan("decode", card, tiles, batch * lanes)
     tiles = tiles_for("decode", paged and batch * lanes <= card.multiprocessors and run >= tuning.LONG_RUN)
     workers = max(card.multiprocessors * tuning.DECODING_WARPS // tiles.warps // lanes, 1)

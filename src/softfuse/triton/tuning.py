@@ -78,3 +78,8 @@ def tiles(kernel: str, dim: int, itemsize: int, card: Card, is_plain: bool, is_l
         return _PORTABLE[kernel][bucket]
     special = {} if not is_plain else _HOPPER_PLAIN | _HOPPER_LONG if is_long else _HOPPER_PLAIN
     return special.get((kernel, bucket), _HOPPER[kernel][bucket])
+
+
+def scanned_lengths(batch: int) -> int:
+    """One warp's worth needs no barrier."""
+    return 32 if batch <= 64 else 512

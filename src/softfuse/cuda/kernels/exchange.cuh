@@ -3,8 +3,8 @@
 #pragma once
 #include "place.cuh"
 
-// A block posts up to BYTES in a round. Rounds take turns at two sets of slots, so a block barrier has to come between
-// reading one round and posting the next, unless that is the last.
+// A block posts up to BYTES in a round. Rounds take turns at two sets of slots, so a block must have read all of one
+// round before it has posted all of the next, unless that is the last.
 template <int BYTES, int MAX_ROUNDS> class Exchange {
   struct Mailbox {
     Bits<16> slots[2][CLUSTER * BYTES / 16];
@@ -29,23 +29,22 @@ template <int BYTES, int MAX_ROUNDS> class Exchange {
     if constexpr (CLUSTER > 1) cluster_wait();
   }
 
-  // This block's value number `index` of COUNT. The neighbouring COURIERS threads that hold it share the sending.
-  template <int COUNT, int COURIERS, class T> DEVICE void post(int index, const T& value) const {
-    static_assert(COUNT * sizeof(T) <= BYTES, "the mailbox is too small");
+  // Puts a value in one block's slot.
+  template <class T> DEVICE void post_to(int block, int slot, const T& value) const {
     Bits<sizeof(T)> bits;
     memcpy(&bits, &value, sizeof(T));
-    auto& slot = slots<T>()[block_index() % CLUSTER * COUNT + index];
-    UNROLL for (int first = 0; first < CLUSTER; first += COURIERS) {
-      const int to = first + thread_index() % u32(COURIERS);
-      if constexpr (CLUSTER > 1) {
-        if (to < CLUSTER) send(to, slot, bits, block_shared<Mailbox>().full[round]);
-      } else if (to == 0) {
-        slot = bits;
-      }
-    }
+    if constexpr (CLUSTER > 1) send(block, slots<T>()[slot], bits, block_shared<Mailbox>().full[round]);
+    else slots<T>()[slot] = bits;
   }
 
-  // Ends the round, and gives a function from `block * COUNT + index` to that value.
+  // Gives every block this one's value number `index` of COUNT. COURIERS neighbouring threads hold it, and share the work.
+  template <int COUNT, int COURIERS, class T> DEVICE void post(int index, const T& value) const {
+    static_assert(COUNT * sizeof(T) <= BYTES && COURIERS >= CLUSTER);
+    const int to = thread_index() % u32(COURIERS);
+    if (to < CLUSTER) post_to(to, block_index() % CLUSTER * COUNT + index, value);
+  }
+
+  // Ends a round in which each block sent COUNT values here, and gives a function from a slot to its value.
   template <int COUNT, class T> DEVICE auto collect() {
     if constexpr (CLUSTER > 1) {
       Barrier& full = block_shared<Mailbox>().full[round];

@@ -33,7 +33,7 @@ class SampledRow {
   const Index width, body;
 
  public:
-  Exchange<greater(WARPS * 16, FILTERS ? BINS * 8 : 0), 2 + FILTERS * 2 * MAX_SEARCH_ROUNDS> exchange;
+  Exchange<greater(WARPS * 16, FILTERS ? SLICE * 8 : 0), 2 + FILTERS * 2 * MAX_SEARCH_EXCHANGES> exchange;
 
   DEVICE explicit SampledRow(const Arguments& arguments)
       : place(block_index(), CLUSTER),
@@ -51,6 +51,21 @@ class SampledRow {
     if constexpr (TAIL) unpack_chunks<1>(edge, f);
   }
 
+  // Calls f(a value) for those of this thread's that a bracket holds. A warp takes as many turns as its busiest lane.
+  template <class F> DEVICE void for_each_within(Bracket bracket, F f) {
+    static_assert(CHUNKS * CHUNK <= 32, "a tile has a bit for each value");
+    holder.for_each_tile(memory, [&](const BodyTile& tile, Index start) {
+      u32 found = 0, bit = 1;
+      tile.fold(0, [&](int&, float x) { found |= bracket.holds(x) ? bit : 0, bit *= 2; });
+      while (found) {
+        const u32 i = bit_length(found) - 1;
+        found ^= 1u << i;
+        f(in_body((start + place.lane + i / CHUNK * LANES) * CHUNK + i % CHUNK));
+      }
+    });
+    if constexpr (TAIL) edge.fold(0, [&](int&, float x) { bracket.holds(x) ? f(x) : void(); });
+  }
+
   // Consecutive positions. The threads' runs lie in order, so the last has the tail.
   struct Run { Index start, stop; };
 
@@ -61,11 +76,8 @@ class SampledRow {
   }
 
   // Any value of this block's runs. A block barrier has to come between the first pass and this.
-  template <Hold HOW = HOLD> DEVICE float operator[](Index position) const {
-    if constexpr (HOW == Hold::shared) {
-      if (!TAIL || position < body) return Holder<HOW>::value(memory, position);
-    }
-    return memory.load_float<0>(position);
+  DEVICE float operator[](Index position) const {
+    return !TAIL || position < body ? in_body(position) : memory.load_float<0>(position);
   }
 
   template <class F, Hold HOW = HOLD> DEVICE float sum_over(Run run, F f) const {
@@ -86,6 +98,11 @@ class SampledRow {
   }
 
  private:
+  template <Hold HOW = HOLD> DEVICE float in_body(Index position) const {
+    if constexpr (HOW == Hold::shared) return Holder<HOW>::value(memory, position);
+    else return memory.load_float<0>(position);
+  }
+
   template <int N, class Tile, class F> DEVICE static void unpack_chunks(const Tile& tile, F f) {
     UNROLL for (int j = 0; j < Tile::CHUNK_COUNT; ++j) {
       float values[N];
@@ -154,15 +171,14 @@ template <class Row> DEVICE float floor_of(Row& row, const Request& request, Ext
   if (!counts && !sums) return -INF;
   // Further down, a weight is too small to be drawn or to move a sum.
   float floor = fmaxf(fmaxf(extremes.min, -LARGEST), extremes.max - 48.f / weights.rate);
-  if (counts) {
-    if (request.top_k <= ROW_WARPS) floor = fmaxf(floor, request.top_k == 1 ? extremes.max : extremes.common);
-    floor = search(row, {floor, extremes.max}, [](float) { return u64(1); }, [&](u64) { return request.top_k; });
-  }
+  const bool few = counts && request.top_k <= ROW_WARPS;
+  if (few) floor = fmaxf(floor, request.top_k == 1 ? extremes.max : extremes.common);
+  if (counts) floor = search(row, {floor, extremes.max}, !few, [](float x) { return u64(x > -INF); }, [&](u64) { return request.top_k; });
   if (sums) {
     const auto mass = [&](float x) { return u64(fast_exp2(weights.power(x)) * weights.one); };
     const u64 share = request.top_p * 0x1p64f;
     const auto need = [&](u64 total) { return greater<u64>(high_product(total, share) + (total * share != 0), 1); };
-    floor = search(row, {floor, extremes.max}, mass, need);
+    floor = search(row, {floor, extremes.max}, !counts || request.top_k > width / 8, mass, need);
   }
   return floor;
 }

@@ -3,8 +3,9 @@
 #pragma once
 #include "exchange.cuh"
 
-constexpr int BIN_BITS = 4, BINS = 1 << BIN_BITS;
-constexpr int MAX_SEARCH_ROUNDS = 1 + divide_up(32, BIN_BITS);
+constexpr int BIN_BITS = 8, BINS = 1 << BIN_BITS;
+constexpr int SLICE = BINS / CLUSTER;  // the bins that one block adds up for the row
+constexpr int MAX_SEARCH_EXCHANGES = 2 * (1 + 32 / BIN_BITS);
 
 // Integers in the order of the floats, with one for both zeros.
 DEVICE u32 key_of(float x) { return as_bits(x) >> 31 ? 0x80000000u - as_bits(x) : as_bits(x); }
@@ -14,7 +15,7 @@ DEVICE float float_of(u32 key) { return as_float(key >> 31 ? 0x80000000u - key :
 struct Bracket {
   float low, high;
 
-  DEVICE bool holds(float x) const { return x >= low && x <= high; }
+  DEVICE bool holds(float x) const { return (x >= low) & (x <= high); }
   DEVICE u32 span() const { return key_of(high) - key_of(low); }
 
   // Whether the row's type has no two values in it.
@@ -62,84 +63,92 @@ class EvenBins {
   }
 };
 
-// A block's sums. Each lane has a column to itself, so a warp's additions never meet, whatever the values.
-// Shared memory adds 32 bits at a time.
+// A block's sums. Shared memory adds 32 bits at a time.
 class Histogram {
-  static constexpr int CELLS = 32, READERS = 8;
-  struct alignas(16) Cells { u32 low[BINS][CELLS], high[BINS][CELLS]; };
+  struct Cells { u32 low[BINS], high[BINS]; };
 
  public:
   // A block barrier comes between this and the first addition.
   DEVICE static void clear() {
     Cells& cells = block_shared<Cells>();
-    for (int i = thread_index(); i < BINS * CELLS; i += THREADS) cells.low[i / CELLS][i % CELLS] = cells.high[i / CELLS][i % CELLS] = 0;
+    for (int bin = thread_index(); bin < BINS; bin += THREADS) cells.low[bin] = cells.high[bin] = 0;
   }
 
   template <int N> DEVICE static void add(const int (&bins)[N], const u64 (&amounts)[N]) {
     Cells& cells = block_shared<Cells>();
-    const int column = thread_index() % u32(CELLS);
     u32 before[N];
-    UNROLL for (int i = 0; i < N; ++i) before[i] = add_shared(cells.low[bins[i]][column], amounts[i]);
-    UNROLL for (int i = 0; i < N; ++i) {
-      if (const u32 high = (amounts[i] + before[i]) >> 32) add_shared(cells.high[bins[i]][column], high);
-    }
+    UNROLL for (int i = 0; i < N; ++i) before[i] = add_shared(cells.low[bins[i]], amounts[i]);
+    UNROLL for (int i = 0; i < N; ++i) add_shared_unless_zero(cells.high[bins[i]], (amounts[i] + before[i]) >> 32);
   }
 
-  // The whole row's sum in the bin that has this lane's number, or 0. It leaves the cells clear.
-  template <class Exchange> DEVICE static u64 of_row(Exchange& exchange) {
+  // A function from a bin to its sum over the whole row. Each block adds up a slice of the bins, and tells the others.
+  // It leaves the cells clear.
+  template <class Exchange> DEVICE static auto of_row(Exchange& exchange) {
+    static_assert(BINS % CLUSTER == 0, "a sampled row has a power of two of blocks");
     Cells& cells = block_shared<Cells>();
     sync_block();
-    for (int i = thread_index(); i < BINS * READERS; i += THREADS) {
-      using Some = Bits<4 * CELLS / READERS>;
-      Some &low = reinterpret_cast<Some*>(cells.low)[i], &high = reinterpret_cast<Some*>(cells.high)[i];
-      const Some lows = low, highs = high;
-      low = high = Some{};
-      u64 sum = 0;
-      UNROLL for (int w = 0; w < Some::WORDS; ++w) sum += u64(highs.word[w]) << 32 | lows.word[w];
-      exchange.template post<BINS, READERS>(i / READERS, Prefix<READERS>(sum).total);
+    for (u32 bin = thread_index(); bin < BINS; bin += THREADS) {
+      const u64 sum = u64(cells.high[bin]) << 32 | cells.low[bin];
+      exchange.post_to(bin / SLICE, bin % SLICE * CLUSTER + block_index() % CLUSTER, sum);
+      cells.low[bin] = cells.high[bin] = 0;
     }
     if constexpr (CLUSTER > 1) sync_block();
-    const auto posted = exchange.template collect<BINS, u64>();
-    u64 sum = 0;
-    UNROLL for (int i = 0; i < CLUSTER * BINS; i += 32) sum += i + warp_lane() < CLUSTER * BINS ? posted(i + warp_lane()) : 0;
-    UNROLL for (int bit = BINS; bit < 32; bit *= 2) sum += shuffle_xor_wide(sum, bit);
-    return warp_lane() < BINS ? sum : 0;
+    const auto part = exchange.template collect<SLICE, u64>();
+    for (u32 i = thread_index(); i < BINS; i += THREADS)
+      exchange.template post<SLICE, CLUSTER>(i / CLUSTER, Prefix<CLUSTER>(part(i)).total);
+    return exchange.template collect<SLICE, u64>();
   }
 };
 
-template <class Row, class Bins, class Amount> DEVICE void tally(Row& row, Bracket bracket, Bins bins, Amount amount) {
+// For a bracket that holds much of the row. Each lane puts the zeros of the values outside it in a bin of its own.
+template <class Row, class Amount> DEVICE void tally_many(Row& row, Bracket bracket, EvenBins bins, Amount amount) {
   row.for_each_chunk([&](const auto& chunk) {
-    constexpr int N = sizeof(chunk) / sizeof(float);
-    bool any = false;
-    UNROLL for (float x : chunk) any |= bracket.holds(x);
-    if (!any) return;
-    int where[N];
-    u64 amounts[N];
-    UNROLL for (int i = 0; i < N; ++i) {
-      const bool inside = bracket.holds(chunk[i]);
-      where[i] = inside ? bins.of(chunk[i]) : 0, amounts[i] = inside ? amount(chunk[i]) : 0;
+    constexpr int N = lesser<int>(sizeof(chunk) / sizeof(float), 4);
+    UNROLL for (int first = 0; first * sizeof(float) < sizeof(chunk); first += N) {
+      int where[N];
+      u64 amounts[N];
+      UNROLL for (int i = 0; i < N; ++i) {
+        const float x = chunk[first + i];
+        const int bin = bins.of(x);
+        where[i] = bracket.holds(x) ? bin : warp_lane(), amounts[i] = amount(bracket.holds(x) ? x : -INF);
+      }
+      Histogram::add(where, amounts);
     }
-    Histogram::add(where, amounts);
   });
 }
 
+// Of a sum for each lane, the last lane from which they reach `need`. That leaves `need` at what this lane must give.
+DEVICE int last_to_reach(u64 own, Prefix<> sums, u64& need) {
+  const int lane = last_lane_where(sums.total - sums.before >= need);
+  need -= from_lane(sums.total - sums.before - own, lane);
+  return lane;
+}
+
 // A floor, such that the values from it up are the fewest largest whose `amount` adds up to `need_of(the bracket's
-// total)`, and their ties. If the bracket has too little, its low end. A larger value never has a smaller amount.
-template <class Row, class Amount, class Need> DEVICE float search(Row& row, Bracket bracket, Amount amount, Need need_of) {
+// total)`, and their ties. If the bracket has too little, its low end. A larger value never has a smaller amount, and
+// -inf has none. `is_wide` is only a hint.
+template <class Row, class Amount, class Need>
+DEVICE float search(Row& row, Bracket bracket, bool is_wide, Amount amount, Need need_of) {
+  constexpr int GROUP = BINS / 32;
   u64 need = 0;
   NO_UNROLL for (bool first = true; !bracket.is_point(); first = false) {
     const EvenBins even(bracket);
     const KeyBins keys(bracket);
     const bool evenly = first && even.are_distinct();
-    evenly ? tally(row, bracket, even, amount) : tally(row, bracket, keys, amount);
-    const u64 own = Histogram::of_row(row.exchange);
-    const Prefix<> sums(own);
-    if (first) need = need_of(sums.total);
-    if (need > sums.total) break;
+    if (evenly && is_wide) tally_many(row, bracket, even, amount);
+    else row.for_each_within(bracket, [&](float x) { Histogram::add({evenly ? even.of(x) : keys.of(x)}, {amount(x)}); });
+    const auto sum_in = Histogram::of_row(row.exchange);
 
-    const int bin = last_lane_where(sums.total - sums.before >= need);
-    const u64 inside = from_lane(own, bin);
-    need -= from_lane(sums.total - sums.before - own, bin);
+    u64 of_group = 0;  // Lanes start at different bins, which lie in different banks.
+    UNROLL for (int i = 0; i < GROUP; ++i) of_group += sum_in(warp_lane() * GROUP + (warp_lane() / 2 + i) % GROUP);
+    const Prefix<> groups(of_group);
+    if (first) need = need_of(groups.total);
+    if (need > groups.total) break;
+    int bin = GROUP * last_to_reach(of_group, groups, need);
+    const u64 of_bin = warp_lane() < GROUP ? sum_in(bin + warp_lane()) : 0;
+    bin += last_to_reach(of_bin, Prefix<>(of_bin), need);
+
+    const u64 inside = from_lane(of_bin, bin % GROUP);
     bracket = evenly ? even.bracket(bin) : keys.bracket(bin);
     if (inside == need || 2 * inside < 3 * amount(bracket.low)) break;  // All of the bin is needed, or it has one value.
   }

@@ -16,11 +16,11 @@ from softfuse.triton.kernels.memory import address, load_rows, padded
 from softfuse.triton.kernels.scores import masked, scored
 from softfuse.triton.kernels.state import INF, absorb, empty, product, store_results, weigh
 
-SCANNED = tl.constexpr(256)
-"""Lengths that are read at a time."""
 MERGED = tl.constexpr(32)
 """Parts that are read at a time."""
 MIN_STRETCH = tl.constexpr(2)
+FEW_TILES = tl.constexpr(16)
+"""A shorter sequence counts one tile more, which is about what starting it costs."""
 
 
 @triton.jit
@@ -32,21 +32,20 @@ def _extent(line: tl.tuple, sequence: tl.tensor, C: tl.tuple) -> tl.tuple:
         length = tl.load(address(lengths, sequence, 0, 0, 0), sequence < batch, 0)
     stop = tl.minimum(tl.maximum(length, 0), capacity).to(tl.int32)
     start = tl.maximum(stop - window, 0)
-    tiles = tl.where(sequence < batch, tl.maximum(tl.cdiv(stop - start, C.step), 1), 0)
-    return start, stop, tiles.to(tl.int64), length > capacity
+    tiles = tl.cdiv(stop - start, C.step)
+    return start, stop, tl.where(sequence < batch, tiles + (tiles < FEW_TILES).to(tl.int32), 0), length > capacity
 
 
 @triton.jit
 def _stretch(line: tl.tuple, worker: tl.tensor, workers: tl.tensor, C: tl.tuple) -> tl.tuple:
     """The stretch's size and end, the sequence in which it begins, and the tiles before that sequence."""
-    zero = tl.zeros([], tl.int64)
-    total = zero
-    for first in range(0, line[1], SCANNED):
-        total += tl.sum(_extent(line, first + tl.arange(0, SCANNED), C)[2])
+    total = 0
+    for first in range(0, line[1], C.scanned):
+        total += tl.sum(_extent(line, first + tl.arange(0, C.scanned), C)[2])
     size = tl.maximum(tl.cdiv(total, workers), MIN_STRETCH)
-    sequence, before, scanned = 0, zero, zero
-    for first in range(0, line[1], SCANNED):
-        tiles = _extent(line, first + tl.arange(0, SCANNED), C)[2]
+    sequence, before, scanned = 0, 0, 0
+    for first in range(0, line[1], C.scanned):
+        tiles = _extent(line, first + tl.arange(0, C.scanned), C)[2]
         earlier = tl.where(scanned + tl.cumsum(tiles, 0) <= worker * size, tiles, 0)
         sequence += tl.sum((earlier > 0).to(tl.int32))
         before += tl.sum(earlier)
@@ -103,13 +102,13 @@ def softfuse_decode(
     key_head, members = lane % key_heads, lane // key_heads * C.owned + tl.arange(0, C.owned)
     heads, live = key_head * C.group + members, members < C.group
     inputs, line = (query, key, value, table, pages, mask), (lengths, batch, capacity, window)
-    if C.split:
+    if C.scanned > 0:
         size, end, sequence, before = _stretch(line, worker, tl.num_programs(0) // lanes, C)
         unfinished, last_worker = -1, 0
         while before < end:
             start, stop, tiles, overlong = _extent(line, sequence, C)
-            first, last = tl.maximum(worker * size - before, 0).to(tl.int32), tl.minimum(end - before, tiles)
-            keys = (start + first * C.step, tl.minimum(start + last.to(tl.int32) * C.step, stop), overlong)
+            first, last = tl.maximum(worker * size - before, 0), tl.minimum(end - before, tiles)
+            keys = (start + first * C.step, tl.minimum(start + last * C.step, stop), overlong)
             state = _attend(inputs, (sequence, key_head, heads, live), keys, scaling, C)
             if (first == 0) & (last == tiles):
                 store_results(results, state, sinks, (sequence, heads, 0 * heads, live), scaling.unit, C.value_dim)
@@ -119,7 +118,7 @@ def softfuse_decode(
                 tl.store(total, state[1], live)
                 tl.store(weighted, state[2], live[:, None])
                 if first == 0:
-                    unfinished, last_worker = sequence, ((before + tiles - 1) // size).to(tl.int32)
+                    unfinished, last_worker = sequence, (before + tiles - 1) // size
             sequence += 1
             before += tiles
         tl.store(pending + 2 * worker, unfinished, lane == 0)
