@@ -8,6 +8,7 @@ from attending import assert_attends, assert_close, assert_decodes, exact_paged,
 from support import DTYPES, bits, short
 
 import softfuse
+from softfuse.triton import tuning
 
 pytestmark = pytest.mark.gpu
 
@@ -34,6 +35,12 @@ def test_real_sizes(triton_device, pretend_card, dim, dtype, variant, card):
     assert_attends(
         *inputs(triton_device, 1000, 1200, dim, dtype, (4, 2), 2), slack=1 + (dtype == torch.float32), **options
     )
+
+
+def test_tiles_that_do_not_fit_lose_stages(triton_device, monkeypatch):
+    monkeypatch.setattr(tuning, "TABLE_STAGES", 6)
+    for _ in range(2):
+        assert_decodes(*paged(triton_device, [5000], dim=128))
 
 
 def test_a_long_sequence(triton_device):

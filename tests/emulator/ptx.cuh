@@ -112,7 +112,6 @@ template <class T> T& block_shared() {
 }
 
 inline u32 add_shared(u32& counter, u32 amount) { return (counter += amount) - amount; }
-inline void add_shared_unless_zero(u32& counter, u32 amount) { counter += amount; }
 
 using machine::cluster_arrive;
 using machine::cluster_wait;

@@ -14,7 +14,7 @@ KIB = 1024
 MAX_SHARED_TILES = 32
 STATIC_SHARED_BYTES = 10 * KIB
 """What a schedule that uses shared memory leaves for its team's slots and its barriers."""
-SAMPLED_SHARE = 8192
+SAMPLED_SHARE = 6144
 """Values of a sampled row for each block, until the cluster is as large as it can be."""
 
 
@@ -116,7 +116,7 @@ def for_sampling(row: Row, device: Device) -> Schedule:
     """A thread visits consecutive values for the draw, so the row waits in shared memory, not in registers."""
     cluster = min(power_of_two(divide_up(row.chunks * row.chunk_values, SAMPLED_SHARE)), device.max_cluster)
     share = share_of(row, cluster)
-    schedule = Schedule(64 if share <= 128 else 256, 4, cluster, "shared")
+    schedule = Schedule(64 if share <= 128 else 256, 16 // row.chunk_values, cluster, "shared")
     if device.has_bulk_copy and share * row.chunk_bytes <= device.shared_bytes - STATIC_SHARED_BYTES:
         return schedule
     return Schedule(256 if share <= 2048 else 512, 4, cluster, "stream")

@@ -68,8 +68,17 @@ class Program:
 
 def first_run(launch: Launch) -> Callable[..., None] | None:
     """Triton finds or compiles the kernel for these arguments. Returns what launches it again, unless interpreted."""
-    grid = (launch.programs, 1, 1)
-    compiled = launch.kernel[grid](*launch.arguments, **launch.options)
+    from triton import OutOfResources
+
+    grid, tiles = (launch.programs, 1, 1), launch.tiles
+    try:
+        compiled = launch.kernel[grid](*launch.arguments, **launch.options)
+    except OutOfResources:  # How much shared memory a stage takes is up to the compiler.
+        if not tiles or tiles.stages == 1:
+            raise
+        *arguments, constants = launch.arguments
+        constants = constants._replace(stages=constants.stages - 1)
+        return first_run(launch._replace(arguments=(*arguments, constants), tiles=tiles._replace(stages=tiles.stages - 1)))
     return compiled[grid] if compiled else None
 
 

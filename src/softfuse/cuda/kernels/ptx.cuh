@@ -153,13 +153,6 @@ template <class T> DEVICE T& block_shared() {
 // An atomic addition in shared memory. Returns the count from before.
 DEVICE u32 add_shared(u32& counter, u32 amount) { return atomicAdd(&counter, amount); }
 
-DEVICE void add_shared_unless_zero(u32& counter, u32 amount) {
-  asm volatile("{ .reg .pred some; setp.ne.u32 some, %1, 0; @some red.shared.add.u32 [%0], %1; }" ::"r"(
-                   u32(__cvta_generic_to_shared(&counter))),
-               "r"(amount)
-               : "memory");
-}
-
 // The shared memory whose size is given at launch.
 DEVICE char* dynamic_shared() {
   extern __shared__ __align__(128) char dynamic_bytes[];

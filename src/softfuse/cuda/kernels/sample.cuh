@@ -171,14 +171,18 @@ template <class Row> DEVICE float floor_of(Row& row, const Request& request, Ext
   if (!counts && !sums) return -INF;
   // Further down, a weight is too small to be drawn or to move a sum.
   float floor = fmaxf(fmaxf(extremes.min, -LARGEST), extremes.max - 48.f / weights.rate);
+  Found found;
   const bool few = counts && request.top_k <= ROW_WARPS;
   if (few) floor = fmaxf(floor, request.top_k == 1 ? extremes.max : extremes.common);
-  if (counts) floor = search(row, {floor, extremes.max}, !few, [](float x) { return u64(x > -INF); }, [&](u64) { return request.top_k; });
+  if (counts) {
+    const auto one = [](float x) { return u64(x > -INF); };
+    floor = search(row, {floor, extremes.max}, !few, found, one, [&](u64) { return request.top_k; });
+  }
   if (sums) {
     const auto mass = [&](float x) { return u64(fast_exp2(weights.power(x)) * weights.one); };
     const u64 share = request.top_p * 0x1p64f;
     const auto need = [&](u64 total) { return greater<u64>(high_product(total, share) + (total * share != 0), 1); };
-    floor = search(row, {floor, extremes.max}, !counts || request.top_k > width / 8, mass, need);
+    floor = search(row, {floor, extremes.max}, !counts || request.top_k > width / 8, found, mass, need);
   }
   return floor;
 }

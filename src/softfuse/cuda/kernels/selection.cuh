@@ -78,7 +78,7 @@ class Histogram {
     Cells& cells = block_shared<Cells>();
     u32 before[N];
     UNROLL for (int i = 0; i < N; ++i) before[i] = add_shared(cells.low[bins[i]], amounts[i]);
-    UNROLL for (int i = 0; i < N; ++i) add_shared_unless_zero(cells.high[bins[i]], (amounts[i] + before[i]) >> 32);
+    UNROLL for (int i = 0; i < N; ++i) add_shared(cells.high[bins[i]], (amounts[i] + before[i]) >> 32);
   }
 
   // A function from a bin to its sum over the whole row. Each block adds up a slice of the bins, and tells the others.
@@ -117,8 +117,24 @@ template <class Row, class Amount> DEVICE void tally_many(Row& row, Bracket brac
   });
 }
 
+// What a thread found in a bracket. Most find two values or fewer, and need no pass for any bracket inside that one.
+class Found {
+  float values[2] = {INF, INF};
+  bool is_all = false;
+
+ public:
+  template <class Row, class F> DEVICE void for_each_within(Row& row, Bracket bracket, F f) {
+    if (is_all) {
+      UNROLL for (float x : values) bracket.holds(x) ? f(x) : void();
+    } else {
+      values[0] = values[1] = INF, is_all = true;
+      row.for_each_within(bracket, [&](float x) { is_all = values[1] == INF, values[1] = values[0], values[0] = x, f(x); });
+    }
+  }
+};
+
 // Of a sum for each lane, the last lane from which they reach `need`. That leaves `need` at what this lane must give.
-DEVICE int last_to_reach(u64 own, Prefix<> sums, u64& need) {
+template <class Sums> DEVICE int last_to_reach(u64 own, Sums sums, u64& need) {
   const int lane = last_lane_where(sums.total - sums.before >= need);
   need -= from_lane(sums.total - sums.before - own, lane);
   return lane;
@@ -126,17 +142,19 @@ DEVICE int last_to_reach(u64 own, Prefix<> sums, u64& need) {
 
 // A floor, such that the values from it up are the fewest largest whose `amount` adds up to `need_of(the bracket's
 // total)`, and their ties. If the bracket has too little, its low end. A larger value never has a smaller amount, and
-// -inf has none. `is_wide` is only a hint.
+// -inf has none. `is_wide` is only a hint. `whole` is for the whole bracket, and may serve a later search within it.
 template <class Row, class Amount, class Need>
-DEVICE float search(Row& row, Bracket bracket, bool is_wide, Amount amount, Need need_of) {
+DEVICE float search(Row& row, Bracket bracket, bool is_wide, Found& whole, Amount amount, Need need_of) {
   constexpr int GROUP = BINS / 32;
   u64 need = 0;
+  Found found = whole;
   NO_UNROLL for (bool first = true; !bracket.is_point(); first = false) {
     const EvenBins even(bracket);
     const KeyBins keys(bracket);
     const bool evenly = first && even.are_distinct();
     if (evenly && is_wide) tally_many(row, bracket, even, amount);
-    else row.for_each_within(bracket, [&](float x) { Histogram::add({evenly ? even.of(x) : keys.of(x)}, {amount(x)}); });
+    else found.for_each_within(row, bracket, [&](float x) { Histogram::add({evenly ? even.of(x) : keys.of(x)}, {amount(x)}); });
+    if (first) whole = found;
     const auto sum_in = Histogram::of_row(row.exchange);
 
     u64 of_group = 0;  // Lanes start at different bins, which lie in different banks.
@@ -146,7 +164,7 @@ DEVICE float search(Row& row, Bracket bracket, bool is_wide, Amount amount, Need
     if (need > groups.total) break;
     int bin = GROUP * last_to_reach(of_group, groups, need);
     const u64 of_bin = warp_lane() < GROUP ? sum_in(bin + warp_lane()) : 0;
-    bin += last_to_reach(of_bin, Prefix<>(of_bin), need);
+    bin += last_to_reach(of_bin, Prefix<GROUP>(of_bin), need);
 
     const u64 inside = from_lane(of_bin, bin % GROUP);
     bracket = evenly ? even.bracket(bin) : keys.bracket(bin);
