@@ -161,7 +161,9 @@ def _pairs(operand: Operand, layout: Layout) -> bool:
 
 def _check_fits(plan: Plan, row: tuning.Row, device: Device) -> None:
     schedule = plan.kernel.schedule
-    whole_block = schedule.threads == schedule.lanes and schedule.vector and not schedule.split and WARP % schedule.cluster == 0
+    whole_block = (
+        schedule.threads == schedule.lanes and schedule.vector and not schedule.split and WARP % schedule.cluster == 0
+    )
     if row.operation.samples and not (whole_block and schedule.hold in ("shared", "stream")):
         raise Unsupported(f"sampling does not take the schedule ({schedule})")
     if schedule.cluster > device.max_cluster:

@@ -80,7 +80,8 @@ def check_sample(
         raise ValueError(f"{NAME}: pass a seed or a generator, not both")
     _check_generator(generator, logits.device)
     given = {"seed": seed, "position": position, "top_k": top_k, "temperature": temperature}
-    call, tensors, values = Call(NAME, logits.dim() - 1, torch.float32), {"input": logits}, {}
+    call, tensors = Call(NAME, logits.dim() - 1, torch.float32), {"input": logits}
+    values: dict[str, Any] = {}
     for role, value in (given | {"top_p": top_p, "min_p": min_p}).items():
         if value is None and role != "temperature":
             continue

@@ -59,24 +59,24 @@ class Builder:
         plan, (batch, heads, _, _) = self.plan, self.operands["query"].shape
         pages, key_heads, page, value_dim = self.operands["value"].shape
         if "table" in self.operands:
-            capacity = self.operands["table"].shape[1] * page
+            capacity = self.operands["table"].shape[1] * page if pages else 0
         else:
             capacity, page = min(self.call.band(1, page)[1] + 1, page), 0
         parts = pending = None
         if plan.workers:
             # A part is its weighted values, its maximum and its total, and starts on a 64-byte boundary.
             parts = self._scratch((2 * plan.workers, heads, padded(value_dim) + 16), torch.float32).view()
-            pending = self._scratch((2 * plan.workers,), torch.int32)
+            pending = self._scratch((min(batch, plan.workers), 3), torch.int32)
         *inputs, sinks = self._views("query", "key", "value", "table", "lengths", "mask", "sinks")
         results, scaling = self._views("output", "lse", "state"), self._scaling()
         numbers = (batch, key_heads, pages, capacity, min(self.call.window or capacity, capacity))
         constants = self._constants(plan.tiles, page)
         arguments = (*inputs, sinks, results, parts, pending, *numbers, scaling, constants)
         self.launches.append(Launch(decode.softfuse_decode, plan.programs, arguments, plan.tiles))
-        if plan.workers:
+        if pending:
             merged = (parts, pending, sinks, results, heads, scaling.unit, constants)
             early = plan.card.launches_early
-            self.launches.append(Launch(decode.softfuse_decode_merge, plan.workers * heads, merged, early=early))
+            self.launches.append(Launch(decode.softfuse_decode_merge, pending.shape[0] * heads, merged, early=early))
 
     def _merge(self) -> None:
         stacks: list[tuple[View, int, View, int]] = []

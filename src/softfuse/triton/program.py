@@ -78,7 +78,9 @@ def first_run(launch: Launch) -> Callable[..., None] | None:
             raise
         *arguments, constants = launch.arguments
         constants = constants._replace(stages=constants.stages - 1)
-        return first_run(launch._replace(arguments=(*arguments, constants), tiles=tiles._replace(stages=tiles.stages - 1)))
+        return first_run(
+            launch._replace(arguments=(*arguments, constants), tiles=tiles._replace(stages=tiles.stages - 1))
+        )
     return compiled[grid] if compiled else None
 
 

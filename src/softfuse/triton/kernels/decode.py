@@ -5,7 +5,9 @@ from the lengths themselves, so the host plans nothing. A worker is one program 
 query heads that share it. A sequence that lies within a stretch is finished there. Any other leaves a part in each
 stretch that it crosses, for a second kernel to merge.
 
-A worker has two slots for parts: 0 for a sequence that began earlier, and 1 for one that it begins.
+A worker has two slots for parts: 0 for a sequence that began earlier, and 1 for one that it begins. `pending` lists
+what is to be merged, as (sequence or -1, first worker, last worker). It has an entry for each sequence, or for each
+worker if they are fewer.
 """
 
 import triton
@@ -55,31 +57,31 @@ def _stretch(line: tl.tuple, worker: tl.tensor, workers: tl.tensor, C: tl.tuple)
 
 @triton.jit
 def _attend(inputs: tl.tuple, at: tl.tuple, keys: tl.tuple, scaling: tl.tuple, C: tl.tuple) -> tl.tuple:
+    """A masked load costs more than the rest of the loop. So a tile's unused rows repeat the last key, and a stray
+    page number is moved inside the cache."""
     query, key, value, table, pages, mask = inputs
     sequence, key_head, heads, live = at
-    start, stop, overlong = keys
+    start, stop, spoilt = keys
     q, state = load_rows(query, (sequence, heads[:, None], 0), live[:, None], C.dim), empty(C.owned, C.value_dim)
+    stray = tl.zeros([C.step, 1], tl.int32)
     for first in tl.range(start, stop, C.step, num_stages=C.stages):
-        positions = first + tl.arange(0, C.step)
-        kept = positions < stop
-        if table is None:
-            page, slot, read = sequence + 0 * positions, positions, kept
-        else:
-            page, slot = tl.load(address(table, sequence, positions // C.page, 0, 0), kept, 0), positions % C.page
-            read = kept & (page >= 0) & (page < pages)
+        kept, read = tl.arange(0, C.step) < stop - first, tl.full([1, 1], True, tl.int1)
+        page, slot = sequence, tl.minimum(first + tl.arange(0, C.step), stop - 1).to(tl.uint32)[:, None]
+        if table is not None:
+            page = tl.load(address(table, sequence, slot // C.page, 0, 0))
+            inside = tl.minimum(page.to(tl.uint32), (pages - 1).to(tl.uint32))
+            page, slot, stray = inside, slot % C.page, tl.where(page == inside.to(tl.int32), stray, 1)
         if mask is not None:
-            entries = tl.load(address(mask, sequence, 0, 0, positions), kept, 0)
+            entries = tl.load(address(mask, sequence, 0, 0, first + tl.arange(0, C.step)), kept, 0)
             bias, kept = masked(tl.zeros([C.step], tl.float32), kept, entries)
-            read = kept
-        places = (page[:, None], key_head, slot[:, None])
-        k, v = load_rows(key, places, read[:, None], C.dim), load_rows(value, places, read[:, None], C.value_dim)
+            read = kept[:, None]
+        places = (page, key_head, slot)
+        k, v = load_rows(key, places, read, C.dim), load_rows(value, places, read, C.value_dim)
         scores, _slope = scored(product(q, k.T), scaling)
         if mask is not None:
             scores += bias[None, :]
-        # A score of +inf makes its row NaN.
-        scores = tl.where(read[None, :], scores, tl.where(kept, INF, -INF)[None, :])
-        state = absorb(state, scores, v, scaling.unit)
-    return state[0], tl.where(overlong, INF - INF, state[1]), state[2]
+        state = absorb(state, tl.where(kept[None, :], scores, -INF), v, scaling.unit)
+    return state[0], tl.where(spoilt | (tl.max(stray) > 0), INF - INF, state[1]), state[2]
 
 
 @triton.jit
@@ -103,8 +105,9 @@ def softfuse_decode(
     heads, live = key_head * C.group + members, members < C.group
     inputs, line = (query, key, value, table, pages, mask), (lengths, batch, capacity, window)
     if C.scanned > 0:
-        size, end, sequence, before = _stretch(line, worker, tl.num_programs(0) // lanes, C)
-        unfinished, last_worker = -1, 0
+        workers = tl.num_programs(0) // lanes
+        size, end, sequence, before = _stretch(line, worker, workers, C)
+        tl.store(pending + 3 * worker, -1, (lane == 0) & (workers < batch))
         while before < end:
             start, stop, tiles, overlong = _extent(line, sequence, C)
             first, last = tl.maximum(worker * size - before, 0), tl.minimum(end - before, tiles)
@@ -117,12 +120,13 @@ def softfuse_decode(
                 tl.store(maximum, state[0], live)
                 tl.store(total, state[1], live)
                 tl.store(weighted, state[2], live[:, None])
-                if first == 0:
-                    unfinished, last_worker = sequence, (before + tiles - 1) // size
+            if (first == 0) & (lane == 0):
+                entry = pending + 3 * tl.where(workers < batch, worker, sequence)
+                tl.store(entry, tl.where(last < tiles, sequence, -1))
+                tl.store(entry + 1, worker)
+                tl.store(entry + 2, (before + tiles - 1) // size)
             sequence += 1
             before += tiles
-        tl.store(pending + 2 * worker, unfinished, lane == 0)
-        tl.store(pending + 2 * worker + 1, last_worker, lane == 0)
     else:
         start, stop, _tiles, overlong = _extent(line, worker, C)
         state = _attend(inputs, (worker, key_head, heads, live), (start, stop, overlong), scaling, C)
@@ -133,11 +137,11 @@ def softfuse_decode(
 def softfuse_decode_merge(
     parts: tl.tuple, pending: tl.tensor, sinks: tl.tuple, results: tl.tuple, heads: int, unit: float, C: tl.tuple
 ) -> None:
-    """One head of the sequence that a worker began and did not finish."""
+    """One head of one entry of `pending`."""
     if C.early:
         gdc_wait()
-    worker, head = tl.program_id(0) // heads, tl.program_id(0) % heads
-    sequence, last = tl.load(pending + 2 * worker), tl.load(pending + 2 * worker + 1)
+    entry, head = pending + 3 * (tl.program_id(0) // heads), tl.program_id(0) % heads
+    sequence, worker, last = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
     if sequence >= 0:
         maximum, total, weighted = empty(1, C.value_dim)
         for first in range(worker, last + 1, MERGED):
