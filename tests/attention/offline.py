@@ -36,7 +36,7 @@ def pretend(capability, report):
     triton.knobs.runtime.jit_post_compile_hook = lambda **details: (
         None
     )  # Servers set one, and get every argument as JSON.
-    engine._open = lambda device: tuning.Card(108, capability == 90, capability >= 90)
+    engine._open = lambda device: tuning.Card(108, capability == 90)
     program.first_run = compile_only
 
 

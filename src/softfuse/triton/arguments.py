@@ -97,5 +97,3 @@ class Constants(NamedTuple):
     """0 for keys that are not paged."""
     scanned: int
     """The lengths that a decoding program reads at a time to find its stretch. 0 if each has one sequence."""
-    early: bool
-    """Whether the merge of their parts is launched while they run."""

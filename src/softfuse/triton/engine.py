@@ -121,5 +121,5 @@ def _open(device: torch.device) -> Card | Unsupported:
             f"Triton cannot be loaded ({cause}); torch's CUDA wheels bring it, and it needs a C compiler"
         )
     if device.type == "cuda":
-        return Card(properties.multi_processor_count, properties.major == 9, properties.major >= 9)
+        return Card(properties.multi_processor_count, properties.major == 9)
     return INTERPRETED if triton.knobs.runtime.interpret else Unsupported("cpu tensors need TRITON_INTERPRET=1")

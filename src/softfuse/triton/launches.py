@@ -75,8 +75,7 @@ class Builder:
         self.launches.append(Launch(decode.softfuse_decode, plan.programs, arguments, plan.tiles))
         if pending:
             merged = (parts, pending, sinks, results, heads, scaling.unit, constants)
-            early = plan.card.launches_early
-            self.launches.append(Launch(decode.softfuse_decode_merge, pending.shape[0] * heads, merged, early=early))
+            self.launches.append(Launch(decode.softfuse_decode_merge, pending.shape[0] * heads, merged))
 
     def _merge(self) -> None:
         stacks: list[tuple[View, int, View, int]] = []
@@ -133,9 +132,8 @@ class Builder:
     def _constants(self, tiles: Tiles, page: int = 0) -> Constants:
         (_, heads, _, dim), (_, key_heads, _, value_dim) = self.operands["query"].shape, self.operands["value"].shape
         shapes = (heads // key_heads, dim, value_dim, "mask" in self.operands, page)
-        scanned = tuning.scanned_lengths(self.operands["query"].shape[0])
-        decoding = (scanned, self.plan.card.launches_early) if self.plan.workers else (0, False)
-        return _wrapped(tiles.owned, tiles.step, tiles.stages, tiles.held, *shapes, *decoding)
+        scanned = tuning.scanned_lengths(self.operands["query"].shape[0]) if self.plan.workers else 0
+        return _wrapped(tiles.owned, tiles.step, tiles.stages, tiles.held, *shapes, scanned)
 
     def _scaling(self) -> Scaling:
         adds = "mask" in self.operands and self.operands["mask"].dtype.is_floating_point

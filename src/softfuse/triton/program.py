@@ -21,14 +21,12 @@ class Launch(NamedTuple):
     programs: int
     arguments: tuple[Any, ...]
     tiles: Tiles | None = None
-    early: bool = False
-    """Whether it may start before the launch ahead of it has ended. The kernel then waits for that itself."""
 
     @property
     def options(self) -> dict[str, Any]:
         tiles = self.tiles
         tuned = {"num_warps": tiles.warps, "num_stages": tiles.stages, "maxnreg": tiles.registers} if tiles else {}
-        return {"enable_fp_fusion": False, "launch_pdl": self.early, **tuned}
+        return {"enable_fp_fusion": False, **tuned}
 
 
 class Program:

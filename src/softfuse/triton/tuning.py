@@ -33,8 +33,6 @@ class Card(NamedTuple):
     multiprocessors: int
     is_hopper: bool
     """It copies tiles through tensor descriptors, and has 227 KiB of shared memory."""
-    launches_early: bool = False
-    """A kernel can be started while the one before it runs."""
 
 
 _HOPPER = {

@@ -12,7 +12,6 @@ worker if they are fewer.
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from softfuse.triton.kernels.memory import address, load_rows, padded
 from softfuse.triton.kernels.scores import masked, scored
@@ -97,8 +96,6 @@ def softfuse_decode(
     sinks: tl.tuple, results: tl.tuple, parts: tl.tuple, pending: tl.tensor,
     batch: int, key_heads: int, pages: int, capacity: int, window: int, scaling: tl.tuple, C: tl.tuple,
 ) -> None:  # fmt: skip
-    if C.early:
-        gdc_launch_dependents()
     lanes = key_heads * tl.cdiv(C.group, C.owned)
     worker, lane = tl.program_id(0) // lanes, tl.program_id(0) % lanes
     key_head, members = lane % key_heads, lane // key_heads * C.owned + tl.arange(0, C.owned)
@@ -138,8 +135,6 @@ def softfuse_decode_merge(
     parts: tl.tuple, pending: tl.tensor, sinks: tl.tuple, results: tl.tuple, heads: int, unit: float, C: tl.tuple
 ) -> None:
     """One head of one entry of `pending`."""
-    if C.early:
-        gdc_wait()
     entry, head = pending + 3 * (tl.program_id(0) // heads), tl.program_id(0) % heads
     sequence, worker, last = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
     if sequence >= 0:
