@@ -1,6 +1,7 @@
 """Inputs, and comparisons with float64, that the tests share."""
 
 import contextlib
+import os
 import re
 from unittest import mock
 
@@ -16,6 +17,7 @@ from softfuse.ops.settings import use_schedule
 
 NAMES = ("softmax", "log_softmax", "logsumexp", "rms_softmax")
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+COMPILES_ALL = bool(os.environ.get("SOFTFUSE_COMPILE_ALL"))
 INF, NAN = float("inf"), float("nan")
 
 # A small instance of each way to own a row, and a width that leaves its last threads or blocks short.

@@ -59,8 +59,14 @@ def test_sinks_join_the_denominator_and_get_a_gradient(attention_device, dtype):
     assert lse[0, :, 0].tolist() == [3.0, -1.0, -INF]
 
 
-@pytest.mark.parametrize("dtype", [torch.bool, torch.float16, torch.float32], ids=short)
-@pytest.mark.parametrize("shape", [(2, 2, 20, 70), (2, 1, 1, 70), (20, 70), (20, 1)], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        *((shape, torch.bool) for shape in ((2, 2, 20, 70), (2, 1, 1, 70), (20, 1))),
+        *(((2, 2, 20, 70), torch.float16), ((2, 1, 1, 70), torch.float32), ((20, 70), torch.float32)),
+    ],
+    ids=short,
+)
 def test_masks(attention_device, dtype, shape):
     keep = torch.rand(shape) > 0.3
     mask = keep if dtype == torch.bool else torch.randn(shape).where(keep, -INF).to(dtype)

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from emulator import AMPERE, HOPPER
-from support import SCHEDULES, assert_no_spills
+from support import COMPILES_ALL, SCHEDULES, assert_no_spills
 
 from softfuse.cuda import cache, compile
 from softfuse.cuda.errors import Unavailable
@@ -43,7 +43,8 @@ def compilations(monkeypatch):
 def test_no_benchmarked_plan_spills(architecture, operation):
     jobs = [job for case in cases.suites(cases.GPU_VALUES)["all"] if case.operation == operation for job in case.jobs]
     assert jobs
-    for kernel in {job.plan(DEVICES[architecture]).kernel for job in jobs}:
+    kernels = list(dict.fromkeys(job.plan(DEVICES[architecture]).kernel for job in jobs))
+    for kernel in kernels if architecture == "sm_90" or COMPILES_ALL else kernels[::4]:
         assert_compiles_cleanly(kernel, architecture)
 
 

@@ -53,7 +53,8 @@ def test_a_hopper_reads_every_vocabulary_once_whatever_the_batch(name):
     for dtype in DTYPES:
         for width in WIDTHS:
             plans = [Job(name, dtype, (rows, width), 1).plan(HOPPER) for rows in (1, 7, 100_000)]
-            assert len({plan.kernel for plan in plans}) == 1
+            # Sampling cuts every row in the same places, so only a lone odd row is read without realigning.
+            assert len({plan.kernel.schedule if name == "sample" else plan.kernel for plan in plans}) == 1
             assert (plans[0].passes, plans[0].scratch_bytes) == (1, 0)
 
 

@@ -101,7 +101,7 @@ def test_the_bytes_of_fused_cases(operation, backward, values):
 
 
 @pytest.mark.parametrize(
-    ("operation", "backward"), [*((name, True) for name in PREFILL), *((name, False) for name in ATTENTION[3:])]
+    ("operation", "backward"), [(name, name in ("grouped_attention", "padded_attention")) for name in ATTENTION]
 )
 def test_attention_is_checked_and_timed(triton_device, monkeypatch, operation, backward):
     monkeypatch.setattr(attention, "SLAB_VALUES", 200)

@@ -240,6 +240,12 @@ def test_the_kept_set_is_that_of_transformers(device, source):
         assert logprobs[row].item() == pytest.approx(theirs[0, tokens[row]].item(), abs=3e-6)
 
 
+def test_unsigned_seeds_are_their_bits():
+    x = torch.zeros(1000)
+    for seed, dtype in ((2**64 - 3, torch.uint64), (2**32 - 3, torch.uint32)):
+        assert softfuse.sample(x, seed=torch.tensor(seed, dtype=dtype)).tokens == softfuse.sample(x, seed=seed).tokens
+
+
 def test_the_generator_is_used_and_advances(any_backend):
     x, generator = torch.zeros(8, 1000, device=any_backend), torch.Generator(any_backend).manual_seed(1)
     first, second = (softfuse.sample(x, generator=generator).tokens for _ in range(2))
@@ -291,18 +297,18 @@ def test_two_streams_give_their_solo_results(device):
     assert all(all(map(torch.equal, ours, theirs)) for ours, theirs in zip(found, solo * 1000, strict=True))
 
 
-def test_one_compiled_graph_serves_every_position(any_backend):
-    def step(x, position):
-        return softfuse.sample(x, top_k=9, top_p=0.9, seed=4, position=position), softfuse.sample(x).tokens
+def test_one_compiled_graph_serves_every_setting(any_backend):
+    def step(x, position, top_p):
+        return softfuse.sample(x, top_k=9, top_p=top_p, seed=4, position=position), softfuse.sample(x).tokens
 
     torch.compiler.reset()
     backend = "inductor" if any_backend.type == "cuda" else "aot_eager"
     compiled, seen = torch.compile(step, fullgraph=True, dynamic=True, backend=backend), set()
     with torch._dynamo.config.patch(error_on_recompile=True):
-        for rows, position in ((3, 5), (4, 6), (5, 70)):
+        for rows, position, top_p in ((3, 5, 0.9), (4, 6, 0.5), (5, 70, 0.7)):
             x = torch.randn(rows, 1000, device=any_backend) / 9
-            seeded, unseeded = compiled(x, position)
-            assert all(map(torch.equal, seeded, step(x, position)[0]))
+            seeded, unseeded = compiled(x, position, top_p)
+            assert all(map(torch.equal, seeded, step(x, position, top_p)[0]))
             seen.update(unseeded.tolist())
     assert len(seen) > 9
 
@@ -329,6 +335,7 @@ def test_the_log_probability_has_a_gradient_through_the_formula():
         ({"temperature": -1}, ValueError, "temperature must be zero or positive"),
         ({"temperature": None}, TypeError, "temperature must be a number"),
         ({"temperature": torch.tensor([1, -2.0])}, ValueError, "temperature must be .* but holds -2"),
+        ({"temperature": torch.tensor(1e300, dtype=torch.float64)}, ValueError, "finite in float32, but holds 1e"),
         ({"top_p": 0}, ValueError, "top_p must be above 0 and at most 1"),
         ({"top_p": 1.01}, ValueError, "top_p must be above 0 and at most 1"),
         ({"top_p": torch.ones(3)}, RuntimeError, "top_p must have one value for each row"),

@@ -10,7 +10,7 @@ import softfuse
 from softfuse.lab.cases import DTYPES, SAMPLING, Case
 
 PEAKED, FLAT = 5.0, 1.0
-"""Standard deviations. Of 151,936 logits, top-p 0.9 then keeps about a hundred, or about 60%."""
+"""Standard deviations. Of 151,936 logits, top-p 0.9 then keeps up to a few hundred, or about 60%."""
 
 
 def logits(case: Case, generator: torch.Generator) -> Tensor:

@@ -26,6 +26,7 @@ from softfuse.ops import (
     shards,
 )
 from softfuse.ops.out import check_out
+from softfuse.ops.sampling_checks import check_sample
 from softfuse.ops.settings import current
 from softfuse.triton import plan as tiled
 from softfuse.triton import traffic as tiled_traffic
@@ -146,7 +147,7 @@ def _of_rows(name: str, call: Call, tensors: Tensors, found: Prepared | str, cop
 
 
 def _explain_sample(arguments: dict[str, Any]) -> Explanation:
-    request, tensors = sampling.check_sample(**arguments)
+    request, tensors = check_sample(**arguments)
     logits, settings = tensors["input"], current.settings
     if arguments["seed"] is None:
         tensors["seed"] = logits.new_empty((*logits.shape[:-1], 1), dtype=torch.int64)

@@ -55,4 +55,5 @@ def _floor(x: Tensor, z: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
 
 def _running_sums(weights: Tensor) -> Tensor:
     """In fixed point, as the kernel's are: torch adds floats in an order that depends on the batch."""
-    return (weights * 2.0 ** (62 - int(weights.shape[-1]).bit_length())).long().cumsum(-1)
+    width_bits = (weights.new_zeros(()) + weights.shape[-1] + 0.5).log2().ceil()
+    return (weights * (62 - width_bits).exp2()).long().cumsum(-1)
