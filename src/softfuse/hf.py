@@ -15,6 +15,8 @@ __all__ = ["attention_forward", "causal_lm_loss", "register"]
 
 _UNSUPPORTED = ("head_mask", "indices", "block_indices", "cache", "block_table", "score_mod", "alibi_slopes")
 """Arguments of some models' attention that change its result. Models also pass on many that do not."""
+_ALWAYS_MASKED = (".modeling_doge", ".modeling_umt5")
+"""These say that they can do without a mask, and then lose their causality."""
 
 
 def register() -> None:
@@ -29,10 +31,12 @@ def register() -> None:
 def _abilities(file: str) -> tuple[bool, bool]:
     """Of the models in a file: whether they call a registered attention, and whether they can do without a mask."""
     names = vars(sys.modules[file]) if file in sys.modules else {}
-    models = [
+    models: list[Any] = [
         x for x in names.values() if isinstance(x, type) and x.__module__ == file and hasattr(x, "_supports_sdpa")
     ]
-    infers = any(getattr(x, flag, False) for x in models for flag in ("_supports_sdpa", "_supports_flash_attn"))
+    infers = not file.endswith(_ALWAYS_MASKED) and any(
+        model._supports_sdpa or (model._supports_flash_attn and model._supports_attention_backend) for model in models
+    )
     return ("ALL_ATTENTION_FUNCTIONS" in names, infers) if models else (True, True)
 
 

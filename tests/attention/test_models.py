@@ -69,9 +69,12 @@ def test_generation(triton_device, kind, cache, padding):
     torch.testing.assert_close(ours, eager, rtol=1e-4, atol=1e-4)
 
 
-def test_an_encoder_decoder_with_position_biases():
+@pytest.mark.parametrize("kind", ["t5", "umt5"])
+def test_an_encoder_decoder_with_position_biases(kind):
     softfuse.hf.register()
-    config = transformers.T5Config(vocab_size=99, d_model=16, d_kv=8, d_ff=16, num_layers=1, num_heads=2)
+    config = transformers.AutoConfig.for_model(
+        kind, vocab_size=99, d_model=16, d_kv=8, d_ff=16, num_layers=1, num_heads=2
+    )
     tokens = torch.randint(1, 99, (2, 7)).tril(4)
 
     def logits(implementation):
@@ -133,7 +136,7 @@ def test_the_example_with_a_real_model(monkeypatch, capsys):
     assert capsys.readouterr().out.count("[the same as the stock model]") == 2
 
 
-@pytest.mark.parametrize("kind", ["bloom", "splinter"])
+@pytest.mark.parametrize("kind", ["bloom", "splinter", "doge"])
 def test_a_model_written_for_eager_attention_is_right_or_refused(kind):
     softfuse.hf.register()
     sizes = {"vocab_size": 99, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
