@@ -1,5 +1,6 @@
 """A checked call, in the terms that every backend shares."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -15,6 +16,9 @@ Along the row run "input", "mask" and the class "weight". "lengths", "temperatur
 one value for each row. A backward pass adds "grad"; its "input" is whatever the forward pass saved, beside which it may
 need the "logits", or the forward pass's "record".
 """
+
+Unary = Callable[[Tensor, int], Tensor]
+"""From an input and its address to a new result."""
 
 
 class Options(NamedTuple):

@@ -8,8 +8,9 @@ import torch
 from emulator import AMPERE, HOPPER
 from support import COMPILES_ALL, SCHEDULES, assert_no_spills
 
-from softfuse.cuda import cache, compile
-from softfuse.cuda.errors import Unavailable
+from softfuse.common import cache
+from softfuse.common.errors import Unavailable
+from softfuse.cuda import compile
 from softfuse.cuda.schedule import Device
 from softfuse.cuda.source import headers, source
 from softfuse.lab import cases

@@ -7,9 +7,9 @@ import torch
 from emulator import AMPERE, HOPPER
 from support import DTYPES, short
 
-from softfuse.cuda.errors import Unsupported
-from softfuse.cuda.layout import View, lay_out
-from softfuse.cuda.operations import OPERATIONS
+from softfuse.common.errors import Unsupported
+from softfuse.common.layout import View, lay_out
+from softfuse.common.operations import OPERATIONS
 from softfuse.cuda.schedule import Device, Schedule
 from softfuse.lab.cases import WIDTHS
 from softfuse.lab.jobs import Job

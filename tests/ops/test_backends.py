@@ -11,8 +11,8 @@ import torch
 from support import NAMES, assert_right, assert_right_gradient, logits
 
 import softfuse
+from softfuse.common.errors import Unavailable
 from softfuse.cuda import compile, engine
-from softfuse.cuda.errors import Unavailable
 from softfuse.ops import backends
 
 

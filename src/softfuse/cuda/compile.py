@@ -4,8 +4,8 @@ import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from softfuse.cuda import cache
-from softfuse.cuda.errors import Unavailable
+from softfuse.common import cache
+from softfuse.common.errors import Unavailable
 from softfuse.cuda.plan import Kernel
 from softfuse.cuda.source import headers, source
 

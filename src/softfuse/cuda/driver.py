@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from softfuse.call import Options
+from softfuse.common.errors import Unavailable, Unsupported
 from softfuse.cuda import compile, source
-from softfuse.cuda.errors import Unavailable, Unsupported
 from softfuse.cuda.launcher import Launcher, launch_config
 from softfuse.cuda.plan import Kernel, Plan
 from softfuse.cuda.schedule import Device

@@ -6,17 +6,15 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from softfuse.call import Call, Options, Tensors
+from softfuse.call import Call, Options, Tensors, Unary
+from softfuse.common.errors import Unsupported
+from softfuse.common.layout import VECTOR_BYTES, lay_out_call
+from softfuse.common.memo import Memo
 from softfuse.cuda.driver import Gpu
-from softfuse.cuda.errors import Unsupported
-from softfuse.cuda.launcher import Launcher, Unary
-from softfuse.cuda.layout import VECTOR_BYTES, Layout, View, lay_out
-from softfuse.cuda.operations import OPERATIONS, Operation
+from softfuse.cuda.launcher import Launcher
 from softfuse.cuda.plan import Plan, plan
 from softfuse.cuda.schedule import Device, Schedule
 from softfuse.cuda.source import C_TYPES
-
-MAX_REMEMBERED = 4096
 
 
 class Runtime(Protocol):
@@ -35,7 +33,7 @@ RUNTIMES: dict[str, Callable[[int], Runtime]] = {"cuda": Gpu}
 """By device type."""
 
 _open: dict[torch.device, Runtime | Unsupported] = {}
-_prepared: dict[tuple[object, ...], "Prepared | Unsupported"] = {}
+_prepared: Memo["Prepared"] = Memo()
 
 
 class Prepared:
@@ -101,37 +99,17 @@ def runtime(device: torch.device) -> Runtime:
 def prepare(
     call: Call, tensors: Tensors, out: Tensor | None = None, invariant: bool = False, schedule: Schedule | None = None
 ) -> Prepared:
-    """Raises `Unsupported` if no kernel can serve. Refusals are remembered too: a failed compilation is slow."""
+    """Raises `Unsupported` if no kernel can serve."""
     operands = tensors if out is None else {**tensors, "output": out}
     views = [(role, t.dtype, t.shape, t.stride(), t.data_ptr() % VECTOR_BYTES) for role, t in operands.items()]
     key = (call, tensors["input"].device, invariant, schedule, *views)
-    found = _prepared.get(key)
-    if found is None:
-        try:
-            found = _prepare(call, operands, invariant, schedule)
-        except Unsupported as error:
-            found = type(error)(*error.args)  # Without the traceback, which would keep the tensors alive.
-        if len(_prepared) >= MAX_REMEMBERED:
-            _prepared.clear()
-        _prepared[key] = found
-    if isinstance(found, Unsupported):
-        raise type(found)(*found.args)
-    return found
+    return _prepared.get(key, lambda: _prepare(call, operands, invariant, schedule))
 
 
 def forget() -> None:
     """Drops every open device and prepared call."""
     _open.clear()
     _prepared.clear()
-
-
-def lay_out_call(call: Call, operands: Tensors) -> tuple[Operation, Layout]:
-    """The operands may include the "output"."""
-    shape, operation = operands["input"].shape, OPERATIONS[call.name].given(operands, call.options)
-    fresh = View.fresh(operation.shapes(shape, call.dim)[-1], call.dtype)
-    views = [_broadcast(operands[role]) for role in operation.roles]
-    views.append(_broadcast(operands["output"]) if "output" in operands else fresh)
-    return operation, lay_out(operation, shape, call.dim, views)
 
 
 def _prepare(call: Call, operands: Tensors, invariant: bool, schedule: Schedule | None) -> Prepared:
@@ -148,11 +126,6 @@ def _prepare(call: Call, operands: Tensors, invariant: bool, schedule: Schedule 
         launch = _nothing if 0 in result else target.load(chosen, call.options)
         if launch:
             return Prepared(chosen, launch, result, device)
-
-
-def _broadcast(tensor: Tensor) -> View:
-    strides = tuple(0 if size == 1 else stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return View(tensor.dtype, strides, tensor.data_ptr() % VECTOR_BYTES)
 
 
 def _nothing(*addresses: int) -> None:

@@ -10,13 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from softfuse.call import Options
+from softfuse.call import Options, Unary
+from softfuse.common.layout import View
 from softfuse.cuda import source
-from softfuse.cuda.layout import View
 from softfuse.cuda.plan import Plan
-
-Unary = Callable[[Tensor, int], Tensor]
-"""From an input and its address to a new result."""
 
 MAX_ARGUMENT_BYTES = 4096
 MAX_STREAMS = 64

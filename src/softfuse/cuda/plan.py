@@ -5,10 +5,10 @@ from typing import Literal
 
 import torch
 
+from softfuse.common.errors import Unsupported
+from softfuse.common.layout import VECTOR_BYTES, Layout, Operand
+from softfuse.common.operations import Operation
 from softfuse.cuda import tuning
-from softfuse.cuda.errors import Unsupported
-from softfuse.cuda.layout import VECTOR_BYTES, Layout, Operand
-from softfuse.cuda.operations import Operation
 from softfuse.cuda.schedule import WARP, Device, Schedule
 from softfuse.cuda.tuning import divide_up
 

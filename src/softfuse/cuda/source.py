@@ -7,7 +7,7 @@ from importlib import resources
 import torch
 
 from softfuse.call import Options
-from softfuse.cuda.operations import NAMED_ROLES, SAMPLING_ROLES, SWITCHES
+from softfuse.common.operations import NAMED_ROLES, SAMPLING_ROLES, SWITCHES
 from softfuse.cuda.plan import Kernel, Plan
 from softfuse.cuda.tuning import MAX_SHARED_TILES
 

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from softfuse.cuda.operations import Operation
+from softfuse.common.operations import Operation
 from softfuse.cuda.schedule import WARP, Device, Schedule
 
 KIB = 1024

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from softfuse.cuda import traffic
+from softfuse.common import traffic
 from softfuse.lab.jobs import Job
 
 ROW_OPERATIONS = ("softmax", "log_softmax", "rms_softmax", "logsumexp")

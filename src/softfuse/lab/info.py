@@ -9,9 +9,10 @@ from pathlib import Path
 import torch
 
 import softfuse
-from softfuse.cuda import cache, compile
+from softfuse.common import cache
+from softfuse.common.errors import Unavailable
+from softfuse.cuda import compile
 from softfuse.cuda.driver import checked
-from softfuse.cuda.errors import Unavailable
 from softfuse.lab import accuracy
 from softfuse.lab.contenders import PEERS
 

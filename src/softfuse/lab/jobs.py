@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import torch
 
 from softfuse.call import Call, Options, Tensors
-from softfuse.cuda import engine
-from softfuse.cuda.operations import OPERATIONS, Operation
+from softfuse.common.layout import lay_out_call
+from softfuse.common.operations import OPERATIONS, Operation
 from softfuse.cuda.plan import Plan, plan
 from softfuse.cuda.schedule import Device, Schedule
 
@@ -58,8 +58,8 @@ class Job(NamedTuple):
 
     @property
     def operation(self) -> Operation:
-        return engine.lay_out_call(*self.operands("meta"))[0]
+        return lay_out_call(*self.operands("meta"))[0]
 
     def plan(self, device: Device, schedule: Schedule | None = None) -> Plan:
-        operation, layout = engine.lay_out_call(*self.operands("meta"))
+        operation, layout = lay_out_call(*self.operands("meta"))
         return plan(operation, layout, device, operation.samples, schedule)

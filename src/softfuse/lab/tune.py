@@ -17,9 +17,9 @@ from functools import partial
 
 import torch
 
+from softfuse.common.errors import Unsupported
+from softfuse.common.operations import OPERATIONS
 from softfuse.cuda import compile, engine
-from softfuse.cuda.errors import Unsupported
-from softfuse.cuda.operations import OPERATIONS
 from softfuse.cuda.plan import Plan
 from softfuse.cuda.schedule import Device, Schedule
 from softfuse.cuda.tuning import divide_up

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from softfuse import reference
 from softfuse.attending import RESULTS, Attending, empty_results
 from softfuse.call import Tensors
-from softfuse.cuda.errors import Unavailable, Unsupported
+from softfuse.common.errors import Unavailable, Unsupported
 from softfuse.ops import backends, contexts
 from softfuse.ops.recomputed import recomputed
 from softfuse.ops.settings import Settings

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from softfuse import reference
 from softfuse.call import Call, Tensors
+from softfuse.common.errors import Unavailable, Unsupported
 from softfuse.cuda import engine
-from softfuse.cuda.errors import Unavailable, Unsupported
 from softfuse.ops.contexts import is_lazy
 from softfuse.ops.settings import Settings
 

@@ -10,7 +10,7 @@ import torch
 
 from softfuse.attending import Attending
 from softfuse.call import Call, Options, Tensors
-from softfuse.cuda import traffic
+from softfuse.common import traffic
 from softfuse.cuda.engine import Prepared
 from softfuse.cuda.plan import Plan
 from softfuse.ops import (

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from softfuse.cuda.operations import OPERATIONS
+from softfuse.common.operations import OPERATIONS
 from softfuse.ops import contexts, routing, shards, signatures
 
 _library = torch.library.Library("softfuse", "DEF")

@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from softfuse.call import Call, Options, Tensors
-from softfuse.cuda.launcher import Unary
+from softfuse.call import Call, Options, Tensors, Unary
 from softfuse.ops import backends, contexts, overlap, shards, signatures
 from softfuse.ops.settings import Settings
 

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from softfuse.call import Call, Tensors
-from softfuse.cuda.operations import OPERATIONS
+from softfuse.common.operations import OPERATIONS
 from softfuse.ops import backends, checks
 from softfuse.ops.settings import Settings
 from softfuse.reference import logits, transform

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from softfuse.cuda.engine import MAX_REMEMBERED
-from softfuse.cuda.launcher import Unary
+from softfuse.call import Unary
+from softfuse.common.memo import MAX_REMEMBERED
 from softfuse.ops.settings import current
 
 MAX_VARIANTS = 8

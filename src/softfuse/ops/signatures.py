@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from softfuse.call import Call, Options, Tensors
-from softfuse.cuda.operations import OPERATIONS
+from softfuse.common.operations import OPERATIONS
 from softfuse.ops.settings import Settings
 
 

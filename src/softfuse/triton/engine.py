@@ -8,7 +8,7 @@ from torch import Tensor
 
 from softfuse.attending import RESULTS, Attending, empty_results
 from softfuse.call import Tensors
-from softfuse.cuda.errors import Unavailable, Unsupported
+from softfuse.common.errors import Unavailable, Unsupported
 from softfuse.triton import tuning
 from softfuse.triton.arguments import Operand
 from softfuse.triton.plan import Plan, cdiv, plan

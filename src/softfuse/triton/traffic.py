@@ -6,7 +6,7 @@ import torch
 
 from softfuse.attending import Attending, empty_results
 from softfuse.call import Tensors
-from softfuse.cuda.traffic import Traffic, stored
+from softfuse.common.traffic import Traffic, stored
 
 
 def of_call(call: Attending, tensors: Tensors) -> Traffic:

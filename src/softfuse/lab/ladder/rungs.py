@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 import softfuse
-from softfuse.cuda import traffic
-from softfuse.cuda.operations import OPERATIONS
+from softfuse.common import traffic
+from softfuse.common.operations import OPERATIONS
 from softfuse.cuda.plan import MAX_BLOCKS
 from softfuse.cuda.schedule import WARP
 from softfuse.cuda.tuning import divide_up

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from softfuse.cuda import traffic
-from softfuse.cuda.layout import VECTOR_BYTES
-from softfuse.cuda.operations import OPERATIONS
+from softfuse.common import traffic
+from softfuse.common.layout import VECTOR_BYTES
+from softfuse.common.operations import OPERATIONS
 from softfuse.cuda.tuning import divide_up
 from softfuse.lab import program, timing
 from softfuse.lab.checks import check_matrix

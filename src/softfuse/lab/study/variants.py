@@ -10,7 +10,8 @@ from torch import Tensor
 
 import softfuse
 from softfuse.call import Call, Options
-from softfuse.cuda import engine, traffic
+from softfuse.common import traffic
+from softfuse.cuda import engine
 from softfuse.lab import contenders, program, timing
 from softfuse.lab.cases import Case
 from softfuse.lab.checks import check_matrix

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
-from softfuse.cuda.operations import Operation
+from softfuse.call import Call, Tensors
+from softfuse.common.operations import OPERATIONS, Operation
 
 VECTOR_BYTES = 16
 CACHED_MASK_BYTES = 2**22
@@ -116,3 +118,17 @@ def lay_out(operation: Operation, shape: Sequence[int], dim: int, views: Sequenc
     )
     queries = 1 if query_dim is None else shape[query_dim]
     return Layout(width, tuple(size for size, _ in merged), operands, query_strides, queries)
+
+
+def lay_out_call(call: Call, operands: Tensors) -> tuple[Operation, Layout]:
+    """The operands may include the "output"."""
+    shape, operation = operands["input"].shape, OPERATIONS[call.name].given(operands, call.options)
+    fresh = View.fresh(operation.shapes(shape, call.dim)[-1], call.dtype)
+    views = [_broadcast(operands[role]) for role in operation.roles]
+    views.append(_broadcast(operands["output"]) if "output" in operands else fresh)
+    return operation, lay_out(operation, shape, call.dim, views)
+
+
+def _broadcast(tensor: Tensor) -> View:
+    strides = tuple(0 if size == 1 else stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return View(tensor.dtype, strides, tensor.data_ptr() % VECTOR_BYTES)

@@ -1,4 +1,4 @@
-"""Why the engine cannot serve a call."""
+"""Why a backend cannot serve a call."""
 
 
 class Unsupported(RuntimeError):

@@ -1,4 +1,4 @@
-"""What the host has to know about each formula in kernels/operations.cuh and kernels/logits.cuh."""
+"""What the host has to know about the formula of each row kernel."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -48,7 +48,7 @@ class Operation:
 
     @property
     def samples(self) -> bool:
-        """Its kernel is kernels/sample.cuh, which takes a `Request` at each launch."""
+        """Its kernel takes a `Request` at each launch."""
         return "drawn" in self.scalars
 
     @property

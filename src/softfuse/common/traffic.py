@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from softfuse.call import Call, Tensors
-from softfuse.cuda.operations import OPERATIONS, Operation
+from softfuse.common.operations import OPERATIONS, Operation
 
 
 @dataclass(frozen=True)
