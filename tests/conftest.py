@@ -12,6 +12,7 @@ from emulator.triton import mend_interpreter
 from support import needs_triton
 
 import softfuse
+from softfuse.cpu import engine as cpu_engine
 from softfuse.cuda import engine
 from softfuse.lab import program
 from softfuse.ops import checks, shortcut, transforms
@@ -52,6 +53,7 @@ def _clean_slate():
     torch.manual_seed(0)
     yield
     engine.forget()
+    cpu_engine.forget()
     triton_engine.forget()
     shortcut.forget()
 
@@ -90,10 +92,11 @@ def device(kernel_device):
         yield kernel_device
 
 
-@pytest.fixture(params=["cuda", "reference"])
+@pytest.fixture(params=["cuda", "cpu", "reference"])
 def any_backend(request):
     """A device, with each backend forced in turn."""
-    where = request.getfixturevalue("kernel_device") if request.param == "cuda" or HAS_GPU else torch.device("cpu")
+    on_cpu = request.param == "cpu" or (request.param == "reference" and not HAS_GPU)
+    where = torch.device("cpu") if on_cpu else request.getfixturevalue("kernel_device")
     with softfuse.use_backend(request.param):
         yield where
 

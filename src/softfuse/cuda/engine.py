@@ -70,7 +70,7 @@ class Prepared:
 def objection(device: torch.device, *dtypes: torch.dtype) -> str | None:
     """Why no kernel serves such tensors, as far as that is known without opening the device."""
     if device.type not in RUNTIMES:
-        return f"there are no kernels for {device.type} tensors"
+        return f"there are no CUDA kernels for {device.type} tensors"
     for dtype in dtypes:
         if dtype not in C_TYPES:
             return f"there are no kernels for {dtype}"

@@ -102,7 +102,7 @@ def _in_turn(
 
 
 def _result(case: Case, explanation: softfuse.Explanation, measurements: dict[str, Measurement]) -> Result:
-    schedule = explanation.plan.kernel.schedule if explanation.plan else explanation.tiling
+    schedule = explanation.plan.kernel.schedule if explanation.plan else explanation.tiling or explanation.threading
     return Result(case, explanation.backend, str(schedule) if schedule else None, measurements)
 
 

@@ -8,20 +8,32 @@ from torch import Tensor
 from softfuse import reference
 from softfuse.call import Call, Tensors
 from softfuse.common.errors import Unavailable, Unsupported
-from softfuse.cuda import engine
+from softfuse.cpu import engine as cpu
+from softfuse.cuda import engine as cuda
 from softfuse.ops.contexts import is_lazy
 from softfuse.ops.settings import Settings
+
+Kernel = cuda.Prepared | cpu.Prepared
 
 _reported: set[str] = set()
 
 
+def _backend_for(tensors: Tensors, settings: Settings) -> str:
+    if settings.backend in ("cpu", "cuda"):
+        return settings.backend
+    return "cpu" if tensors["input"].is_cpu and "cpu" not in cuda.RUNTIMES else "cuda"
+
+
 def objection(name: str, tensors: Tensors, settings: Settings) -> str | None:
     """Why no kernel will run, as far as the device type, the dtypes and the settings tell."""
-    return refusal("cuda", name, settings) or engine.objection_to(tensors)
+    backend = _backend_for(tensors, settings)
+    return refusal(backend, name, settings) or (
+        cpu.objection_to(name, tensors) if backend == "cpu" else cuda.objection_to(tensors)
+    )
 
 
 def refusal(backend: str, name: str, settings: Settings) -> str | None:
-    """Why the settings rule out the one backend that has kernels for the operation."""
+    """Why the settings rule out the backend that has kernels for the call."""
     if settings.backend == "reference":
         return "use_backend('reference') is in force"
     return None if settings.backend in (None, backend) else f"that backend has no {name}"
@@ -32,13 +44,15 @@ def allow_fallback(name: str, reason: str, settings: Settings) -> None:
         raise RuntimeError(f"{name}: the {settings.backend!r} backend was forced, but {reason}")
 
 
-def select(call: Call, tensors: Tensors, settings: Settings, out: Tensor | None = None) -> engine.Prepared | str:
+def select(call: Call, tensors: Tensors, settings: Settings, out: Tensor | None = None) -> Kernel | str:
     """A kernel, or the reason why the reference has to serve."""
     reason = objection(call.name, tensors, settings)
     broken = False
     if reason is None:
         try:
-            return engine.prepare(call, tensors, out, settings.invariant, settings.schedule)
+            if _backend_for(tensors, settings) == "cpu":
+                return cpu.prepare(call, tensors, out, settings.invariant)
+            return cuda.prepare(call, tensors, out, settings.invariant, settings.schedule)
         except Unsupported as error:
             reason, broken = str(error), isinstance(error, Unavailable)
     return fall_back(call.name, reason, settings, broken)

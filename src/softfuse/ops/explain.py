@@ -11,7 +11,8 @@ import torch
 from softfuse.attending import Attending
 from softfuse.call import Call, Options, Tensors
 from softfuse.common import traffic
-from softfuse.cuda.engine import Prepared
+from softfuse.cpu import engine as cpu
+from softfuse.cpu.plan import Schedule
 from softfuse.cuda.plan import Plan
 from softfuse.ops import (
     attention,
@@ -75,12 +76,14 @@ class Explanation:
     """The engine's own record. Its fields may change between releases."""
     tiling: tiled.Plan | None = None
     """The same, for the attention kernels."""
+    threading: Schedule | None = None
+    """The same, for the CPU kernels."""
 
     @property
     def schedule(self) -> str | None:
-        """One of "warp", "block", "cluster", "split", "column", "prefill", "decode" and "merge", or None."""
-        if self.tiling:
-            return self.tiling.kind
+        """One of "warp", "block", "cluster", "row", "split", "column", "prefill", "decode" and "merge", or None."""
+        if other := self.tiling or self.threading:
+            return other.kind
         return self.plan.kernel.schedule.kind if self.plan else None
 
     def __str__(self) -> str:
@@ -94,8 +97,8 @@ class Explanation:
             if kernel.schedule.vector:
                 lines["access"] = f"reads {reads}; writes {writes}"
             lines["bytes"] = moved + (f", {self.plan.scratch_bytes:,} of scratch" if self.plan.scratch_bytes else "")
-        elif self.tiling:
-            lines |= {"schedule": str(self.tiling), "bytes": moved}
+        elif other := self.tiling or self.threading:
+            lines |= {"schedule": str(other), "bytes": moved}
         else:
             lines["reason"] = str(self.reason)
             lines["bytes"] = f"at least {moved}"
@@ -138,11 +141,14 @@ def explain(op: Callable[..., Any] | str, *args: Any, **kwargs: Any) -> Explanat
     return _of_rows(name, call, tensors, found, copies)
 
 
-def _of_rows(name: str, call: Call, tensors: Tensors, found: Prepared | str, copies: bool) -> Explanation:
+def _of_rows(name: str, call: Call, tensors: Tensors, found: backends.Kernel | str, copies: bool) -> Explanation:
     if isinstance(found, str):
         least = traffic.of_call(call, tensors)
         return Explanation(name, "reference", found, least.read, least.written, copies)
     moved = traffic.of_call(call, tensors, found.plan.passes)
+    if isinstance(found, cpu.Prepared):
+        schedule = found.plan.schedule(torch.get_num_threads())
+        return Explanation(name, "cpu", None, moved.read, moved.written, copies, threading=schedule)
     return Explanation(name, "cuda", None, moved.read, moved.written, copies, found.plan)
 
 

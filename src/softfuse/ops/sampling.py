@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from softfuse.call import Call, Options, Request, Tensors
-from softfuse.cuda import engine
 from softfuse.ops import backends, contexts, shortcut
 from softfuse.ops.sampling_checks import NAME, check_generator, check_integer, check_sample
 from softfuse.ops.settings import Settings, current
@@ -77,7 +76,7 @@ def engine_call(request: Request, tensors: Tensors) -> tuple[Call, Tensors]:
     return call, {**tensors, "drawn": logits.new_empty((*logits.shape[:-1], 1), dtype=torch.int64)}
 
 
-def select(request: Request, tensors: Tensors, settings: Settings) -> engine.Prepared | str:
+def select(request: Request, tensors: Tensors, settings: Settings) -> backends.Kernel | str:
     """Every row is cut in the same places, so that no draw depends on where its row lies."""
     return backends.select(*engine_call(request, tensors), settings._replace(invariant=True))
 
@@ -104,7 +103,7 @@ def _compute(request: Request, tensors: Tensors, settings: Settings) -> tuple[Te
     return _by_formula(request, tensors) if isinstance(kernel, str) else _launch(kernel, request, tensors)
 
 
-def _launch(kernel: engine.Prepared, request: Request, tensors: Tensors) -> Sampled:
+def _launch(kernel: backends.Kernel, request: Request, tensors: Tensors) -> Sampled:
     tokens, logprobs = _empty_results(tensors["input"])
     kernel({**tensors, "drawn": tokens}, logprobs, request)
     return Sampled(tokens, logprobs)

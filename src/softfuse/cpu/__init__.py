@@ -1,0 +1,1 @@
+"""The row operations on a CPU."""

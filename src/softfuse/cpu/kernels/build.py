@@ -1,0 +1,30 @@
+"""From a routine's name to LLVM code with the calling convention of C."""
+
+from typing import Any
+
+import numba
+import numpy as np
+from numba import types
+
+from softfuse.cpu import records
+from softfuse.cpu.kernels import driver, formats, logits, rows, sampling, selection, transform
+from softfuse.cpu.kernels.simd import OPTIONS
+
+
+def build(name: str, real: str) -> tuple[str, str]:
+    """The text of a module, and the routine's symbol in it. `real` is the dtype of the arithmetic."""
+    signature = types.void(numba.from_dtype(records.row_record(getattr(np, real))), types.int64, types.float64)
+    if name == "drive":
+        signature = types.void(types.int64, types.int64, driver.LAUNCH)
+    compiled = numba.cfunc(signature, forceinline=True, **OPTIONS)(_function(name))
+    return compiled.inspect_llvm(), compiled.native_name
+
+
+def _function(name: str) -> Any:
+    verb, _, dtype = name.partition(" ")
+    if dtype:
+        return {"read": formats.reader, "write": formats.writer}[verb](dtype)
+    return next(getattr(module, name) for module in _MODULES if hasattr(module, name))
+
+
+_MODULES = (driver, rows, logits, transform, selection, sampling)

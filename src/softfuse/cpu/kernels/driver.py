@@ -1,0 +1,96 @@
+"""What each thread runs: it takes tasks until none is left, and calls the formula on each of their groups."""
+
+from typing import Any
+
+import numba
+import numpy as np
+from numba import types
+from numba.extending import intrinsic
+
+from softfuse.cpu import records
+from softfuse.cpu.kernels.simd import I64, address_of, inline, pointing
+from softfuse.cpu.kernels.tiles import Row, buffer, integer, integers_at, operand_of, place, run
+from softfuse.cpu.records import LANES, LENGTHS, PLAN_BYTES, QUERY, TOKEN, WHOLE
+
+LAUNCH, LAUNCH_BYTES = numba.from_dtype(records.LAUNCH), records.LAUNCH.itemsize
+_ROW = numba.from_dtype(records.row_record(np.float32))
+
+
+@intrinsic
+def _row_at(typing: Any, address: Any) -> Any:
+    return pointing(_ROW, types.int64)
+
+
+@intrinsic
+def _take(typing: Any, launch: Any) -> Any:
+    """The number of a task that no other thread has. The count is the first field."""
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.atomic_rmw("add", builder.bitcast(values[0], I64.as_pointer()), I64(1), "monotonic")
+
+    return types.int64(launch), lower
+
+
+@inline
+def _start_run(row: Row, launch: Any, number: int) -> None:
+    """Points the operands at the start of a run of rows along the innermost batch dim."""
+    given = integers_at(address_of(launch) + LAUNCH_BYTES)
+    for slot in range(QUERY + 1):
+        operand_of(row, slot).address = given[slot] if slot < QUERY else 0
+    for dim in range(1, row.rank):
+        strides = integers_at(row.batch + dim * (QUERY + 2) * 8)
+        number, index = number // strides[QUERY + 1], number % strides[QUERY + 1]
+        for slot in range(QUERY + 1):
+            operand_of(row, slot).address += index * strides[slot]
+
+
+@inline
+def _measure(row: Row) -> None:
+    """Lengths, causality and an ignored token each make a row shorter."""
+    lengths, row.reach = integers_at(address_of(buffer(row, LENGTHS))), 0
+    for lane in range(row.count):
+        length = row.width
+        if operand_of(row, LENGTHS).size:
+            length = min(length, integer(row, LENGTHS, lane))
+        if row.causal:
+            length = min(length, place(row, QUERY) + lane * operand_of(row, QUERY).stride + row.diagonal)
+        if row.ignores and integer(row, TOKEN, lane) == row.ignore_index:
+            length = 0
+        lengths[lane], row.reach = max(length, 0), max(length, row.reach)
+
+
+@inline
+def _share(count: int, part: int, parts: int) -> int:
+    return part * (count // parts) + min(part, count % parts)
+
+
+def drive(worker: int, end: int, launch: Any) -> None:
+    row = _row_at(launch.workers + worker * _row_at(launch.plan).worker_bytes)
+    for i in range(PLAN_BYTES // 8):
+        integers_at(address_of(row))[i] = integers_at(launch.plan)[i]
+    row.seed, row.position, row.top_k, row.phase = launch.seed, launch.position, launch.top_k, launch.phase
+    row.temperature, row.top_p, row.min_p = launch.temperature, launch.top_p, launch.min_p
+    lanes = LANES if row.columns else 1
+    groups_in_run = (row.run + lanes - 1) // lanes
+    while True:
+        task = _take(launch)
+        if task >= launch.tasks:
+            return
+        if row.phase == WHOLE:
+            first, last = _share(row.groups, task, launch.tasks), _share(row.groups, task + 1, launch.tasks)
+            row.first, row.last, row.states = 0, row.tiles, launch.states + worker * row.state_bytes
+        else:
+            first, last, part = task // launch.parts, task // launch.parts + 1, task % launch.parts
+            row.first, row.last = _share(row.tiles, part, launch.parts), _share(row.tiles, part + 1, launch.parts)
+            row.states = launch.states + first * row.state_bytes
+        for group in range(first, last):
+            row.group, row.index = group, row.index + lanes
+            if group == first or row.index >= row.run:
+                row.index = group % groups_in_run * lanes
+                _start_run(row, launch, group // groups_in_run)
+            row.count, row.reach = min(row.run - row.index, lanes), row.width
+            if row.shortens:
+                _measure(row)
+            if row.rescale:
+                run(row.rescale, row, 0, 0.0)
+            run(row.formula, row, 0, 0.0)

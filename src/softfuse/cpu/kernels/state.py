@@ -1,0 +1,131 @@
+"""Sums, and the merge of the states of a row's tiles.
+
+Every tile leaves its state in memory, and the states are then reduced as a tile's values are. So it makes no
+difference which thread took which tile. A row of one tile needs neither step.
+"""
+
+from softfuse.cpu.kernels.functions import INF, exp
+from softfuse.cpu.kernels.simd import (
+    Vector,
+    Vectors,
+    first_lane,
+    flat,
+    fma,
+    full,
+    inline,
+    largest_lane,
+    maximum,
+    sum_of_lanes,
+    vectors_at,
+    where,
+)
+from softfuse.cpu.kernels.tiles import Row, vectors_for
+from softfuse.cpu.records import LANES
+
+Sum = tuple[Vector, Vector]
+"""The latest few terms, and all those before. What rounding takes from the second is given back to the first."""
+TOP = 0
+"""The field of a state that holds the maximum."""
+LEAST_POWER = -1024.0
+"""Its exponential is zero. It stands for -inf in a product with that exponential."""
+
+
+@inline
+def no_terms(row: Row) -> Sum:
+    return full(row, 0.0), full(row, 0.0)
+
+
+@inline
+def add(terms: Sum, term: Vector, i: int) -> Sum:
+    recent, earlier = terms[0] + term, terms[1]
+    if i & 15 != 15:
+        return recent, earlier
+    both = earlier + recent
+    return where(both - both == 0.0, recent - (both - earlier), 0.0), both
+
+
+@inline
+def total(row: Row, terms: Sum) -> Vector:
+    return terms[0] + terms[1] if row.columns else sum_of_lanes(terms[0] + terms[1])
+
+
+@inline
+def largest(row: Row, values: Vectors, count: int) -> Vector:
+    """It passes over NaN, which travels in the sum."""
+    top = full(row, -INF)
+    for i in range(count):
+        top = maximum(values[i], top)
+    return top if row.columns else largest_lane(top)
+
+
+@inline
+def origin(top: Vector) -> Vector:
+    """Subtracting a maximum of -inf from itself would make NaN out of a tile with nothing in it."""
+    return where(top == -INF, 0.0, top)
+
+
+@inline
+def field(row: Row, number: int) -> Vectors:
+    """Of every tile's state."""
+    return vectors_at(row, row.states + number * row.state_stride)
+
+
+@inline
+def keep(row: Row, tile: int, number: int, value: Vector) -> None:
+    if row.tiles == 1:
+        return
+    if row.columns:
+        field(row, number)[tile] = value
+        return
+    single = flat(field(row, number))
+    single[tile] = first_lane(value)
+    if tile == row.tiles - 1:
+        while (tile + 1) % LANES:
+            tile += 1
+            single[tile] = -INF if number == TOP else 0.0
+
+
+@inline
+def top_of_tile(row: Row, tile: int, top: Vector) -> Vector:
+    if row.tiles == 1:
+        return top
+    return field(row, TOP)[tile] if row.columns else full(row, flat(field(row, TOP))[tile])
+
+
+@inline
+def states(row: Row, round: int) -> int:
+    """How many vectors of a field there are to merge: none until the round is over."""
+    return vectors_for(row, row.tiles) if row.phase > round else 0
+
+
+@inline
+def merged_top(row: Row, only: Vector) -> Vector:
+    """Here and below, `only` is the answer for a row of one tile."""
+    return only if row.tiles == 1 else largest(row, field(row, TOP), states(row, 0))
+
+
+@inline
+def merged_sum(row: Row, round: int, number: int, only: Vector) -> Vector:
+    if row.tiles == 1:
+        return only
+    terms, sums = no_terms(row), field(row, number)
+    for i in range(states(row, round)):
+        terms = add(terms, sums[i], i)
+    return total(row, terms)
+
+
+@inline
+def carried(row: Row, number: int, top: Vector, scale: Vector, only: Vector) -> Vector:
+    """The merge: each tile's sum of exp(scale * (u - its maximum)), carried over to the row's maximum."""
+    if row.tiles == 1:
+        return only
+    terms, tops, sums, start = no_terms(row), field(row, TOP), field(row, number), origin(top)
+    for i in range(states(row, 0)):
+        terms = add(terms, sums[i] * exp((tops[i] - start) * scale), i)
+    return total(row, terms)
+
+
+@inline
+def unless_finite(top: Vector, sum: Vector) -> Vector:
+    """The sum, or NaN if the maximum is infinite."""
+    return fma(top, 0.0, sum)

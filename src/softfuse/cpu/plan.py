@@ -1,0 +1,101 @@
+"""How a call is cut into tiles, and the tiles into tasks. Only the tasks depend on the number of threads."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from softfuse.common.layout import Layout
+from softfuse.common.operations import Operation
+from softfuse.cpu.records import LANES, WHOLE
+
+TILE = 4096
+"""The values in a tile of a row. With its result, it fits the first-level cache."""
+COLUMN_TILE = 1024
+"""The positions in a tile of rows side by side."""
+NARROW = 48
+"""Up to this width, it is cheaper to gather rows side by side than to reduce each across a vector."""
+FEWEST_COLUMNS = 6
+VALUES_PER_THREAD = 16384
+"""Fewer take less time than waking a thread does."""
+TASKS_PER_THREAD = 4
+
+
+class Step(NamedTuple):
+    """One pass of the threads. See `records.LAUNCH`."""
+
+    threads: int
+    tasks: int
+    parts: int
+    phase: int
+
+
+class Schedule(NamedTuple):
+    """What `explain` shows."""
+
+    kind: str
+    columns: bool
+    tiles: int
+    threads: int
+
+    def __str__(self) -> str:
+        side_by_side = f"{LANES} rows side by side, " if self.columns else ""
+        tiles = "one tile" if self.tiles == 1 else f"{self.tiles:,} tiles"
+        threads = "one thread" if self.threads == 1 else f"{self.threads} threads"
+        return f"{self.kind}: {side_by_side}{tiles} per row, on {threads}"
+
+
+@dataclass(frozen=True)
+class Plan:
+    operation: Operation
+    layout: Layout
+    columns: bool
+    """Whether a vector's lanes lie in different rows."""
+
+    @property
+    def span(self) -> int:
+        return COLUMN_TILE if self.columns else TILE
+
+    @property
+    def tiles(self) -> int:
+        return max(math.ceil(self.layout.width / self.span), 1)
+
+    @property
+    def groups(self) -> int:
+        run, *outer = self.layout.batch
+        return (-(-run // LANES) if self.columns else run) * math.prod(outer)
+
+    @property
+    def tile_vectors(self) -> int:
+        positions = min(self.span, max(self.layout.width, 1))
+        return positions if self.columns else math.ceil(positions / LANES)
+
+    @property
+    def passes(self) -> int:
+        """Over the input. All but the first find it in the cache, if a row fits there."""
+        return 1 if self.tiles == 1 else self.operation.rounds + (not self.operation.per_row_output)
+
+    def steps(self, threads: int) -> list[Step]:
+        """Threads share a row only if there are too few rows to keep them evenly busy."""
+        groups, values = self.groups, self.layout.rows * self.layout.width
+        threads = max(min(threads, values // VALUES_PER_THREAD, groups * self.tiles), 1)
+        tasks = TASKS_PER_THREAD * threads
+        if self.tiles == 1 or groups >= tasks or groups % threads == 0:
+            return [Step(threads, min(groups, tasks) if threads > 1 else 1, 1, WHOLE)]
+        parts = min(threads // math.gcd(groups, threads), self.tiles)
+        shared = [True] * self.operation.rounds + [not self.operation.per_row_output]
+        return [
+            Step(threads, groups * parts, parts, phase) if is_shared else Step(min(threads, groups), groups, 1, phase)
+            for phase, is_shared in enumerate([True, False, True, False] if self.operation.samples else shared)
+        ]
+
+    def schedule(self, threads: int) -> Schedule:
+        first = self.steps(threads)[0]
+        kind = "split" if first.parts > 1 else "column" if self.columns else "row"
+        return Schedule(kind, self.columns, self.tiles, first.threads)
+
+
+def plan(operation: Operation, layout: Layout, invariant: bool) -> Plan:
+    """The order of summation depends on the width, and on `columns`. So with `invariant`, that does too."""
+    interleaved = any(not each.per_row and 0 < abs(each.strides[0]) < abs(each.step) for each in layout.operands)
+    by_layout = interleaved and layout.batch[0] >= FEWEST_COLUMNS and not invariant
+    return Plan(operation, layout, not operation.samples and (layout.width <= NARROW or by_layout))

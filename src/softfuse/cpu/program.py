@@ -1,0 +1,148 @@
+"""A plan, written down as the kernels read it, with the routines that it needs."""
+
+import struct
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from softfuse.call import Options, Request
+from softfuse.cpu import memory, records, routines, threads
+from softfuse.cpu.plan import Plan, Step
+from softfuse.cpu.records import LANES, ROLES, SLOTS, WHOLE
+
+_STEP = struct.Struct("4q")
+_STATES_OF_SAMPLING = 3
+
+
+class Program:
+    """Good for any operands of the plan's layout. It takes their addresses in the order of `roles`."""
+
+    def __init__(self, plan: Plan, options: Options) -> None:
+        self.plan = plan
+        given = (*plan.operation.roles, "output")
+        self.roles = tuple(role for role in ROLES if role in given)[:-1]
+        self._tables = _Tables(plan, options)
+        self._launch = threads.launcher(routines.address("drive", "float32"))
+        self._pack = struct.Struct("10q3d" + "".join("Q" if role in given else "8x" for role in ROLES)).pack_into
+        self._by_threads: dict[int, tuple[list[Step], int, int]] = {}
+
+    def __call__(self, addresses: Sequence[int], request: Request = Request()) -> None:  # noqa: B008
+        count = torch.get_num_threads()
+        steps, states, size = self._by_threads.get(count) or self._by_threads.setdefault(count, self._arrange(count))
+        scratch = memory.borrow(size)
+        base, view = scratch.address, scratch.view
+        self._pack(view, 0, 0, 0, 0, 0, self._tables.address, base + _WORKERS, base + states, *request, *addresses)
+        for workers, tasks, parts, phase in steps:
+            _STEP.pack_into(view, 0, 0, tasks, parts, phase)
+            self._launch(workers, base)
+        memory.give_back(scratch)
+
+    def _arrange(self, count: int) -> tuple[list[Step], int, int]:
+        """The steps, where in the scratch the states start, and where they end."""
+        steps = self.plan.steps(count)
+        states = _WORKERS + steps[0].threads * self._tables.worker_bytes
+        owners = steps[0].threads if steps[0].phase == WHOLE else self.plan.groups
+        return steps, states, states + owners * self._tables.state_bytes
+
+
+_WORKERS = memory.aligned(records.LAUNCH.itemsize + 8 * len(ROLES))
+"""Where in the scratch they start."""
+
+
+class _Tables:
+    """The Row that every worker starts from, its operands, and the batch dims."""
+
+    def __init__(self, plan: Plan, options: Options) -> None:
+        operation, layout = plan.operation, plan.layout
+        self._plan, self._options = plan, options
+        self._given = dict(zip((*operation.roles, "output"), layout.operands, strict=True))
+        self._real = "float64" if self._given["output"].dtype == torch.float64 else "float32"
+        self._vector_bytes = LANES * np.dtype(self._real).itemsize
+
+        self._memory = np.zeros(records.PLAN_BYTES, np.uint8)
+        self._batch = np.zeros((len(layout.batch), records.QUERY + 2), np.int64)
+        self.address = self._memory.ctypes.data
+        operands = self._memory[records.ROW_BYTES :].view(records.OPERAND)
+        self._describe_operands(operands)
+        self.worker_bytes = self._place_buffers(operands)
+
+        vectors = plan.tiles if plan.columns or operation.samples else -(-plan.tiles // LANES)
+        self._state_stride = vectors * self._vector_bytes
+        self.state_bytes = self._state_stride * (_STATES_OF_SAMPLING if operation.samples else records.STATE_FIELDS)
+        row = self._memory[: records.ROW_BYTES].view(records.row_record(np.float64))
+        for name, value in (self._numbers() | self._routines()).items():
+            row[name] = value
+
+    def _describe_operands(self, operands: np.ndarray) -> None:
+        columns, layout = self._plan.columns, self._plan.layout
+        for role, operand in self._given.items():
+            slot, size, dtype = SLOTS.index(role), operand.dtype.itemsize, str(operand.dtype).removeprefix("torch.")
+            self._batch[:, slot] = [stride * size for stride in operand.strides]
+            step, stride = operand.step * size, operand.strides[0] * size
+            along, across = (step, stride) if columns else (step, 0) if operand.per_row else (LANES * step, step)
+            is_index = operand.per_row and not operand.dtype.is_floating_point
+            move = 0 if is_index else routines.address(f"{'write' if role == 'output' else 'read'} {dtype}", self._real)
+            direct = not columns and across == size and dtype == self._real
+            operands[slot] = (size, operand.fields, step, stride, along, across, move, direct, 0, 0, 0)
+        self._batch[:, records.QUERY], self._batch[:, -1] = layout.query_strides, layout.batch
+        operands["stride"][records.QUERY] = layout.query_strides[0]
+
+    def _place_buffers(self, operands: np.ndarray) -> int:
+        """Returns where they end. Each is a line longer than it need be, so that they start in different cache sets."""
+        tile, switches = self._plan.tile_vectors, self._plan.operation.switches
+        vectors = {role: operand.fields or tile for role, operand in self._given.items()} | {"lengths": 2, "scales": 4}
+        if "smooths" in switches:
+            vectors["weight"] = tile
+        if "transformed" in switches:
+            vectors |= {"transformed": tile, "squashed": tile if "softcap" in switches else 0}
+        if "filters" in switches:
+            vectors |= {"shortlist": records.SHORTLIST // LANES, "histogram": 2 * records.BINS // LANES}
+        vectors["output"] = max(tile, self._given["output"].fields)
+        end = memory.aligned(records.PLAN_BYTES)
+        for name, count in vectors.items():
+            operands["buffer"][SLOTS.index(name)] = end
+            end += count * self._vector_bytes + memory.ALIGNMENT
+        return end
+
+    def _numbers(self) -> dict[str, float]:
+        plan, layout, options = self._plan, self._plan.layout, self._options
+        return {
+            **{"width": layout.width, "columns": plan.columns, "span": plan.span, "tiles": plan.tiles},
+            **{"batch": self._batch.ctypes.data, "rank": len(layout.batch), "run": layout.batch[0]},
+            **{"groups": plan.groups, "worker_bytes": self.worker_bytes},
+            **{"state_bytes": self.state_bytes, "state_stride": self._state_stride},
+            "drops": self._drops,
+            "shortens": self._shortens,
+            "causal": options.causal is not None,
+            "diagonal": options.diagonal(layout.queries, layout.width),
+            "ignores": options.ignore_index is not None,
+            "ignore_index": options.ignore_index or 0,
+            **{"eps": options.eps, "inner": options.inner, "softcap": options.softcap or 0.0},
+            **{"factor": options.factor, "smoothing": options.label_smoothing, "z_loss": options.z_loss},
+        }
+
+    @property
+    def _drops(self) -> bool:
+        return self._plan.operation.shortens or "mask" in self._given
+
+    @property
+    def _shortens(self) -> bool:
+        return self._plan.operation.shortens or self._options.ignore_index is not None
+
+    def _routines(self) -> dict[str, int]:
+        """Only those that the call will run."""
+        operation, mask = self._plan.operation, self._given.get("mask")
+        is_backward, from_result = operation.name.endswith("_backward"), "grad" in operation.rows
+        changes_values = mask is not None or "softcap" in operation.switches or "signed" in operation.switches
+        rescales = "temperatures" in self._given or (mask is not None and mask.dtype != torch.bool)
+        has_slope = changes_values or rescales or self._options.factor != 1
+        needed = {
+            "transform": changes_values and not from_result,
+            "pull_back": is_backward and (has_slope or self._shortens),
+            "rescale": rescales,
+            "conceal": from_result and mask is not None,
+            "search": "filters" in operation.switches,
+        }
+        names = {"formula": operation.name} | {name: name for name, is_needed in needed.items() if is_needed}
+        return {field: routines.address(name, self._real) for field, name in names.items()}

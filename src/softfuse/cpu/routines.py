@@ -1,0 +1,110 @@
+"""Machine code, a routine at a time: from the kernel cache if it is there, and from Numba if not.
+
+Numba's own cache is not used. It notices a change to one source file only, fails on a damaged entry, and has to import
+the whole compiler to load anything.
+"""
+
+import functools
+import os
+import platform
+import threading
+from pathlib import Path
+from typing import Any
+
+from softfuse import call
+from softfuse.common import cache
+from softfuse.common.errors import Unavailable
+
+SYMBOL = "softfuse_routine"
+
+_loaded: dict[tuple[str, str], tuple[int, Any]] = {}
+"""Each address, with the engine that owns its memory."""
+_lock = threading.RLock()
+if hasattr(os, "register_at_fork"):  # A child must not inherit a compiler that is halfway through its work.
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+def address(name: str, real: str) -> int:
+    """`real` is the dtype of the arithmetic. Raises `Unavailable` if the routine cannot be had."""
+    with _lock:
+        if (name, real) not in _loaded:
+            _loaded[name, real] = _load(_machine_code(name, real))
+        return _loaded[name, real][0]
+
+
+def converts_float16() -> bool:
+    """Without an instruction for it, LLVM would call a library that may not be there."""
+    with _lock:
+        return platform.machine().lower() in ("aarch64", "arm64") or "+f16c" in _processor()[2]
+
+
+@functools.cache
+def _llvm() -> Any:
+    try:
+        from llvmlite import binding
+    except (ImportError, OSError) as error:
+        raise Unavailable(f"llvmlite cannot be loaded ({error}); `pip install numba` brings it") from error
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    return binding
+
+
+@functools.cache
+def _processor() -> tuple[str, str, str]:
+    llvm = _llvm()
+    try:
+        features = llvm.get_host_cpu_features().flatten()
+    except RuntimeError:
+        features = ""
+    return llvm.get_process_triple(), llvm.get_host_cpu_name(), features
+
+
+def _target() -> Any:
+    triple, name, features = _processor()
+    target = _llvm().Target.from_triple(triple)
+    relocation = "static" if target.name.startswith("x86") else "pic" if target.name.startswith("ppc") else "default"
+    return target.create_target_machine(name, features, opt=3, reloc=relocation, codemodel="jitdefault", jit=True)
+
+
+@functools.cache
+def _sources() -> str:
+    import llvmlite
+
+    here = Path(__file__).parent
+    files = [*sorted((here / "kernels").glob("*.py")), here / "records.py", Path(__file__), Path(call.__file__)]
+    return cache.key_of(llvmlite.__version__, *(file.read_text(encoding="utf-8") for file in files))
+
+
+def _machine_code(name: str, real: str) -> bytes:
+    key = cache.key_of(name, real, *_processor(), _sources())
+    code = cache.read(key)
+    if code is None:
+        code = _compile(name, real)
+        cache.write(key, code)
+    return code
+
+
+def _compile(name: str, real: str) -> bytes:
+    try:
+        from softfuse.cpu.kernels.build import build
+
+        text, symbol = build(name, real)
+    except Exception as error:  # Numba may be missing, turned off, or too old for the NumPy beside it.
+        cause = str(error).strip().partition("\n")[0]
+        raise Unavailable(f"Numba cannot compile the CPU kernels ({type(error).__name__}: {cause})") from error
+    module = _llvm().parse_assembly(text)
+    module.get_function(symbol).name = SYMBOL
+    code: bytes = _target().emit_object(module)
+    return code
+
+
+def _load(code: bytes) -> tuple[int, Any]:
+    llvm = _llvm()
+    try:
+        llvm.check_jit_execution()
+    except OSError as error:
+        raise Unavailable(f"this process may not run compiled code ({error})") from error
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target())
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return engine.get_function_address(SYMBOL), engine
