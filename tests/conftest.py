@@ -14,7 +14,7 @@ from support import needs_triton
 import softfuse
 from softfuse.cpu import engine as cpu_engine
 from softfuse.cuda import engine
-from softfuse.lab import program
+from softfuse.lab import program, timing
 from softfuse.ops import checks, shortcut, transforms
 from softfuse.triton import engine as triton_engine
 from softfuse.triton import program as triton_program
@@ -45,6 +45,7 @@ def builds(tmp_path_factory):
         torch.set_num_threads(1)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SOFTFUSE_CACHE_DIR", str(folder))
+        patch.setattr(timing, "WALL_ROUNDS", 1)
         yield folder
 
 

@@ -1,6 +1,7 @@
 """Softmax for PyTorch at the speed of a copy."""
 
 from softfuse import hf, nn
+from softfuse import numpy as numpy  # Not in __all__, where it would hide NumPy itself.
 from softfuse.ops.attention import Attended, attention
 from softfuse.ops.decoding import merge_attention, paged_attention
 from softfuse.ops.explain import Explanation, explain

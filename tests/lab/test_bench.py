@@ -106,7 +106,7 @@ def test_the_bytes_of_fused_cases(operation, backward, values):
 def test_attention_is_checked_and_timed(triton_device, monkeypatch, operation, backward):
     monkeypatch.setattr(attention, "SLAB_VALUES", 200)
     if triton_device.type == "cpu":
-        monkeypatch.setattr(bench.timing, "device_time", lambda call, device: 1.0)
+        monkeypatch.setattr(bench.timing, "wall_times", lambda calls: dict.fromkeys(calls, 1.0))
     peers = [peer for peer in PEERS if peer.name in ("torch", "compile", "flash") and peer.runs_on(triton_device)]
     result = measure(Case(operation, (2, 4, 24, 16), "bfloat16", backward=backward), triton_device, *peers)
     assert result.backend == "triton"
@@ -138,7 +138,7 @@ def test_the_work_of_attention_cases():
 @pytest.mark.parametrize("operation", SAMPLING)
 def test_sampling_is_checked_and_timed(device, monkeypatch, operation):
     if device.type == "cpu":
-        monkeypatch.setattr(bench.timing, "device_time", lambda call, device: 1.0)
+        monkeypatch.setattr(bench.timing, "wall_times", lambda calls: dict.fromkeys(calls, 1.0))
     peers = [peer for peer in PEERS if peer.name in ("torch", "topk")]
     uniform = Contender("uniform", lambda _: lambda x, given: sampling.by_sorting(0 * x, {}))
     result = measure(Case(operation, (3, 500), "float32"), device, *peers, uniform)

@@ -13,7 +13,7 @@ from rich.console import Console
 from softfuse.cli import options as shared
 from softfuse.cli.measuring import Measuring
 from softfuse.cli.options import UsageError
-from softfuse.lab import bench, cases, report, runs
+from softfuse.lab import bench, cases, info, report, runs
 from softfuse.lab.cases import Case
 from softfuse.lab.contenders import PEERS, Contender
 
@@ -31,7 +31,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--dim", type=int, help="with --shape; default: the last")
     add("--backward", action="store_true", help="time forward and backward together")
     add("--peers", nargs="*", choices=[peer.name for peer in PEERS], help="default: all that are installed")
-    add("--overheads", action="store_true", help="also measure host time, and a first call with a cold cache")
+    add(
+        "--overheads", action="store_true", help="also measure host time, and a first call with a cold and a warm cache"
+    )
     add("--device", help="cpu, cuda or cuda:N; default: the GPU if there is one")
     add("--output", type=Path, metavar="FILE", help="a new file; default: softfuse-bench-<time>.json")
     add("--show", type=Path, metavar="FILE", help="print a saved run, and measure nothing")
@@ -51,8 +53,8 @@ def run(options: argparse.Namespace, console: Console) -> int:
         return 0
     device = shared.device(options.device)
     chosen, peers = _cases(options, device), _peers(options.peers, device)
-    if options.overheads and shared.why_no_kernels(device):
-        raise UsageError("--overheads needs a GPU on which the kernels work; see `softfuse info`")
+    if options.overheads and (found_out := info.trial(device.type, device)) != "works":
+        raise UsageError(f"--overheads needs kernels that work on {device}, and they are {found_out}")
     measuring = Measuring(options, device, chosen, ".json")
     found = runs.Run(*measuring.header)
     hurried = not (options.suite or options.shape or options.peers)
@@ -111,5 +113,6 @@ def _cases(options: argparse.Namespace, device: torch.device) -> list[Case]:
 def _peers(names: Sequence[str] | None, device: torch.device) -> list[Contender]:
     for peer in PEERS:
         if peer.name in (names or ()) and not peer.runs_on(device):
-            raise UsageError(f"--peers {peer.name} needs a GPU, and the {peer.module} module installed")
+            kind = "a GPU" if peer.device_type == "cuda" else "--device cpu"
+            raise UsageError(f"--peers {peer.name} needs {kind}, and the {peer.module} module installed")
     return [peer for peer in PEERS if peer.runs_on(device) and (names is None or peer.name in names)]

@@ -54,7 +54,7 @@ class Operand:
     @property
     def interleaved(self) -> bool:
         """Whether neighbouring rows lie closer together than a row's own values."""
-        return not self.per_row and 0 < self.strides[0] < self.step
+        return not self.per_row and 0 < abs(self.strides[0]) < abs(self.step)
 
     def in_phase(self, other: "Operand", period: int) -> bool:
         """Whether every row starts where the other's does, modulo `period` values."""
@@ -94,8 +94,9 @@ def lay_out(operation: Operation, shape: Sequence[int], dim: int, views: Sequenc
     ]
 
     # Rows are numbered in the memory order of the first operand whose rows interleave, so that they coalesce.
-    interleaved = [i for i, step in enumerate(steps) if not fields[i] and any(0 < by[i] < step for _, by in dims)]
-    dims.sort(key=lambda entry: entry[1][interleaved[0] if interleaved else 0] or math.inf)
+    along_rows = [(i, abs(step)) for i, step in enumerate(steps) if not fields[i]]
+    interleaved = [i for i, step in along_rows if any(0 < abs(by[i]) < step for _, by in dims)]
+    dims.sort(key=lambda entry: abs(entry[1][interleaved[0] if interleaved else 0]) or math.inf)
     if "mask" in operation.rows and not interleaved and width * views[0].dtype.itemsize >= SCATTERED_ROW_BYTES:
         # The rows that share a row of a large mask run together, so that it comes from memory once.
         mask = operation.rows.index("mask")

@@ -13,10 +13,9 @@ from softfuse.common.memo import Memo
 from softfuse.common.operations import OPERATIONS, Operation
 from softfuse.cpu import memory, routines
 from softfuse.cpu.plan import plan
-from softfuse.cpu.program import Program
+from softfuse.cpu.program import NO_REQUEST, Program
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_CPU = torch.device("cpu")
 _prepared: Memo["Prepared"] = Memo()
 
 
@@ -26,31 +25,44 @@ class Prepared:
     def __init__(self, program: Program, shape: Sequence[int]) -> None:
         self.program, self.plan, self.shape = program, program.plan, tuple(shape)
         self.dtype = self.plan.layout.operands[-1].dtype
+        self._strides = _contiguous(shape)
         self._bytes = math.prod(shape) * self.dtype.itemsize
 
-    def __call__(self, tensors: Tensors, out: Tensor | None = None, request: Request = Request()) -> Tensor:  # noqa: B008
-        out = self._new(self.shape) if out is None else out
+    def __call__(self, tensors: Tensors, out: Tensor | None = None, request: Request = NO_REQUEST) -> Tensor:
+        out = self._new(self.shape, self._strides) if out is None else out
         if self._bytes:
             self.program([*[tensors[role].data_ptr() for role in self.program.roles], out.data_ptr()], request)
         return out
 
     def unary(self, shape: Sequence[int]) -> Unary:
         """The same for one input and a new result of `shape`, in less time."""
-        shape = tuple(shape)
+        shape, strides = tuple(shape), _contiguous(shape)
 
         def run(input: Tensor, address: int) -> Tensor:
-            out = self._new(shape)
+            out = self._new(shape, strides)
             if self._bytes:
                 self.program((address, out.data_ptr()))
             return out
 
         return run
 
-    def _new(self, shape: tuple[int, ...]) -> Tensor:
-        out = torch.empty(shape, dtype=self.dtype, device=_CPU)
+    def _new(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
+        out: Tensor = _allocate(shape, strides, self.dtype)
         if self._bytes >= memory.HUGE_RESULT:
             memory.ask_for_huge_pages(out.data_ptr(), self._bytes)
         return out
+
+
+def _contiguous(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(max(size, 1) for size in shape[d + 1 :]) for d in range(len(shape)))
+
+
+def _empty_strided(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+
+
+# The allocation that torch.compile's generated code uses, which skips the dispatcher.
+_allocate = getattr(torch._C._dynamo.guards, "_empty_strided_cpu", _empty_strided)
 
 
 def objection_to(name: str, tensors: Tensors) -> str | None:

@@ -8,13 +8,15 @@ from softfuse.common.layout import Layout
 from softfuse.common.operations import Operation
 from softfuse.cpu.records import LANES, WHOLE
 
-TILE = 4096
+TILE = 8192
 """The values in a tile of a row. With its result, it fits the first-level cache."""
 COLUMN_TILE = 1024
 """The positions in a tile of rows side by side."""
-NARROW = 48
+NARROW = 31
 """Up to this width, it is cheaper to gather rows side by side than to reduce each across a vector."""
 FEWEST_COLUMNS = 6
+KEPT_TERMS = 2**19
+"""Up to this many exponentials of a group wait in scratch to be normalised. More are computed again."""
 VALUES_PER_THREAD = 16384
 """Fewer take less time than waking a thread does."""
 TASKS_PER_THREAD = 4
@@ -70,6 +72,11 @@ class Plan:
         return positions if self.columns else math.ceil(positions / LANES)
 
     @property
+    def keeps_terms(self) -> bool:
+        normalises = self.operation.name in ("softmax", "rms_softmax", "logsumexp_backward")
+        return normalises and self.tiles > 1 and self.tiles * self.tile_vectors * LANES <= KEPT_TERMS
+
+    @property
     def passes(self) -> int:
         """Over the input. All but the first find it in the cache, if a row fits there."""
         return 1 if self.tiles == 1 else self.operation.rounds + (not self.operation.per_row_output)
@@ -96,6 +103,6 @@ class Plan:
 
 def plan(operation: Operation, layout: Layout, invariant: bool) -> Plan:
     """The order of summation depends on the width, and on `columns`. So with `invariant`, that does too."""
-    interleaved = any(not each.per_row and 0 < abs(each.strides[0]) < abs(each.step) for each in layout.operands)
+    interleaved = any(operand.interleaved for operand in layout.operands)
     by_layout = interleaved and layout.batch[0] >= FEWEST_COLUMNS and not invariant
     return Plan(operation, layout, not operation.samples and (layout.width <= NARROW or by_layout))

@@ -11,6 +11,7 @@ from softfuse.cpu import memory, records, routines, threads
 from softfuse.cpu.plan import Plan, Step
 from softfuse.cpu.records import LANES, ROLES, SLOTS, WHOLE
 
+NO_REQUEST = Request()
 _STEP = struct.Struct("4q")
 _STATES_OF_SAMPLING = 3
 
@@ -27,7 +28,7 @@ class Program:
         self._pack = struct.Struct("10q3d" + "".join("Q" if role in given else "8x" for role in ROLES)).pack_into
         self._by_threads: dict[int, tuple[list[Step], int, int]] = {}
 
-    def __call__(self, addresses: Sequence[int], request: Request = Request()) -> None:  # noqa: B008
+    def __call__(self, addresses: Sequence[int], request: Request = NO_REQUEST) -> None:
         count = torch.get_num_threads()
         steps, states, size = self._by_threads.get(count) or self._by_threads.setdefault(count, self._arrange(count))
         scratch = memory.borrow(size)
@@ -70,6 +71,8 @@ class _Tables:
         vectors = plan.tiles if plan.columns or operation.samples else -(-plan.tiles // LANES)
         self._state_stride = vectors * self._vector_bytes
         self.state_bytes = self._state_stride * (_STATES_OF_SAMPLING if operation.samples else records.STATE_FIELDS)
+        self._terms = self.state_bytes if plan.keeps_terms else 0
+        self.state_bytes += plan.keeps_terms * plan.tiles * plan.tile_vectors * self._vector_bytes
         row = self._memory[: records.ROW_BYTES].view(records.row_record(np.float64))
         for name, value in (self._numbers() | self._routines()).items():
             row[name] = value
@@ -91,12 +94,12 @@ class _Tables:
     def _place_buffers(self, operands: np.ndarray) -> int:
         """Returns where they end. Each is a line longer than it need be, so that they start in different cache sets."""
         tile, switches = self._plan.tile_vectors, self._plan.operation.switches
-        vectors = {role: operand.fields or tile for role, operand in self._given.items()} | {"lengths": 2, "scales": 4}
+        vectors = {role: operand.fields or tile for role, operand in self._given.items()} | {"lengths": 2, "scales": 5}
         if "smooths" in switches:
             vectors["weight"] = tile
         if "transformed" in switches:
             vectors |= {"transformed": tile, "squashed": tile if "softcap" in switches else 0}
-        if "filters" in switches:
+        if self._plan.operation.samples:
             vectors |= {"shortlist": records.SHORTLIST // LANES, "histogram": 2 * records.BINS // LANES}
         vectors["output"] = max(tile, self._given["output"].fields)
         end = memory.aligned(records.PLAN_BYTES)
@@ -111,9 +114,9 @@ class _Tables:
             **{"width": layout.width, "columns": plan.columns, "span": plan.span, "tiles": plan.tiles},
             **{"batch": self._batch.ctypes.data, "rank": len(layout.batch), "run": layout.batch[0]},
             **{"groups": plan.groups, "worker_bytes": self.worker_bytes},
-            **{"state_bytes": self.state_bytes, "state_stride": self._state_stride},
+            **{"state_bytes": self.state_bytes, "state_stride": self._state_stride, "terms": self._terms},
             "drops": self._drops,
-            "shortens": self._shortens,
+            "companion": records.MASK if "mask" in self._given else records.INPUT,
             "causal": options.causal is not None,
             "diagonal": options.diagonal(layout.queries, layout.width),
             "ignores": options.ignore_index is not None,
@@ -140,6 +143,7 @@ class _Tables:
         needed = {
             "transform": changes_values and not from_result,
             "pull_back": is_backward and (has_slope or self._shortens),
+            "measure": self._shortens,
             "rescale": rescales,
             "conceal": from_result and mask is not None,
             "search": "filters" in operation.switches,

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-LANES = 32
-"""The values in a vector, on every processor. Several registers to a vector hide the latency of the exponential."""
+LANES = 16
+"""The values in a vector, on every processor. With 32, long rows are no faster and short ones are slower."""
 WHOLE = 1 << 30
 """The phase of a launch in which one task runs every round of its rows."""
 STATE_FIELDS = 6
@@ -63,8 +63,10 @@ def row_record(real: type) -> np.dtype:
             *_integers("width columns span tiles"),  # `span` is the positions in a tile.
             *_integers("batch rank run groups"),  # A table of each dim's size and strides; `run` is the first size.
             *_integers("worker_bytes state_bytes state_stride"),
-            *_integers("formula transform pull_back rescale conceal search"),  # Routines, or 0.
-            *_integers("drops shortens causal diagonal ignores ignore_index"),
+            *_integers("terms"),  # How far past the states a row's exponentials are kept, or 0.
+            *_integers("formula measure transform pull_back rescale conceal search"),  # Routines, or 0.
+            *_integers("companion"),  # The slot that is prefetched beside the input.
+            *_integers("drops causal diagonal ignores ignore_index"),
             *_reals("eps inner softcap factor smoothing z_loss"),
             *_REQUEST,
             *_integers("phase first last states"),  # The task.

@@ -5,6 +5,7 @@ the whole compiler to load anything.
 """
 
 import functools
+import gc
 import os
 import platform
 import threading
@@ -85,14 +86,21 @@ def _machine_code(name: str, real: str) -> bytes:
 
 
 def _compile(name: str, real: str) -> bytes:
+    collects = gc.isenabled()
+    gc.disable()  # Numba makes so many objects that the collector would visit all of torch's, again and again.
     try:
         from softfuse.cpu.kernels.build import build
 
         text, symbol = build(name, real)
-    except Exception as error:  # Numba may be missing, turned off, or too old for the NumPy beside it.
+    except Exception as error:  # Numba may be missing, or too old for the NumPy beside it.
         cause = str(error).strip().partition("\n")[0]
         raise Unavailable(f"Numba cannot compile the CPU kernels ({type(error).__name__}: {cause})") from error
+    finally:
+        if collects:
+            gc.enable()
     module = _llvm().parse_assembly(text)
+    if any(each.is_declaration and not each.name.startswith("llvm.") for each in module.functions):
+        raise Unavailable("Numba left calls to its runtime in the CPU kernels; unset NUMBA_OPT and NUMBA_DEBUGINFO")
     module.get_function(symbol).name = SYMBOL
     code: bytes = _target().emit_object(module)
     return code

@@ -1,7 +1,7 @@
 """Runs a routine on torch's own threads.
 
-They are the ones that `torch.set_num_threads` counts, and they are often still spinning from the last operation, where a
-second pool would fight them for the cores. Each Python thread has its own team, so calls never wait for each other.
+`torch.set_num_threads` counts them, and they are often still spinning from the last operation, so that a second pool
+would fight them for the cores. Each Python thread has its own team, and calls never wait for each other.
 """
 
 import contextlib

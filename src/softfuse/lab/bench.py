@@ -1,6 +1,7 @@
 """Check, then time: every contender on the same input, in the same run."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 import softfuse
 from softfuse.lab import accuracy, attention, fused, sampling, timing, verify
-from softfuse.lab.cases import ATTENTION, DTYPES, FUSED, LOSSES, SAMPLING, Case
+from softfuse.lab.cases import ATTENTION, DTYPES, FUSED, LOSSES, SAMPLING, TINY, Case
 from softfuse.lab.contenders import SOFTFUSE, Contender, NotOffered
 from softfuse.lab.runs import Measurement, Result
 
@@ -16,6 +17,24 @@ WORKING_COPIES = 12
 """Room for a case: its input, gradients and results, and the temporaries of eager torch."""
 PEER_SAMPLING_LIMIT = 0.05
 Excuse = Callable[[Contender], str | None]
+
+
+class _Clock:
+    """A GPU's calls are timed one by one. A CPU's wait until all are known, and then take turns."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._waiting: dict[str, timing.Call] = {}
+
+    def time(self, name: str, call: timing.Call) -> float | None:
+        if self.device.type == "cuda":
+            return timing.device_time(call, self.device)
+        self._waiting[name] = call
+        return None
+
+    def complete(self, measurements: dict[str, Measurement]) -> dict[str, Measurement]:
+        times = timing.wall_times(self._waiting)
+        return measurements | {name: replace(measurements[name], microseconds=time) for name, time in times.items()}
 
 
 def measure(case: Case, device: torch.device, peers: Sequence[Contender], excuse: Excuse) -> Result:
@@ -29,19 +48,20 @@ def measure(case: Case, device: torch.device, peers: Sequence[Contender], excuse
     inputs = (x, *fused.companions(case, generator))
     upstream = _upstream(case, x, generator) if case.backward else ()
 
-    measurements = {"copy": Measurement(timing.copy_time(x))}
-    measurements |= _in_turn(peers, excuse, lambda contender: _check_then_time(contender, case, inputs, upstream))
+    clock = _Clock(device)
+    measurements = {"copy": Measurement(clock.time("copy", timing.copying(x)))}
+    measurements |= _in_turn(peers, excuse, partial(_check_then_time, clock, case, inputs, upstream))
     function, args, kwargs = (
         fused.arguments(case, *inputs) if case.operation in FUSED else (case.operation, (x,), {"dim": case.dim})
     )
-    return _result(case, softfuse.explain(function, *args, **kwargs), measurements)
+    return _result(case, softfuse.explain(function, *args, **kwargs), clock.complete(measurements))
 
 
 def _measure_attention(case: Case, generator: torch.Generator, peers: Sequence[Contender], excuse: Excuse) -> Result:
     given = attention.inputs(case, generator)
     query = given.tensors[0]
     upstream = torch.empty_like(query).normal_(generator=generator) if case.backward else None
-    truth = attention.exact(given, upstream)
+    truth, clock = attention.exact(given, upstream), _Clock(query.device)
 
     def check_then_time(contender: Contender) -> Measurement:
         function = contender.build(case)
@@ -55,15 +75,18 @@ def _measure_attention(case: Case, generator: torch.Generator, peers: Sequence[C
         del found
         if error > max(limit, verify.FLOAT32_LIMIT):
             return Measurement(error=verify.finite(error), note=verify.wrong(error))
-        return Measurement(timing.device_time(call, query.device), error, extra_bytes, peak_bytes=peak_bytes)
+        return Measurement(clock.time(contender.name, call), error, extra_bytes, peak_bytes=peak_bytes)
 
-    measurements = {} if given.cache is None else {"copy": Measurement(timing.copy_time(given.cache))}
+    measurements = {} if given.cache is None else {"copy": Measurement(clock.time("copy", timing.copying(given.cache)))}
     measurements |= _in_turn(peers, excuse, check_then_time)
-    return _result(case, softfuse.explain(given.function, *given.tensors, **given.options), measurements)
+    return _result(
+        case, softfuse.explain(given.function, *given.tensors, **given.options), clock.complete(measurements)
+    )
 
 
 def _measure_sampling(case: Case, generator: torch.Generator, peers: Sequence[Contender], excuse: Excuse) -> Result:
     x, given = sampling.logits(case, generator), sampling.settings(case, generator.device)
+    clock = _Clock(x.device)
 
     def check_then_time(contender: Contender) -> Measurement:
         call = partial(contender.build(case), x, given)
@@ -76,12 +99,12 @@ def _measure_sampling(case: Case, generator: torch.Generator, peers: Sequence[Co
         error = accuracy.sampling_error(x, tokens, logprobs, **known)
         if error > limit:
             return Measurement(error=verify.finite(error), note=verify.wrong(error))
-        return Measurement(timing.device_time(call, x.device), error, extra_bytes, peak_bytes=peak_bytes)
+        return Measurement(clock.time(contender.name, call), error, extra_bytes, peak_bytes=peak_bytes)
 
     measurements = _in_turn(peers, excuse, check_then_time)
     for name, softmax in (("softfuse.softmax", softfuse.softmax), ("torch.softmax", torch.softmax)):
-        measurements[name] = Measurement(timing.device_time(partial(softmax, x, -1), x.device))
-    return _result(case, softfuse.explain(softfuse.sample, x, **given), measurements)
+        measurements[name] = Measurement(clock.time(name, partial(softmax, x, -1)))
+    return _result(case, softfuse.explain(softfuse.sample, x, **given), clock.complete(measurements))
 
 
 def _in_turn(
@@ -107,13 +130,17 @@ def _result(case: Case, explanation: softfuse.Explanation, measurements: dict[st
 
 
 def overheads(device: torch.device) -> dict[str, float]:
-    """What a call costs the host. The tensor is small, so that the GPU never holds the host back."""
-    x = torch.randn(8, 1024, device=device)
-    times = timing.host_times({"softfuse": lambda: softfuse.softmax(x, -1), "torch": lambda: torch.softmax(x, -1)})
+    """What a call costs the host. The tensor is small, so that its arithmetic does not count."""
+    on_gpu = device.type == "cuda"
+    x = torch.randn((8, 1024) if on_gpu else TINY, device=device)
+    clock = timing.host_times if on_gpu else timing.wall_times
+    times = clock({"softfuse": lambda: softfuse.softmax(x, -1), "torch": lambda: torch.softmax(x, -1)})
+    cold, cached = timing.first_call_seconds(device)
     return {
         "host_microseconds": times["softfuse"],
         "torch_host_microseconds": times["torch"],
-        "first_call_seconds": timing.first_call_seconds(device),
+        "first_call_seconds": cold,
+        "cached_first_call_seconds": cached,
     }
 
 
@@ -128,7 +155,7 @@ def _upstream(case: Case, x: Tensor, generator: torch.Generator) -> tuple[Tensor
 
 
 def _check_then_time(
-    contender: Contender, case: Case, inputs: Sequence[Tensor], upstream: Sequence[Tensor]
+    clock: _Clock, case: Case, inputs: Sequence[Tensor], upstream: Sequence[Tensor], contender: Contender
 ) -> Measurement:
     function, (x, *companions) = contender.build(case), inputs
     own = x.clone() if case.operation in LOSSES else x  # A loss may write over its logits.
@@ -156,5 +183,5 @@ def _check_then_time(
     if any(seen > max(limit, verify.FLOAT32_LIMIT) for seen, limit in zip(errors, allowed, strict=False)):
         return Measurement(error=error, note=verify.wrong(max(errors)))
     captures = case.operation not in contender.uncaptured
-    time = timing.device_time(call, x.device) if captures else timing.event_time(call, timing.REPLAYS)
+    time = clock.time(contender.name, call) if captures else timing.event_time(call, timing.REPLAYS)
     return Measurement(time, error, extra_bytes, peak_bytes=peak_bytes)

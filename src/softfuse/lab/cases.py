@@ -39,6 +39,7 @@ GPU_VALUES = 2**27
 """Far more than any L2 cache holds."""
 CPU_VALUES = 2**22
 MAX_VALUES = 2**56
+TINY = (4, 16)
 
 
 @dataclass(frozen=True)
@@ -194,6 +195,19 @@ def _decode(values: int, room: float) -> list[Case]:
     return cases
 
 
+def _for_a_cpu() -> list[Case]:
+    shapes = (TINY, (1, 131072), (16, 131072), (512, 4096), (4096, 4096))
+    operations = ("softmax", "rms_softmax", "bool_masked_softmax", "additive_masked_softmax", "token_logprobs")
+    return [
+        *(Case(operation, shape, "float32") for operation in (*operations, "top_k_top_p") for shape in shapes),
+        *(Case("softmax", shape, "float32") for shape in ((65536, 8), (16384, 50), (4096, 128))),
+        Case("softmax", (4096, 4096), "float32", 0),
+        *(Case("softmax", (16, 131072), dtype) for dtype in ("bfloat16", "float16")),
+        *(Case(operation, (16, 131072), "float32") for operation in ("log_softmax", "logsumexp", "flat_top_p")),
+        *(Case(operation, (16, 131072), "float32", backward=True) for operation in ("softmax", "cross_entropy")),
+    ]
+
+
 def suites(values: int, room: float = math.inf) -> dict[str, list[Case]]:
     """By name. The large cases hold about `values` values. The losses hold more, in no more than `room` bytes."""
     side = 1 << (values.bit_length() - 1) // 2
@@ -236,4 +250,5 @@ def suites(values: int, room: float = math.inf) -> dict[str, list[Case]]:
             if rows * 151936 <= values
         ],
     }
-    return named | {"all": [case for name, cases in named.items() if name != "quick" for case in cases]}
+    everything = [case for name, cases in named.items() if name != "quick" for case in cases]
+    return named | {"all": everything, "cpu": _for_a_cpu()}

@@ -29,13 +29,14 @@ class Contender:
     name: str
     build: Callable[[Case], Function]
     module: str | None = None
-    """A package that must be installed; such a contender needs a GPU too."""
+    """A package that must be installed. Such a contender runs on one type of device."""
     compiles_slowly: bool = False
     uncaptured: tuple[str, ...] = ()
     """The operations in which it waits for the GPU, so that no graph can hold them."""
+    device_type: str = "cuda"
 
     def runs_on(self, device: torch.device) -> bool:
-        return self.module is None or (device.type == "cuda" and importlib.util.find_spec(self.module) is not None)
+        return self.module is None or (device.type == self.device_type and bool(importlib.util.find_spec(self.module)))
 
 
 def _softfuse(case: Case) -> Function:
@@ -74,6 +75,13 @@ def _torch_backend(backend: SDPBackend, case: Case) -> Function:
     if case.operation not in ATTENTION or case.dtype == "float32" or takes_no_mask:
         raise NotOffered
     return partial(attention.by_torch, backend)
+
+
+def _scipy(case: Case) -> Function:
+    if case.operation not in ("softmax", "log_softmax", "logsumexp") or case.backward or case.dtype != "float32":
+        raise NotOffered
+    function = getattr(importlib.import_module("scipy.special"), case.operation)
+    return lambda x: torch.as_tensor(function(x.numpy(), case.dim))
 
 
 def _topk(case: Case) -> Function:
@@ -118,6 +126,7 @@ PEERS = (
     Contender("compile", compiled, compiles_slowly=True),
     Contender("quack", _quack, "quack", compiles_slowly=True),
     Contender("liger", _liger, "liger_kernel", compiles_slowly=True, uncaptured=tuple(LOSSES)),
+    Contender("scipy", _scipy, "scipy", device_type="cpu"),
     Contender("topk", _topk),
     Contender("flash", partial(_torch_backend, SDPBackend.FLASH_ATTENTION), "torch.nn.attention"),
     Contender("cudnn", partial(_torch_backend, SDPBackend.CUDNN_ATTENTION), "torch.nn.attention"),

@@ -16,7 +16,10 @@ from softfuse.cuda.driver import checked
 from softfuse.lab import accuracy
 from softfuse.lab.contenders import PEERS
 
-_PACKAGES = {"triton": "triton", "quack": "quack-kernels", "liger": "liger-kernel"}
+_PACKAGES = {
+    "cuda": {"triton": "triton", "quack": "quack-kernels", "liger": "liger-kernel"},
+    "cpu": {"numba": "numba", "scipy": "scipy"},
+}
 
 
 def machine(device: torch.device) -> dict[str, str]:
@@ -28,9 +31,9 @@ def machine(device: torch.device) -> dict[str, str]:
             facts["nvrtc"] = compile.version()
         with contextlib.suppress(RuntimeError):
             facts["cudnn"] = str(torch.backends.cudnn.version())
-        for label, package in _PACKAGES.items():
-            with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-                facts[label] = importlib.metadata.version(package)
+    for label, package in _PACKAGES[device.type].items():
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            facts[label] = importlib.metadata.version(package)
     return facts | {"python": platform.python_version()}
 
 
@@ -52,7 +55,8 @@ def describe() -> Iterator[tuple[str, str]]:
     if not gpus:
         built = torch.version.cuda is not None
         yield "cuda", f"unavailable: {'torch finds no GPU' if built else 'this build of torch has no CUDA support'}"
-    yield "reference", f"{trial('reference', torch.device('cpu'))}; serves CPUs, float64 and all else without a kernel"
+    yield "cpu", f"{_processor()}: {trial('cpu', torch.device('cpu'))}"
+    yield "reference", f"{trial('reference', torch.device('cpu'))}; serves whatever has no kernel"
     try:
         yield "compiler", f"NVRTC {compile.version()}"
     except Unavailable as error:

@@ -117,3 +117,5 @@ def _footer(run: Run) -> Iterator[str]:
         yield f"Host time of an eager call: {ours:.1f} µs, {ours / theirs:.2f} times torch.softmax ({theirs:.1f} µs)."
     if seconds := run.overheads.get("first_call_seconds"):
         yield f"First call with a cold cache: {seconds:.2f} s."
+    if seconds := run.overheads.get("cached_first_call_seconds"):
+        yield f"First call of a new process, from the cache: {seconds:.2f} s."

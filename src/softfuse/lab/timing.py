@@ -25,15 +25,18 @@ WIPED_BYTES_PER_SECOND = 1e11
 HOLD_CYCLES = tuple(2**power for power in range(20, 31, 2))
 """From half a millisecond to half a second."""
 MIN_EVICTION_BYTES = 256 * 2**20
+WALL_ROUNDS = 11
+TURN_SECONDS = 0.015
 
 _FIRST_CALL = """
 import sys, time, torch, softfuse
 x = torch.randn(64, 50257, device=sys.argv[1], dtype=torch.bfloat16)
-torch.cuda.synchronize(x.device)
+wait = torch.get_device_module(x.device).synchronize
+wait(x.device)
 start = time.perf_counter()
-with softfuse.use_backend("cuda"):
+with softfuse.use_backend(x.device.type):
     softfuse.softmax(x)
-torch.cuda.synchronize(x.device)
+wait(x.device)
 print(time.perf_counter() - start)
 """
 
@@ -41,7 +44,7 @@ print(time.perf_counter() - start)
 def device_time(call: Call, device: torch.device) -> float:
     """A median. On a GPU this replays a CUDA graph, which leaves out every contender's host time alike."""
     if device.type != "cuda":
-        return _wall_time(call)
+        return wall_times({"only": call})["only"]
     with side_stream(device):
         call()
         reserved = torch.cuda.memory_reserved(device)
@@ -52,9 +55,27 @@ def device_time(call: Call, device: torch.device) -> float:
         return event_time(graph.replay, REPLAYS) / calls
 
 
-def copy_time(x: torch.Tensor) -> float:
+def wall_times(calls: dict[str, Call]) -> dict[str, float]:
+    """Medians, on a CPU. Its speed drifts with whatever else it runs, so the calls take many short turns."""
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for _, _, name in shuffled_rounds(calls, WALL_ROUNDS, random.Random(0)):
+        turn: list[float] = []
+        end = time.perf_counter() + TURN_SECONDS
+        while not turn or time.perf_counter() < end:
+            start = time.perf_counter()
+            calls[name]()
+            turn.append(time.perf_counter() - start)
+        samples[name].append(statistics.median(turn))
+    return {name: statistics.median(times) * 1e6 for name, times in samples.items()}
+
+
+def copying(x: torch.Tensor) -> Call:
     """One read and one write of x. `Tensor.copy_` is slower at some sizes, and would flatter a kernel."""
-    return device_time(lambda: torch.neg(x), x.device)
+    return lambda: torch.neg(x)
+
+
+def copy_time(x: torch.Tensor) -> float:
+    return device_time(copying(x), x.device)
 
 
 def event_time(call: Call, repeats: int) -> float:
@@ -125,12 +146,13 @@ def timed(call: Callable[[], T], device: torch.device) -> tuple[T, float]:
     return result, time.perf_counter() - start
 
 
-def first_call_seconds(device: torch.device) -> float:
-    """In a new process, with softfuse's cache empty and the driver's turned off."""
+def first_call_seconds(device: torch.device) -> tuple[float, float]:
+    """In a new process: with softfuse's cache empty, and then with what that left in it. The driver's is turned off."""
     with tempfile.TemporaryDirectory() as empty:
         environment = os.environ | {"SOFTFUSE_CACHE_DIR": empty, "CUDA_CACHE_DISABLE": "1"}
         command = [sys.executable, "-c", _FIRST_CALL, str(device)]
-        return float(subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout)
+        cold, cached = (float(subprocess.check_output(command, env=environment, text=True)) for _ in range(2))
+        return cold, cached
 
 
 def evictor(device: torch.device, size: int) -> Call:
@@ -154,12 +176,3 @@ def captured(call: Call, times: int = 1) -> torch.cuda.CUDAGraph:
             call()
     graph.instantiate()
     return graph
-
-
-def _wall_time(call: Call, seconds: float = 0.2) -> float:
-    samples: list[float] = []
-    while len(samples) < 3 or (sum(samples) < seconds and len(samples) < 1000):
-        start = time.perf_counter()
-        call()
-        samples.append(time.perf_counter() - start)
-    return statistics.median(samples) * 1e6

@@ -120,12 +120,19 @@ def check_classes(call: Call, tensors: Tensors, classes: int) -> None:
     if "weight" in tensors and tensors["weight"].numel() != classes:
         raise RuntimeError(f"{name}: weight has {tensors['weight'].numel()} entries, but there are {classes} classes")
     if can_look(token):
-        stray = (token < 0) | (token.long() >= classes)
-        if call.options.ignore_index is not None:
-            stray &= token.long() != call.options.ignore_index
-        if stray.any():
-            argument = "target" if name == "cross_entropy" else "tokens"
-            raise IndexError(f"{name}: {argument} holds {int(token[stray][0])}, out of bounds for {classes} classes")
+        check_within(call, token, classes)
+
+
+def check_within(call: Call, token: Tensor, classes: int) -> None:
+    least, most = token.aminmax() if token.numel() else (0, -1)
+    if int(least) >= 0 and int(most) < classes:
+        return
+    stray = (token < 0) | (token.long() >= classes)
+    if call.options.ignore_index is not None:
+        stray &= token.long() != call.options.ignore_index
+    if stray.any():
+        argument = "target" if call.name == "cross_entropy" else "tokens"
+        raise IndexError(f"{call.name}: {argument} holds {int(token[stray][0])}, out of bounds for {classes} classes")
 
 
 def check_tensor(name: str, argument: str, value: object) -> None:

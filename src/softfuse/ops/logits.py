@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from softfuse.call import Call, Tensors
-from softfuse.ops import checks, contexts, routing, rows, shards, transforms
+from softfuse.ops import checks, contexts, repeats, routing, rows, shards, shortcut, transforms
 from softfuse.ops.settings import current
 from softfuse.reference import transform
 
@@ -151,11 +151,17 @@ def check_token_logprobs(
 def _cross_entropy(
     input: Tensor, target: Tensor, weight: Tensor | None, ignore: int, reduction: str, *rest: Any
 ) -> Tensor:
-    call, tensors = check_cross_entropy(input, target, weight, ignore, reduction, *rest)
-    if "probabilities" in tensors:
-        losses = _soft_losses(call, tensors)
-        return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.mean()
-    record = routing.forward(call, tensors, current.settings)
+    given = {"input": input, "token": target}
+    key = shortcut.key_of("cross_entropy", (weight, ignore, reduction, *rest), given)
+    if run := shortcut.find(key, given):
+        call, record = run(given)
+    else:
+        call, tensors = check_cross_entropy(input, target, weight, ignore, reduction, *rest)
+        if "probabilities" in tensors:
+            losses = _soft_losses(call, tensors)
+            return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.mean()
+        record = routing.forward(call, tensors, current.settings)
+        repeats.keep(key, given, call, tensors)
     losses = record.select(call.dim, 0)
     if reduction == "none":
         return losses.clone()
@@ -163,8 +169,17 @@ def _cross_entropy(
 
 
 @torch.fx.wrap
-def _token_record(*arguments: Any) -> Tensor:
-    return routing.forward(*check_token_logprobs(*arguments), current.settings)
+def _token_record(logits: Tensor, tokens: Tensor, temperature: float | Tensor, *rest: Any) -> Tensor:
+    given = {"input": logits, "token": tokens}
+    if isinstance(temperature, Tensor):
+        given["temperatures"] = temperature
+    key = shortcut.key_of("token_logprobs", (None if "temperatures" in given else temperature, *rest), given)
+    if run := shortcut.find(key, given):
+        return run(given)[1]  # type: ignore[no-any-return]
+    call, tensors = check_token_logprobs(logits, tokens, temperature, *rest)
+    record = routing.forward(call, tensors, current.settings)
+    repeats.keep(key, given, call, tensors)
+    return record
 
 
 def _soft_losses(call: Call, tensors: Tensors) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from softfuse.call import Call, Options, Tensors
-from softfuse.ops import backends, checks, routing, transforms
+from softfuse.ops import backends, checks, repeats, routing, shortcut, transforms
 from softfuse.ops.out import check_out
 from softfuse.ops.settings import current
 from softfuse.ops.shortcut import remember, repeat
@@ -121,12 +121,32 @@ def _softmax(name: str, input: Tensor, dim: int, *rest: Any) -> Tensor:
         result = repeat(name, input, dim, option)
         if result is not None:
             return result
+    if not alone and out is None:
+        return _with_tensors(name, input, dim, *rest)
     call, tensors = check_softmax(name, input, dim, *rest)
     if out is not None:
         return _write(call, tensors, input, out)
-    if len(tensors) > 1 or not alone:
+    if len(tensors) > 1:
         return routing.forward(call, tensors, current.settings)
     return _first_time(call, tensors["input"], input.shape, input, dim, option)
+
+
+def _with_tensors(name: str, input: Tensor, dim: int, *rest: Any) -> Tensor:
+    dtype, scale, softcap, temperature, mask, is_causal, align, lengths, _ = rest
+    given = {"input": input}
+    if mask is not None:
+        given["mask"] = mask
+    if lengths is not None:
+        given["lengths"] = lengths
+    if isinstance(temperature, Tensor):
+        given["temperatures"], temperature = temperature, None
+    key = shortcut.key_of(name, (dim, dtype, scale, softcap, temperature, is_causal, align), given)
+    if run := shortcut.find(key, given):
+        return run(given)[1]  # type: ignore[no-any-return]
+    call, tensors = check_softmax(name, input, dim, *rest)
+    result = routing.forward(call, tensors, current.settings)
+    repeats.keep(key, given, call, tensors)
+    return result
 
 
 def _are_defaults(scale: object, softcap: object, temperature: object, is_causal: object, align: object) -> bool:

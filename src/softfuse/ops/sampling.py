@@ -8,7 +8,7 @@ from torch import Tensor
 
 from softfuse.call import Call, Options, Request, Tensors
 from softfuse.ops import backends, contexts, shortcut
-from softfuse.ops.sampling_checks import NAME, check_generator, check_integer, check_sample
+from softfuse.ops.sampling_checks import NAME, RANGES, check_generator, check_integer, check_range, check_sample
 from softfuse.ops.settings import Settings, current
 from softfuse.reference import sampling as reference
 
@@ -122,7 +122,11 @@ def _repeatable(request: Request, tensors: Tensors, given: Tensors) -> Callable[
     if isinstance(kernel, str):
         return None
 
+    visible = [role for role, x in given.items() if role in RANGES and contexts.can_look(x)]
+
     def run(given: Tensors, seed: Any, position: Any, generator: Any) -> Sampled:
+        for role in visible:
+            check_range(role, given[role])
         if is_unseeded:
             logits = given["input"]
             check_generator(generator, logits.device)

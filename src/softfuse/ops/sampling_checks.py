@@ -14,7 +14,7 @@ NAME = "sample"
 MAX_WIDTH = 2**30
 """A row's weights are added up in 62 bits, of which this leaves each at least 31."""
 TINY = torch.finfo(torch.float32).tiny
-_RANGES: dict[str, tuple[str, Callable[[Any], Any]]] = {
+RANGES: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "temperature": ("zero or positive, and finite in float32", lambda x: (x >= 0) & (x <= checks.MAX_NUMBER)),
     "top_p": ("above 0 and at most 1", lambda x: (x > 0) & (x <= 1)),
     "min_p": ("from 0 to 1", lambda x: (x >= 0) & (x <= 1)),
@@ -41,13 +41,13 @@ def check_sample(
         if value is None and role != "temperature":
             continue
         value = transforms.beside(value, logits)
-        if role in _RANGES and _varies(value):
+        if role in RANGES and _varies(value):
             value = logits.new_ones((), dtype=torch.float32) * value
         if isinstance(value, Tensor):
             checks.check_companion(NAME, role, value, logits)
             tensors[role] = transforms.per_row(call, role, _check_tensor(role, value), logits)
         else:
-            values[role] = _check_fraction(role, value) if role in _RANGES else check_integer(role, value)
+            values[role] = _check_fraction(role, value) if role in RANGES else check_integer(role, value)
     return Request(**values), tensors
 
 
@@ -68,7 +68,7 @@ def check_generator(generator: Any, device: torch.device) -> None:
 
 
 def _check_tensor(role: str, value: Tensor) -> Tensor:
-    if role not in _RANGES:
+    if role not in RANGES:
         if value.dtype in (torch.uint16, torch.uint32, torch.uint64):
             return value.long()
         if value.dtype not in checks.INTEGERS:
@@ -76,16 +76,22 @@ def _check_tensor(role: str, value: Tensor) -> Tensor:
         return checks.as_indices(value)
     if value.dtype not in checks.FLOATS + checks.INTEGERS:
         raise TypeError(f"{NAME}: {role} must hold real numbers, not {value.dtype}")
-    allowed, is_allowed = _RANGES[role]
-    if contexts.can_look(value) and not (sound := is_allowed(value.double())).all():
-        raise ValueError(f"{NAME}: {role} must be {allowed}, but holds {value[~sound][0].item()}")
+    if contexts.can_look(value):
+        check_range(role, value)
     if value.dtype == torch.float64:
         value = value.where(value <= 0, value.clamp(min=TINY))
     return value if value.is_floating_point() and value.itemsize <= 4 else value.float()
 
 
+def check_range(role: str, value: Tensor) -> None:
+    allowed, is_allowed = RANGES[role]
+    for extreme in value.aminmax() if value.numel() else ():
+        if not is_allowed(extreme.item()):
+            raise ValueError(f"{NAME}: {role} must be {allowed}, but holds {extreme.item()}")
+
+
 def _check_fraction(role: str, value: float) -> float:
-    allowed, is_allowed = _RANGES[role]
+    allowed, is_allowed = RANGES[role]
     value = checks.check_number(NAME, role, value)
     if not is_allowed(value):
         raise ValueError(f"{NAME}: {role} must be {allowed}, not {value}")

@@ -23,7 +23,7 @@ MAX_VARIANTS = 8
 _Guard = getattr(torch._C._dynamo.guards, "TensorGuards", None)
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _known: dict[tuple[object, ...], list[tuple[Callable[..., bool], Callable[..., Any]]]] = {}
-_VALUES = frozenset((type(None), bool, int, float, str))
+_VALUES = frozenset((type(None), bool, int, float, str, torch.dtype))
 _PLAIN = frozenset((Tensor, torch.nn.Parameter))
 
 

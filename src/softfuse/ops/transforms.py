@@ -67,11 +67,15 @@ def _temperatures(call: Call, input: Tensor, temperature: Tensor) -> Tensor:
     if temperature.dtype not in checks.FLOATS + checks.INTEGERS:
         raise TypeError(f"{name}: temperature must hold real numbers, not {temperature.dtype}")
     shaped = per_row(call, "temperature", temperature, input)
-    if can_look(temperature) and not (temperature > 0).all():
-        culprit = temperature[~(temperature > 0)][0].item()
-        raise ValueError(f"{name}: temperature must be positive, but holds {culprit}")
+    if can_look(temperature):
+        check_positive(name, temperature)
     fits_as_it_is = temperature.is_floating_point() and temperature.itemsize <= 4
     return shaped if fits_as_it_is else shaped.to(torch.promote_types(call.dtype, torch.float32))
+
+
+def check_positive(name: str, temperature: Tensor) -> None:
+    if temperature.numel() and not temperature.min().item() > 0:
+        raise ValueError(f"{name}: temperature must be positive, but holds {temperature[~(temperature > 0)][0].item()}")
 
 
 def _lengths(call: Call, input: Tensor, lengths: Tensor | int) -> Tensor:

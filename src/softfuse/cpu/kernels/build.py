@@ -8,16 +8,14 @@ from numba import types
 
 from softfuse.cpu import records
 from softfuse.cpu.kernels import driver, formats, logits, rows, sampling, selection, transform
-from softfuse.cpu.kernels.simd import OPTIONS
+from softfuse.cpu.kernels.compiler import routine
 
 
 def build(name: str, real: str) -> tuple[str, str]:
     """The text of a module, and the routine's symbol in it. `real` is the dtype of the arithmetic."""
-    signature = types.void(numba.from_dtype(records.row_record(getattr(np, real))), types.int64, types.float64)
     if name == "drive":
-        signature = types.void(types.int64, types.int64, driver.LAUNCH)
-    compiled = numba.cfunc(signature, forceinline=True, **OPTIONS)(_function(name))
-    return compiled.inspect_llvm(), compiled.native_name
+        return routine(driver.drive, types.int64, types.int64, driver.LAUNCH)
+    return routine(_function(name), numba.from_dtype(records.row_record(getattr(np, real))), types.int64, types.float64)
 
 
 def _function(name: str) -> Any:

@@ -8,7 +8,8 @@ from numba import types
 from numba.extending import intrinsic
 
 from softfuse.cpu import records
-from softfuse.cpu.kernels.simd import I64, address_of, inline, pointing
+from softfuse.cpu.kernels.compiler import inline
+from softfuse.cpu.kernels.simd import I64, address_of, greater, lesser, pointing
 from softfuse.cpu.kernels.tiles import Row, buffer, integer, integers_at, operand_of, place, run
 from softfuse.cpu.records import LANES, LENGTHS, PLAN_BYTES, QUERY, TOKEN, WHOLE
 
@@ -44,24 +45,23 @@ def _start_run(row: Row, launch: Any, number: int) -> None:
             operand_of(row, slot).address += index * strides[slot]
 
 
-@inline
-def _measure(row: Row) -> None:
+def measure(row: Row, slot: int, fill: float) -> None:
     """Lengths, causality and an ignored token each make a row shorter."""
     lengths, row.reach = integers_at(address_of(buffer(row, LENGTHS))), 0
     for lane in range(row.count):
         length = row.width
         if operand_of(row, LENGTHS).size:
-            length = min(length, integer(row, LENGTHS, lane))
+            length = lesser(length, integer(row, LENGTHS, lane))
         if row.causal:
-            length = min(length, place(row, QUERY) + lane * operand_of(row, QUERY).stride + row.diagonal)
+            length = lesser(length, place(row, QUERY) + lane * operand_of(row, QUERY).stride + row.diagonal)
         if row.ignores and integer(row, TOKEN, lane) == row.ignore_index:
             length = 0
-        lengths[lane], row.reach = max(length, 0), max(length, row.reach)
+        lengths[lane], row.reach = greater(length, 0), greater(length, row.reach)
 
 
 @inline
 def _share(count: int, part: int, parts: int) -> int:
-    return part * (count // parts) + min(part, count % parts)
+    return part * (count // parts) + lesser(part, count % parts)
 
 
 def drive(worker: int, end: int, launch: Any) -> None:
@@ -88,9 +88,9 @@ def drive(worker: int, end: int, launch: Any) -> None:
             if group == first or row.index >= row.run:
                 row.index = group % groups_in_run * lanes
                 _start_run(row, launch, group // groups_in_run)
-            row.count, row.reach = min(row.run - row.index, lanes), row.width
-            if row.shortens:
-                _measure(row)
+            row.count, row.reach = lesser(row.run - row.index, lanes), row.width
+            if row.measure:
+                run(row.measure, row, 0, 0.0)
             if row.rescale:
                 run(row.rescale, row, 0, 0.0)
             run(row.formula, row, 0, 0.0)

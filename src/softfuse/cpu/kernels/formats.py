@@ -7,8 +7,21 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from softfuse.cpu.kernels.simd import I32, I64, VectorType, inline, lanes_of, load, spread, store
-from softfuse.cpu.kernels.tiles import Row, buffer, drop, operand_of, place
+from softfuse.cpu.kernels.compiler import inline
+from softfuse.cpu.kernels.simd import (
+    I32,
+    VectorType,
+    address_of,
+    first_lane,
+    from_value,
+    full,
+    lanes_of,
+    lesser,
+    load,
+    spread,
+    store,
+)
+from softfuse.cpu.kernels.tiles import Row, buffer, drop, operand_of
 from softfuse.cpu.records import LANES
 
 _WORDS = {
@@ -18,6 +31,7 @@ _WORDS = {
     **{f"{sign}int{bits}": ir.IntType(bits) for sign in ("", "u") for bits in (8, 16, 32, 64)},
     "bool": ir.IntType(8),
 }
+_BYTES = {name: getattr(word, "width", 32 if name == "float32" else 64) // 8 for name, word in _WORDS.items()}
 
 
 def _widen(builder: Any, name: str, words: Any, wide: Any) -> Any:
@@ -48,65 +62,65 @@ def _narrow(builder: Any, name: str, values: Any) -> Any:
     return builder.trunc(builder.select(builder.fcmp_unordered("uno", values, values), nan, rounded), words)
 
 
-def _addresses(builder: Any, address: Any, across: Any, lanes: Any) -> list[Any]:
-    """The lanes past the last one share its address."""
-    last = builder.sub(lanes, I64(1))
-    clamped = (builder.select(builder.icmp_signed("<", I64(lane), last), I64(lane), last) for lane in range(LANES))
-    return [builder.add(address, builder.mul(lane, across)) for lane in clamped]
+def _copier(word: Any) -> Any:
+    @intrinsic
+    def copy(typing: Any, source: Any, target: Any) -> Any:
+        def lower(context: Any, builder: Any, signature: Any, values: Any) -> None:
+            store(builder, values[1], load(builder, values[0], word))
+
+        return types.void(types.int64, types.int64), lower
+
+    return copy
 
 
 @inline
 def _extent(row: Row, slot: int, positions: int) -> tuple[int, int, int, int]:
     """The address, the number of vectors, how many of them have every lane, and the lanes of the others."""
     operand = operand_of(row, slot)
+    address = operand.address + row.index * operand.stride
     if operand.fields:
-        return place(row, slot), operand.fields, 0, row.count
-    address = place(row, slot) + row.start * operand.step
+        return address, operand.fields, 0, row.count
+    address += row.start * operand.step
     if row.columns:
         return address, positions, positions if row.count == LANES else 0, row.count
-    return address, (positions + LANES - 1) // LANES, positions // LANES, positions % LANES
+    count = (positions + LANES - 1) // LANES
+    return address, count, lesser(count, row.size // LANES), row.size % LANES
+
+
+# The last values of a row move as a vector that ends with them, and overlaps the one before. Values that are not
+# neighbours move one by one, and are packed at the start of their vector's place in the buffer, to be converted there.
 
 
 def reader(name: str) -> Callable[[Row, int, float], None]:
     word = _WORDS[name]
+    copy, size = _copier(word), _BYTES[name]
 
-    def loading(emit: Callable[..., Any], row: Any, *integers: Any) -> Any:
+    @intrinsic
+    def widened(typing: Any, row: Any, address: Any) -> Any:
         def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            return _widen(builder, name, emit(builder, *values[1:]), context.get_value_type(signature.return_type))
+            words = load(builder, values[1], lanes_of(word))
+            return _widen(builder, name, words, context.get_value_type(signature.return_type))
 
-        return VectorType(row.typeof("real"))(row, *[types.int64] * len(integers)), lower
-
-    @intrinsic
-    def neighbours(typing: Any, row: Any, address: Any) -> Any:
-        return loading(lambda builder, address: load(builder, address, lanes_of(word)), row, address)
-
-    @intrinsic
-    def repeated(typing: Any, row: Any, address: Any) -> Any:
-        return loading(lambda builder, address: spread(builder, load(builder, address, word)), row, address)
-
-    @intrinsic
-    def gathered(typing: Any, row: Any, address: Any, across: Any, lanes: Any) -> Any:
-        def emit(builder: Any, *where: Any) -> Any:
-            words = lanes_of(word)(ir.Undefined)
-            for lane, address in enumerate(_addresses(builder, *where)):
-                words = builder.insert_element(words, load(builder, address, word), I32(lane))
-            return words
-
-        return loading(emit, row, address, across, lanes)
+        return VectorType(row.typeof("real"))(row, types.int64), lower
 
     def read(row: Row, slot: int, fill: float) -> None:
         operand, values = operand_of(row, slot), buffer(row, slot)
         if (operand.fields != 0) | (operand.held != row.stamp):
             address, count, complete, lanes = _extent(row, slot, row.kept)
             along, across = operand.along, operand.across
-            quick = complete if across == operand.size else 0
-            for i in range(quick):
-                values[i] = neighbours(row, address + i * along)
-            for i in range(quick, count):
-                if across:
-                    values[i] = gathered(row, address + i * along, across, LANES if i < complete else lanes)
-                else:
-                    values[i] = repeated(row, address + i * along)
+            done = complete if across == size else 0
+            for i in range(done):
+                values[i] = widened(row, address + i * along)
+            if (0 < done < count) & (row.columns == 0):
+                from_value(values, row.size - LANES)[0] = widened(row, address + (row.size - LANES) * size)
+                done = count
+            for i in range(done, count):
+                packed, values[i] = address_of(from_value(values, i * LANES)), full(row, 0.0)
+                for lane in range(1 if across == 0 else LANES if i < complete else lanes):
+                    copy(address + i * along + lane * across, packed + lane * size)
+            for i in range(done, count):
+                vector = widened(row, address_of(from_value(values, i * LANES)))
+                values[i] = vector if across else full(row, first_lane(vector))
         if not operand.fields:
             operand.held = row.stamp
             drop(row, values, fill)
@@ -115,42 +129,29 @@ def reader(name: str) -> Callable[[Row, int, float], None]:
 
 
 def writer(name: str) -> Callable[[Row, int, float], None]:
-    def storing(emit: Callable[..., None], vector: Any, *integers: Any) -> Any:
+    copy, size = _copier(_WORDS[name]), _BYTES[name]
+
+    @intrinsic
+    def put(typing: Any, vector: Any, address: Any) -> Any:
         def lower(context: Any, builder: Any, signature: Any, values: Any) -> None:
-            emit(builder, _narrow(builder, name, values[0]), *values[1:])
+            store(builder, values[1], _narrow(builder, name, values[0]))
 
-        return types.void(vector, *[types.int64] * len(integers)), lower
-
-    @intrinsic
-    def to_neighbours(typing: Any, vector: Any, address: Any) -> Any:
-        return storing(lambda builder, words, address: store(builder, address, words), vector, address)
-
-    @intrinsic
-    def to_one(typing: Any, vector: Any, address: Any) -> Any:
-        def emit(builder: Any, words: Any, address: Any) -> None:
-            store(builder, address, builder.extract_element(words, I32(0)))
-
-        return storing(emit, vector, address)
-
-    @intrinsic
-    def scatter(typing: Any, vector: Any, address: Any, across: Any, lanes: Any) -> Any:
-        def emit(builder: Any, words: Any, *where: Any) -> None:
-            for lane, address in reversed(list(enumerate(_addresses(builder, *where)))):
-                store(builder, address, builder.extract_element(words, I32(lane)))
-
-        return storing(emit, vector, address, across, lanes)
+        return types.void(vector, types.int64), lower
 
     def write(row: Row, slot: int, fill: float) -> None:
         operand, values = operand_of(row, slot), buffer(row, slot)
         address, count, complete, lanes = _extent(row, slot, row.size)
         along, across = operand.along, operand.across
-        quick = complete if across == operand.size else 0
-        for i in range(quick):
-            to_neighbours(values[i], address + i * along)
-        for i in range(quick, count):
-            if (i < complete) | (lanes > 1):
-                scatter(values[i], address + i * along, across, LANES if i < complete else lanes)
-            else:
-                to_one(values[i], address + i * along)
+        done = complete if across == size else 0
+        for i in range(done):
+            put(values[i], address + i * along)
+        if (0 < done < count) & (row.columns == 0):
+            put(from_value(values, row.size - LANES)[0], address + (row.size - LANES) * size)
+            return
+        for i in range(done, count):
+            packed = address_of(from_value(values, i * LANES))
+            put(values[i], packed)
+            for lane in range(LANES if i < complete else lanes):
+                copy(packed + lane * size, address + i * along + lane * across)
 
     return write

@@ -6,12 +6,21 @@ from typing import Any
 
 from numba.extending import intrinsic
 
-from softfuse.cpu.kernels.simd import Vector, as_bits, as_floats, fma, inline, maximum, multiply_add, spread, where
+from softfuse.cpu.kernels.compiler import inline
+from softfuse.cpu.kernels.simd import (
+    Vector,
+    as_bits,
+    as_floats,
+    first_lane,
+    fma,
+    maximum,
+    multiply_add,
+    spread,
+    where,
+)
 
 INF, NAN = math.inf, math.nan
 LOG2_E, LN_2 = math.log2(math.e), math.log(2)
-LN_2_HIGH, LN_2_LOW = 0.693145751953125, 1.4286068203094173e-06
-"""The first has so few bits that its product with any exponent is exact."""
 
 
 def _polynomial(single: Sequence[float], double: Sequence[float]) -> Any:
@@ -40,8 +49,10 @@ _fraction_bits = _constant(23, 52)
 _rounder = _constant(1.5 * 2**23 + 127, 1.5 * 2**52 + 1023 + 64)
 """Adding it rounds to an integer n, and leaves in the low bits the exponent field of 2^n / `_unbias`."""
 _unbias = _constant(1.0, 2.0**-64)
-_underflow = _constant(-87.33, -745.2)
-"""Subnormal float32 terms would be slow on many processors, and common at a low temperature. They become zero."""
+_underflow = _constant(-88.0, -753.4)
+"""That field is 0 here. So float32 terms below 1e-38, which would be slow on many processors, become zero."""
+_ln_2_high, _ln_2_low = _constant(LN_2, 0.693145751953125), _constant(0.0, 1.4286068203094173e-06)
+"""float32 holds ln 2 so nearly that it needs no second part."""
 _expm1_over_x = _polynomial(
     [1.0, 0.5, 0.16666505, 0.041666463, 0.00836922, 0.0013933731],  # Interpolated at Chebyshev points.
     [1 / math.factorial(n) for n in range(1, 14)],
@@ -57,14 +68,17 @@ def _reduced(x: Vector) -> tuple[Vector, Vector]:
     """x is n * ln 2 + r. Returns 2^n / `_unbias`, and r."""
     rounded = fma(x, LOG2_E, _rounder(x))
     n, bits = rounded - _rounder(x), as_bits(rounded)
-    return as_floats(bits << _fraction_bits(bits)), fma(n, -LN_2_LOW, fma(n, -LN_2_HIGH, x))
+    r = fma(n, 0.0 - _ln_2_high(x), x)
+    if first_lane(_ln_2_low(x)):
+        r = fma(n, 0.0 - _ln_2_low(x), r)
+    return as_floats(bits << _fraction_bits(bits)), r
 
 
 @inline
 def exp(x: Vector) -> Vector:
     """For x that is not far above 0."""
-    power, r = _reduced(x)
-    return where(x < _underflow(x), 0.0, fma(_expm1_over_x(r), r, 1.0) * power) * _unbias(x)
+    power, r = _reduced(maximum(_underflow(x), x))
+    return fma(_expm1_over_x(r), r, 1.0) * power * _unbias(x)
 
 
 @inline

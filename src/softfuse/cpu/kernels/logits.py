@@ -1,8 +1,18 @@
 """Operations on a row of logits and one token, as in cuda/kernels/logits.cuh. reference/logits.py names the fields."""
 
+from softfuse.cpu.kernels.compiler import inline
 from softfuse.cpu.kernels.functions import INF, NAN, exp, log
 from softfuse.cpu.kernels.rows import exponentials
-from softfuse.cpu.kernels.simd import Vector, Vectors, flat, fma, full, inline, maximum, prefetch, where
+from softfuse.cpu.kernels.simd import (
+    Vector,
+    Vectors,
+    flat,
+    fma,
+    full,
+    maximum,
+    prefetch,
+    where,
+)
 from softfuse.cpu.kernels.state import (
     LEAST_POWER,
     TOP,
@@ -10,7 +20,6 @@ from softfuse.cpu.kernels.state import (
     carried,
     field,
     keep,
-    largest,
     merged_sum,
     merged_top,
     no_terms,
@@ -35,10 +44,11 @@ from softfuse.cpu.kernels.tiles import (
     scale_of,
     tiles,
     token_at,
+    top_of_logits,
     upcoming,
     vectors_for,
 )
-from softfuse.cpu.records import GRAD, OUTPUT, RECORD, TOKEN, TOKEN_WEIGHT, WEIGHT
+from softfuse.cpu.records import GRAD, INPUT, OUTPUT, RECORD, TOKEN, TOKEN_WEIGHT, WEIGHT
 
 SUM, PICKED, MOMENT = 1, 2, 3
 GAP, MASS = 3, 4
@@ -109,7 +119,7 @@ def _loss_state(row: Row) -> tuple[Vector, Vector, Vector, Vector, Vector]:
     for tile in tiles(row, 0):
         count = enter(row, tile)
         u = logits(row)
-        top, picked = largest(row, u, count), _pick(row, u)
+        top, picked = top_of_logits(row, u, count), _pick(row, u)
         sum = exponentials(row, u, count, top, one, buffer(row, OUTPUT))
         keep(row, tile, TOP, top)
         keep(row, tile, SUM, sum)
@@ -134,9 +144,9 @@ def _entropy_state(row: Row, scale: Vector) -> tuple[Vector, Vector, Vector, Vec
     for tile in tiles(row, 0):
         count = enter(row, tile)
         u, terms, moments = logits(row), no_terms(row), no_terms(row)
-        top, picked = largest(row, u, count), _pick(row, u)
+        top, picked = top_of_logits(row, u, count), _pick(row, u)
         start = origin(top)
-        ahead, along = upcoming(row)
+        ahead, along = upcoming(row, INPUT)
         for i in range(count):
             prefetch(ahead + i * along)
             power = (u[i] - start) * scale

@@ -1,7 +1,17 @@
 """softmax, log_softmax, logsumexp and rms_softmax, and their gradients. cuda/kernels/operations.cuh derives them."""
 
+from softfuse.cpu.kernels.compiler import inline
 from softfuse.cpu.kernels.functions import INF, exp, log, log1p
-from softfuse.cpu.kernels.simd import Vector, Vectors, fma, full, inline, maximum, prefetch, sqrt, where
+from softfuse.cpu.kernels.simd import (
+    Vector,
+    Vectors,
+    fma,
+    full,
+    maximum,
+    prefetch,
+    sqrt,
+    where,
+)
 from softfuse.cpu.kernels.state import (
     LEAST_POWER,
     TOP,
@@ -9,7 +19,6 @@ from softfuse.cpu.kernels.state import (
     carried,
     field,
     keep,
-    largest,
     merged_sum,
     merged_top,
     no_terms,
@@ -28,13 +37,17 @@ from softfuse.cpu.kernels.tiles import (
     finish,
     finish_gradient,
     finish_record,
+    highest,
+    keeps_terms,
+    largest,
     logits,
     numbers,
     scale_of,
+    terms_of,
     tiles,
+    top_of_logits,
     upcoming,
     upstream,
-    writes_directly,
 )
 from softfuse.cpu.records import GRAD, INPUT, OUTPUT
 
@@ -43,23 +56,24 @@ from softfuse.cpu.records import GRAD, INPUT, OUTPUT
 def exponentials(row: Row, u: Vectors, count: int, top: Vector, scale: Vector, terms: Vectors) -> Vector:
     """Writes exp(scale * (u - top)) and returns their sum. The next tile comes from memory meanwhile."""
     sum, start = no_terms(row), origin(top)
-    ahead, along = upcoming(row)
+    (ahead, along), (beside, along_it) = upcoming(row, INPUT), upcoming(row, row.companion)
     for i in range(count):
         prefetch(ahead + i * along)
+        prefetch(beside + i * along_it)
         terms[i] = term = exp((u[i] - start) * scale)
         sum = add(sum, term, i)
     return total(row, sum)
 
 
 @inline
-def _state(row: Row, scale: Vector, keeps_terms: bool) -> tuple[Vector, Vector]:
+def _state(row: Row, scale: Vector, for_terms: bool) -> tuple[Vector, Vector]:
     """What softmax divides by. Where entries can be dropped, a row with none left gets a state that makes it zeros."""
     top = sum = full(row, 0.0)
     for tile in tiles(row, 0):
         count = enter(row, tile)
         u = logits(row)
-        top = largest(row, u, count)
-        sum = exponentials(row, u, count, top, scale, destination(row) if keeps_terms else buffer(row, OUTPUT))
+        top = top_of_logits(row, u, count)
+        sum = exponentials(row, u, count, top, scale, terms_of(row) if for_terms else buffer(row, OUTPUT))
         keep(row, tile, TOP, top)
         keep(row, tile, 1, sum)
     top = merged_top(row, top)
@@ -74,13 +88,13 @@ def _probabilities(row: Row, top: Vector, scale: Vector, share: Vector) -> None:
     """Writes share * exp(scale * (u - top)), from the terms of the first round where they are still there."""
     for tile in tiles(row, 1):
         count = enter(row, tile)
-        y, own_top, factor = destination(row), top_of_tile(row, tile, top), share
+        y, terms, own_top, factor = destination(row), terms_of(row), top_of_tile(row, tile, top), share
         if row.tiles > 1:
             factor = share * exp((own_top - origin(top)) * scale)
-            if not writes_directly(row):
-                exponentials(row, logits(row), count, own_top, scale, y)
+        if not keeps_terms(row):
+            exponentials(row, logits(row), count, own_top, scale, terms)
         for i in range(count):
-            y[i] = y[i] * factor
+            y[i] = terms[i] * factor
         finish(row, y, factor * 0.0)
 
 
@@ -114,8 +128,8 @@ def logsumexp(row: Row, slot: int, fill: float) -> None:
     for tile in tiles(row, 0):
         count = enter(row, tile)
         x, ties, others = fetch(row, INPUT, -INF), full(row, 0.0), no_terms(row)
-        top = largest(row, x, count)
-        ahead, along = upcoming(row)
+        top = largest(row, highest(row, x, count))
+        ahead, along = upcoming(row, INPUT)
         for i in range(count):
             prefetch(ahead + i * along)
             ties = ties + where(x[i] == top, full(row, 1.0), 0.0)
@@ -138,15 +152,17 @@ def logsumexp(row: Row, slot: int, fill: float) -> None:
 
 @inline
 def _inverse_rms(row: Row) -> tuple[Vector, Vector]:
-    """And the maximum. The first is NaN if the squares overflow, where 0 would give a quietly uniform row."""
+    """It is NaN if the squares overflow, where 0 would give a quietly uniform row.
+
+    With it comes the maximum, or 0 if that is larger: the largest value of a row is never below -rms.
+    """
     top = squares = full(row, 0.0)
     for tile in tiles(row, 0):
         count = enter(row, tile)
-        top = largest(row, fetch(row, INPUT, -INF), count)
-        x, sum = fetch(row, INPUT, 0.0), no_terms(row)
+        x, top, sum = fetch(row, INPUT, 0.0), full(row, 0.0), no_terms(row)
         for i in range(count):
-            sum = add(sum, x[i] * x[i], i)
-        squares = total(row, sum)
+            top, sum = maximum(x[i], top), add(sum, x[i] * x[i], i)
+        top, squares = largest(row, top), total(row, sum)
         keep(row, tile, TOP, top)
         keep(row, tile, 1, squares)
     squares = merged_sum(row, 0, 1, squares)
@@ -158,25 +174,25 @@ def rms_softmax(row: Row, slot: int, fill: float) -> None:
     sum = full(row, 0.0)
     for tile in tiles(row, 1):
         count = enter(row, tile)
-        sum = exponentials(row, fetch(row, INPUT, -INF), count, top, scale, destination(row))
+        sum = exponentials(row, fetch(row, INPUT, -INF), count, top, scale, terms_of(row))
         keep(row, tile, 2, sum)
     share = 1.0 / merged_sum(row, 1, 2, sum)
     for tile in tiles(row, 2):
         count = enter(row, tile)
-        y = destination(row)
-        if row.tiles > 1 and not writes_directly(row):
-            exponentials(row, fetch(row, INPUT, -INF), count, top, scale, y)
+        y, terms = destination(row), terms_of(row)
+        if not keeps_terms(row):
+            exponentials(row, fetch(row, INPUT, -INF), count, top, scale, terms)
         for i in range(count):
-            y[i] = y[i] * share
+            y[i] = terms[i] * share
         finish(row, y, share)
 
 
 @inline
-def _products(row: Row, a: Vectors, b: Vectors, count: int) -> Vector:
-    sum = no_terms(row)
+def _sum_and_dot(row: Row, a: Vectors, b: Vectors, count: int) -> tuple[Vector, Vector]:
+    sum = dot = no_terms(row)
     for i in range(count):
-        sum = add(sum, a[i] * b[i], i)
-    return total(row, sum)
+        sum, dot = add(sum, a[i], i), add(dot, a[i] * b[i], i)
+    return total(row, sum), total(row, dot)
 
 
 @inline
@@ -191,8 +207,7 @@ def softmax_backward(row: Row, slot: int, fill: float) -> None:
     sum = dot = full(row, 0.0)
     for tile in tiles(row, 0):
         count = enter(row, tile)
-        y = fetch(row, INPUT, 0.0)
-        dot, sum = _products(row, y, upstream(row), count), _sum(row, y, count)
+        sum, dot = _sum_and_dot(row, fetch(row, INPUT, 0.0), upstream(row), count)
         keep(row, tile, 1, sum)
         keep(row, tile, 2, dot)
     sum = merged_sum(row, 0, 1, sum)
@@ -235,7 +250,7 @@ def rms_softmax_backward(row: Row, slot: int, fill: float) -> None:
         count = enter(row, tile)
         x, dy = fetch(row, INPUT, -INF), fetch(row, GRAD, 0.0)
         sum = exponentials(row, x, count, top, scale, terms)
-        of_dy, with_z, with_both = _products(row, terms, dy, count), no_terms(row), no_terms(row)
+        of_dy, with_z, with_both = _sum_and_dot(row, terms, dy, count)[1], no_terms(row), no_terms(row)
         for i in range(count):
             moment = terms[i] * maximum((x[i] - top) * scale, LEAST_POWER)
             with_z, with_both = add(with_z, moment, i), add(with_both, moment * dy[i], i)

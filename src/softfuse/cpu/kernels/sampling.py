@@ -1,8 +1,11 @@
 """Draws one token from a row, in the steps of cuda/kernels/sample.cuh, and with the same random number."""
 
+from typing import Any
+
 import numpy as np
 
 from softfuse.call import MAX_FACTOR
+from softfuse.cpu.kernels.compiler import inline
 from softfuse.cpu.kernels.functions import INF, NAN, exp, log
 from softfuse.cpu.kernels.selection import CUT, FLOOR, LOWEST, MAXIMA, SCALE, SUMS, TOP, UNLISTED, candidates
 from softfuse.cpu.kernels.simd import (
@@ -10,14 +13,15 @@ from softfuse.cpu.kernels.simd import (
     as_float64,
     first_lane,
     flat,
+    from_value,
     full,
-    inline,
+    lesser,
     maximum,
     sum_of_lanes,
     true_lanes,
     where,
 )
-from softfuse.cpu.kernels.state import add, field, largest, no_terms
+from softfuse.cpu.kernels.state import add, field, no_terms
 from softfuse.cpu.kernels.tiles import (
     Row,
     buffer,
@@ -25,16 +29,33 @@ from softfuse.cpu.kernels.tiles import (
     enter,
     fetch,
     finish_record,
+    highest,
     integer,
     integers_at,
+    largest,
     numbers,
     operand_of,
     place,
     run,
     tiles,
 )
-from softfuse.cpu.records import DRAWN, INPUT, MIN_P, OUTPUT, POSITION, SEED, TEMPERATURE, TOP_K, TOP_P, WHOLE
+from softfuse.cpu.records import (
+    DRAWN,
+    HISTOGRAM,
+    INPUT,
+    LANES,
+    MIN_P,
+    OUTPUT,
+    POSITION,
+    SEED,
+    TEMPERATURE,
+    TOP_K,
+    TOP_P,
+    WHOLE,
+)
 
+RUN = 4
+"""In vectors."""
 WORD, HALF = np.uint64(0xFFFFFFFF), np.uint64(32)
 
 
@@ -63,7 +84,7 @@ def _integer_setting(row: Row, slot: int, otherwise: int) -> int:
 @inline
 def _find_cut(row: Row) -> None:
     """A row that has no token to give gets a floor of NaN, which no logit reaches."""
-    cut, top = flat(field(row, CUT)), first_lane(largest(row, field(row, MAXIMA), row.tiles))
+    cut, top = flat(field(row, CUT)), first_lane(largest(row, highest(row, field(row, MAXIMA), row.tiles)))
     row.top_k, row.top_p = _integer_setting(row, TOP_K, row.top_k), _setting(row, TOP_P, row.top_p)
     cut[TOP], cut[SCALE], cut[FLOOR] = top, min(max(1.0 / abs(row.temperature), 1 / MAX_FACTOR), MAX_FACTOR), LOWEST
     in_range = (0.0 <= row.temperature < INF) & (0.0 < row.top_p <= 1.0) & (0.0 <= row.min_p <= 1.0)
@@ -91,7 +112,7 @@ def _weigh(row: Row, tile: int) -> float:
 
 
 @inline
-def _land(weights: object, count: int, fraction: float) -> tuple[int, float, float]:
+def _land(weights: Any, count: int, fraction: float) -> tuple[int, float, float]:
     """The weight that lies a fraction of the way through them, how far into it that is, and their sum."""
     sum = 0.0
     for i in range(count):
@@ -104,6 +125,24 @@ def _land(weights: object, count: int, fraction: float) -> tuple[int, float, flo
                 break
             before += weights[i]
     return found, (left - before) / weights[found] if found >= 0 else 0.0, sum
+
+
+@inline
+def _pick(row: Row, fraction: float) -> int:
+    """A place in the tile that was weighed last: first a run of tokens, and then one of them.
+
+    The weights are added up anew, and in float64, so that the rounding of the tile's sum favours no token.
+    """
+    weights, count = buffer(row, OUTPUT), (row.size + LANES - 1) // LANES
+    sums, runs = doubles_at(address_of(buffer(row, HISTOGRAM))), (count + RUN - 1) // RUN
+    for each in range(runs):
+        sum = as_float64(full(row, 0.0))
+        for i in range(each * RUN, lesser(each * RUN + RUN, count)):
+            sum = sum + as_float64(weights[i])
+        sums[each] = first_lane(sum_of_lanes(sum))
+    each, fraction, _ = _land(sums, runs, fraction)
+    start = each * RUN * LANES
+    return start + _land(flat(from_value(weights, start)), lesser(row.size - start, RUN * LANES), fraction)[0]
 
 
 def sample(row: Row, slot: int, fill: float) -> None:
@@ -122,14 +161,13 @@ def sample(row: Row, slot: int, fill: float) -> None:
     if row.phase < 3:
         return
 
-    # The tile's weights are added up anew, and in float64, so that the rounding of its sum favours no token.
     chance = _uniform(_integer_setting(row, SEED, row.seed), _integer_setting(row, POSITION, row.position))
     tile, fraction, sum = _land(sums, row.tiles, chance if row.temperature else 0.0)
     token, logprob, cut = -1, full(row, NAN), flat(field(row, CUT))
     if tile >= 0:
         if row.tiles > 1:
             _weigh(row, tile)
-        at = _land(flat(buffer(row, OUTPUT)), row.size, fraction)[0]
+        at = _pick(row, fraction)
         power = (flat(fetch(row, INPUT, -INF))[at] - cut[TOP]) * cut[SCALE]
         token, logprob = row.start + at, power - log(full(row, sum)) if row.temperature else full(row, 0.0)
     integers_at(place(row, DRAWN))[0], buffer(row, OUTPUT)[0] = token, logprob

@@ -6,6 +6,7 @@ bracket. Once the candidates fit a shortlist, the rounds look at that alone.
 
 import numpy as np
 
+from softfuse.cpu.kernels.compiler import inline
 from softfuse.cpu.kernels.functions import INF, exp, log
 from softfuse.cpu.kernels.simd import (
     Vectors,
@@ -15,8 +16,10 @@ from softfuse.cpu.kernels.simd import (
     as_floats,
     first_lane,
     flat,
+    from_value,
     full,
-    inline,
+    greater,
+    lesser,
     lowest_bit,
     maximum,
     sum_of_lanes,
@@ -81,7 +84,7 @@ def _cut(row: Row, listed: int, floor: float, need: float, weighs: bool) -> floa
     """The largest value at which the count, or the weight, from the top down reaches `need`. Or else `floor`."""
     top, scale = flat(field(row, CUT))[TOP], flat(field(row, CUT))[SCALE]
     sums, weights = doubles_at(address_of(buffer(row, HISTOGRAM))), buffer(row, OUTPUT)
-    bins = BINS if listed == UNLISTED else 64 if listed < 256 else 256
+    bins = BINS if listed == UNLISTED else greater(listed // 2, 16)
     low, high, weights[0] = _key(floor), _key(top), full(row, 1.0)
     while low < high:
         shift = 0
@@ -105,17 +108,23 @@ def _cut(row: Row, listed: int, floor: float, need: float, weighs: bool) -> floa
             need, bin = need - sums[bin], bin - 1
         if bin < 0:
             break
-        low, high = low + (bin << shift), min(low + (bin + 1 << shift) - 1, high)
+        low, high = low + (bin << shift), lesser(low + (bin + 1 << shift) - 1, high)
     return _value(low)
 
 
 @inline
 def _list_maxima(row: Row) -> int:
-    """They are values of the row, so its k-th largest is no smaller than theirs."""
-    chosen, maxima, count = buffer(row, LISTED), field(row, MAXIMA), min(row.tiles, SHORTLIST // LANES)
+    """Those of a few times k parts of the row. They are values of it, so its k-th largest is no smaller than theirs."""
+    chosen, slots, slot = buffer(row, LISTED), lesser(4 * row.top_k // LANES + 1, SHORTLIST // LANES), 0
+    for i in range(slots):
+        chosen[i] = full(row, -INF)
     for tile in range(row.tiles):
-        chosen[tile % count] = maxima[tile] if tile < count else maximum(maxima[tile], chosen[tile % count])
-    return count * LANES
+        x, count = from_value(field(row, MAXIMA), tile * LANES), 1
+        if row.tiles < slots:
+            x, count = candidates(row, UNLISTED, tile, LOWEST)
+        for i in range(count):
+            chosen[slot], slot = maximum(x[i], chosen[slot]), slot + 1 if slot + 1 < slots else 0
+    return slots * LANES
 
 
 @inline

@@ -6,12 +6,13 @@ A number beside a vector stands for that number in every lane.
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, lower_builtin, models, register_jitable, register_model, type_callable
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from softfuse.cpu.records import LANES
 
@@ -19,11 +20,6 @@ from softfuse.cpu.records import LANES
 Vector: TypeAlias = Any
 Vectors: TypeAlias = Any
 """A pointer to them, which need not be aligned."""
-Pointer: TypeAlias = Any
-
-OPTIONS = {"error_model": "numpy", "_nrt": False}
-"""Nothing raises or allocates, so the machine code needs neither Python nor Numba's runtime."""
-inline: Callable[[Any], Any] = register_jitable(forceinline=True, no_cfunc_wrapper=True, **OPTIONS)
 
 I32, I64 = ir.IntType(32), ir.IntType(64)
 
@@ -126,10 +122,13 @@ def _elementwise(emit: Callable[..., Any], *kinds: Any) -> Any:
     return vector(*kinds), lower
 
 
-def multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
-    name = f"llvm.fmuladd.v{LANES}{a.type.element.intrinsic_name}"
-    function = cgutils.get_or_insert_function(builder.module, ir.FunctionType(a.type, [a.type] * 3), name)
-    return builder.call(function, [a, b, c])
+def _of_llvm(name: str, builder: Any, *vectors: Any) -> Any:
+    kind = vectors[0].type
+    signature, name = ir.FunctionType(kind, [kind] * len(vectors)), f"llvm.{name}.v{LANES}{kind.element.intrinsic_name}"
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), vectors)
+
+
+multiply_add = partial(_of_llvm, "fmuladd")
 
 
 @intrinsic
@@ -145,13 +144,22 @@ def maximum(typing: Any, a: Any, b: Any) -> Any:
 
 @intrinsic
 def sqrt(typing: Any, a: Any) -> Any:
-    def emit(builder: Any, x: Any) -> Any:
-        name = f"llvm.sqrt.v{LANES}{x.type.element.intrinsic_name}"
-        return builder.call(
-            cgutils.get_or_insert_function(builder.module, ir.FunctionType(x.type, [x.type]), name), [x]
-        )
+    return _elementwise(partial(_of_llvm, "sqrt"), a)
 
-    return _elementwise(emit, a)
+
+def _chooser(symbol: str) -> Any:
+    @intrinsic
+    def choose(typing: Any, a: Any, b: Any) -> Any:
+        def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            return builder.select(builder.icmp_signed(symbol, *values), *values)
+
+        return types.int64(types.int64, types.int64), lower
+
+    return choose
+
+
+lesser, greater = _chooser("<"), _chooser(">")
+"""Of two integers. They compile sooner than `min` and `max`."""
 
 
 @intrinsic
@@ -242,6 +250,12 @@ def full(typing: Any, row: Any, value: Any) -> Any:
 
 
 @intrinsic
+def lane_numbers(typing: Any, row: Any) -> Any:
+    kind = VectorType(row.typeof("real"))
+    return kind(row), lambda context, *_: context.get_value_type(kind)(list(map(float, range(LANES))))
+
+
+@intrinsic
 def vectors_at(typing: Any, row: Any, address: Any) -> Any:
     """In the row's precision."""
     return VectorsType(row.typeof("real"))(row, types.int64), lambda context, builder, _, values: values[1]
@@ -268,6 +282,16 @@ def pointing(result: Any, *kinds: Any) -> Any:
 def flat(typing: Any, vectors: Any) -> Any:
     """The same memory, a value at a time."""
     return pointing(types.CPointer(vectors.element), vectors)
+
+
+@intrinsic
+def from_value(typing: Any, vectors: Any, position: Any) -> Any:
+    """The vectors that start that many values on."""
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.add(values[0], builder.mul(values[1], I64(vectors.element.bitwidth // 8)))
+
+    return vectors(vectors, types.int64), lower
 
 
 def _place(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -306,8 +330,7 @@ def prefetch(typing: Any, address: Any) -> Any:
         kind = ir.FunctionType(ir.VoidType(), [pointer, I32, I32, I32])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
         for offset in range(0, 4 * LANES, 64):
-            builder.call(
-                function, [builder.inttoptr(builder.add(values[0], I64(offset)), pointer), *map(I32, (0, 2, 1))]
-            )
+            line = builder.inttoptr(builder.add(values[0], I64(offset)), pointer)
+            builder.call(function, [line, *map(I32, (0, 2, 1))])
 
     return types.void(types.int64), lower

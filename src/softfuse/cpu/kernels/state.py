@@ -4,6 +4,7 @@ Every tile leaves its state in memory, and the states are then reduced as a tile
 difference which thread took which tile. A row of one tile needs neither step.
 """
 
+from softfuse.cpu.kernels.compiler import inline
 from softfuse.cpu.kernels.functions import INF, exp
 from softfuse.cpu.kernels.simd import (
     Vector,
@@ -12,14 +13,11 @@ from softfuse.cpu.kernels.simd import (
     flat,
     fma,
     full,
-    inline,
-    largest_lane,
-    maximum,
     sum_of_lanes,
     vectors_at,
     where,
 )
-from softfuse.cpu.kernels.tiles import Row, vectors_for
+from softfuse.cpu.kernels.tiles import Row, highest, largest, vectors_for
 from softfuse.cpu.records import LANES
 
 Sum = tuple[Vector, Vector]
@@ -47,15 +45,6 @@ def add(terms: Sum, term: Vector, i: int) -> Sum:
 @inline
 def total(row: Row, terms: Sum) -> Vector:
     return terms[0] + terms[1] if row.columns else sum_of_lanes(terms[0] + terms[1])
-
-
-@inline
-def largest(row: Row, values: Vectors, count: int) -> Vector:
-    """It passes over NaN, which travels in the sum."""
-    top = full(row, -INF)
-    for i in range(count):
-        top = maximum(values[i], top)
-    return top if row.columns else largest_lane(top)
 
 
 @inline
@@ -101,7 +90,7 @@ def states(row: Row, round: int) -> int:
 @inline
 def merged_top(row: Row, only: Vector) -> Vector:
     """Here and below, `only` is the answer for a row of one tile."""
-    return only if row.tiles == 1 else largest(row, field(row, TOP), states(row, 0))
+    return only if row.tiles == 1 else largest(row, highest(row, field(row, TOP), states(row, 0)))
 
 
 @inline

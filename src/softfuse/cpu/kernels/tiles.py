@@ -12,6 +12,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from softfuse.cpu import records
+from softfuse.cpu.kernels.compiler import inline
 from softfuse.cpu.kernels.functions import INF
 from softfuse.cpu.kernels.simd import (
     I64,
@@ -19,16 +20,24 @@ from softfuse.cpu.kernels.simd import (
     Vectors,
     address_of,
     flat,
+    from_value,
     full,
-    inline,
+    greater,
+    lane_numbers,
+    largest_lane,
+    lesser,
+    maximum,
     pointing,
     vectors_at,
+    where,
 )
 from softfuse.cpu.records import GRAD, INPUT, LANES, LENGTHS, OUTPUT, ROW_BYTES, SCALES, TOKEN, TRANSFORMED, WHOLE
 
 Row: TypeAlias = Any
 """See `records.row_record`."""
 OPERAND, OPERAND_BYTES = numba.from_dtype(records.OPERAND), records.OPERAND.itemsize
+SCALE, FACTOR, OF_VALUE, OF_MASK, HIGHEST = range(5)
+"""The vectors that the routines of transform.py leave in the buffer of SCALES."""
 
 
 @intrinsic
@@ -96,13 +105,14 @@ def numbers(row: Row, slot: int) -> Vectors:
 @inline
 def scale_of(row: Row) -> Vector:
     """A logit is this times u, and it is applied only after the maximum of u has been subtracted."""
-    return buffer(row, SCALES)[0] if row.rescale else full(row, row.factor)
+    return buffer(row, SCALES)[SCALE] if row.rescale else full(row, row.factor)
 
 
 @inline
 def tiles(row: Row, round: int) -> range:
-    """Those that this task has to visit in a round."""
-    return range(row.first, row.last if (row.phase == WHOLE) | (row.phase == round) else 0)
+    """Those that this task has to visit in a round. It starts with those that the last round left in the cache."""
+    last = row.last if (row.phase == WHOLE) | (row.phase == round) else row.first
+    return range(last - 1, row.first - 1, -1) if round & 1 else range(row.first, last, 1)
 
 
 @inline
@@ -114,9 +124,9 @@ def vectors_for(row: Row, positions: int) -> int:
 def enter(row: Row, tile: int) -> int:
     """Returns how many of its vectors hold a position that is kept."""
     row.stamp, row.start = row.group * row.tiles + tile + 1, tile * row.span
-    row.size = min(row.width - row.start, row.span)
-    row.kept = max(min(row.reach - row.start, row.size), 0)
-    row.whole = row.shortens == 0 if row.columns else row.kept % LANES == 0
+    row.size = lesser(row.width - row.start, row.span)
+    row.kept = greater(lesser(row.reach - row.start, row.size), 0)
+    row.whole = row.measure == 0 if row.columns else row.kept % LANES == 0
     return vectors_for(row, row.kept)
 
 
@@ -125,16 +135,13 @@ def drop(row: Row, values: Vectors, fill: float) -> None:
     """Overwrites the lanes of those vectors that lie past the end of their row."""
     if row.whole:
         return
-    single = flat(values)
     if not row.columns:
-        position = row.kept
-        while position % LANES:
-            single[position] = fill
-            position += 1
+        last = row.kept // LANES
+        values[last] = where(lane_numbers(row) < row.kept % LANES, values[last], fill)
         return
-    lengths = integers_at(address_of(buffer(row, LENGTHS)))
+    single, lengths = flat(values), integers_at(address_of(buffer(row, LENGTHS)))
     for lane in range(row.count):
-        for position in range(max(lengths[lane] - row.start, 0), row.kept):
+        for position in range(greater(lengths[lane] - row.start, 0), row.kept):
             single[position * LANES + lane] = fill
 
 
@@ -149,12 +156,31 @@ def fetch(row: Row, slot: int, fill: float) -> Vectors:
 
 
 @inline
+def highest(row: Row, values: Vectors, count: int) -> Vector:
+    """Each lane's maximum. It may pass over NaN, which travels in the sum."""
+    top = other = full(row, -INF)
+    for i in range(count >> 1):
+        top, other = maximum(values[2 * i], top), maximum(values[2 * i + 1], other)
+    return maximum(values[count - 1], maximum(top, other)) if count else top
+
+
+@inline
+def largest(row: Row, lanes: Vector) -> Vector:
+    return lanes if row.columns else largest_lane(lanes)
+
+
+@inline
 def logits(row: Row) -> Vectors:
     """The tile of u."""
     if not row.transform:
         return fetch(row, INPUT, -INF)
     run(row.transform, row, 0, 0.0)
     return buffer(row, TRANSFORMED)
+
+
+@inline
+def top_of_logits(row: Row, u: Vectors, count: int) -> Vector:
+    return largest(row, buffer(row, SCALES)[HIGHEST] if row.transform else highest(row, u, count))
 
 
 @inline
@@ -167,12 +193,12 @@ def upstream(row: Row) -> Vectors:
 
 
 @inline
-def upcoming(row: Row) -> tuple[int, int]:
-    """Where the input's next tile starts, and the distance between its vectors."""
-    operand = operand_of(row, INPUT)
-    if row.start + row.size < row.reach:
-        return place(row, INPUT) + (row.start + row.size) * operand.step, operand.along
-    return place(row, INPUT) + row.count * operand.stride, operand.along
+def upcoming(row: Row, slot: int) -> tuple[int, int]:
+    """Where an input's next tile starts, and the distance between its vectors."""
+    operand = operand_of(row, slot)
+    ends = row.start + row.size >= row.reach
+    ahead = row.count * operand.stride if ends else (row.start + row.size) * operand.step
+    return operand.address + row.index * operand.stride + ahead, operand.along
 
 
 @inline
@@ -186,6 +212,19 @@ def destination(row: Row) -> Vectors:
     if writes_directly(row):
         return vectors_at(row, place(row, OUTPUT) + row.start * operand_of(row, OUTPUT).step)
     return buffer(row, OUTPUT)
+
+
+@inline
+def keeps_terms(row: Row) -> bool:
+    """Whether a tile's exponentials stay where `terms_of` put them, until the next round."""
+    return (row.tiles == 1) | (row.terms != 0) | writes_directly(row)
+
+
+@inline
+def terms_of(row: Row) -> Vectors:
+    if row.terms and not writes_directly(row):
+        return from_value(vectors_at(row, row.states + row.terms), row.start * (LANES if row.columns else 1))
+    return destination(row)
 
 
 @inline

@@ -1,13 +1,32 @@
 """Routines for z = cap(scale * x) / temperature + mask, in the steps that cuda/kernels/transform.cuh explains."""
 
 from softfuse.call import MAX_FACTOR
+from softfuse.cpu.kernels.compiler import inline
 from softfuse.cpu.kernels.functions import INF, NAN, power_of_two_below, tanh
-from softfuse.cpu.kernels.simd import Vectors, fma, full, inline, maximum, vectors_at, where
-from softfuse.cpu.kernels.tiles import Row, buffer, drop, fetch, numbers, operand_of, vectors_for
+from softfuse.cpu.kernels.simd import (
+    Vectors,
+    fma,
+    full,
+    maximum,
+    vectors_at,
+    where,
+)
+from softfuse.cpu.kernels.tiles import (
+    FACTOR,
+    HIGHEST,
+    OF_MASK,
+    OF_VALUE,
+    SCALE,
+    Row,
+    buffer,
+    drop,
+    fetch,
+    highest,
+    numbers,
+    operand_of,
+    vectors_for,
+)
 from softfuse.cpu.records import GRAD, INPUT, LOGITS, MASK, SCALES, SQUASHED, TEMPERATURES, TRANSFORMED
-
-SCALE, FACTOR, OF_VALUE, OF_MASK = range(4)
-"""The vectors that `rescale` leaves."""
 
 
 @inline
@@ -49,15 +68,18 @@ def transform(row: Row, slot: int, fill: float) -> None:
     x = _squashed(row, INPUT) if row.softcap else fetch(row, INPUT, 0.0)
     of_value, of_mask = full(row, row.softcap if row.softcap else row.inner), full(row, 0.0)
     if operand_of(row, MASK).size:
-        mask, dropping = fetch(row, MASK, 0.0), full(row, _dropping(row))
+        mask, dropping, top = fetch(row, MASK, _dropping(row)), full(row, _dropping(row)), full(row, -INF)
         if operand_of(row, MASK).size > 1:
             of_value, of_mask = of_value * buffer(row, SCALES)[OF_VALUE], buffer(row, SCALES)[OF_MASK]
         for i in range(count):
-            u[i] = where(mask[i] == dropping, -INF, fma(mask[i], of_mask, x[i] * of_value))
+            u[i] = value = where(mask[i] == dropping, -INF, fma(mask[i], of_mask, x[i] * of_value))
+            top = maximum(value, top)
     else:
         for i in range(count):
             u[i] = x[i] * of_value
-    drop(row, u, -INF)
+        drop(row, u, -INF)
+        top = highest(row, u, count)
+    buffer(row, SCALES)[HIGHEST] = top
 
 
 @inline

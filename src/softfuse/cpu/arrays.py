@@ -1,0 +1,55 @@
+"""The same kernels on NumPy arrays, whose strides may be negative, and whose rows may span several axes."""
+
+import itertools
+import math
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+
+from softfuse.call import Options
+from softfuse.common.layout import View, lay_out
+from softfuse.common.memo import Memo
+from softfuse.common.operations import OPERATIONS
+from softfuse.cpu import engine
+from softfuse.cpu.program import Program
+
+Array = NDArray[Any]
+_programs: Memo[tuple[Program | None]] = Memo()
+
+
+def can_read(x: Array) -> bool:
+    """A field of a structured array may lie at a distance that is no multiple of its size."""
+    return x.dtype.isnative and (x.flags.forc or not any(stride % x.itemsize for stride in x.strides))
+
+
+def run(name: str, x: Array, out: Array, axes: tuple[int, ...], options: Options, invariant: bool) -> bool:
+    """`out` has the rank of `x`. False, with nothing done, if the axes do not merge. Raises `Unsupported`."""
+    if not out.size:
+        return True
+    key = (name, options, invariant, axes, x.shape, x.dtype, x.strides, out.dtype, out.strides)
+    (program,) = _programs.get(key, lambda: (_program(name, x, out, axes, options, invariant),))
+    if program:
+        program((x.ctypes.data, out.ctypes.data))
+    return program is not None
+
+
+def _program(
+    name: str, x: Array, out: Array, axes: tuple[int, ...], options: Options, invariant: bool
+) -> Program | None:
+    operation, kept = OPERATIONS[name], [d for d in range(x.ndim) if d not in axes]
+    along = sorted((d for d in axes if x.shape[d] > 1), key=lambda d: -d if invariant else abs(x.strides[d]))
+    for array, (inner, outer) in itertools.product((x, out)[: 2 - operation.per_row_output], itertools.pairwise(along)):
+        if x.size and array.strides[outer] != array.strides[inner] * x.shape[inner]:
+            return None
+
+    def view(array: Array) -> View:
+        strides = [*(array.strides[d] for d in kept), array.strides[along[0]] if along else 0]
+        return View(getattr(torch, array.dtype.name), tuple(stride // array.itemsize for stride in strides))
+
+    shape = [*(x.shape[d] for d in kept), math.prod(x.shape[d] for d in axes)]
+    return engine.program_for(operation, lay_out(operation, shape, len(kept), [view(x), view(out)]), options, invariant)
+
+
+def forget() -> None:
+    _programs.clear()

@@ -1,0 +1,132 @@
+"""The row operations on NumPy arrays, with the arguments of `scipy.special`.
+
+`axis` is an int, a tuple of them, or None for the whole array. Floats keep their dtype, and integers give float64.
+"""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+
+from softfuse.call import PLAIN, Call, Options
+from softfuse.common.errors import Unavailable, Unsupported
+from softfuse.cpu import arrays
+from softfuse.ops import backends, checks
+from softfuse.ops.settings import current
+
+__all__ = ["log_softmax", "logsumexp", "rms_softmax", "softmax"]
+
+Axis = int | Sequence[int] | None
+Array = NDArray[Any]
+_FLOAT64 = np.dtype(np.float64)
+
+
+def softmax(x: ArrayLike, axis: Axis = None) -> Array:
+    """`exp(x) / sum(exp(x))` over `axis`."""
+    return _normalise("softmax", x, axis, PLAIN)
+
+
+def log_softmax(x: ArrayLike, axis: Axis = None) -> Array:
+    """The logarithm of `softmax`, exact where that underflows."""
+    return _normalise("log_softmax", x, axis, PLAIN)
+
+
+def rms_softmax(x: ArrayLike, axis: Axis = None, *, eps: float = 1e-5) -> Array:
+    """`softmax(x / sqrt(mean(x * x) + eps))` over `axis`. A non-finite entry makes its row NaN."""
+    return _normalise("rms_softmax", x, axis, Options(eps=checks.check_eps("rms_softmax", eps)))
+
+
+def logsumexp(a: ArrayLike, axis: Axis = None, *, keepdims: bool = False) -> Any:
+    """`log(sum(exp(a)))` over `axis`: an array, or a NumPy scalar if no axis is left."""
+    name = "logsumexp"
+    if not isinstance(keepdims, bool | np.bool_):
+        raise TypeError(f"{name}: keepdims must be a bool, not {type(keepdims).__name__}")
+    a, dtype = _check_array(name, "a", a)
+    a = a if a.ndim else a.reshape(1)
+    axes = _check_axes(name, axis, a.ndim)
+    result = _reduce(a if arrays.can_read(a) else a.astype(dtype), axes, dtype)
+    return (result if keepdims else result.squeeze(axes))[()]
+
+
+def _normalise(name: str, given: ArrayLike, axis: Axis, options: Options) -> Array:
+    x, dtype = _check_array(name, "x", given)
+    axes, out = _check_axes(name, axis, x.ndim), np.empty_like(x, dtype)
+    if not (arrays.can_read(x) and _run(name, x, out, axes, options)):
+        # The values go into the result first, laid out so that the axes merge, and are normalised there.
+        order = [*(d for d in range(x.ndim) if d not in axes), *axes]
+        out = np.empty([x.shape[d] for d in order], dtype).transpose(np.argsort(order))
+        out[...] = x
+        _run(name, out, out, axes, options)
+    return out[()]  # type: ignore[no-any-return]
+
+
+def _reduce(a: Array, axes: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """It keeps the axes. Where they do not merge, the longest is reduced first."""
+    out = np.empty([1 if d in axes else size for d, size in enumerate(a.shape)], dtype)
+    if _run("logsumexp", a, out, axes, PLAIN):
+        return out
+    partial = _reduce(a, (max(axes, key=a.shape.__getitem__),), _FLOAT64)
+    return _reduce(partial, axes, _FLOAT64).astype(dtype)
+
+
+def _run(name: str, x: Array, out: Array, axes: tuple[int, ...], options: Options) -> bool:
+    """False if the axes cannot be seen as one."""
+    settings, broken = current.settings, False
+    reason = backends.refusal("cpu", f"{name} of arrays", settings)
+    if reason is None:
+        try:
+            return arrays.run(name, x, out, axes, options, settings.invariant)
+        except Unsupported as error:
+            reason, broken = str(error), isinstance(error, Unavailable)
+    backends.fall_back(name, reason, settings, broken)
+    last = range(x.ndim - len(axes), x.ndim)
+    rows, results = np.moveaxis(x, axes, last), np.moveaxis(out, axes, last)
+    shape = (math.prod(rows.shape[: last.start]), math.prod(rows.shape[last.start :]))
+    input = torch.from_numpy(rows.astype(out.dtype, order="C").reshape(shape))
+    result = backends.by_reference(Call(name, 1, input.dtype, options), {"input": input}, settings)
+    results[...] = result.numpy().reshape(results.shape)
+    return True
+
+
+def _check_array(name: str, argument: str, given: ArrayLike) -> tuple[Array, np.dtype[Any]]:
+    """With the dtype of the result."""
+    if type(given) is np.ndarray:
+        array = given
+    elif isinstance(given, np.ma.MaskedArray):
+        raise TypeError(f"{name}: {argument} is a masked array, whose mask would be lost; use .filled(-np.inf)")
+    else:
+        try:
+            array = np.asarray(given)
+        except (ValueError, TypeError, RuntimeError) as error:
+            kind = ValueError if isinstance(error, ValueError) else TypeError
+            raise kind(f"{name}: {argument} cannot be made an array: {error}") from error
+    if array.dtype.kind in "biu":
+        return array, _FLOAT64
+    if array.dtype.kind != "f" or array.itemsize > _FLOAT64.itemsize:
+        raise TypeError(f"{name}: {argument} must hold integers, or real floats of up to 64 bits, not {array.dtype}")
+    return array, array.dtype if array.dtype.isnative else array.dtype.newbyteorder()
+
+
+def _check_axes(name: str, axis: Axis, rank: int) -> tuple[int, ...]:
+    if axis is None:
+        return tuple(range(rank))
+    axes = []
+    for each in axis if isinstance(axis, tuple | list) else (axis,):
+        try:
+            number = operator.index(each)  # type: ignore[arg-type]
+        except TypeError:
+            number = None
+        if number is None or isinstance(each, bool):
+            raise TypeError(f"{name}: axis must be an int, a tuple of them or None, not {axis!r}")
+        if not rank and number in (0, -1):  # As in NumPy's reductions.
+            continue
+        if not -rank <= number < rank:
+            raise np.exceptions.AxisError(number, rank, name)
+        axes.append(number % rank)
+    if len(set(axes)) < len(axes):
+        raise ValueError(f"{name}: axis names an axis more than once: {axis}")
+    return tuple(sorted(axes))
