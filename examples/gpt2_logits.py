@@ -78,7 +78,7 @@ def main() -> int:
         parser.error(f"{doing}: {str(error).splitlines()[0] if str(error) else type(error).__name__}")
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    with softfuse.use_backend("cuda" if device == "cuda" else "reference"):
+    with softfuse.use_backend(device):
         return 0 if report(logits.to(device), tokens.to(device)) else 1
 
 

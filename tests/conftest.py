@@ -12,10 +12,11 @@ from emulator.triton import mend_interpreter
 from support import needs_triton
 
 import softfuse
+from softfuse.cpu import arrays
 from softfuse.cpu import engine as cpu_engine
 from softfuse.cuda import engine
 from softfuse.lab import program, timing
-from softfuse.ops import checks, shortcut, transforms
+from softfuse.ops import checks, contexts, shortcut, transforms
 from softfuse.triton import engine as triton_engine
 from softfuse.triton import program as triton_program
 from softfuse.triton.program import Program
@@ -55,6 +56,7 @@ def _clean_slate():
     yield
     engine.forget()
     cpu_engine.forget()
+    arrays.forget()
     triton_engine.forget()
     shortcut.forget()
 
@@ -93,13 +95,23 @@ def device(kernel_device):
         yield kernel_device
 
 
-@pytest.fixture(params=["cuda", "cpu", "reference"])
-def any_backend(request):
-    """A device, with each backend forced in turn."""
+def _forcing(request):
     on_cpu = request.param == "cpu" or (request.param == "reference" and not HAS_GPU)
     where = torch.device("cpu") if on_cpu else request.getfixturevalue("kernel_device")
     with softfuse.use_backend(request.param):
         yield where
+
+
+@pytest.fixture(params=["cuda", "cpu", "reference"])
+def any_backend(request):
+    """A device, with each backend forced in turn."""
+    yield from _forcing(request)
+
+
+@pytest.fixture(params=["cuda", "cpu"])
+def any_kernels(request):
+    """The same, without the reference."""
+    yield from _forcing(request)
 
 
 @pytest.fixture
@@ -157,7 +169,7 @@ def triton_launches(monkeypatch):
 @pytest.fixture
 def values_unseen(monkeypatch):
     """As on a GPU, where no check may look at a tensor's values."""
-    for module in (checks, transforms):
+    for module in (checks, contexts, transforms):
         monkeypatch.setattr(module, "can_look", lambda tensor: False)
 
 
@@ -174,5 +186,10 @@ def launches(monkeypatch):
 
         prepare(self, plan, counted, *rest)
 
+    def on_cpu(self, *arguments, run=cpu_engine.Program.__call__):
+        names.append(self.plan.operation.name)
+        run(self, *arguments)
+
     monkeypatch.setattr(engine.Prepared, "__init__", spy)
+    monkeypatch.setattr(cpu_engine.Program, "__call__", on_cpu)
     return names

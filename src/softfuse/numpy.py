@@ -57,6 +57,7 @@ def _normalise(name: str, given: ArrayLike, axis: Axis, options: Options) -> Arr
     axes, out = _check_axes(name, axis, x.ndim), np.empty_like(x, dtype)
     if not (arrays.can_read(x) and _run(name, x, out, axes, options)):
         # The values go into the result first, laid out so that the axes merge, and are normalised there.
+        del out
         order = [*(d for d in range(x.ndim) if d not in axes), *axes]
         out = np.empty([x.shape[d] for d in order], dtype).transpose(np.argsort(order))
         out[...] = x

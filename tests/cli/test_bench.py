@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import softfuse
 from softfuse import cli
 from softfuse.lab import bench, cases, runs
 
@@ -15,12 +16,32 @@ SAVED_RUNS = sorted((Path(__file__).parents[2] / "docs" / "runs").glob("*.json")
 def test_bench_prints_a_table_and_saves_a_run_that_shows_the_same(capsys):
     assert cli.main([*SMALL, "--op", "softmax", "logsumexp", "--backward"]) == 0
     printed = capsys.readouterr().out
-    for words in ("4 × 100 bfloat16", "GB/s", "of copy", "logsumexp, forward + backward", "not kernels"):
+    for words in ("4 × 100 bfloat16", "GB/s", "of copy", "logsumexp, forward + backward"):
         assert words in printed
     (path,) = Path().glob("softfuse-bench-*.json")
     assert [list(result.measurements) for result in runs.load(path).results] == [["copy", "softfuse", "torch"]] * 2
     assert cli.main(["bench", "--show", str(path)]) == 0
     assert capsys.readouterr().out == printed.rpartition("Saved")[0]
+
+
+def test_a_fallback_is_owned_up_to(command):
+    with softfuse.use_backend("reference"):
+        assert "not kernels" in command(*SMALL)
+
+
+def test_the_cpu_suite_has_scipy_and_the_overheads(command, monkeypatch):
+    monkeypatch.setattr(
+        cases, "_for_a_cpu", lambda whole=cases._for_a_cpu: [c for c in whole() if c.shape == cases.TINY]
+    )
+    monkeypatch.setattr(bench.timing, "first_call_seconds", lambda device: (3.0, 0.25))
+    printed = command(
+        "bench", "--device", "cpu", "--suite", "cpu", "--peers", "torch", "scipy", "--overheads", "--output", "run.json"
+    )
+    assert "from the cache: 0.25 s" in printed
+    results = runs.load(Path("run.json")).results
+    assert {result.backend for result in results} == {"cpu"}
+    assert all(result.time("softfuse") and result.time("torch") for result in results)
+    assert [result.case.operation for result in results if result.time("scipy")] == ["softmax"]
 
 
 def test_with_no_options_slow_peers_yield_to_the_clock(monkeypatch, capsys):
@@ -62,7 +83,6 @@ def test_a_slightly_wrong_result_of_our_own_fails_the_command(monkeypatch, capsy
         (["--device", "cuda:99"], "--device cuda:99"),
         (["--device", "tpu"], "--device must be"),
         (["--peers", "quack"], "--peers quack needs"),
-        (["--overheads"], "--overheads needs a GPU"),
     ],
 )
 def test_bad_options_are_refused_before_any_work(capsys, options, complaint):
@@ -132,7 +152,7 @@ def test_files_that_are_not_runs(capsys, content, complaint):
 @pytest.mark.parametrize("path", SAVED_RUNS, ids=lambda path: path.name)
 def test_the_published_runs_open(path):
     results = runs.load(path).results
-    assert all(result.backend in ("cuda", "triton") and result.time("softfuse") for result in results)
+    assert all(result.backend != "reference" and result.time("softfuse") for result in results)
 
 
 @pytest.mark.parametrize(("gib", "tokens"), [(8, 2048), (24, 4096), (78, 8192)])

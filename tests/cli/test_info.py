@@ -9,6 +9,7 @@ from softfuse import cli
 def test_info_says_what_works_and_why_not(capsys):
     assert cli.main(["info"]) == 0
     lines = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
+    assert lines["cpu"].endswith("works")
     assert lines["reference"].startswith("works")
     if torch.cuda.is_available():
         assert lines["cuda:0"].endswith("works") == (torch.cuda.get_device_capability(0) >= (8, 0))

@@ -4,7 +4,6 @@ from pathlib import Path
 import pytest
 from support import needs_triton
 
-from softfuse.lab import timing
 from softfuse.lab.ladder import RUNGS, measure, rungs, runs
 
 SMALL = ("ladder", "--rows", 4, "--cols", 300, "--widths", 1200)
@@ -17,7 +16,6 @@ def small(measurable, monkeypatch):
     monkeypatch.setattr(measure, "MATMUL_SIDE", 256)
     monkeypatch.setattr(measure, "LONG_ROW", 5000)
     monkeypatch.setattr(rungs, "MAX_ON_CHIP", 1024)
-    monkeypatch.setattr(timing._wall_time, "__defaults__", (0.0,))
 
 
 def names_in(folder):

@@ -18,8 +18,8 @@ VIEWS = {
 
 
 @pytest.mark.parametrize("view", VIEWS)
-def test_views(device, view):
-    x = VIEWS[view](lambda *shape: logits(*shape, dtype=torch.bfloat16, device=device))
+def test_views(any_kernels, view):
+    x = VIEWS[view](lambda *shape: logits(*shape, dtype=torch.bfloat16, device=any_kernels))
     assert_right_gradient("log_softmax", x)
     assert softfuse.log_softmax(x).is_contiguous()
 
@@ -65,13 +65,13 @@ def test_a_dim_that_is_not_the_last(device, name, dtype, shape, dim):
     assert_right_gradient(name, x, dim)
 
 
-def test_channels_last(device):
-    x = logits(2, 21, 9, 10, device=device).contiguous(memory_format=torch.channels_last)
+def test_channels_last(any_kernels):
+    x = logits(2, 21, 9, 10, device=any_kernels).contiguous(memory_format=torch.channels_last)
     assert_right_gradient("log_softmax", x, 1)
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_random_views(device, seed):
+def test_random_views(any_kernels, seed):
     chance = random.Random(seed)
 
     def view_of(shape, fill):
@@ -83,16 +83,16 @@ def test_random_views(device, seed):
 
     shape = [chance.choice([1, 2, 3, 8, 37]) for _ in range(chance.randint(1, 4))]
     dim, dtype = chance.randrange(len(shape)), chance.choice([torch.float16, torch.float32])
-    _, x = view_of(shape, lambda size: logits(*size, dtype=dtype, device=device))
-    canvas, out = view_of(shape, lambda size: torch.full(size, 7.0, dtype=dtype, device=device))
+    _, x = view_of(shape, lambda size: logits(*size, dtype=dtype, device=any_kernels))
+    canvas, out = view_of(shape, lambda size: torch.full(size, 7.0, dtype=dtype, device=any_kernels))
     assert_right("log_softmax", softfuse.log_softmax(x, dim, out=out), x, dim)
     out.fill_(7.0)
     assert (canvas == 7).all()
 
 
 @pytest.mark.parametrize("width", [4096, 131072])
-def test_aligned_rows_are_batch_invariant_anyway(device, width):
-    x = logits(5, width + 4, device=device)[:, :width]
+def test_aligned_rows_are_batch_invariant_anyway(any_kernels, width):
+    x = logits(5, width + 4, device=any_kernels)[:, :width]
     assert torch.equal(bits(softfuse.softmax(x)[3]), bits(softfuse.softmax(x[3].clone())))
 
 

@@ -34,9 +34,9 @@ def run_scenarios(folder, size, backend, device, builds):
     assert all(output.endswith("all passed\n") for output in run_ranks(commands))
 
 
-@pytest.mark.parametrize("size", [2, 3])
-def test_the_reference(tmp_path, builds, size):
-    run_scenarios(tmp_path, size, "reference", "cpu", builds)
+@pytest.mark.parametrize(("backend", "size"), [("reference", 2), ("cpu", 3)])
+def test_on_a_cpu(tmp_path, builds, backend, size):
+    run_scenarios(tmp_path, size, backend, "cpu", builds)
 
 
 @pytest.mark.parametrize("size", [2, 3])

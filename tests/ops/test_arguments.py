@@ -78,7 +78,7 @@ def test_logsumexp_of_other_dtypes_matches_torch(kernel_device, dtype):
 
 def test_numpy_integers_are_dims():
     x = logits(3, 4)
-    assert torch.equal(softfuse.softmax(x, np.int64(0)), torch.softmax(x, 0))
+    assert torch.equal(softfuse.softmax(x, np.int64(0)), softfuse.softmax(x, 0))
 
 
 X = torch.zeros(2, 64)

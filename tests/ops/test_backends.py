@@ -25,8 +25,8 @@ def test_kernels_serve_by_default_and_on_repeated_calls(kernel_device, launches,
     assert launches == [name, f"{name}_backward"] * 3
 
 
-def test_a_repeated_call_is_told_from_its_near_misses(device):
-    pool = logits(2 * 64 * 64, device=device)
+def test_a_repeated_call_is_told_from_its_near_misses(any_kernels):
+    pool = logits(2 * 64 * 64, device=any_kernels)
     square = pool[: 64 * 64].view(64, 64)
     variants = [square, square.t(), pool[1 : 64 * 64 + 1].view(64, 64), pool.view(64, 128)[:, :64], square.half()]
     for x in variants * 2:
@@ -77,8 +77,10 @@ def test_explain_raises_what_the_call_would_and_writes_nothing(device):
         softfuse.explain(torch.softmax, x, 1)
 
 
-def test_cpu_tensors_use_the_reference():
-    assert softfuse.explain(softfuse.softmax, logits(3, 64)).reason == "there are no kernels for cpu tensors"
+def test_cpu_tensors_use_the_cpu_backend(launches):
+    assert softfuse.explain(softfuse.softmax, logits(3, 64)).backend == "cpu"
+    assert_right_gradient("softmax", logits(3, 64))
+    assert launches == ["softmax", "softmax_backward"]
     with softfuse.use_backend("cuda"), pytest.raises(RuntimeError, match=r"forced.*cpu tensors"):
         softfuse.softmax(logits(3, 64))
 
@@ -159,9 +161,15 @@ def test_a_cluster_that_the_hardware_refuses_is_planned_again(emulate, monkeypat
 
 def test_importing_loads_no_compiler_and_no_lab():
     script = (
-        "import sys, torch; before = set(sys.modules); import softfuse; softfuse.softmax(torch.ones(2));"
+        "import sys, torch; before = set(sys.modules); import softfuse;"
+        f"softfuse.softmax(torch.ones(2, device={'cuda' if torch.cuda.is_available() else 'meta'!r}));"
         "print(*set(sys.modules) - before)"
     )
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert "softfuse" in loaded
-    assert not [name for name in loaded if name.startswith(("cuda", "triton", "torch._dynamo", "softfuse.lab", "rich"))]
+    unwanted = ("numba", "llvmlite", "triton", "softfuse.lab", "rich")
+    assert not [
+        name
+        for name in loaded
+        if name.startswith(unwanted + ("cuda", "torch._dynamo") * (not torch.cuda.is_available()))
+    ]

@@ -61,8 +61,8 @@ def gradient(function, x, *rest):
 
 
 @each_operation
-def test_second_and_third_derivatives(device, launches, name):
-    x, *rest = inputs(device)
+def test_second_and_third_derivatives(any_kernels, launches, name):
+    x, *rest = inputs(any_kernels)
     direction = torch.randn_like(x)
 
     def derivatives(function, x):
@@ -116,7 +116,9 @@ def test_compiles_whole_with_dynamic_shapes(any_backend, launches, name):
         arguments = inputs(any_backend, *shape)
         with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
             close(gradient(compiled, *arguments), gradient(exact, *arguments))
-    assert launches == [name, f"{name}_backward"] * 2 * (softfuse.explain("softmax", arguments[0]).backend == "cuda")
+    assert launches == [name, f"{name}_backward"] * 2 * (
+        softfuse.explain("softmax", arguments[0]).backend != "reference"
+    )
 
 
 def test_a_decode_loop_compiles_twice_at_most(any_backend):
@@ -198,3 +200,27 @@ def test_a_loss_past_2_to_the_31_values_needs_only_its_gradient(device, in_place
     grad = gradient(partial(softfuse.cross_entropy, reduction="sum", inplace_backward=in_place), x, tokens)
     assert torch.cuda.max_memory_allocated() - before - x.nbytes * (not in_place) < 64 * 42800 + 2**21
     torch.testing.assert_close(grad[-1], gradient(exact_loss, last, tokens[-1]), rtol=2**-7, atol=0)
+
+
+@pytest.mark.parametrize("name", ["softmax", "cross_entropy", "token_logprobs"])
+def test_a_repeated_call_of_several_tensors_skips_the_checks_and_follows_its_values(
+    any_kernels, launches, monkeypatch, name
+):
+    def results(function, x, bias, temperatures, tokens):
+        if name == "softmax":
+            return function(x, mask=bias, temperature=temperatures, lengths=tokens)
+        if name == "cross_entropy":
+            return function(x, tokens, ignore_index=0, reduction="none")
+        return torch.stack(function(x, tokens, temperature=temperatures))
+
+    results(OURS[name], *inputs(any_kernels))
+    later = inputs(any_kernels)
+    with monkeypatch.context() as patch:
+        patch.delattr("softfuse.ops.transforms.scaled")
+        close(results(OURS[name], *later), results(EXACT[name], *later))
+    assert launches == [name] * 2
+    near_misses = [later[0].t().contiguous().t(), later[1].half(), later[2][:1].expand(5), later[3].int()]
+    for number, changed in enumerate(near_misses):
+        arguments = [*later[:number], changed, *later[number + 1 :]]
+        close(results(OURS[name], *arguments), results(EXACT[name], *arguments))
+    assert results(OURS[name], later[0].requires_grad_(), *later[1:]).requires_grad

@@ -90,8 +90,8 @@ def test_float64_stays_float64_and_soft_targets_get_a_gradient():
     assert torch.autograd.gradcheck(cross_entropy, (x.requires_grad_(), torch.rand_like(x).requires_grad_()))
 
 
-def test_transposed_logits_get_a_gradient_laid_out_like_them(device):
-    x = logits(2, 5, 64, device=device).transpose(1, 2)
+def test_transposed_logits_get_a_gradient_laid_out_like_them(any_kernels):
+    x = logits(2, 5, 64, device=any_kernels).transpose(1, 2)
     grad = assert_matches(cross_entropy, exact_loss, x, targets(x, 1, dim=1), reduction="none", dim=1)
     assert grad.stride() == x.stride()
 
@@ -212,8 +212,8 @@ def test_backward_twice_leaves_the_logits_alone(any_backend):
 
 
 @pytest.mark.parametrize("width", [64, 50257])
-def test_inplace_backward(device, width):
-    x = logits(4, width, dtype=torch.bfloat16, device=device).requires_grad_()
+def test_inplace_backward(any_kernels, width):
+    x = logits(4, width, dtype=torch.bfloat16, device=any_kernels).requires_grad_()
     target, own = targets(x, 1), x * 1
     (expected,) = torch.autograd.grad(cross_entropy(x, target, softcap=40.0), x)
     loss = cross_entropy(own, target, softcap=40.0, inplace_backward=True)
@@ -225,8 +225,8 @@ def test_inplace_backward(device, width):
         loss.backward()
 
 
-def test_inplace_backward_never_spoils_a_gradient_quietly(device):
-    x = logits(4, 64, device=device).requires_grad_()
+def test_inplace_backward_never_spoils_a_gradient_quietly(any_kernels):
+    x = logits(4, 64, device=any_kernels).requires_grad_()
     target = targets(x)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         cross_entropy(torch.tanh(x), target, inplace_backward=True).backward()
@@ -235,8 +235,8 @@ def test_inplace_backward_never_spoils_a_gradient_quietly(device):
     assert torch.equal(*grads)
 
 
-def test_inplace_backward_under_checkpointing_and_hooks(device):
-    x = logits(4, 64, device=device).add(20).requires_grad_()
+def test_inplace_backward_under_checkpointing_and_hooks(any_kernels):
+    x = logits(4, 64, device=any_kernels).add(20).requires_grad_()
     target = targets(x)
 
     def loss(x, on=True):

@@ -250,8 +250,8 @@ def test_batch_invariance(any_backend):
     assert torch.equal(bits(whole[1, 3]), bits(alone))
 
 
-def test_a_repeated_call_follows_its_numbers(device):
-    x = logits(5, 64, device=device)
+def test_a_repeated_call_follows_its_numbers(any_kernels):
+    x = logits(5, 64, device=any_kernels)
     for options in [
         {},
         {"scale": 0.5},

@@ -34,14 +34,14 @@ def close(ours, exact):
 
 
 @each_operation
-def test_the_reference_passes_gradcheck(name):
+def test_float64_passes_gradcheck(name):
     x = torch.randn(2, 5, dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradcheck(getattr(softfuse, name), x, check_forward_ad=True, check_batched_grad=True)
     assert torch.autograd.gradgradcheck(getattr(softfuse, name), x)
 
 
 @each_operation
-def test_second_and_third_derivatives(device, launches, name):
+def test_second_and_third_derivatives(any_kernels, launches, name):
     def derivatives(function, x):
         value = function(x).sin().sum()
         for _ in range(3):
@@ -49,7 +49,7 @@ def test_second_and_third_derivatives(device, launches, name):
             yield grad
             value = (grad * weights).square().sum()
 
-    x, weights = small(device).requires_grad_(), small(device)
+    x, weights = small(any_kernels).requires_grad_(), small(any_kernels)
     exact = derivatives(lambda x: formula(name, x), x.detach().double().requires_grad_())
     for ours, theirs in zip(derivatives(getattr(softfuse, name), x), exact, strict=True):
         close(ours, theirs)
@@ -115,9 +115,9 @@ def test_inductor(device, launches, mode):
             assert torch.equal(ours, eager)
 
 
-def test_compiled_out_and_dtype(device, launches):
-    x = small(device).bfloat16()
-    out = torch.empty(x.shape, device=device)
+def test_compiled_out_and_dtype(any_kernels, launches):
+    x = small(any_kernels).bfloat16()
+    out = torch.empty(x.shape, device=any_kernels)
     torch.compile(lambda: softfuse.softmax(x, -1, torch.float32, out=out), fullgraph=True, backend="aot_eager")()
     assert_right("softmax", out, x)
     assert launches == ["softmax"]
@@ -232,8 +232,8 @@ def test_cpu_autocast_changes_nothing_as_in_torch(name):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_activation_checkpointing(device, reentrant):
-    x = small(device).requires_grad_()
+def test_activation_checkpointing(any_kernels, reentrant):
+    x = small(any_kernels).requires_grad_()
     torch.utils.checkpoint.checkpoint(softfuse.rms_softmax, x, use_reentrant=reentrant).sin().sum().backward()
     close(x.grad, torch.autograd.grad(formula("rms_softmax", x).sin().sum(), x)[0])
 

@@ -81,10 +81,13 @@ def test_mixed_batches_on_every_schedule(device, label, dtype):
             assert_draws(varied(rows, width, chance).to(device, dtype), **mixed(rows, width, chance))
 
 
-def test_mixed_batches_by_the_formula():
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_mixed_batches_on_a_cpu(backend):
     chance = random.Random(4)
-    for width in (1, 7, 1003):
-        assert_draws(varied(100, width, chance), **mixed(100, width, chance))
+    sizes = [(100, 1), (100, 7), (100, 1003), *[(60, 9001), (12, 70_000), (1, 151_936)] * (backend == "cpu")]
+    with softfuse.use_backend(backend):
+        for (rows, width), dtype in zip(sizes, [torch.float32] * 4 + list(DTYPES[:2]), strict=False):
+            assert_draws(varied(rows, width, chance).to(dtype), **mixed(rows, width, chance))
 
 
 def test_a_real_vocabulary_is_read_once(emulate):
@@ -255,8 +258,8 @@ def test_the_generator_is_used_and_advances(any_backend):
     assert torch.equal(softfuse.sample(x).tokens, first)
 
 
-def test_a_repeated_call_is_one_launch_and_follows_its_numbers(device, launches, monkeypatch):
-    x = torch.zeros(2, 1000, device=device)
+def test_a_repeated_call_is_one_launch_and_follows_its_numbers(any_kernels, launches, monkeypatch):
+    x = torch.zeros(2, 1000, device=any_kernels)
     softfuse.sample(x, seed=0, position=0)
     monkeypatch.delattr("softfuse.ops.sampling.check_sample")
     for seed, position in ((0, 1), (2**64 - 1, 2**40), (-1, 2**40), (3, -2)):

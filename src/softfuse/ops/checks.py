@@ -123,9 +123,20 @@ def check_classes(call: Call, tensors: Tensors, classes: int) -> None:
         check_within(call, token, classes)
 
 
+def extremes(tensor: Tensor) -> tuple[float, float]:
+    """Of a tensor on the CPU. Both are NaN if it holds one. Python is faster than torch at a few integers."""
+    if tensor.numel() == 0:
+        return math.inf, -math.inf
+    if tensor.dim() == 1 and tensor.numel() <= 32 and not tensor.is_floating_point():
+        values = tensor.tolist()
+        return min(values), max(values)
+    least, most = tensor.detach().aminmax()
+    return least.item(), most.item()
+
+
 def check_within(call: Call, token: Tensor, classes: int) -> None:
-    least, most = token.aminmax() if token.numel() else (0, -1)
-    if int(least) >= 0 and int(most) < classes:
+    least, most = extremes(token)
+    if least >= 0 and most < classes:
         return
     stray = (token < 0) | (token.long() >= classes)
     if call.options.ignore_index is not None:

@@ -158,14 +158,14 @@ def _cross_entropy(
     else:
         call, tensors = check_cross_entropy(input, target, weight, ignore, reduction, *rest)
         if "probabilities" in tensors:
-            losses = _soft_losses(call, tensors)
-            return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.mean()
+            soft = _soft_losses(call, tensors)
+            return soft if reduction == "none" else soft.sum() if reduction == "sum" else soft.mean()
         record = routing.forward(call, tensors, current.settings)
         repeats.keep(key, given, call, tensors)
-    losses = record.select(call.dim, 0)
+    losses: Tensor = record.select(call.dim, 0)
     if reduction == "none":
         return losses.clone()
-    return losses.sum() if reduction == "sum" else losses.sum() / record.detach().select(call.dim, 1).sum()
+    return losses.sum() if reduction == "sum" else losses.sum().div(record.detach().select(call.dim, 1).sum())
 
 
 @torch.fx.wrap

@@ -14,7 +14,7 @@ def keep(key: tuple[object, ...] | None, given: Tensors, call: Call, tensors: Te
     kernel = backends.select(call, tensors, current.settings)
     if isinstance(kernel, str):
         return
-    visible = [role for role, tensor in given.items() if checks.can_look(tensor)]
+    visible = [role for role, tensor in given.items() if contexts.can_look(tensor)]
     has_tokens, has_temperatures = "token" in visible, "temperatures" in visible
     classes = tensors["input"].shape[call.dim] if has_tokens else 0
 

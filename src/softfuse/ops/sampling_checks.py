@@ -85,9 +85,9 @@ def _check_tensor(role: str, value: Tensor) -> Tensor:
 
 def check_range(role: str, value: Tensor) -> None:
     allowed, is_allowed = RANGES[role]
-    for extreme in value.aminmax() if value.numel() else ():
-        if not is_allowed(extreme.item()):
-            raise ValueError(f"{NAME}: {role} must be {allowed}, but holds {extreme.item()}")
+    for extreme in checks.extremes(value) if value.numel() else ():
+        if not is_allowed(extreme):
+            raise ValueError(f"{NAME}: {role} must be {allowed}, but holds {extreme}")
 
 
 def _check_fraction(role: str, value: float) -> float:

@@ -74,7 +74,7 @@ def _temperatures(call: Call, input: Tensor, temperature: Tensor) -> Tensor:
 
 
 def check_positive(name: str, temperature: Tensor) -> None:
-    if temperature.numel() and not temperature.min().item() > 0:
+    if not checks.extremes(temperature)[0] > 0:
         raise ValueError(f"{name}: temperature must be positive, but holds {temperature[~(temperature > 0)][0].item()}")
 
 

@@ -25,6 +25,9 @@ class _Text(JITCodeLibrary):  # type: ignore[misc]
 
 
 class _Unoptimised(_Text):
+    def _optimize_functions(self, module: Any) -> None:
+        module.data_layout = str(self.codegen.target_data)
+
     def _optimize_final_module(self) -> None:
         pass
 

@@ -4,6 +4,8 @@ A round adds up the values of a bracket in a histogram of their bits, and the bi
 bracket. Once the candidates fit a shortlist, the rounds look at that alone.
 """
 
+from typing import Any
+
 import numpy as np
 
 from softfuse.cpu.kernels.compiler import inline
@@ -39,7 +41,7 @@ UNLISTED = -1
 
 
 @inline
-def _key(x: float) -> int:
+def _key(x: float) -> Any:
     """Integers in the order of the floats, with -0 as 0."""
     bits = np.int64(as_bits(np.float32(x) + np.float32(0)))
     return bits ^ (bits >> 31 & 0x7FFFFFFF)
@@ -139,7 +141,7 @@ def _weight(row: Row, listed: int, floor: float) -> float:
 
 def search(row: Row, slot: int, fill: float) -> None:
     """Sets the floor: the smallest logit that top-k, and then top-p, keep."""
-    numbers, floor, listed = flat(field(row, CUT)), np.float32(LOWEST), UNLISTED
+    numbers, floor, listed = flat(field(row, CUT)), first_lane(full(row, LOWEST)), UNLISTED
     counts = 0 < row.top_k < row.width
     for step in range(0 if counts else 2, 3 if row.top_p < 1.0 else 2):
         need = np.float64(row.top_k)
