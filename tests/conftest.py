@@ -1,5 +1,6 @@
 """One suite for two machines: kernels run on the GPU if there is one, and in the emulator if not."""
 
+import gc
 import os
 from functools import partial
 
@@ -25,10 +26,15 @@ from softfuse.triton.tuning import Card
 HAS_GPU = torch.cuda.is_available() and not torch.version.hip and torch.cuda.get_device_capability() >= (8, 0)
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported.
+    os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"  # Spares Inductor a trial build for each instruction set.
 
 
 def pytest_report_header():
     return f"softfuse kernels run on: {torch.cuda.get_device_name() if HAS_GPU else 'the emulator'}"
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection visits all of torch and transformers.
 
 
 def pytest_runtest_setup(item):

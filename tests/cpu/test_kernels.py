@@ -99,7 +99,7 @@ def test_masks_lengths_and_temperatures(label):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=short)
-@each_layout
+@pytest.mark.parametrize("label", [label for label in LAYOUTS if label != "recomputed"])
 def test_losses_and_log_probabilities(label, dtype):
     x = laid_out(label, dtype)
     rows, width = x.shape

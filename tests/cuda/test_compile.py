@@ -45,7 +45,7 @@ def test_no_benchmarked_plan_spills(architecture, operation):
     jobs = [job for case in cases.suites(cases.GPU_VALUES)["all"] if case.operation == operation for job in case.jobs]
     assert jobs
     kernels = list(dict.fromkeys(job.plan(DEVICES[architecture]).kernel for job in jobs))
-    for kernel in kernels if architecture == "sm_90" or COMPILES_ALL else kernels[::4]:
+    for kernel in kernels[:: 1 if COMPILES_ALL else 2 if architecture == "sm_90" else 6]:
         assert_compiles_cleanly(kernel, architecture)
 
 

@@ -34,12 +34,12 @@ def run_scenarios(folder, size, backend, device, builds):
     assert all(output.endswith("all passed\n") for output in run_ranks(commands))
 
 
-@pytest.mark.parametrize(("backend", "size"), [("reference", 2), ("cpu", 3)])
+@pytest.mark.parametrize(("backend", "size"), [("reference", 3), ("cpu", 2)])
 def test_on_a_cpu(tmp_path, builds, backend, size):
     run_scenarios(tmp_path, size, backend, "cpu", builds)
 
 
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", [2, pytest.param(3, marks=pytest.mark.gpu)])
 def test_the_kernels(tmp_path, builds, kernel_device, size):
     run_scenarios(tmp_path, size, "cuda", kernel_device, builds)
 

@@ -24,3 +24,23 @@ def mend_interpreter(monkeypatch):
 
     monkeypatch.setattr(InterpreterBuilder, "cast_impl", mended_cast)
     monkeypatch.setattr(InterpreterBuilder, "create_dot", lambda self, a, b, *c: dot(self, widened(a), widened(b), *c))
+    _patch_once_a_launch(monkeypatch)
+
+
+def _patch_once_a_launch(monkeypatch):
+    """It patches the whole language again at every call of a device function, which takes a third of its time."""
+    from triton.runtime import interpreter
+
+    patch, launch, scopes = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
+
+    def once(function):
+        if function.__module__ not in scopes:
+            scopes[function.__module__] = patch(function)
+        return scopes[function.__module__]
+
+    def afresh(self, *args, **kwargs):
+        scopes.clear()
+        return launch(self, *args, **kwargs)
+
+    monkeypatch.setattr(interpreter, "_patch_lang", once)
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", afresh)

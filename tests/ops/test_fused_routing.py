@@ -109,6 +109,9 @@ def test_minus_infinity_adds_nothing_to_the_gradient_of_a_temperature():
 
 
 @each_operation
+@pytest.mark.parametrize(
+    "any_backend", [pytest.param("cuda", marks=pytest.mark.gpu), "cpu", "reference"], indirect=True
+)
 def test_compiles_whole_with_dynamic_shapes(any_backend, launches, name):
     ours, exact = both(name)
     compiled = torch.compile(ours, fullgraph=True, dynamic=True, backend="aot_eager")

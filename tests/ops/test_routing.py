@@ -190,6 +190,7 @@ def test_a_traced_graph_has_forward_mode_derivatives(kernel_device, name):
 
 
 @each_operation
+@pytest.mark.parametrize("any_backend", ["cpu", "reference"], indirect=True)
 def test_compiles_with_a_dim_that_varies_and_rows_picked_by_a_mask(any_backend, name):
     x = small(any_backend, 64)
     compiled = torch.compile(getattr(softfuse, name), fullgraph=True, dynamic=True, backend="aot_eager")
