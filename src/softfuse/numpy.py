@@ -5,12 +5,13 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
+from torch.compiler import is_dynamo_compiling
 
 from softfuse.call import PLAIN, Call, Options
 from softfuse.common.errors import Unavailable, Unsupported
@@ -42,8 +43,10 @@ def rms_softmax(x: ArrayLike, axis: Axis = None, *, eps: float = 1e-5) -> Array:
 
 def logsumexp(a: ArrayLike, axis: Axis = None, *, keepdims: bool = False) -> Any:
     """`log(sum(exp(a)))` over `axis`: an array, or a NumPy scalar if no axis is left."""
+    if is_dynamo_compiling():
+        return _untraced(logsumexp, a, axis, keepdims=keepdims)
     name = "logsumexp"
-    if not isinstance(keepdims, bool | np.bool_):
+    if not isinstance(keepdims, int | np.bool_ | np.integer):
         raise TypeError(f"{name}: keepdims must be a bool, not {type(keepdims).__name__}")
     a, dtype = _check_array(name, "a", a)
     a = a if a.ndim else a.reshape(1)
@@ -52,7 +55,15 @@ def logsumexp(a: ArrayLike, axis: Axis = None, *, keepdims: bool = False) -> Any
     return (result if keepdims else result.squeeze(axes))[()]
 
 
+@torch._disable_dynamo  # type: ignore[attr-defined]
+def _untraced(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """torch.compile takes NumPy code for its own, and cannot follow this."""
+    return function(*args, **kwargs)
+
+
 def _normalise(name: str, given: ArrayLike, axis: Axis, options: Options) -> Array:
+    if is_dynamo_compiling():
+        return _untraced(_normalise, name, given, axis, options)  # type: ignore[no-any-return]
     x, dtype = _check_array(name, "x", given)
     axes, out = _check_axes(name, axis, x.ndim), np.empty_like(x, dtype)
     if not (arrays.can_read(x) and _run(name, x, out, axes, options)):

@@ -4,8 +4,10 @@ import ctypes
 import math
 import mmap
 import random
+import re
 import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -28,7 +30,7 @@ from support import (
 )
 
 import softfuse
-from softfuse.cpu import memory, plan
+from softfuse.cpu import memory, plan, routines
 from softfuse.lab import accuracy
 
 LAYOUTS = {
@@ -37,6 +39,7 @@ LAYOUTS = {
     "split": lambda make: make(1, 9 * plan.TILE + 5),
     "recomputed": lambda make: make(1, plan.KEPT_TERMS + 21),
     "narrow": lambda make: make(37, 7),
+    "turned": lambda make: make(35, 80)[:, 2:79],
     "column": lambda make: make(300, 21).t(),
     "column-tiles": lambda make: make(3 * plan.COLUMN_TILE + 9, 40).t(),
     "strided": lambda make: make(plan.TILE + 100, 3).t(),
@@ -68,8 +71,8 @@ def test_every_layout_forward_and_backward(label, dtype):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=short)
 def test_every_width_up_to_a_few_vectors_and_around_a_tile(dtype):
-    for width in (*range(1, 100), *range(plan.TILE - 1, plan.TILE + 18), 17 * plan.TILE):
-        x = logits(3, width, dtype=dtype)
+    for width in (*range(1, 146), *range(plan.TILE - 1, plan.TILE + 18), 17 * plan.TILE):
+        x = logits(17 if width < plan.TILE else 2, width, dtype=dtype)
         for name in NAMES:
             assert_right(name, getattr(softfuse, name)(x), x)
 
@@ -154,6 +157,28 @@ def test_a_single_long_row_is_shared_by_as_many_threads_as_torch_has(monkeypatch
     assert seen == [3, 3, 8, 8]
 
 
+def test_no_bit_depends_on_a_threads_flush_mode():
+    x = torch.zeros(1, 1003).index_fill_(1, torch.tensor(5), 1e-40)
+    wide = torch.tensor([0.0] * 9 + [-87.0])
+    expected = softfuse.softmax(wide)
+    if not torch.set_flush_denormal(True):
+        pytest.skip("this processor has no such mode")
+    try:
+        found, token, still_flushes = softfuse.softmax(wide), softfuse.sample(x, top_k=1).tokens, not (x * 1).any()
+    finally:
+        torch.set_flush_denormal(False)
+    assert (torch.equal(found, expected), found[-1] > 0, token, still_flushes) == (True, True, 5, True)
+
+
+@pytest.mark.parametrize("dim", [1, 3])
+def test_short_dims_inside_a_long_one(dim):
+    x, mask = logits(40, 3, 2, 5), torch.rand(40, 1, 2, 5) < 0.8
+    options = {"mask": mask, "is_causal": True}
+    exact = exact_masked("softmax", x, dim, **options)
+    assert accuracy.error("softmax", softfuse.softmax(x, dim, **options), exact) < tolerance(x.dtype)
+    assert_right_gradient("logsumexp", x, dim)
+
+
 @pytest.mark.parametrize("dim", [0, 1])
 def test_equal_terms_add_up_without_drift(dim):
     x = torch.full((8, 2**18), -1.0).index_fill_(1, torch.tensor(0), 0.0)
@@ -197,7 +222,7 @@ def test_nothing_is_touched_beside_a_tensor(dtype, at_end):
         start = page + number * (size + page) + at_end * (size - values.nbytes)
         return area[start : start + values.nbytes].view(values.dtype).view(values.shape).copy_(values)
 
-    for shape in ((1, 1), (3, 5), (19, 31), (2, 33), (47, 7), (2, plan.TILE + 3)):
+    for shape in ((1, 1), (3, 5), (19, 31), (2, 33), (47, 7), (16, 6), (2, 130), (2, plan.TILE + 3)):
         for dim in (0, 1):
             values, lengths = logits(*shape, dtype=dtype), torch.full((shape[1 - dim],), shape[dim])
             x, out = fenced(0, values), fenced(1, values)
@@ -249,3 +274,20 @@ def test_a_repeated_call_still_looks_at_its_values(call, good, bad, error, rows)
 def test_what_has_no_kernel(call, reason):
     with pytest.raises(RuntimeError, match=f"'cpu' backend was forced, but .*{reason}"):
         call(logits(2, 5))
+
+
+@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs Linux with huge pages")
+def test_a_large_result_asks_for_huge_pages():
+    result = softfuse.softmax(torch.zeros(1, 1).expand(2**11, 2**13))
+    middle = result.data_ptr() + result.nbytes // 2
+    areas = re.findall(r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text(), re.M | re.S)
+    assert ["hg" in flags.split() for start, end, flags in areas if int(start, 16) <= middle < int(end, 16)] == [True]
+
+
+def test_a_processor_with_only_the_baseline_instructions(monkeypatch):
+    """It has no fused multiply-add, so every product is rounded."""
+    triple = routines._processor()[0]
+    monkeypatch.setattr(routines, "_processor", lambda: (triple, "generic", ""))
+    monkeypatch.setattr(routines, "_loaded", {})
+    x = logits(3, plan.TILE + 5)
+    assert_right("softmax", softfuse.softmax(x), x)

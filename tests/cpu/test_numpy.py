@@ -7,6 +7,7 @@ import tracemalloc
 import numpy as np
 import pytest
 import scipy.special
+import torch
 
 import softfuse
 import softfuse.numpy as fused
@@ -107,6 +108,14 @@ def test_the_reference_serves_arrays_too(name):
             assert_right(name, x, axis)
     with softfuse.use_backend("cuda"), pytest.raises(RuntimeError, match=f"has no {name} of arrays"):
         getattr(fused, name)(x)
+
+
+def test_inside_a_compiled_function():
+    def step(x):
+        return torch.from_numpy(fused.softmax(x.numpy(), 1)) + torch.from_numpy(fused.logsumexp(x.numpy(), 0))
+
+    x = torch.randn(4, 100)
+    torch.testing.assert_close(torch.compile(step, backend="eager")(x), x.softmax(1) + x.logsumexp(0))
 
 
 def test_eps():

@@ -1,6 +1,7 @@
 """Threads, forks and the kernel cache."""
 
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -55,7 +56,7 @@ def test_forked_children_neither_hang_nor_differ():
     """The parent's threads have run, and one of them is busy during each fork. Torch's own softmax would hang here."""
     softfuse.softmax(logits(2, 64))
     script = """
-import os, signal, sys, threading, numpy, torch
+import atexit, os, signal, sys, threading, numpy, torch
 torch.set_num_threads(2)
 x = torch.randn(1, 131072)
 x.exp()
@@ -83,9 +84,12 @@ for _ in range(3):
     in_child(agrees)
 loader = torch.utils.data.DataLoader(range(4), num_workers=2, collate_fn=agrees, multiprocessing_context="fork")
 print(*loader, "numba" in sys.modules, flush=True)
-os._exit(0)
+if os.fork() == 0:
+    atexit.register(lambda: print(agrees(), flush=True) or os._exit(0))
+else:
+    os._exit(os.wait()[1])
 """
-    assert in_a_new_process(script) == ["0"] * 4 + ["True"] * 4 + ["False"]
+    assert in_a_new_process(script) == ["0"] * 4 + ["True"] * 4 + ["False", "True"]
 
 
 @needs_fork
@@ -122,16 +126,24 @@ def test_the_cache_is_used_and_mends_itself(cold, tmp_path, monkeypatch):
     assert load() == 3
 
 
-def test_a_read_only_install_with_no_cache(cold, tmp_path, monkeypatch):
-    def package():
-        return {path for path in Path(softfuse.__file__).parent.rglob("*.*") if path.suffix != ".pyc"}
+def test_a_read_only_install(tmp_path):
+    """Nothing can be written into an archive, even by root."""
+    softfuse.softmax(logits(2, 64))
+    archive = shutil.make_archive(tmp_path / "install", "zip", Path(softfuse.__file__).parents[1], "softfuse")
+    script = f"""
+import sys; sys.path.insert(0, {archive!r})
+import softfuse, torch
+with softfuse.use_backend("cpu"):
+    print(".zip" in softfuse.__file__, softfuse.softmax(torch.zeros(2, 64))[0, 0].item())
+"""
+    assert in_a_new_process(script) == ["True", str(1 / 64)]
 
+
+def test_a_cache_that_cannot_be_written(cold, tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("SOFTFUSE_CACHE_DIR", str(tmp_path / "file" / "cache"))
-    before = package()
     with pytest.warns(RuntimeWarning, match="cannot write its kernel cache"):
         assert routines.address("rescale", "float32")
-    assert package() == before
 
 
 def test_without_numba_the_reference_serves_with_one_warning(cold, monkeypatch):

@@ -64,6 +64,12 @@ def test_minus_infinity_gets_a_zero_gradient(any_backend):
     close(torch.autograd.grad(softfuse.logsumexp(x), x)[0], [0.5, 0.5, 0])
 
 
+def test_the_gradient_of_logsumexp_beside_infinity_is_torchs(any_backend):
+    x = torch.tensor([1.0, INF, 2.0], device=any_backend, requires_grad=True)
+    ours, theirs = (torch.autograd.grad(function(x, 0), x)[0] for function in (softfuse.logsumexp, torch.logsumexp))
+    torch.testing.assert_close(ours, theirs, equal_nan=True)
+
+
 def test_sums_and_squares_are_wider_than_16_bits(any_backend):
     half = {"dtype": torch.float16, "device": any_backend}
     close(softfuse.logsumexp(torch.zeros(70_000, **half)), 11.156, 1e-3)

@@ -3,12 +3,13 @@
 import contextlib
 import ctypes
 import mmap
+import os
 
 import numpy as np
 
 ALIGNMENT = 128
 """Keeps two threads off one cache line, and off one pair of them."""
-MAX_SPARE_BYTES = 2**26
+MAX_SPARE_BYTES = 2**28
 HUGE_PAGE = 2**21
 HUGE_RESULT = 2 * HUGE_PAGE
 
@@ -50,7 +51,7 @@ def ask_for_huge_pages(address: int, size: int) -> None:
 
 
 _advise = None
-if hasattr(mmap, "MADV_HUGEPAGE"):
+if hasattr(mmap, "MADV_HUGEPAGE") and os.environ.get("NUMPY_MADVISE_HUGEPAGE") != "0":
     with contextlib.suppress(OSError, AttributeError):
         _advise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
             ("madvise", ctypes.CDLL(None))

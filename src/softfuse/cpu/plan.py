@@ -1,19 +1,20 @@
 """How a call is cut into tiles, and the tiles into tasks. Only the tasks depend on the number of threads."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from softfuse.common.layout import Layout
 from softfuse.common.operations import Operation
-from softfuse.cpu.records import LANES, WHOLE
+from softfuse.cpu.records import BLOCK, LANES, WHOLE
 
 TILE = 8192
 """The values in a tile of a row. With its result, it fits the first-level cache."""
 COLUMN_TILE = 1024
 """The positions in a tile of rows side by side."""
-NARROW = 31
-"""Up to this width, it is cheaper to gather rows side by side than to reduce each across a vector."""
+NARROW, NARROW_IF_RAGGED = 64, 112
+"""Below these widths, turning rows side by side costs less than reducing each across its lanes. The second is for rows
+that end within a vector."""
 FEWEST_COLUMNS = 6
 KEPT_TERMS = 2**19
 """Up to this many exponentials of a group wait in scratch to be normalised. More are computed again."""
@@ -72,6 +73,11 @@ class Plan:
         return positions if self.columns else math.ceil(positions / LANES)
 
     @property
+    def turns(self) -> bool:
+        """Whether contiguous rows can be transposed in registers."""
+        return self.columns and self.tiles == 1 and self.layout.width >= BLOCK and self.layout.batch[0] >= LANES
+
+    @property
     def keeps_terms(self) -> bool:
         normalises = self.operation.name in ("softmax", "rms_softmax", "logsumexp_backward")
         return normalises and self.tiles > 1 and self.tiles * self.tile_vectors * LANES <= KEPT_TERMS
@@ -105,4 +111,18 @@ def plan(operation: Operation, layout: Layout, invariant: bool) -> Plan:
     """The order of summation depends on the width, and on `columns`. So with `invariant`, that does too."""
     interleaved = any(operand.interleaved for operand in layout.operands)
     by_layout = interleaved and layout.batch[0] >= FEWEST_COLUMNS and not invariant
-    return Plan(operation, layout, not operation.samples and (layout.width <= NARROW or by_layout))
+    is_narrow = layout.width < (NARROW_IF_RAGGED if layout.width % LANES else NARROW)
+    columns = not operation.samples and (is_narrow or by_layout)
+    fills_few_lanes = columns and layout.batch[0] < (FEWEST_COLUMNS if interleaved else LANES)
+    return Plan(operation, _longest_first(layout) if fills_few_lanes else layout, columns)
+
+
+def _longest_first(layout: Layout) -> Layout:
+    """The rows of a group are neighbours along the first batch dim."""
+    longest = layout.batch.index(max(layout.batch))
+
+    def moved(values: tuple[int, ...]) -> tuple[int, ...]:
+        return values[longest], *values[:longest], *values[longest + 1 :]
+
+    operands = tuple(replace(operand, strides=moved(operand.strides)) for operand in layout.operands)
+    return replace(layout, batch=moved(layout.batch), operands=operands, query_strides=moved(layout.query_strides))

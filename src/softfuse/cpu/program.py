@@ -84,10 +84,13 @@ class _Tables:
             self._batch[:, slot] = [stride * size for stride in operand.strides]
             step, stride = operand.step * size, operand.strides[0] * size
             along, across = (step, stride) if columns else (step, 0) if operand.per_row else (LANES * step, step)
+            mover = f"{'write' if role == 'output' else 'read'} {dtype}"
             is_index = operand.per_row and not operand.dtype.is_floating_point
-            move = 0 if is_index else routines.address(f"{'write' if role == 'output' else 'read'} {dtype}", self._real)
+            move = 0 if is_index else routines.address(mover, self._real)
             direct = not columns and across == size and dtype == self._real
-            operands[slot] = (size, operand.fields, step, stride, along, across, move, direct, 0, 0, 0)
+            turns = self._plan.turns and not operand.per_row and step == size
+            turn = routines.address(f"{mover} turned", self._real) if turns else 0
+            operands[slot] = (size, operand.fields, step, stride, along, across, move, direct, turn, 0, 0, 0)
         self._batch[:, records.QUERY], self._batch[:, -1] = layout.query_strides, layout.batch
         operands["stride"][records.QUERY] = layout.query_strides[0]
 

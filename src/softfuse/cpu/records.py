@@ -4,6 +4,8 @@ import numpy as np
 
 LANES = 16
 """The values in a vector, on every processor. With 32, long rows are no faster and short ones are slower."""
+BLOCK = 4
+"""The positions that are turned at a time."""
 WHOLE = 1 << 30
 """The phase of a launch in which one task runs every round of its rows."""
 STATE_FIELDS = 6
@@ -36,6 +38,7 @@ OPERAND = np.dtype(
         *_integers("step stride"),  # To the next position, and to the next row.
         *_integers("along across"),  # To the next vector, and to its next lane.
         *_integers("move direct"),  # The routine that reads or writes it, and whether whole vectors need none.
+        *_integers("turn"),  # A faster one, for a full group of short rows, or 0.
         *_integers("buffer held"),  # How far past the Row that lies, and the stamp of the tile in it.
         *_integers("address"),  # Of the first row along the innermost batch dim.
     ]

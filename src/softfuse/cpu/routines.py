@@ -9,10 +9,10 @@ import gc
 import os
 import platform
 import threading
-from pathlib import Path
+from importlib import resources
 from typing import Any
 
-from softfuse import call
+from softfuse.call import MAX_FACTOR
 from softfuse.common import cache
 from softfuse.common.errors import Unavailable
 
@@ -71,9 +71,10 @@ def _target() -> Any:
 def _sources() -> str:
     import llvmlite
 
-    here = Path(__file__).parent
-    files = [*sorted((here / "kernels").glob("*.py")), here / "records.py", Path(__file__), Path(call.__file__)]
-    return cache.key_of(llvmlite.__version__, *(file.read_text(encoding="utf-8") for file in files))
+    package = resources.files("softfuse.cpu")
+    files = sorted((*package.iterdir(), *(package / "kernels").iterdir()), key=lambda file: file.name)
+    contents = [file.read_bytes() for file in files if file.name.endswith((".py", ".pyc"))]
+    return cache.key_of(llvmlite.__version__, repr((MAX_FACTOR, contents)))
 
 
 def _machine_code(name: str, real: str) -> bytes:

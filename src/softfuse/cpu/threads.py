@@ -67,20 +67,22 @@ def launcher(routine: int) -> Callable[[int, int], None]:
     def launch(threads: int, address: int) -> None:
         if threads == 1:
             return alone(0, 1, address)  # type: ignore[no-any-return]
-        arguments = (0, threads, 1, routine, address)
         if _forked and threading.current_thread() is threading.main_thread():
-            failed = _by_stand_in(together, arguments)
+            failed = _by_stand_in(together, threads, 1, routine, address)
         else:
-            failed = together(*arguments)
+            failed = together(0, threads, 1, routine, address)
         if failed:
             raise RuntimeError("softfuse could not start torch's threads")
 
     return launch
 
 
-def _by_stand_in(function: Any, arguments: tuple[int, ...]) -> Any:
+def _by_stand_in(function: Any, threads: int, *rest: int) -> Any:
     """The threads use the caller's memory, so an interrupt has to wait for them."""
-    done = _stand_in(torch.get_num_threads()).submit(function, *arguments)
+    try:
+        done = _stand_in(torch.get_num_threads()).submit(function, 0, threads, *rest)
+    except RuntimeError:  # The interpreter is exiting. One thread takes every task.
+        return function(0, 1, *rest)
     try:
         return done.result()
     finally:

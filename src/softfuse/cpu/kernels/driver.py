@@ -1,20 +1,25 @@
 """What each thread runs: it takes tasks until none is left, and calls the formula on each of their groups."""
 
+import platform
 from typing import Any
 
 import numba
 import numpy as np
+from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 from softfuse.cpu import records
 from softfuse.cpu.kernels.compiler import inline
-from softfuse.cpu.kernels.simd import I64, address_of, greater, lesser, pointing
+from softfuse.cpu.kernels.simd import I32, I64, address_of, greater, lesser, pointing
 from softfuse.cpu.kernels.tiles import Row, buffer, integer, integers_at, operand_of, place, run
 from softfuse.cpu.records import LANES, LENGTHS, PLAN_BYTES, QUERY, TOKEN, WHOLE
 
 LAUNCH, LAUNCH_BYTES = numba.from_dtype(records.LAUNCH), records.LAUNCH.itemsize
 _ROW = numba.from_dtype(records.row_record(np.float32))
+_MACHINE, _X86 = platform.machine().lower(), ("x86_64", "amd64")
+_IEEE_MODE = 0x1F80 if _MACHINE in _X86 else 0
 
 
 @intrinsic
@@ -30,6 +35,33 @@ def _take(typing: Any, launch: Any) -> Any:
         return builder.atomic_rmw("add", builder.bitcast(values[0], I64.as_pointer()), I64(1), "monotonic")
 
     return types.int64(launch), lower
+
+
+def _of_llvm(builder: Any, name: str, result: Any, *values: Any) -> Any:
+    kind = ir.FunctionType(result, [value.type for value in values])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}"), values)
+
+
+@intrinsic
+def _swap_mode(typing: Any, mode: Any) -> Any:
+    """Sets this thread's floating-point mode, and returns the old one.
+
+    `torch.set_flush_denormal` changes it for some threads only, so a result would depend on which took a task.
+    """
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        if _MACHINE in ("aarch64", "arm64"):
+            old = _of_llvm(builder, "aarch64.get.fpcr", I64)
+            _of_llvm(builder, "aarch64.set.fpcr", ir.VoidType(), values[0])
+            return old
+        if _MACHINE not in _X86:
+            return values[0]
+        old, new = (cgutils.alloca_once_value(builder, builder.trunc(values[0], I32)) for _ in range(2))
+        for verb, word in (("st", old), ("ld", new)):
+            _of_llvm(builder, f"x86.sse.{verb}mxcsr", ir.VoidType(), builder.bitcast(word, cgutils.voidptr_t))
+        return builder.zext(builder.load(old), I64)
+
+    return types.int64(types.int64), lower
 
 
 @inline
@@ -70,11 +102,12 @@ def drive(worker: int, end: int, launch: Any) -> None:
         integers_at(address_of(row))[i] = integers_at(launch.plan)[i]
     row.seed, row.position, row.top_k, row.phase = launch.seed, launch.position, launch.top_k, launch.phase
     row.temperature, row.top_p, row.min_p = launch.temperature, launch.top_p, launch.min_p
-    lanes = LANES if row.columns else 1
+    mode, lanes = _swap_mode(_IEEE_MODE), LANES if row.columns else 1
     groups_in_run = (row.run + lanes - 1) // lanes
     while True:
         task = _take(launch)
         if task >= launch.tasks:
+            _swap_mode(mode)
             return
         if row.phase == WHOLE:
             first, last = _share(row.groups, task, launch.tasks), _share(row.groups, task + 1, launch.tasks)

@@ -21,20 +21,20 @@ from softfuse.cpu.kernels.simd import (
     spread,
     store,
 )
-from softfuse.cpu.kernels.tiles import Row, buffer, drop, operand_of
+from softfuse.cpu.kernels.tiles import Row, buffer, drop, operand_of, run
 from softfuse.cpu.records import LANES
 
-_WORDS = {
+WORDS = {
     "float32": ir.FloatType(),
     "float64": ir.DoubleType(),
     **{name: ir.IntType(16) for name in ("float16", "bfloat16")},
     **{f"{sign}int{bits}": ir.IntType(bits) for sign in ("", "u") for bits in (8, 16, 32, 64)},
     "bool": ir.IntType(8),
 }
-_BYTES = {name: getattr(word, "width", 32 if name == "float32" else 64) // 8 for name, word in _WORDS.items()}
+BYTES = {name: getattr(word, "width", 32 if name == "float32" else 64) // 8 for name, word in WORDS.items()}
 
 
-def _widen(builder: Any, name: str, words: Any, wide: Any) -> Any:
+def widen(builder: Any, name: str, words: Any, wide: Any) -> Any:
     if name == "bool":
         return builder.select(builder.icmp_unsigned("!=", words, words.type(None)), wide([1] * LANES), wide(None))
     if "int" in name:
@@ -47,9 +47,9 @@ def _widen(builder: Any, name: str, words: Any, wide: Any) -> Any:
     return builder.fpext(words, wide)
 
 
-def _narrow(builder: Any, name: str, values: Any) -> Any:
+def narrow(builder: Any, name: str, values: Any) -> Any:
     """To the nearest, and to the even one of two."""
-    words = lanes_of(_WORDS[name])
+    words = lanes_of(WORDS[name])
     if name == "float16":
         return builder.bitcast(builder.fptrunc(values, lanes_of(ir.HalfType())), words)
     if name != "bfloat16":
@@ -92,20 +92,23 @@ def _extent(row: Row, slot: int, positions: int) -> tuple[int, int, int, int]:
 
 
 def reader(name: str) -> Callable[[Row, int, float], None]:
-    word = _WORDS[name]
-    copy, size = _copier(word), _BYTES[name]
+    word = WORDS[name]
+    copy, size = _copier(word), BYTES[name]
 
     @intrinsic
     def widened(typing: Any, row: Any, address: Any) -> Any:
         def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
             words = load(builder, values[1], lanes_of(word))
-            return _widen(builder, name, words, context.get_value_type(signature.return_type))
+            return widen(builder, name, words, context.get_value_type(signature.return_type))
 
         return VectorType(row.typeof("real"))(row, types.int64), lower
 
     def read(row: Row, slot: int, fill: float) -> None:
         operand, values = operand_of(row, slot), buffer(row, slot)
-        if (operand.fields != 0) | (operand.held != row.stamp):
+        is_new = (operand.fields != 0) | (operand.held != row.stamp)
+        if is_new & (operand.turn != 0) & (row.count == LANES):
+            run(operand.turn, row, slot, 0.0)
+        elif is_new:
             address, count, complete, lanes = _extent(row, slot, row.kept)
             along, across = operand.along, operand.across
             done = complete if across == size else 0
@@ -129,17 +132,20 @@ def reader(name: str) -> Callable[[Row, int, float], None]:
 
 
 def writer(name: str) -> Callable[[Row, int, float], None]:
-    copy, size = _copier(_WORDS[name]), _BYTES[name]
+    copy, size = _copier(WORDS[name]), BYTES[name]
 
     @intrinsic
     def put(typing: Any, vector: Any, address: Any) -> Any:
         def lower(context: Any, builder: Any, signature: Any, values: Any) -> None:
-            store(builder, values[1], _narrow(builder, name, values[0]))
+            store(builder, values[1], narrow(builder, name, values[0]))
 
         return types.void(vector, types.int64), lower
 
     def write(row: Row, slot: int, fill: float) -> None:
         operand, values = operand_of(row, slot), buffer(row, slot)
+        if (operand.turn != 0) & (row.count == LANES):
+            run(operand.turn, row, slot, 0.0)
+            return
         address, count, complete, lanes = _extent(row, slot, row.size)
         along, across = operand.along, operand.across
         done = complete if across == size else 0

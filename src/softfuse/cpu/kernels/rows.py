@@ -105,9 +105,10 @@ def softmax(row: Row, slot: int, fill: float) -> None:
 
 
 def logsumexp_backward(row: Row, slot: int, fill: float) -> None:
+    """As in torch, the finite values beside +inf get zero."""
     scale = full(row, 1.0)
     top, sum = _state(row, scale, True)
-    _probabilities(row, top, scale, numbers(row, GRAD)[0] / sum)
+    _probabilities(row, top, scale, numbers(row, GRAD)[0] / where(top == INF, 1.0, sum))
 
 
 def log_softmax(row: Row, slot: int, fill: float) -> None:
