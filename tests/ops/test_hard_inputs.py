@@ -65,7 +65,7 @@ def test_minus_infinity_gets_a_zero_gradient(any_backend):
 
 
 def test_the_gradient_of_logsumexp_beside_infinity_is_torchs(any_backend):
-    x = torch.tensor([1.0, INF, 2.0], device=any_backend, requires_grad=True)
+    x = logits(65536, device=any_backend).index_fill_(0, torch.tensor(9).to(any_backend), INF).requires_grad_()
     ours, theirs = (torch.autograd.grad(function(x, 0), x)[0] for function in (softfuse.logsumexp, torch.logsumexp))
     torch.testing.assert_close(ours, theirs, equal_nan=True)
 

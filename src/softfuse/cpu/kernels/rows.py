@@ -90,7 +90,7 @@ def _probabilities(row: Row, top: Vector, scale: Vector, share: Vector) -> None:
         count = enter(row, tile)
         y, terms, own_top, factor = destination(row), terms_of(row), top_of_tile(row, tile, top), share
         if row.tiles > 1:
-            factor = share * exp((own_top - origin(top)) * scale)
+            factor = where(own_top == top, share, share * exp((own_top - top) * scale))
         if not keeps_terms(row):
             exponentials(row, logits(row), count, own_top, scale, terms)
         for i in range(count):
