@@ -10,7 +10,7 @@ import torch
 from emulator import COMPILER, HOPPER, Emulator
 from emulator.lab import EmulatedProgram
 from emulator.triton import mend_interpreter
-from support import needs_triton
+from support import THOROUGH, needs_triton
 
 import softfuse
 from softfuse.cpu import arrays
@@ -40,6 +40,8 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("thorough") and not (HAS_GPU or THOROUGH):
+        pytest.skip("needs a GPU, or SOFTFUSE_THOROUGH=1")
 
 
 @pytest.fixture(scope="session", autouse=True)

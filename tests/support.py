@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+from functools import partial
 from unittest import mock
 
 import numpy
@@ -17,7 +18,8 @@ from softfuse.ops.settings import use_schedule
 
 NAMES = ("softmax", "log_softmax", "logsumexp", "rms_softmax")
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-COMPILES_ALL = bool(os.environ.get("SOFTFUSE_COMPILE_ALL"))
+THOROUGH = bool(os.environ.get("SOFTFUSE_THOROUGH"))
+thorough = partial(pytest.param, marks=pytest.mark.thorough)
 INF, NAN = float("inf"), float("nan")
 
 # A small instance of each way to own a row, and a width that leaves its last threads or blocks short.

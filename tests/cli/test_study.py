@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from support import thorough
 
 from softfuse.lab import contenders, info, occupancy, timing
 from softfuse.lab.study import VARIANTS, Ready, cudnn, measure, runs
@@ -210,7 +211,7 @@ def test_senseless_options(refusal, options, complaint):
     assert names_in(".") == []
 
 
-@pytest.mark.parametrize("columns", [60, 80])
+@pytest.mark.parametrize("columns", [60, thorough(80)])
 def test_a_narrow_terminal_breaks_no_number_or_name(command, monkeypatch, columns):
     words = ("study", "--show", *runs.SHIPPED, "--details")
     wide = command(*words)

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from emulator import AMPERE, HOPPER
-from support import COMPILES_ALL, SCHEDULES, assert_no_spills
+from support import SCHEDULES, THOROUGH, assert_no_spills
 
 from softfuse.common import cache
 from softfuse.common.errors import Unavailable
@@ -45,7 +45,7 @@ def test_no_benchmarked_plan_spills(architecture, operation):
     jobs = [job for case in cases.suites(cases.GPU_VALUES)["all"] if case.operation == operation for job in case.jobs]
     assert jobs
     kernels = list(dict.fromkeys(job.plan(DEVICES[architecture]).kernel for job in jobs))
-    for kernel in kernels[:: 1 if COMPILES_ALL else 2 if architecture == "sm_90" else 6]:
+    for kernel in kernels[:: 1 if THOROUGH else 3 if architecture == "sm_90" else 6]:
         assert_compiles_cleanly(kernel, architecture)
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from emulator import AMPERE
-from support import NAMES, assert_right, assert_right_gradient, logits, short
+from support import NAMES, assert_right, assert_right_gradient, logits, short, thorough
 
 import softfuse
 from softfuse.cuda import engine
@@ -27,7 +27,7 @@ def limits(name, dtype, device, upto, columns=False):
     return search(2 if columns else 32, upto)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float32, marks=pytest.mark.gpu)], ids=short)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, thorough(torch.float32)], ids=short)
 def test_every_width_up_to_4096(device, dtype):
     pool = logits(2 * 4096 + 1, dtype=dtype, device=device)
     canvas = torch.empty(2 * 4096 + 64, dtype=dtype, device=device)
@@ -37,7 +37,9 @@ def test_every_width_up_to_4096(device, dtype):
         assert (canvas == 7).sum() == canvas.numel() - out.numel()
 
 
-@pytest.mark.parametrize(("name", "dtype"), [("softmax", torch.bfloat16), ("logsumexp", torch.float32)], ids=short)
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("softmax", torch.bfloat16), thorough("logsumexp", torch.float32)], ids=short
+)
 def test_both_sides_of_every_limit(device, name, dtype):
     found = limits(name, dtype, device, 2**22)
     assert len(found) > 5
@@ -68,7 +70,7 @@ def test_vocabularies(device, name, dtype, width):
     assert explanation.schedule == "cluster" or engine.runtime(device).device.max_cluster < 16
 
 
-@pytest.mark.parametrize("name", ["softmax", "logsumexp"])
+@pytest.mark.parametrize("name", ["softmax", thorough("logsumexp")])
 def test_a_row_of_2_to_the_24(device, name):
     x = logits(1, 2**24, device=device)
     assert softfuse.explain(name, x).schedule == "split"

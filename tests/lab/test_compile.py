@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from support import assert_no_spills
+from support import assert_no_spills, thorough
 
 from softfuse.lab import program
 from softfuse.lab.ladder import rungs
@@ -29,7 +29,7 @@ for capability in (80, 90):
 
 
 @pytest.mark.parametrize("file", THREADS)
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "sm_100"])
+@pytest.mark.parametrize("architecture", [thorough("sm_80"), "sm_90", thorough("sm_100")])
 def test_no_cuda_kernel_spills(file, architecture):
     pytest.importorskip("cuda.bindings", reason="NVRTC is not offered on this platform")
     kernels = program.headers()[file].count("\nLAB_KERNEL")

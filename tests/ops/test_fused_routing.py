@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from support import INF, exact_logprobs, exact_loss, exact_masked
+from support import INF, exact_logprobs, exact_loss, exact_masked, thorough
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import softfuse
@@ -109,9 +109,7 @@ def test_minus_infinity_adds_nothing_to_the_gradient_of_a_temperature():
 
 
 @each_operation
-@pytest.mark.parametrize(
-    "any_backend", [pytest.param("cuda", marks=pytest.mark.gpu), "cpu", "reference"], indirect=True
-)
+@pytest.mark.parametrize("any_backend", [thorough("cuda"), "cpu", thorough("reference")], indirect=True)
 def test_compiles_whole_with_dynamic_shapes(any_backend, launches, name):
     ours, exact = both(name)
     compiled = torch.compile(ours, fullgraph=True, dynamic=True, backend="aot_eager")

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import NAMES, assert_right, logits
+from support import NAMES, assert_right, logits, thorough
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -190,7 +190,7 @@ def test_a_traced_graph_has_forward_mode_derivatives(kernel_device, name):
 
 
 @each_operation
-@pytest.mark.parametrize("any_backend", ["cpu", "reference"], indirect=True)
+@pytest.mark.parametrize("any_backend", [thorough("cuda"), "cpu", thorough("reference")], indirect=True)
 def test_compiles_with_a_dim_that_varies_and_rows_picked_by_a_mask(any_backend, name):
     x = small(any_backend, 64)
     compiled = torch.compile(getattr(softfuse, name), fullgraph=True, dynamic=True, backend="aot_eager")
