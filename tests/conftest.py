@@ -37,6 +37,10 @@ def pytest_collection_finish():
     gc.freeze()  # Or every full collection visits all of torch and transformers.
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a GPU")

@@ -9,7 +9,7 @@ from functools import partial
 import pytest
 import torch
 from attending import assert_attends, assert_close, assert_decodes, exact, inputs, paged
-from support import bits
+from support import bits, thorough
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -77,6 +77,7 @@ def test_torch_func(transform):
     assert accuracy.norm_error(ours, truth) < 1e-12
 
 
+@pytest.mark.parametrize("attention_device", ["triton", thorough("reference")], indirect=True)
 def test_one_compiled_graph_serves_every_length(attention_device):
     def step(q, k, v, mask, sinks):
         parts = [everything(q, k, v, mask, sinks), softfuse.attention(q, k, v, window=k.shape[2] // 2, return_lse=True)]

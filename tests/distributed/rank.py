@@ -183,7 +183,7 @@ SCENARIOS = [
     a_slice_of_minus_infinity_and_values_far_from_zero,
     a_local_token_is_never_taken_for_the_ignored_one,
     one_collective_forward_and_none_backward,
-    compiled,
+    *[compiled] * (SIZE == 2),  # It is slow, and the same for any number of ranks.
     where_the_headers_cannot_be_read_a_stale_start_is_never_quietly_wrong,
     refusals,
 ]

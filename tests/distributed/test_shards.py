@@ -35,12 +35,12 @@ def run_scenarios(folder, size, backend, device, builds):
     assert all(output.endswith("all passed\n") for output in run_ranks(commands))
 
 
-@pytest.mark.parametrize(("backend", "size"), [("cpu", 2), thorough("reference", 3)])
+@pytest.mark.parametrize(("backend", "size"), [("cpu", 3), thorough("cpu", 2), thorough("reference", 2)])
 def test_on_a_cpu(tmp_path, builds, backend, size):
     run_scenarios(tmp_path, size, backend, "cpu", builds)
 
 
-@pytest.mark.parametrize("size", [thorough(2), 3])
+@pytest.mark.parametrize("size", [2, thorough(3)])
 def test_the_kernels(tmp_path, builds, kernel_device, size):
     run_scenarios(tmp_path, size, "cuda", kernel_device, builds)
 
