@@ -9,7 +9,7 @@ from softfuse.common.operations import Operation
 from softfuse.cpu.records import BLOCK, LANES, WHOLE
 
 TILE = 8192
-"""The values in a tile of a row. With its result, it fits the first-level cache."""
+"""The values in a tile of a row. With its buffers, it fits the second-level cache."""
 COLUMN_TILE = 1024
 """The positions in a tile of rows side by side."""
 NARROW, NARROW_IF_RAGGED = 64, 112

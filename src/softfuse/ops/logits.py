@@ -173,13 +173,10 @@ def _token_record(logits: Tensor, tokens: Tensor, temperature: float | Tensor, *
     given = {"input": logits, "token": tokens}
     if isinstance(temperature, Tensor):
         given["temperatures"] = temperature
-    key = shortcut.key_of("token_logprobs", (None if "temperatures" in given else temperature, *rest), given)
-    if run := shortcut.find(key, given):
-        return run(given)[1]  # type: ignore[no-any-return]
-    call, tensors = check_token_logprobs(logits, tokens, temperature, *rest)
-    record = routing.forward(call, tensors, current.settings)
-    repeats.keep(key, given, call, tensors)
-    return record
+    options = (None if "temperatures" in given else temperature, *rest)
+    return repeats.forward(
+        "token_logprobs", options, given, lambda: check_token_logprobs(logits, tokens, temperature, *rest)
+    )
 
 
 def _soft_losses(call: Call, tensors: Tensors) -> Tensor:

@@ -1,10 +1,25 @@
 """The shortcut, for row operations of several tensors. Only the checks that look at values run again."""
 
+from collections.abc import Callable
+
 from torch import Tensor
 
 from softfuse.call import Call, Tensors
-from softfuse.ops import backends, checks, contexts, shortcut, transforms
+from softfuse.ops import backends, checks, contexts, routing, shortcut, transforms
 from softfuse.ops.settings import current
+
+
+def forward(
+    name: str, options: tuple[object, ...], given: Tensors, check: Callable[[], tuple[Call, Tensors]]
+) -> Tensor:
+    """`options` stands for the arguments that are not `given`. A call that is not known yet is checked and routed."""
+    key = shortcut.key_of(name, options, given)
+    if run := shortcut.find(key, given):
+        return run(given)[1]  # type: ignore[no-any-return]
+    call, tensors = check()
+    result = routing.forward(call, tensors, current.settings)
+    keep(key, given, call, tensors)
+    return result
 
 
 def keep(key: tuple[object, ...] | None, given: Tensors, call: Call, tensors: Tensors) -> None:

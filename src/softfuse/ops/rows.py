@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from softfuse.call import Call, Options, Tensors
-from softfuse.ops import backends, checks, repeats, routing, shortcut, transforms
+from softfuse.ops import backends, checks, repeats, routing, transforms
 from softfuse.ops.out import check_out
 from softfuse.ops.settings import current
 from softfuse.ops.shortcut import remember, repeat
@@ -140,13 +140,8 @@ def _with_tensors(name: str, input: Tensor, dim: int, *rest: Any) -> Tensor:
         given["lengths"] = lengths
     if isinstance(temperature, Tensor):
         given["temperatures"], temperature = temperature, None
-    key = shortcut.key_of(name, (dim, dtype, scale, softcap, temperature, is_causal, align), given)
-    if run := shortcut.find(key, given):
-        return run(given)[1]  # type: ignore[no-any-return]
-    call, tensors = check_softmax(name, input, dim, *rest)
-    result = routing.forward(call, tensors, current.settings)
-    repeats.keep(key, given, call, tensors)
-    return result
+    options = (dim, dtype, scale, softcap, temperature, is_causal, align)
+    return repeats.forward(name, options, given, lambda: check_softmax(name, input, dim, *rest))
 
 
 def _are_defaults(scale: object, softcap: object, temperature: object, is_causal: object, align: object) -> bool:

@@ -12,7 +12,7 @@ from numba.extending import intrinsic
 
 from softfuse.cpu import records
 from softfuse.cpu.kernels.compiler import inline
-from softfuse.cpu.kernels.simd import I32, I64, address_of, greater, lesser, pointing
+from softfuse.cpu.kernels.simd import I32, I64, address_of, call_llvm, greater, lesser, pointing
 from softfuse.cpu.kernels.tiles import Row, buffer, integer, integers_at, operand_of, place, run
 from softfuse.cpu.records import LANES, LENGTHS, PLAN_BYTES, QUERY, TOKEN, WHOLE
 
@@ -37,11 +37,6 @@ def _take(typing: Any, launch: Any) -> Any:
     return types.int64(launch), lower
 
 
-def _of_llvm(builder: Any, name: str, result: Any, *values: Any) -> Any:
-    kind = ir.FunctionType(result, [value.type for value in values])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}"), values)
-
-
 @intrinsic
 def _swap_mode(typing: Any, mode: Any) -> Any:
     """Sets this thread's floating-point mode, and returns the old one.
@@ -51,14 +46,14 @@ def _swap_mode(typing: Any, mode: Any) -> Any:
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         if _MACHINE in ("aarch64", "arm64"):
-            old = _of_llvm(builder, "aarch64.get.fpcr", I64)
-            _of_llvm(builder, "aarch64.set.fpcr", ir.VoidType(), values[0])
+            old = call_llvm(builder, "aarch64.get.fpcr", I64)
+            call_llvm(builder, "aarch64.set.fpcr", ir.VoidType(), values[0])
             return old
         if _MACHINE not in _X86:
             return values[0]
         old, new = (cgutils.alloca_once_value(builder, builder.trunc(values[0], I32)) for _ in range(2))
         for verb, word in (("st", old), ("ld", new)):
-            _of_llvm(builder, f"x86.sse.{verb}mxcsr", ir.VoidType(), builder.bitcast(word, cgutils.voidptr_t))
+            call_llvm(builder, f"x86.sse.{verb}mxcsr", ir.VoidType(), builder.bitcast(word, cgutils.voidptr_t))
         return builder.zext(builder.load(old), I64)
 
     return types.int64(types.int64), lower

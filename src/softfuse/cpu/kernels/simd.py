@@ -48,8 +48,12 @@ def lanes_of(element: Any, count: int = LANES) -> Any:
     return ir.VectorType(element, count)
 
 
+def mix(builder: Any, a: Any, b: Any, order: list[int]) -> Any:
+    return builder.shuffle_vector(a, b, lanes_of(I32, len(order))(order))
+
+
 def shuffle(builder: Any, vector: Any, order: list[int]) -> Any:
-    return builder.shuffle_vector(vector, vector, lanes_of(I32, len(order))(order))
+    return mix(builder, vector, vector, order)
 
 
 def spread(builder: Any, scalar: Any) -> Any:
@@ -97,8 +101,8 @@ def _comparison(symbol: str) -> Any:
     return lambda builder, a, b: builder.fcmp_ordered(symbol, a, b)
 
 
-_binary(operator.add, ir.IRBuilder.fadd, ir.IRBuilder.add)
-_binary(operator.sub, ir.IRBuilder.fsub, ir.IRBuilder.sub)
+_binary(operator.add, ir.IRBuilder.fadd)
+_binary(operator.sub, ir.IRBuilder.fsub)
 _binary(operator.mul, ir.IRBuilder.fmul)
 _binary(operator.truediv, ir.IRBuilder.fdiv)
 _binary(operator.and_, None, ir.IRBuilder.and_)
@@ -122,13 +126,17 @@ def _elementwise(emit: Callable[..., Any], *kinds: Any) -> Any:
     return vector(*kinds), lower
 
 
-def _of_llvm(name: str, builder: Any, *vectors: Any) -> Any:
+def call_llvm(builder: Any, name: str, result: Any, *values: Any) -> Any:
+    kind = ir.FunctionType(result, [value.type for value in values])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.{name}"), values)
+
+
+def _on_vectors(name: str, builder: Any, *vectors: Any) -> Any:
     kind = vectors[0].type
-    signature, name = ir.FunctionType(kind, [kind] * len(vectors)), f"llvm.{name}.v{LANES}{kind.element.intrinsic_name}"
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), vectors)
+    return call_llvm(builder, f"{name}.v{LANES}{kind.element.intrinsic_name}", kind, *vectors)
 
 
-multiply_add = partial(_of_llvm, "fmuladd")
+multiply_add = partial(_on_vectors, "fmuladd")
 
 
 @intrinsic
@@ -144,7 +152,7 @@ def maximum(typing: Any, a: Any, b: Any) -> Any:
 
 @intrinsic
 def sqrt(typing: Any, a: Any) -> Any:
-    return _elementwise(partial(_of_llvm, "sqrt"), a)
+    return _elementwise(partial(_on_vectors, "sqrt"), a)
 
 
 def _chooser(symbol: str) -> Any:
@@ -323,14 +331,10 @@ def _setitem(context: Any, builder: Any, signature: Any, values: Any) -> Any:
 
 @intrinsic
 def prefetch(typing: Any, address: Any) -> Any:
-    """Asks for the memory that a vector of float32 takes. Any address is harmless."""
+    """Asks for one cache line, which a vector of float32 fills. Any address is harmless."""
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        pointer = ir.IntType(8).as_pointer()
-        kind = ir.FunctionType(ir.VoidType(), [pointer, I32, I32, I32])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        for offset in range(0, 4 * LANES, 64):
-            line = builder.inttoptr(builder.add(values[0], I64(offset)), pointer)
-            builder.call(function, [line, *map(I32, (0, 2, 1))])
+        line = builder.inttoptr(values[0], cgutils.voidptr_t)
+        call_llvm(builder, "prefetch.p0", ir.VoidType(), line, *map(I32, (0, 2, 1)))
 
     return types.void(types.int64), lower

@@ -11,7 +11,6 @@ from numba.extending import intrinsic
 
 from softfuse.cpu.kernels.formats import BYTES, WORDS, narrow, widen
 from softfuse.cpu.kernels.simd import (
-    I32,
     I64,
     VectorType,
     address_of,
@@ -19,6 +18,7 @@ from softfuse.cpu.kernels.simd import (
     lanes_of,
     lesser,
     load,
+    mix,
     shuffle,
     store,
 )
@@ -26,16 +26,12 @@ from softfuse.cpu.kernels.tiles import Row, buffer, operand_of, place
 from softfuse.cpu.records import BLOCK, LANES
 
 
-def _mix(builder: Any, a: Any, b: Any, order: list[int]) -> Any:
-    return builder.shuffle_vector(a, b, lanes_of(I32, len(order))(order))
-
-
 def _transposed(builder: Any, vectors: list[Any]) -> list[Any]:
     """Each square of BLOCK lanes of the BLOCK vectors, by itself. Processors shuffle fastest within 128 bits."""
 
     def mixed(first: int, second: int, pattern: list[int]) -> Any:
         order = [start + lane for start in range(0, LANES, BLOCK) for lane in pattern]
-        return _mix(builder, vectors[first], vectors[second], order)
+        return mix(builder, vectors[first], vectors[second], order)
 
     vectors = [mixed(i, i + 1, [j, LANES + j, j + 1, LANES + j + 1]) for i in (0, 2) for j in (0, 2)]
     return [mixed(i, i + 2, [j, j + 1, LANES + j, LANES + j + 1]) for i in (0, 1) for j in (0, 2)]
@@ -70,7 +66,7 @@ def reader(name: str) -> Callable[[Row, int, float], None]:
             parts = [load(builder, address, lanes_of(WORDS[name], BLOCK)) for address in addresses]
             while len(parts) > 1:
                 order = list(range(2 * parts[0].type.count))
-                parts = [_mix(builder, parts[i], parts[i + 1], order) for i in range(0, len(parts), 2)]
+                parts = [mix(builder, parts[i], parts[i + 1], order) for i in range(0, len(parts), 2)]
             return widen(builder, name, parts[0], wide)
 
         for address, vector in zip(places, _transposed(builder, list(map(joined, pieces))), strict=True):
