@@ -10,11 +10,11 @@ from typing import NoReturn
 from rich.console import Console
 
 import softfuse
-from softfuse.cli import bench, info, ladder, study, traffic
+from softfuse.cli import bench, info, ladder, model, study, traffic
 from softfuse.cli.options import UsageError
 from softfuse.lab.tables import printable
 
-COMMANDS = {"info": info, "bench": bench, "ladder": ladder, "traffic": traffic, "study": study}
+COMMANDS = {"info": info, "bench": bench, "model": model, "ladder": ladder, "traffic": traffic, "study": study}
 PIPED_WIDTH = 160
 
 

@@ -1,0 +1,82 @@
+"""`softfuse model`."""
+
+import argparse
+import importlib
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from rich.console import Console
+
+from softfuse.cli import options as shared
+from softfuse.cli.measuring import Measuring
+from softfuse.cli.options import UsageError, whole_number
+from softfuse.lab import store
+from softfuse.lab.model import measure, runs, steps
+from softfuse.lab.model.runs import Case
+
+SUMMARY = "time a training step and a decode step of a Llama, stock against softfuse"
+TRAINING_BATCH = 4
+DECODE_BATCHES = (1, 32)
+TOKENS = {"cuda": 2048, "cpu": 16}
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--layers", type=whole_number(256), help="default: 16, or 2 on a CPU")
+    add("--batch", type=whole_number(4096), help=f"sequences in a training step; default: {TRAINING_BATCH}")
+    add("--tokens", type=whole_number(2**17, 2), help="in a sequence, and in a context; default: 2048, or 16 on a CPU")
+    add("--device", help="cpu, cuda or cuda:N; default: the GPU if there is one")
+    add("--output", type=Path, metavar="FILE", help="a new file; default: softfuse-model-<time>.json")
+    add("--show", type=Path, metavar="FILE", help="print a saved run, and measure nothing")
+
+
+def run(options: argparse.Namespace, console: Console) -> int:
+    if options.show:
+        if chosen := shared.given(options, "layers", "batch", "tokens", "device", "output"):
+            raise UsageError(f"--show measures nothing, so it does not go with {chosen}")
+        with shared.blaming_the_user():
+            saved = runs.FORMAT.load(options.show)
+        console.print(*runs.render(saved), sep="\n")
+        return 0
+    device = shared.device(options.device)
+    shape, tokens = steps.SHAPES[device.type], options.tokens or TOKENS[device.type]
+    shape = replace(shape, layers=options.layers or shape.layers)
+    cases = [Case("training", options.batch or TRAINING_BATCH, tokens)]
+    cases += [Case("decode", batch, tokens) for batch in DECODE_BATCHES]
+    for case in cases:
+        shared.check_room(f"with {shape.layers} layers, a {case},", steps.needed_bytes(shape, case), device)
+    measuring = Measuring(options, device, cases, ".json")
+    found = runs.Run(*measuring.header, shape)
+    found.machine["transformers"] = _transformers_version()
+
+    def keep() -> None:
+        console.print(*runs.render(found), sep="\n")
+        store.write_new(measuring.path, runs.FORMAT.dump(found))
+        measuring.saved(console, "cases")
+
+    with measuring.keeping(keep):
+        model, decoded = steps.build(shape, device), []
+        for case in measuring.each(str):
+            if case.step == "training":
+                found.results.append(measure.eager(steps.Training(model, case)))
+                torch.cuda.empty_cache()  # Now, or the first capture would, and the replays would pay for it.
+            else:
+                step = steps.Decode(model, case)
+                found.results.append(measure.eager(step))
+                decoded.append((step, found.results[-1]))
+        if device.type == "cuda":
+            for step, result in decoded:
+                measure.add_gpu_times(step, result)
+    return int(any(not each.wall_microseconds for result in found.results for each in result.measurements.values()))
+
+
+def _transformers_version() -> str:
+    advice = "this command needs transformers 5 (pip install 'transformers>=5,<6')"
+    try:
+        version = str(importlib.import_module("transformers").__version__)
+    except ImportError as error:
+        raise UsageError(f"{advice}: {error}") from error
+    if not version.startswith("5."):
+        raise UsageError(f"{advice}, not {version}")
+    return version

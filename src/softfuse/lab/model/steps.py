@@ -1,0 +1,196 @@
+"""The model, and its two steps as each contender takes them. transformers is imported only where it is used."""
+
+import contextlib
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend
+
+import softfuse
+from softfuse.lab.model.runs import STOCK, Case, Shape
+
+SHAPES = {"cuda": Shape(16, 2048, 32, 8, 8192, 128256, "bfloat16"), "cpu": Shape(2, 32, 4, 1, 128, 128256, "float32")}
+"""On a GPU, that of Llama-3.2-1B."""
+TOP_K, TOP_P = 50, 0.9
+UNMASKED = "_unmasked"
+"""Ends the second name of an attention function, for which transformers knows no mask."""
+
+
+class Contender(NamedTuple):
+    name: str
+    fused: bool
+    """Whether the loss, or the sampler, is softfuse's."""
+    attention: str
+
+
+def build(shape: Shape, device: torch.device) -> Any:
+    from transformers import AttentionInterface, AutoModelForCausalLM, LlamaConfig
+
+    softfuse.hf.register()
+    for name in ("sdpa", "softfuse"):
+        AttentionInterface.register(name + UNMASKED, AttentionInterface()[name])
+    config = LlamaConfig(
+        num_hidden_layers=shape.layers,
+        hidden_size=shape.hidden,
+        num_attention_heads=shape.heads,
+        num_key_value_heads=shape.key_heads,
+        intermediate_size=shape.mlp,
+        vocab_size=shape.vocabulary,
+        tie_word_embeddings=True,
+    )
+    torch.manual_seed(0)
+    with device:
+        return AutoModelForCausalLM.from_config(config, dtype=getattr(torch, shape.dtype), attn_implementation="sdpa")
+
+
+def needed_bytes(shape: Shape, case: Case) -> int:
+    """An estimate of stock's peak."""
+    size, key_width = getattr(torch, shape.dtype).itemsize, shape.hidden // shape.heads * shape.key_heads
+    weights = shape.hidden * (shape.vocabulary + shape.layers * (2 * shape.hidden + 2 * key_width + 3 * shape.mlp))
+    activations = 4 * shape.mlp + 16 * shape.hidden  # Of one token in one layer.
+    if case.step == "training":  # Gradients and two moments beside the weights, and float32 copies of the logits.
+        copies, per_token = 4, size * shape.layers * activations + 16 * shape.vocabulary
+    else:  # The cache, its extended copy, and one more in each contender's graph.
+        copies, per_token = 1, size * (activations + 5 * shape.layers * 2 * key_width)
+    return int(copies * size * weights + case.batch * case.tokens * per_token)
+
+
+def insisting(backend: str, device: torch.device) -> contextlib.AbstractContextManager[None]:
+    """On a GPU, a call that would fall back to torch formulas raises."""
+    return softfuse.use_backend(backend) if device.type == "cuda" else contextlib.nullcontext()
+
+
+class Step:
+    """Calling it takes one step, the same each time, as the contender that was last chosen."""
+
+    contenders: tuple[Contender, ...]
+
+    def __init__(self, model: Any, case: Case) -> None:
+        self.model, self.case, self.device, self.fused = model, case, model.device, False
+        self.generator = torch.Generator(self.device).manual_seed(0)
+        self.tokens = self.random_tokens(case.tokens)
+
+    def random_tokens(self, count: int) -> Tensor:
+        shape = (self.case.batch, count)
+        return torch.randint(self.model.config.vocab_size, shape, generator=self.generator, device=self.device)
+
+    def choose(self, contender: Contender, suffix: str = "") -> None:
+        self.fused = contender.fused
+        self.model.set_attn_implementation(contender.attention + suffix)
+        if self.model.config._attn_implementation != contender.attention + suffix:  # It would only log a warning.
+            raise RuntimeError(f"transformers did not switch to {contender.attention} attention")
+
+    def sdpa(self) -> str:
+        config, training = self.model.config, self.case.step == "training"
+        queries, keys = (self.case.tokens,) * 2 if training else (1, self.case.tokens + 1)
+        query, key = (
+            torch.empty(
+                (self.case.batch, heads, count, config.head_dim), dtype=self.model.dtype, device=self.device
+            ).requires_grad_(training)
+            for heads, count in ((config.num_attention_heads, queries), (config.num_key_value_heads, keys))
+        )
+        try:
+            choice = torch._fused_sdp_choice(query, key, key, is_causal=training, enable_gqa=True)
+            return str(SDPBackend(choice).name).lower().removesuffix("_attention")
+        except (AttributeError, RuntimeError, TypeError):  # The function is private.
+            return "unknown"
+
+    def __call__(self) -> object:
+        raise NotImplementedError
+
+    def probe(self) -> tuple[float | None, list[Tensor]]:
+        """The loss, if there is one, and tensors to compare with stock's. On a GPU it insists on the kernels."""
+        raise NotImplementedError
+
+
+class Training(Step):
+    contenders = (
+        Contender(STOCK, False, "sdpa"),
+        Contender("softfuse loss", True, "sdpa"),
+        Contender("softfuse loss + attention", True, "softfuse"),
+    )
+
+    def __init__(self, model: Any, case: Case) -> None:
+        super().__init__(model.train(), case)
+        # A rate of 0 costs as much as any other, and leaves every step the same weights.
+        self.optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
+
+    def choose(self, contender: Contender, suffix: str = "") -> None:
+        from transformers.loss.loss_utils import ForCausalLMLoss
+
+        super().choose(contender, suffix)
+        self.model.loss_function = softfuse.hf.causal_lm_loss if contender.fused else ForCausalLMLoss
+
+    def _backward(self) -> Tensor:
+        loss: Tensor = self.model(self.tokens, labels=self.tokens, use_cache=False).loss
+        loss.backward()
+        return loss.detach()
+
+    def __call__(self) -> None:
+        self._backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def probe(self) -> tuple[float, list[Tensor]]:
+        plain, first = self.model.loss_function, self.model.model.layers[0].self_attn
+
+        def loss_function(**arguments: Any) -> Any:
+            with insisting("cuda", self.device):
+                return plain(**arguments)
+
+        self.model.loss_function = loss_function
+        try:
+            with insisting("triton", self.device):
+                loss = self._backward()
+            # The gradients that have come through every layer.
+            return float(loss), [x.weight.grad for x in (self.model.lm_head, first.q_proj, first.k_proj, first.v_proj)]
+        finally:
+            self.model.loss_function = plain
+            self.optimizer.zero_grad()
+
+
+class Decode(Step):
+    contenders = (
+        Contender(STOCK, False, "sdpa"),
+        Contender("softfuse sample", True, "sdpa"),
+        Contender("softfuse sample + attention", True, "softfuse"),
+    )
+
+    def __init__(self, model: Any, case: Case) -> None:
+        from transformers import LogitsProcessorList, TopKLogitsWarper, TopPLogitsWarper
+
+        super().__init__(model.eval(), case)
+        self.warpers = LogitsProcessorList([TopKLogitsWarper(TOP_K), TopPLogitsWarper(TOP_P)])
+        self.last = self.random_tokens(1)
+        self.choose(self.contenders[0])
+        with torch.no_grad():
+            self.cache = model(self.tokens, use_cache=True, logits_to_keep=1).past_key_values
+        self.context = [(layer, layer.keys, layer.values) for layer in self.cache.layers]
+
+    @torch.no_grad()
+    def _logits(self) -> Tensor:
+        for layer, keys, values in self.context:  # A step replaces these with longer copies.
+            layer.keys, layer.values = keys, values
+        logits: Tensor = self.model(self.last, past_key_values=self.cache, use_cache=True, logits_to_keep=1).logits
+        return logits[:, -1]
+
+    def _sample(self, logits: Tensor) -> Tensor:
+        if self.fused:
+            return softfuse.sample(logits, top_k=TOP_K, top_p=TOP_P).tokens
+        scores = self.warpers(self.tokens, logits.to(torch.float32, copy=True))
+        return torch.multinomial(scores.softmax(-1), 1).squeeze(1)
+
+    def __call__(self) -> tuple[Tensor, Tensor]:
+        logits = self._logits()
+        return logits, self._sample(logits)
+
+    def probe(self) -> tuple[None, list[Tensor]]:
+        with insisting("triton", self.device):
+            logits = self._logits()
+        with insisting("cuda", self.device):
+            tokens = self._sample(logits)
+        drawn = torch.arange(logits.shape[1], device=self.device) == tokens[:, None]
+        if not (drawn & (logits >= logits.topk(TOP_K).values[:, -1:])).any(1).all():
+            raise RuntimeError(f"a sampled token is not among the top {TOP_K}")
+        return None, [logits]
