@@ -4,6 +4,7 @@ import argparse
 import re
 import time
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from rich.console import Console
 from softfuse.cli import options as shared
 from softfuse.cli.measuring import Measuring
 from softfuse.cli.options import UsageError
-from softfuse.lab import bench, cases, info, report, runs
+from softfuse.lab import bench, cases, info, report, runs, store, workers
 from softfuse.lab.cases import Case
 from softfuse.lab.contenders import PEERS, Contender
 
@@ -34,9 +35,11 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add(
         "--overheads", action="store_true", help="also measure host time, and a first call with a cold and a warm cache"
     )
+    add("--jobs", type=shared.whole_number(64), default=1, help="processes that compile at once, and share the GPU")
     add("--device", help="cpu, cuda or cuda:N; default: the GPU if there is one")
     add("--output", type=Path, metavar="FILE", help="a new file; default: softfuse-bench-<time>.json")
     add("--show", type=Path, metavar="FILE", help="print a saved run, and measure nothing")
+    add("--plot", type=Path, metavar="FILE", help="with --show: also draw the run as a heat map, in a new PNG file")
 
 
 def _shape(text: str) -> tuple[int, ...]:
@@ -47,17 +50,19 @@ def _shape(text: str) -> tuple[int, ...]:
 
 def run(options: argparse.Namespace, console: Console) -> int:
     if options.show:
-        with shared.blaming_the_user():
-            saved = runs.load(options.show)
-        console.print(*report.render(saved), sep="\n")
+        _show(options, console)
         return 0
+    if options.plot:
+        raise UsageError("--plot draws a saved run, so it needs --show")
     device = shared.device(options.device)
+    if options.jobs > 1 and device.type != "cuda":
+        raise UsageError("--jobs needs a GPU: on a CPU, the compilers would slow what is being timed")
     chosen, peers = _cases(options, device), _peers(options.peers, device)
     if options.overheads and (found_out := info.trial(device.type, device)) != "works":
         raise UsageError(f"--overheads needs kernels that work on {device}, and they are {found_out}")
     measuring = Measuring(options, device, chosen, ".json")
     found = runs.Run(*measuring.header)
-    hurried = not (options.suite or options.shape or options.peers)
+    hurried = not (options.suite or options.shape or options.peers or options.jobs > 1)
     deadline = time.monotonic() + QUICK_SECONDS - time.process_time()  # Importing torch counts too.
 
     def describe(case: Case) -> str:
@@ -76,16 +81,31 @@ def run(options: argparse.Namespace, console: Console) -> int:
     with measuring.keeping(keep):
         if options.overheads:
             found.overheads = bench.overheads(device)
-        for case in measuring.each(describe):
-            found.results.append(bench.measure(case, device, peers, excuse))
+        alone = (bench.measure(case, device, peers, excuse) for case in chosen)
+        with closing(workers.measure(chosen, device, peers, options.jobs) if options.jobs > 1 else alone) as results:
+            for _ in measuring.each(describe):
+                found.results.append(next(results))
     return int(any(result.time("softfuse") is None for result in found.results))
+
+
+def _show(options: argparse.Namespace, console: Console) -> None:
+    with shared.blaming_the_user():
+        saved = runs.load(options.show)
+    if options.plot:
+        from softfuse.lab import heat_map
+
+        path = shared.new_path(options.plot, "--plot")
+        with shared.blaming_the_user("--plot "):
+            store.write_new(path, heat_map.png(saved))
+    console.print(*report.render(saved), sep="\n")
 
 
 def _cases(options: argparse.Namespace, device: torch.device) -> list[Case]:
     if options.dim is not None and not options.shape:
         raise UsageError("--dim needs --shape")
     values = cases.GPU_VALUES if device.type == "cuda" else cases.CPU_VALUES
-    room = shared.free_bytes(device) // bench.WORKING_COPIES
+    copies = bench.WORKING_COPIES + (options.jobs - 1) * workers.HELD_COPIES
+    room = shared.free_bytes(device) // copies
     suites = cases.suites(cases.values_that_fit(values, room), room)
     chosen = [
         case
@@ -103,7 +123,7 @@ def _cases(options: argparse.Namespace, device: torch.device) -> list[Case]:
     if not chosen:
         raise UsageError("--op and --dtype leave no case of that suite; choose another --suite, or give a --shape")
     for case in chosen:
-        shared.check_room(case, case.tensor_bytes * bench.WORKING_COPIES, device)
+        shared.check_room(case, case.tensor_bytes * copies, device)
     if options.backward:
         with shared.blaming_the_user("--"):
             chosen = [replace(case, backward=True) for case in [c for c in chosen if c.has_backward] or chosen]

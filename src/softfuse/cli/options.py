@@ -70,13 +70,13 @@ def check_room(what: object, needed: int, where: torch.device) -> None:
         raise UsageError(f"{what} needs about {needed >> 20:,} MiB, more than is free")
 
 
-def new_path(path: Path) -> Path:
+def new_path(path: Path, option: str = "--output") -> Path:
     """Checked before the run, so that its results are not lost after it."""
     try:
         path.touch(exist_ok=False)
     except OSError as error:
         if os.path.lexists(path):
-            raise UsageError(f"--output {path} exists already, and is left as it is") from None
-        raise UsageError(f"--output {path} cannot be written: {error.strerror}") from error
+            raise UsageError(f"{option} {path} exists already, and is left as it is") from None
+        raise UsageError(f"{option} {path} cannot be written: {error.strerror}") from error
     path.unlink()
     return path

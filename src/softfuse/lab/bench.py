@@ -10,7 +10,7 @@ from torch import Tensor
 import softfuse
 from softfuse.lab import accuracy, attention, fused, sampling, timing, verify
 from softfuse.lab.cases import ATTENTION, DTYPES, FUSED, LOSSES, SAMPLING, TINY, Case
-from softfuse.lab.contenders import SOFTFUSE, Contender, NotOffered
+from softfuse.lab.contenders import SOFTFUSE, Contender, Function, NotOffered
 from softfuse.lab.runs import Measurement, Result
 
 WORKING_COPIES = 12
@@ -44,17 +44,20 @@ def measure(case: Case, device: torch.device, peers: Sequence[Contender], excuse
         return _measure_attention(case, generator, peers, excuse)
     if case.operation in SAMPLING:
         return _measure_sampling(case, generator, peers, excuse)
-    x = verify.logits(case.shape, generator).to(DTYPES[case.dtype])
-    inputs = (x, *fused.companions(case, generator))
-    upstream = _upstream(case, x, generator) if case.backward else ()
-
-    clock = _Clock(device)
+    inputs, upstream = _row_inputs(case, generator)
+    x, clock = inputs[0], _Clock(device)
     measurements = {"copy": Measurement(clock.time("copy", timing.copying(x)))}
     measurements |= _in_turn(peers, excuse, partial(_check_then_time, clock, case, inputs, upstream))
     function, args, kwargs = (
         fused.arguments(case, *inputs) if case.operation in FUSED else (case.operation, (x,), {"dim": case.dim})
     )
     return _result(case, softfuse.explain(function, *args, **kwargs), clock.complete(measurements))
+
+
+def run_once(case: Case, device: torch.device, contender: Contender) -> None:
+    """For a row operation, so that its kernels are compiled."""
+    function = contender.build(case)
+    _step(function, *_row_inputs(case, torch.Generator(device)))
 
 
 def _measure_attention(case: Case, generator: torch.Generator, peers: Sequence[Contender], excuse: Excuse) -> Result:
@@ -144,6 +147,22 @@ def overheads(device: torch.device) -> dict[str, float]:
     }
 
 
+def _row_inputs(case: Case, generator: torch.Generator) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
+    """The arguments, and any upstream gradients."""
+    x = verify.logits(case.shape, generator).to(DTYPES[case.dtype])
+    return (x, *fused.companions(case, generator)), _upstream(case, x, generator) if case.backward else ()
+
+
+def _step(function: Function, inputs: Sequence[Tensor], upstream: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """The results, and then any gradient."""
+    leaf = inputs[0].detach().requires_grad_() if upstream else inputs[0]
+    returned = function(leaf, *inputs[1:])
+    results = returned if isinstance(returned, tuple) else (returned,)
+    if not upstream:
+        return results
+    return *(result.detach() for result in results), *torch.autograd.grad(results, leaf, upstream)
+
+
 def _upstream(case: Case, x: Tensor, generator: torch.Generator) -> tuple[Tensor, ...]:
     """The gradient of each result. That of a loss is 1, as in `loss.backward()`."""
     if case.operation in LOSSES:
@@ -159,15 +178,7 @@ def _check_then_time(
 ) -> Measurement:
     function, (x, *companions) = contender.build(case), inputs
     own = x.clone() if case.operation in LOSSES else x  # A loss may write over its logits.
-
-    def call() -> tuple[Tensor, ...]:
-        leaf = own.detach().requires_grad_() if upstream else own
-        returned = function(leaf, *companions)
-        results = returned if isinstance(returned, tuple) else (returned,)
-        if not upstream:
-            return results
-        return *(result.detach() for result in results), *torch.autograd.grad(results, leaf, upstream)
-
+    call = partial(_step, function, (own, *companions), upstream)
     call()
     own.copy_(x)
     found, extra_bytes, peak_bytes = verify.watched(call, x)

@@ -1,6 +1,7 @@
 """What the benchmark measures."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import torch
@@ -35,6 +36,16 @@ OPERATIONS = (*ROW_OPERATIONS, *FUSED, *ATTENTION, *SAMPLING)
 DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
 WIDTHS = (128, 1024, 4096, 16384, 32768, 50257, 128256, 131072, 151936, 262144, 262208)
 """The odd-looking ones are the vocabularies of GPT-2, Llama 3, Qwen 3 and Gemma 3."""
+SWEPT_WIDTHS = sorted(
+    (
+        *(2**power for power in range(3, 23)),
+        *(9, 31, 33, 127, 129, 1023, 1025, 8191, 8193, 65535, 65537, 2**20 + 1),
+        *(197, 3001),
+        *(32000, 50257, 128256, 151936, 201088, 262208),
+    )
+)
+"""Powers of two, their neighbours, more primes, and vocabularies."""
+SWEPT_ROWS = (1, 32, 1024, 32768, 10**6)
 GPU_VALUES = 2**27
 """Far more than any L2 cache holds."""
 CPU_VALUES = 2**22
@@ -86,6 +97,11 @@ class Case:
         """Of the input. In decoding, that is the keys and values."""
         size = math.prod(self.shape) * DTYPES[self.dtype].itemsize
         return 2 * size // GROUP if self.operation in DECODE else size
+
+    @property
+    def is_large(self) -> bool:
+        """Whether no L2 cache holds much of it."""
+        return 4 * math.prod(self.shape) > 3 * GPU_VALUES
 
     @property
     def has_backward(self) -> bool:
@@ -159,6 +175,27 @@ def _over_widths(operations: tuple[str, ...], values: int, backward: bool = Fals
         for operation in operations
         for dtype in ("bfloat16", "float32")
         for width in WIDTHS
+    ]
+
+
+def _sweep(values: int) -> list[Case]:
+    """Softmax, which every peer offers, in full. The others share its schedules, and get a coarser grid."""
+
+    def grid(operation: str, dtype: str, widths: Iterable[int], rows: Iterable[int], backward: bool) -> list[Case]:
+        return [
+            Case(operation, (count, width), dtype, backward=backward)
+            for width in widths
+            for count in (*(count for count in rows if 2 * count * width <= values), max(values // width, 1))
+        ]
+
+    others = [
+        *((operation, False) for operation in ("log_softmax", "logsumexp", "rms_softmax", "token_logprobs")),
+        *((operation, True) for operation in ("softmax", "cross_entropy")),
+    ]
+    coarse = (33, 128, 1025, 4096, 50257, 131072, 2**20)
+    return [
+        *(case for dtype in DTYPES for case in grid("softmax", dtype, SWEPT_WIDTHS, SWEPT_ROWS, False)),
+        *(case for operation, backward in others for case in grid(operation, "bfloat16", coarse, [32], backward)),
     ]
 
 
@@ -251,4 +288,4 @@ def suites(values: int, room: float = math.inf) -> dict[str, list[Case]]:
         ],
     }
     everything = [case for name, cases in named.items() if name != "quick" for case in cases]
-    return named | {"all": everything, "cpu": _for_a_cpu()}
+    return named | {"all": everything, "sweep": _sweep(values), "cpu": _for_a_cpu()}

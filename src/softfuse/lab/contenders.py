@@ -13,11 +13,13 @@ from torch.nn.attention import SDPBackend
 
 import softfuse
 from softfuse.lab import attention, fused, sampling
-from softfuse.lab.cases import ATTENTION, FUSED, LOSSES, SAMPLING, Case
+from softfuse.lab.cases import ATTENTION, DTYPES, FUSED, LOSSES, SAMPLING, Case
 
 Function = Callable[..., Any]
 """From the input, and any mask or tokens, to one result or two. Attention and sampling have their own `by_softfuse`."""
 EPS = 1e-5
+QUACK_ROW_BYTES = 16 * 227 * 1024
+"""Its softmax keeps a row in the shared memory of one cluster."""
 
 
 class NotOffered(Exception):
@@ -106,6 +108,8 @@ def _last_dim_softmax(module: str, function: str, case: Case) -> Function:
 
 def _quack(case: Case) -> Function:
     if case.operation not in LOSSES:
+        if case.shape[-1] * DTYPES[case.dtype].itemsize * (1 + case.backward) > QUACK_ROW_BYTES:
+            raise NotOffered
         return _last_dim_softmax("quack.softmax", "softmax", case)
     loss = importlib.import_module("quack.cross_entropy").cross_entropy
     return lambda *inputs: loss(*fused.flat(*inputs), inplace_backward=case.operation == "inplace_cross_entropy")

@@ -9,7 +9,7 @@ from rich.text import Text
 
 from softfuse.lab import tables
 from softfuse.lab.cases import DECODE, FUSED, PREFILL, SAMPLING
-from softfuse.lab.runs import Measurement, Result, Run
+from softfuse.lab.runs import CLOSE, Measurement, Result, Run
 from softfuse.lab.tables import text
 
 LEGEND = "Times are µs per call. In brackets, softfuse's speed-up: below 1 it loses."
@@ -86,9 +86,15 @@ def _cell(result: Result, name: str, versus: float | None = None) -> Text:
 
 
 def _summary(results: Sequence[Result]) -> Iterator[str]:
-    shares = [share for result in results if (share := result.share_of_copy)]
+    large = [result for result in results if result.case.is_large]
+    shares = [share for result in large or results if (share := result.share_of_copy)]
     if len(shares) > 1:
-        yield f"Share of copy: lowest {min(shares):.3f}, geometric mean {statistics.geometric_mean(shares):.3f}."
+        among = f", in the {len(large)} large cases" if 0 < len(large) < len(results) else ""
+        yield f"Share of copy{among}: {_spread(shares)}."
+    leads = [lead for result in results if (lead := result.lead)]
+    if len(leads) > 1:
+        losses = sum(lead < CLOSE for lead in leads)
+        yield f"Speed over the best peer: {_spread(leads)}; below {CLOSE} in {losses} of {len(leads)} cases."
     ratios = [
         (ours.error or 0.0) / theirs.error
         for result in results
@@ -104,6 +110,10 @@ def _summary(results: Sequence[Result]) -> Iterator[str]:
                 notes.setdefault(f"{name} {measurement.note}", []).append(str(result.case))
     for note, cases in notes.items():
         yield f"{note} ({'; '.join(cases)})"
+
+
+def _spread(ratios: Sequence[float]) -> str:
+    return f"lowest {min(ratios):.3f}, geometric mean {statistics.geometric_mean(ratios):.3f}"
 
 
 def _footer(run: Run) -> Iterator[str]:

@@ -6,6 +6,11 @@ from pathlib import Path
 from softfuse.lab import store
 from softfuse.lab.cases import Case
 
+YARDSTICKS = ("copy", "softfuse.softmax", "torch.softmax")
+"""Timed for scale. They do other work than the contenders."""
+CLOSE = 0.97
+"""A ratio of speeds below this is a loss, and not noise."""
+
 
 @dataclass(frozen=True)
 class Measurement:
@@ -34,6 +39,13 @@ class Result:
 
     def time(self, name: str) -> float | None:
         return self.measurements.get(name, Measurement()).microseconds
+
+    @property
+    def lead(self) -> float | None:
+        """softfuse's speed over that of the fastest peer whose result was right."""
+        ours, names = self.time("softfuse"), self.measurements.keys() - {"softfuse", *YARDSTICKS}
+        theirs = [time for name in names if (time := self.time(name))]
+        return min(theirs) / ours if ours and theirs else None
 
     @property
     def share_of_copy(self) -> float | None:

@@ -55,6 +55,15 @@ def device_time(call: Call, device: torch.device) -> float:
         return event_time(graph.replay, REPLAYS) / calls
 
 
+def give_back_memory(device: torch.device) -> None:
+    """Frees what torch has cached, and waits until that no longer costs bandwidth."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+        reserved = torch.cuda.memory_reserved(device)
+        torch.cuda.empty_cache()
+        time.sleep((reserved - torch.cuda.memory_reserved(device)) / WIPED_BYTES_PER_SECOND)
+
+
 def wall_times(calls: dict[str, Call]) -> dict[str, float]:
     """Medians, on a CPU. Its speed drifts with whatever else it runs, so the calls take many short turns."""
     samples: dict[str, list[float]] = {name: [] for name in calls}

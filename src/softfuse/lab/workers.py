@@ -1,0 +1,103 @@
+"""A long benchmark in several processes. They compile side by side, and take turns to use the GPU."""
+
+import itertools
+import multiprocessing
+import os
+import sys
+from collections.abc import Generator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from multiprocessing.synchronize import Lock
+
+import torch
+
+from softfuse.lab import bench, timing
+from softfuse.lab.cases import SAMPLING, Case
+from softfuse.lab.contenders import PEERS, SOFTFUSE, Contender, Function
+from softfuse.lab.runs import Result
+
+HELD_COPIES = 3
+"""Of its input, which a process keeps while it compiles."""
+
+_turn: Lock
+_device: torch.device
+
+
+def measure(
+    cases: Sequence[Case], device: torch.device, peers: Sequence[Contender], jobs: int
+) -> Generator[Result, None, None]:
+    """In the order of the cases."""
+    context, names = multiprocessing.get_context("spawn"), [peer.name for peer in peers]
+    groups = [list(group) for _, group in itertools.groupby(cases, _two_rows)]
+    pool = ProcessPoolExecutor(jobs, context, _start, (context.Lock(), device))
+    try:
+        for results in pool.map(_measure_group, groups, itertools.repeat(names)):
+            yield from results
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _two_rows(case: Case) -> Case:
+    """A small case that needs the same kernels, where there is one."""
+    is_matrix = len(case.shape) == 2 and case.on_last_dim and case.operation not in SAMPLING
+    return replace(case, shape=(2, case.shape[1])) if is_matrix else case
+
+
+def _start(turn: Lock, device: torch.device) -> None:
+    global _turn, _device
+    _turn, _device = turn, device
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    sys.stdout = sys.stderr
+    torch.set_num_threads(1)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+
+def _measure_group(cases: Sequence[Case], names: Sequence[str]) -> list[Result]:
+    small = _two_rows(cases[0])
+    peers = [peer for peer in PEERS if peer.name in names]
+    if small.shape[:-1] == (2,) and small.operation not in SAMPLING:
+        _rehearsed(SOFTFUSE, small)
+        peers = [_rehearsed(peer, small) if peer.name != "compile" else peer for peer in peers]
+    peers = [_compiling_out_of_turn(peer) if peer.name == "compile" else peer for peer in peers]
+    results = []
+    for case in cases:
+        _turn.acquire()
+        try:
+            results.append(bench.measure(case, _device, peers, lambda _: None))
+        finally:
+            _end_turn()
+    return results
+
+
+def _end_turn() -> None:
+    try:
+        timing.give_back_memory(_device)
+    finally:
+        _turn.release()
+
+
+def _rehearsed(contender: Contender, small: Case) -> Contender:
+    """Compiles its kernels. If it fails on two rows, that failure stands for every row count."""
+    try:
+        bench.run_once(small, _device, contender)
+    except Exception as error:
+        failure = error.with_traceback(None)
+
+        def fail(case: Case) -> Function:
+            raise failure.with_traceback(None)
+
+        return replace(contender, build=fail)
+    return contender
+
+
+def _compiling_out_of_turn(contender: Contender) -> Contender:
+    """torch.compile needs the real shape. It tunes its kernels on their first run, which is in turn again."""
+
+    def build(case: Case) -> Function:
+        function = contender.build(case)  # This drops earlier callbacks.
+        torch._dynamo.callback_handler.register_start_callback(lambda _: _end_turn())
+        torch._dynamo.callback_handler.register_end_callback(lambda _: _turn.acquire())
+        return function
+
+    return replace(contender, build=build)
