@@ -39,7 +39,8 @@ _FLAGS = [
     "-fno-strict-aliasing",
     "-U_FORTIFY_SOURCE",
 ]
-_COUNTERS = ("loaded", "stored", "vector_loaded", "vector_stored", "block_barriers")
+_SHAPE = ("blocks", "threads", "cluster", "dynamic_bytes", "static_limit")
+_COUNTERS = ("loaded", "stored", "vector_loaded", "vector_stored", "prefetched", "block_barriers")
 _one_at_a_time = threading.Lock()
 _seeds = itertools.count()
 
@@ -62,11 +63,7 @@ class _Launch(ctypes.Structure):
         ("kernel", ctypes.c_void_p),
         ("arguments", ctypes.c_void_p),
         ("regions", ctypes.POINTER(_Region)),
-        *(
-            (name, ctypes.c_int64)
-            for name in ("region_count", "blocks", "threads", "cluster", "dynamic_bytes", "static_limit", "seed")
-        ),
-        *((name, ctypes.c_int64) for name in _COUNTERS),
+        *((name, ctypes.c_int64) for name in ("region_count", *_SHAPE, "starts_early", "seed", *_COUNTERS)),
     )
 
 
@@ -100,7 +97,7 @@ class Emulator:
             ctypes.memset(addresses[-1], 0xFF, plan.scratch_bytes)
             for kernel, blocks in zip(kernels, plan.grids, strict=True):
                 shape = (blocks, schedule.threads, schedule.cluster, plan.shared_bytes, static_limit)
-                self.run(kernel, layout.pack(*values, rest), regions, shape, schedule)
+                self.run(kernel, layout.pack(*values, rest), regions, shape, schedule, starts_early=True)
 
         return launch
 
@@ -114,13 +111,13 @@ class Emulator:
             library = _library(self._builds, "\n".join([text, *entries]), *self._headers.items())
         return {name: ctypes.cast(library[f"run_{name}"], ctypes.c_void_p) for name in names}
 
-    def run(self, kernel, arguments, regions, shape, label):
-        """A region is (address, a flag per element, element bytes, readable, writable). For `shape`, see `_Launch`."""
+    def run(self, kernel, arguments, regions, shape, label, starts_early=False):
+        """A region is (address, a flag per element, element bytes, readable, writable). `shape` follows `_SHAPE`."""
         table = (_Region * len(regions))(
             *(_Region(start, flags.size * size, flags.ctypes.data, size, *may) for start, flags, size, *may in regions)
         )
         buffer = ctypes.create_string_buffer(arguments)
-        record = _Launch(kernel, ctypes.addressof(buffer), table, len(table), *shape, next(_seeds))
+        record = _Launch(kernel, ctypes.addressof(buffer), table, len(table), *shape, starts_early, next(_seeds))
         with _one_at_a_time:
             failure = _machine(self._builds).emulate(ctypes.byref(record))
         if failure:

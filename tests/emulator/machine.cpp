@@ -28,8 +28,8 @@ struct Launch {
   void (*kernel)(const void*);
   const void* arguments;
   const Region* regions;
-  int64_t region_count, blocks, threads, cluster, dynamic_bytes, static_limit, seed;
-  int64_t loaded, stored, vector_loaded, vector_stored;  // bytes, counted here
+  int64_t region_count, blocks, threads, cluster, dynamic_bytes, static_limit, starts_early, seed;
+  int64_t loaded, stored, vector_loaded, vector_stored, prefetched;  // bytes, counted here
   int64_t block_barriers;
 };
 
@@ -41,7 +41,8 @@ constexpr char POISON = char(0xff);
 struct Fiber {
   jmp_buf home, paused;
   std::unique_ptr<char[]> stack;
-  bool started, finished;
+  bool started, finished, has_waited;
+  std::vector<std::pair<void*, const void*>> copies;
   const int* counter;  // the fiber may go on once *counter >= target
   int target, exchanges, syncs, arrivals, additions_seen;
 };
@@ -154,7 +155,8 @@ void run_cluster(unsigned first_block) {
   const int threads = launch->threads * launch->cluster;
   for (int number = 0; number < threads; ++number) {
     Fiber& fresh = fibers[number];
-    fresh.started = fresh.finished = false;
+    fresh.started = fresh.finished = fresh.has_waited = false;
+    fresh.copies.clear();
     fresh.counter = &ZERO;
     fresh.target = fresh.exchanges = fresh.syncs = fresh.arrivals = fresh.additions_seen = 0;
   }
@@ -185,6 +187,7 @@ void run_cluster(unsigned first_block) {
 }
 
 bool allowed(const void* address, int64_t bytes, int64_t Region::*permission) {
+  require(fiber().has_waited || !launch->starts_early, "a global access before the earlier kernels had finished");
   return std::any_of(launch->regions, launch->regions + launch->region_count, [&](const Region& region) {
     const int64_t offset = static_cast<const char*>(address) - region.start;
     return region.*permission && offset >= 0 && offset + bytes <= region.bytes &&
@@ -216,6 +219,25 @@ void check_store(const void* address, int bytes) {
   require(is_multiple(address, bytes), "a misaligned store");
   require(allowed(address, bytes, &Region::writable), "a store outside the output");
   launch->stored += bytes, launch->vector_stored += bytes > 4 ? bytes : 0;
+}
+
+void wait_for_earlier_kernels() { fiber().has_waited = true; }
+
+void start_copy(void* shared, const void* global) {
+  require(is_multiple(shared, 16), "a misaligned copy");
+  check_load(global, 16);
+  fiber().copies.emplace_back(shared, global);
+}
+
+void finish_copies() {
+  for (const auto& [to, from] : fiber().copies) std::memcpy(to, from, 16);
+  fiber().copies.clear();
+}
+
+void prefetch(const void* global, unsigned bytes) {
+  require(is_multiple(global, 16) && bytes % 16 == 0, "a misaligned prefetch");
+  require(allowed(global, bytes, &Region::readable), "a prefetch from outside the inputs");
+  launch->prefetched += bytes;
 }
 
 unsigned add_release(unsigned* counter, unsigned amount) {

@@ -13,6 +13,14 @@ extern Position position;  // of the thread that is running
 void check_load(const void* address, int bytes);
 void check_store(const void* address, int bytes);
 
+// Until a thread of the library has called this, any global access of its own fails the launch.
+void wait_for_earlier_kernels();
+
+// A thread's copies arrive only when it waits for them.
+void start_copy(void* shared, const void* global);
+void finish_copies();
+void prefetch(const void* global, unsigned bytes);
+
 // A load waits until some counter has changed since the thread's last, so a poll that cannot end is a deadlock.
 unsigned add_release(unsigned* counter, unsigned amount);
 unsigned load_acquire(const unsigned* counter);

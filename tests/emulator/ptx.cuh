@@ -94,6 +94,14 @@ template <int BYTES> void store_global(void* address, const Bits<BYTES>& bits) {
 
 inline float load_read_only(const float* address) { return as_float(load_global<4>(address).word[0]); }
 
+inline Bits<16> load_shared(const void* address) { return *static_cast<const Bits<16>*>(address); }
+
+using machine::start_copy;
+using machine::finish_copies;
+using machine::prefetch;
+using machine::wait_for_earlier_kernels;
+inline void admit_next_kernel() {}
+
 using machine::add_release;
 using machine::load_acquire;
 

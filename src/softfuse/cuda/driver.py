@@ -18,6 +18,8 @@ from softfuse.cuda.schedule import Device
 MIN_CAPABILITY = (8, 0)
 MAX_CLUSTER = 16
 PORTABLE_CLUSTER = 8
+EARLY_START_DRIVER = 12030
+"""The first that can capture such a launch in a graph."""
 
 
 def checked(result: tuple[Any, ...], doing: str) -> Any:
@@ -48,6 +50,8 @@ class Gpu:
         self._context = checked(driver.cuDevicePrimaryCtxRetain(handle), "open the device")
         self._functions: dict[Kernel, list[Any]] = {}
         self._lock = threading.Lock()
+        version = checked(driver.cuDriverGetVersion(), "give its version")
+        self._starts_early = capability >= (9, 0) and version >= EARLY_START_DRIVER
         clusters = checked(
             driver.cuDeviceGetAttribute(driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH, handle),
             "describe the device",
@@ -66,7 +70,7 @@ class Gpu:
             if cluster > 1 and not self._can_place(functions[0], plan):
                 self.device = replace(self.device, max_cluster=min(self.device.max_cluster, cluster // 2))
                 return None
-        return Launcher(self.driver, self.index, self.current, functions, plan, options)
+        return Launcher(self.driver, self.index, self.current, functions, plan, options, self._starts_early)
 
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:

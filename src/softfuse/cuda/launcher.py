@@ -32,8 +32,14 @@ class _Parameters(threading.local):
 _parameters = _Parameters()
 
 
-def launch_config(driver: Any, blocks: int, threads: int, shared_bytes: int, stream: int) -> Any:
+def launch_config(driver: Any, blocks: int, threads: int, shared_bytes: int, stream: int, early: bool = False) -> Any:
+    """An `early` kernel may start before the one ahead of it has finished. See kernels/ptx.cuh."""
     config = driver.CUlaunchConfig()
+    if early:
+        attribute = driver.CUlaunchAttribute()
+        attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+        config.attrs, config.numAttrs = [attribute], 1
     config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
     config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
     config.sharedMemBytes = shared_bytes
@@ -50,13 +56,15 @@ class Launcher:
         functions: Sequence[Any],
         plan: Plan,
         options: Options,
+        early: bool,
     ) -> None:
         self._launch, self._index, self._on_device, self._plan = driver.cuLaunchKernelEx, index, on_device, plan
         layout, self._rest = source.arguments(plan, options)
         self._pack = layout.pack_into
         block = (plan.kernel.schedule.threads, plan.shared_bytes)
+        config = functools.partial(launch_config, driver, early=early)
         self._steps = [
-            (function, functools.lru_cache(MAX_STREAMS)(functools.partial(launch_config, driver, blocks, *block)))
+            (function, functools.lru_cache(MAX_STREAMS)(functools.partial(config, blocks, *block)))
             for function, blocks in zip(functions, plan.grids, strict=True)
         ]
         self._get_context = driver.cuCtxGetCurrent

@@ -1,5 +1,7 @@
 """From a layout to everything that a launch needs. Pure: no GPU, no timing, no state."""
 
+import itertools
+import operator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -12,7 +14,7 @@ from softfuse.cuda import tuning
 from softfuse.cuda.schedule import WARP, Device, Schedule
 from softfuse.cuda.tuning import divide_up
 
-Access = Literal["aligned", "shifted", "strided", "paired", "per_row"]
+Access = Literal["aligned", "shifted", "strided", "paired", "staged", "per_row"]
 """See kernels/config.cuh."""
 
 MAX_BLOCKS = 2**31 - 1
@@ -34,6 +36,11 @@ class Kernel:
     resident: int
     keeps_logits: bool
     """Whether transformed values wait in registers for the epilogue, and are not computed again."""
+    sure_chunks: int
+    """Chunks that every thread may work on without asking whether they exist."""
+    read_ahead: int
+    """How many bytes further on a block prefetches the inputs in `prefetched`."""
+    prefetched: tuple[int, ...]
 
     @property
     def launches(self) -> range:
@@ -82,7 +89,7 @@ def plan(
     parts = tuning.split_parts(row, schedule) if schedule.split else schedule.cluster
     share = schedule.tile if schedule.hold == "registers" else tuning.share_of(row, parts)
     shared_bytes = max(share - schedule.tile * (schedule.hold == "both"), 0) * row.chunk_bytes * schedule.uses_shared
-    result = Plan(_kernel(row, layout, schedule, invariant), layout, parts, share, shared_bytes)
+    result = Plan(_kernel(row, layout, schedule, device, invariant), layout, parts, share, shared_bytes)
     _check_fits(result, row, device)
     return result
 
@@ -102,12 +109,12 @@ def _choose(operation: Operation, layout: Layout, device: Device, invariant: boo
         # Where the operands disagree, 16 rows × 2 lanes fill a 32-byte sector in either direction.
         columns = min(tuning.power_of_two(layout.batch[0]), WARP if all(interleaved) else 16)
         return tuning.for_columns(_cut(operation, layout, vector=True), columns, device)
-    if layout.width < WARP and layout.width * layout.operands[0].dtype.itemsize % VECTOR_BYTES:
+    if layout.width < tuning.SHORT_WIDTH and layout.width * layout.operands[0].dtype.itemsize % VECTOR_BYTES:
         return tuning.for_short_rows(_cut(operation, layout, vector=False))
     return tuning.for_vectors(_cut(operation, layout, vector=True), device)
 
 
-def _kernel(row: tuning.Row, layout: Layout, schedule: Schedule, invariant: bool) -> Kernel:
+def _kernel(row: tuning.Row, layout: Layout, schedule: Schedule, device: Device, invariant: bool) -> Kernel:
     first = layout.operands[0]
     granule = _per_vector(first) if schedule.vector else 1
     ragged = layout.width % granule != 0
@@ -124,11 +131,28 @@ def _kernel(row: tuning.Row, layout: Layout, schedule: Schedule, invariant: bool
     registers = max(held * (2 if schedule.hold == "both" else 1), values * keeps)
     if any(how == "shifted" or (how == "strided" and dtype.itemsize < 4) for dtype, how in inputs):
         registers += held + 8  # Values on their way into a chunk.
-    if any(how not in ("aligned", "per_row") for _, how in operands):
+    if any(how not in ("aligned", "staged", "per_row") for _, how in operands):
         registers += 8 + 4 * (len(layout.batch) > 1)  # Addresses.
     registers += divide_up((head + tail) * (granule - 1), schedule.lanes) * len(inputs)  # The edge.
     resident = tuning.resident_blocks(row.operation, schedule, registers)
-    return Kernel(row.operation, schedule, operands, row.chunk_values, head, tail, len(layout.batch), resident, keeps)
+
+    whole_rows = not (operation.shortens or "ignores" in operation.switches)
+    # In shared memory, the threads of a row past the last can do no harm.
+    sure = schedule.chunks - tuning.SHORT_STEP
+    is_safe = whole_rows and all(how in ("staged", "per_row") for _, how in operands)
+    sure = sure if is_safe and 0 < sure * schedule.lanes <= layout.width else 0
+    ahead = tuning.read_ahead(row, schedule) if whole_rows and device.has_bulk_copy else 0
+    prefetched = tuple(i for i in range(operation.row_inputs) if ahead and _is_dense(layout.operands[i], layout))
+    dims = len(layout.batch)
+    return Kernel(
+        operation, schedule, operands, row.chunk_values, head, tail, dims, resident, keeps, sure, ahead, prefetched
+    )
+
+
+def _is_dense(operand: Operand, layout: Layout) -> bool:
+    """Whether its rows lie back to back, in the order of their numbers."""
+    packed = tuple(itertools.accumulate(layout.batch[:-1], operator.mul, initial=layout.width))
+    return operand.step == 1 and (layout.rows == 1 or operand.strides == packed)
 
 
 def _per_vector(operand: Operand) -> int:
@@ -142,6 +166,8 @@ def _access(operand: Operand, row: tuning.Row, layout: Layout, schedule: Schedul
         alike = not (head or row.operation.shortens or "ignores" in row.operation.switches)
         paired = schedule.columns > 1 and schedule.vector and alike and _pairs(operand, layout)
         return "paired" if paired else "strided"
+    if schedule.stages and _is_dense(operand, layout):
+        return "staged"
     # An input may be copied to shared memory, which takes whole vectors even where chunks are smaller.
     first = layout.operands[0]
     in_bulk = operand is not layout.operands[-1] and operand.dtype.itemsize >= first.dtype.itemsize

@@ -64,6 +64,11 @@ class Schedule:
         return self.hold in ("shared", "both")
 
     @property
+    def stages(self) -> bool:
+        """Whether rows that lie back to back pass through shared memory. See kernels/dense.cuh."""
+        return not self.vector and self.kind == "warp" and self.hold == "registers"
+
+    @property
     def _owns_blocks(self) -> bool:
         return self.cluster > 1 or self.split or self.uses_shared
 

@@ -38,6 +38,8 @@ def source(kernel: Kernel) -> str:
         "CLUSTER": schedule.cluster,
         "CHUNK": kernel.chunk,
         "CHUNKS": schedule.chunks,
+        "SURE_CHUNKS": kernel.sure_chunks,
+        "READ_AHEAD": kernel.read_ahead,
         "RESIDENT": kernel.resident,
         "ROUNDS": operation.rounds,
         "STATE_BYTES": operation.state_bytes,
@@ -64,6 +66,7 @@ def source(kernel: Kernel) -> str:
             for i, (dtype, access) in enumerate(kernel.operands)
         ),
         f"using RowInputs = Indices<{', '.join(map(str, range(operation.row_inputs)))}>;",
+        f"using ReadAhead = Indices<{', '.join(map(str, kernel.prefetched))}>;",
         '#include "sample.cuh"' if operation.samples else '#include "kernel.cuh"',
         *(
             f"DEFINE_KERNEL({name}, {launch}, {formula})"

@@ -16,6 +16,10 @@ STATIC_SHARED_BYTES = 10 * KIB
 """What a schedule that uses shared memory leaves for its team's slots and its barriers."""
 SAMPLED_SHARE = 6144
 """Values of a sampled row for each block, until the cluster is as large as it can be."""
+SHORT_WIDTH = 256
+"""Below this, a row that is not whole vectors is handled value by value."""
+SHORT_STEP = 4
+"""A thread's values of such a row are a multiple of this."""
 
 
 @dataclass(frozen=True)
@@ -124,7 +128,16 @@ def for_sampling(row: Row, device: Device) -> Schedule:
 
 def for_short_rows(row: Row) -> Schedule:
     """For rows too short and odd to hold a useful vector."""
-    return _in_registers(power_of_two(row.chunks), 4, WARP, vector=False)
+    most = 32 if row.chunk_bytes == 2 else 16 if row.chunk_bytes <= 8 else 8
+    lanes = power_of_two(divide_up(row.chunks, most))
+    return Schedule(lanes, divide_up(row.chunks, lanes * SHORT_STEP) * SHORT_STEP, vector=False)
+
+
+def read_ahead(row: Row, schedule: Schedule) -> int:
+    """Bytes of the first input."""
+    if schedule.hold == "stream" or schedule.columns > 1 or row.operation.samples:
+        return 0
+    return 0
 
 
 def for_columns(row: Row, columns: int, device: Device) -> Schedule:

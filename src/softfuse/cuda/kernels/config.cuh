@@ -10,6 +10,7 @@ enum class Access {
   shifted,  // consecutive values, but each chunk straddles two vectors
   strided,  // one value at a time, any distance apart
   paired,   // strided 16-bit values, moved as words that span two neighbouring rows
+  staged,   // single values in shared memory, which is filled or drained in vectors
   per_row,  // a single value for the whole row, or a record of a few
 };
 

@@ -108,7 +108,7 @@ template <Hold HOW> class Holder {
         BodyTile tile = memory.blank_tile(start);
         memory.load_input<I>(tile, start);
         UNROLL for (int j = 0; j < CHUNKS; ++j) {
-          if (j < tile.filled) stored<I>(memory, start + lane)[j * LANES] = tile.chunks<I>()[j];
+          if (tile.has(j)) stored<I>(memory, start + lane)[j * LANES] = tile.chunks<I>()[j];
         }
       }
     }
@@ -117,7 +117,7 @@ template <Hold HOW> class Holder {
   template <int... I> DEVICE BodyTile read(const RowMemory& memory, int start, Indices<I...>) const {
     BodyTile tile = memory.blank_tile(start);
     UNROLL for (int j = 0; j < CHUNKS; ++j) {
-      ((tile.chunks<I>()[j] = j < tile.filled ? stored<I>(memory, start + lane)[j * LANES] : Chunk<I>{}), ...);
+      ((tile.chunks<I>()[j] = tile.has(j) ? stored<I>(memory, start + lane)[j * LANES] : Chunk<I>{}), ...);
     }
     return tile;
   }

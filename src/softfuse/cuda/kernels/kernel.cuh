@@ -23,7 +23,10 @@ template <int LAUNCH> class Row {
         place(locate(arguments)),
         memory(arguments, place),
         holder(memory, place.lane),
-        edge(HAS_EDGE && !ONLY_COLLECTS ? memory.load_edge(RowInputs{}) : EdgeTile{}) {}
+        edge(HAS_EDGE && !ONLY_COLLECTS ? memory.load_edge(RowInputs{}) : EdgeTile{}) {
+    read_ahead(arguments, place, i64(memory.share()) * CHUNK, ReadAhead{});
+    if constexpr (!WRITES) admit_next_kernel();
+  }
 
   DEVICE float width() const { return arguments.width; }
   DEVICE const Numbers& numbers() const { return arguments.numbers; }
@@ -122,4 +125,5 @@ template <int LAUNCH> class Row {
   KERNEL(THREADS, RESIDENT) name(const Arguments arguments) { \
     Row<launch> row(arguments);                               \
     __VA_ARGS__;                                              \
+    drain_stage<OUTPUT>(arguments);                           \
   }

@@ -4,11 +4,10 @@
 // and a tail. The head and the tail (the edge) move one value at a time, so nothing outside is touched.
 // Where a call keeps only the start of a row, that start is the row, and `fill_dropped` writes the rest.
 #pragma once
-#include "place.cuh"
+#include "dense.cuh"
 #include "vector.cuh"
 
 constexpr int OUTPUT = OPERANDS - 1;
-template <int I> using Element = typename Operand<I>::Type;
 
 constexpr int GRANULE = CHUNK > 1 ? 16 / sizeof(Element<0>) : 1;  // the body is a multiple of this
 constexpr int EDGE_PER_LANE = greater(1, divide_up((int(HEAD) + int(TAIL)) * (GRANULE - 1), LANES));
@@ -44,6 +43,8 @@ class RowMemory {
       rest = outer;
     }
     exists = THREADS == LANES || place.row < arguments.rows;
+    wait_for_earlier_kernels();
+    fill_stages(arguments, RowInputs{});
     kept = exists ? count_kept(query) : 0;
     head = HEAD ? lesser<Index>(to_boundary<GRANULE>(value<0>(0)), kept) : 0;
     body = (kept - head) & -GRANULE;
@@ -56,11 +57,13 @@ class RowMemory {
   DEVICE Index share() const { return HOLD == Hold::registers ? TILE_SPAN : arguments.share; }
 
   template <int I> DEVICE i64 step_of() const {
-    return Operand<I>::ACCESS == Access::aligned || Operand<I>::ACCESS == Access::shifted ? 1 : arguments.step[I];
+    constexpr Access ACCESS = Operand<I>::ACCESS;
+    return ACCESS == Access::aligned || ACCESS == Access::shifted || ACCESS == Access::staged ? 1 : arguments.step[I];
   }
 
   template <int I> DEVICE Element<I>* value(Index position) const {
-    return reinterpret_cast<Element<I>*>(arguments.data[I]) + offset[I] + position * step_of<I>();
+    if constexpr (STAGED<I>) return Stage<I>(arguments).row() + position;
+    else return reinterpret_cast<Element<I>*>(arguments.data[I]) + offset[I] + position * step_of<I>();
   }
 
   template <int I> DEVICE Element<I>* chunk(Index number) const { return value<I>(head + number * CHUNK); }
@@ -69,7 +72,7 @@ class RowMemory {
 
   // A single value of an input. A row past the last has zeros.
   template <int I> DEVICE float load_float(Index position = 0) const {
-    return exists ? Vector<Element<I>, 1>{load_global<sizeof(Element<I>)>(value<I>(position))}[0] : 0.f;
+    return exists ? Vector<Element<I>, 1>{load_value<I>(value<I>(position))}[0] : 0.f;
   }
 
   template <int I> DEVICE i64 load_integer() const {
@@ -85,6 +88,7 @@ class RowMemory {
   DEVICE BodyTile blank_tile(Index start) const {
     BodyTile tile;
     tile.filled = count_below<Index>(end, start + lane, CHUNKS);
+    tile.sure = SURE_CHUNKS;
     return tile;
   }
 
@@ -104,21 +108,21 @@ class RowMemory {
       const int skip = (CHUNK - to_boundary<CHUNK>(first)) % CHUNK;
       UNROLL for (int j = 0; j < CHUNKS; ++j) {
         Chunk low{}, high{};
-        if (j < tile.filled && inner(j)) {
+        if (tile.has(j) && inner(j)) {
           low.bits = load_global<Chunk::BYTES>(first + j * LANES * CHUNK - skip);
           high.bits = load_global<Chunk::BYTES>(first + j * LANES * CHUNK - skip + CHUNK);
         }
         chunks[j] = Chunk::splice(low, high, skip);
       }
       UNROLL for (int j = 0; j < CHUNKS; ++j) {
-        if (j < tile.filled && !inner(j)) chunks[j] = gather(first + j * LANES * CHUNK, 1);
+        if (tile.has(j) && !inner(j)) chunks[j] = gather(first + j * LANES * CHUNK, 1);
       }
     } else if constexpr (Operand<I>::ACCESS == Access::paired) {
       const i64 step = step_of<I>();
       first = pair_start(first, step);
       UNROLL for (int j = 0; j < CHUNKS; ++j, first += LANES * CHUNK * step) {
         chunks[j] = {};
-        if (j >= tile.filled) continue;
+        if (!tile.has(j)) continue;
         UNROLL for (int w = 0; w < Chunk::WORDS; ++w) chunks[j].bits.word[w] = load_global<4>(first + 2 * w * step).word[0];
       }
       UNROLL for (int j = 0; j < CHUNKS; ++j) chunks[j] = transpose_pairs(chunks[j]);
@@ -126,8 +130,9 @@ class RowMemory {
       const i64 step = step_of<I>();
       UNROLL for (int j = 0; j < CHUNKS; ++j, first += LANES * CHUNK * step) {
         chunks[j] = {};
-        if (j >= tile.filled) continue;
+        if (!tile.has(j)) continue;
         if constexpr (Operand<I>::ACCESS == Access::aligned) chunks[j].bits = load_global<Chunk::BYTES>(first);
+        else if constexpr (STAGED<I>) chunks[j].bits = load_value<I>(first);
         else chunks[j] = gather(first, step);
       }
     }
@@ -144,15 +149,15 @@ class RowMemory {
     if constexpr (ACCESS == Access::paired) to = pair_start(to, step);
     UNROLL for (int j = 0; j < CHUNKS; ++j, to += LANES * CHUNK * step) {
       if constexpr (ACCESS == Access::shifted) {
-        store_shifted(to, results(j), j < tile.filled, start + lane + j * LANES + 1 == end);
+        store_shifted(to, results(j), tile.has(j), start + lane + j * LANES + 1 == end);
       } else if constexpr (ACCESS == Access::paired) {
         const auto pairs = transpose_pairs(results(j));
-        if (j >= tile.filled) continue;
+        if (!tile.has(j)) continue;
         UNROLL for (int w = 0; w < pairs.WORDS; ++w) store_global(to + 2 * w * step, Bits<4>{{pairs.bits.word[w]}});
-      } else if (j < tile.filled) {
+      } else if (tile.has(j)) {
         const auto values = results(j);
         if constexpr (ACCESS == Access::aligned) store_global(to, values.bits);
-        else UNROLL for (int i = 0; i < CHUNK; ++i) store_global(to + i * step, values.element(i));
+        else UNROLL for (int i = 0; i < CHUNK; ++i) store_output(to + i * step, values.element(i));
       }
     }
   }
@@ -161,16 +166,16 @@ class RowMemory {
     EdgeTile tile{};
     tile.filled = count_below(edge, lane, EDGE_PER_LANE);
     UNROLL for (int j = 0; j < EDGE_PER_LANE; ++j) {
-      if (j < tile.filled) ((tile.chunks<I>()[j].bits = load_global<sizeof(Element<I>)>(value<I>(edge_position(j)))), ...);
+      if (tile.has(j)) ((tile.chunks<I>()[j].bits = load_value<I>(value<I>(edge_position(j)))), ...);
     }
     return tile;
   }
 
   template <class Edge, class F> DEVICE void store_edge(const Edge& tile, i64 marked, F f) const {
     UNROLL for (int j = 0; j < EDGE_PER_LANE; ++j) {
-      if (j >= tile.filled) continue;
+      if (!tile.has(j)) continue;
       const Index position = edge_position(j);
-      store_global(value<OUTPUT>(position), tile.template map_marked<Element<OUTPUT>>(j, position == marked ? 0 : -1, f).bits);
+      store_output(value<OUTPUT>(position), tile.template map_marked<Element<OUTPUT>>(j, position == marked ? 0 : -1, f).bits);
     }
   }
 
@@ -186,9 +191,9 @@ class RowMemory {
     const Index width = exists ? arguments.width : 0;
     const Index before = lesser<Index>(to_boundary<N>(value<OUTPUT>(kept)), width - kept);
     const Index whole = (width - kept - before) & -N;
-    NO_UNROLL for (Index i = nth * N; i < whole; i += team * N) store_global(value<OUTPUT>(kept + before + i), vector.bits);
+    NO_UNROLL for (Index i = nth * N; i < whole; i += team * N) store_output(value<OUTPUT>(kept + before + i), vector.bits);
     NO_UNROLL for (Index i = nth; i < width - kept - whole; i += team)
-      store_global(value<OUTPUT>(kept + (i < before ? i : whole + i)), vector.element(0));
+      store_output(value<OUTPUT>(kept + (i < before ? i : whole + i)), vector.element(0));
   }
 
  private:
@@ -200,9 +205,14 @@ class RowMemory {
     return CAUSAL || L >= 0 ? greater<i64>(count, 0) : count;
   }
 
-  // How many values lie between `address` and the next multiple of N values.
-  template <int N, class T> DEVICE static int to_boundary(const T* address) {
-    return -u32(reinterpret_cast<u64>(address)) / u32(sizeof(T)) % N;
+  template <int I> DEVICE static Bits<sizeof(Element<I>)> load_value(const Element<I>* from) {
+    if constexpr (STAGED<I>) return Stage<I>::read(from);
+    else return load_global<sizeof(Element<I>)>(from);
+  }
+
+  template <int BYTES, int I = OUTPUT> DEVICE static void store_output(Element<OUTPUT>* to, const Bits<BYTES>& bits) {
+    if constexpr (STAGED<I>) Stage<I>::write(to, bits);
+    else store_global(to, bits);
   }
 
   DEVICE Index edge_position(int j) const {

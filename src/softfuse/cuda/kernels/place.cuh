@@ -32,17 +32,22 @@ struct Arguments {
 using Index = Choice<HOLD == Hold::stream, i64, int>::Type;
 
 // COLUMNS rows are interleaved thread by thread, and each has LANES threads of the block.
-constexpr int SPAN = LANES * COLUMNS;
+constexpr int SPAN = LANES * COLUMNS, BLOCK_ROWS = THREADS / LANES;
 
 struct Place {
   i64 row;
   int part;  // which of the row's blocks
   int lane;  // which of the row's threads in this block
 
-  DEVICE Place(u32 block, u32 parts) {
-    const int thread = thread_index() % u32(THREADS);
-    row = i64(block / parts) * (THREADS / LANES) + thread / SPAN * COLUMNS + thread % COLUMNS;
-    part = block % parts;
-    lane = thread % SPAN / COLUMNS;
+  DEVICE Place(u32 block, u32 parts)
+      : row(i64(block / parts) * BLOCK_ROWS + row_in_block()), part(block % parts), lane(thread() % SPAN / COLUMNS) {}
+
+  DEVICE static int row_in_block() {
+    // Staged neighbours whose width is near a multiple of 128 bytes share banks, so they go to different warps.
+    if constexpr (CHUNK == 1 && COLUMNS == 1 && LANES >= 4 && LANES < 32) return thread() % 32 / LANES * (THREADS / 32) + thread() / 32;
+    else return thread() / SPAN * COLUMNS + thread() % COLUMNS;
   }
+
+ private:
+  DEVICE static u32 thread() { return thread_index() % u32(THREADS); }
 };

@@ -19,6 +19,7 @@
 DEVICE int thread_index() { return threadIdx.x; }
 DEVICE u32 block_index() { return blockIdx.x; }
 DEVICE u32 block_count() { return gridDim.x; }
+DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
 // Arithmetic
 
@@ -121,6 +122,34 @@ template <int BYTES> DEVICE void store_global(void* address, const Bits<BYTES>& 
 // For a value that no thread of the launch writes, so that the compiler may start the load early.
 DEVICE float load_read_only(const float* address) { return __ldg(address); }
 
+// Starts a copy of 16 bytes to shared memory, and waits for all that the thread has started.
+DEVICE void start_copy(void* shared, const void* global) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)), "l"(global) : "memory");
+}
+
+DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// The compiler cannot tell that such an address is a multiple of 16, and would load word by word.
+DEVICE Bits<16> load_shared(const void* address) {
+  Bits<16> bits;
+  u32* w = bits.word;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+               : "r"(shared_address(address))
+               : "memory");
+  return bits;
+}
+
+// From compute capability 9.0, a kernel may start before the one ahead of it in the stream has finished. So every thread
+// waits before it touches global memory. The next kernel may start once all blocks have admitted it or ended.
+#if __CUDA_ARCH__ >= 900
+DEVICE void wait_for_earlier_kernels() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+DEVICE void admit_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+#else
+DEVICE void wait_for_earlier_kernels() {}
+DEVICE void admit_next_kernel() {}
+#endif
+
 // Counters that order global memory between blocks. Only the lab's cooperative kernels use them.
 
 // Returns the count from before.
@@ -161,8 +190,6 @@ DEVICE char* dynamic_shared() {
 
 // Asynchronous copies and clusters (compute capability 9.0 and up).
 
-DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
-
 // A barrier is used once. It opens when it has been told how many bytes to expect and they have all been
 // delivered, in either order. A block or cluster barrier comes between setting it up and any use.
 DEVICE void barrier_set_up(Barrier& barrier) {
@@ -188,6 +215,11 @@ DEVICE void bulk_load(void* shared, const void* global, u32 bytes, Barrier& barr
                    shared_address(shared)),
                "l"(global), "r"(bytes), "r"(shared_address(&barrier))
                : "memory");
+}
+
+// Starts a copy to the L2 cache, likewise.
+DEVICE void prefetch(const void* global, u32 bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes) : "memory");
 }
 
 // These make the barriers that this thread set up visible to the copy engine, and to the cluster's other blocks.

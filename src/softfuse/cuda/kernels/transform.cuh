@@ -57,7 +57,7 @@ class Transform {
     } else {
       State state = State::empty();
       UNROLL for (int j = 0; j < Tile::CHUNK_COUNT; ++j) {
-        if (j >= tile.filled) continue;
+        if (!tile.has(j)) continue;
         auto chunk = tile.template computed<1>(j, *this);
         chunk.filled = 1;
         state = state.merge(State::of(chunk, rate), rate);

@@ -64,6 +64,9 @@ template <int COUNT, int N, int... I> struct Tile<COUNT, N, Indices<I...>> : Chu
   static constexpr int CHUNK_COUNT = COUNT, FIRST = ((I == COMPUTED) || ...) ? COMPUTED : 0;
   using WithComputed = Tile<COUNT, N, Indices<COMPUTED, I...>>;
   int filled;
+  int sure = 0;  // a constant, once inlined: this many chunks need no check
+
+  DEVICE bool has(int j) const { return j < sure || j < filled; }
 
   template <int INPUT> DEVICE auto& chunks() { return Chunks<INPUT, COUNT, N>::chunk; }
   template <int INPUT> DEVICE const auto& chunks() const { return Chunks<INPUT, COUNT, N>::chunk; }
@@ -73,13 +76,13 @@ template <int COUNT, int N, int... I> struct Tile<COUNT, N, Indices<I...>> : Chu
     if constexpr (sizeof(T) == 2 && N > 1) {
       u32 top = pack(T{}, -INF, -INF);
       UNROLL for (int j = 0; j < COUNT; ++j) {
-        if (j < filled) UNROLL for (int w = 0; w < N / 2; ++w) top = pair_max(T{}, top, chunks<FIRST>()[j].bits.word[w]);
+        if (has(j)) UNROLL for (int w = 0; w < N / 2; ++w) top = pair_max(T{}, top, chunks<FIRST>()[j].bits.word[w]);
       }
       return fmaxf(unpack(T{}, top, 0), unpack(T{}, top, 1));
     } else {
       float top = -INF;
       UNROLL for (int j = 0; j < COUNT; ++j) {
-        if (j < filled) UNROLL for (int i = 0; i < N; ++i) top = fmaxf(top, chunks<FIRST>()[j][i]);
+        if (has(j)) UNROLL for (int i = 0; i < N; ++i) top = fmaxf(top, chunks<FIRST>()[j][i]);
       }
       return top;
     }
@@ -88,7 +91,7 @@ template <int COUNT, int N, int... I> struct Tile<COUNT, N, Indices<I...>> : Chu
   // Calls add(total, one value of each input) at every position.
   template <class Total, class Add> DEVICE Total fold(Total total, Add add) const {
     UNROLL for (int j = 0; j < COUNT; ++j) {
-      if (j < filled) UNROLL for (int i = 0; i < N; ++i) add(total, chunks<I>()[j][i]...);
+      if (has(j)) UNROLL for (int i = 0; i < N; ++i) add(total, chunks<I>()[j][i]...);
     }
     return total;
   }
@@ -108,7 +111,7 @@ template <int COUNT, int N, int... I> struct Tile<COUNT, N, Indices<I...>> : Chu
   // SOME chunks from `first` on, with f(one value of each input) as one more input, in front.
   template <int SOME, class F> DEVICE auto computed(int first, F f) const {
     Tile<SOME, N, Indices<COMPUTED, I...>> tile;
-    tile.filled = filled - first;
+    tile.filled = filled - first, tile.sure = sure - first;
     UNROLL for (int j = 0; j < SOME; ++j) {
       tile.template chunks<COMPUTED>()[j] = map<float>(first + j, f);
       ((tile.template chunks<I>()[j] = chunks<I>()[first + j]), ...);
@@ -119,12 +122,12 @@ template <int COUNT, int N, int... I> struct Tile<COUNT, N, Indices<I...>> : Chu
   // Without this the compiler keeps unpacked values, and a flag for each chunk, from one pass to the next.
   DEVICE void keep_packed() {
     (keep_packed(chunks<I>()), ...);
-    if constexpr (COUNT > 4) forget(filled);
+    if constexpr (COUNT > 4 && N > 1) forget(filled);
   }
 
  private:
   template <class T> DEVICE static void keep_packed(Vector<T, N> (&chunk)[COUNT]) {
-    if constexpr (sizeof(T) < 4) {
+    if constexpr (sizeof(T) < 4 && N > 1) {
       UNROLL for (int j = 0; j < COUNT; ++j) {
         UNROLL for (int w = 0; w < Vector<T, N>::WORDS; ++w) forget(chunk[j].bits.word[w]);
       }
