@@ -155,10 +155,10 @@ def test_the_published_runs_open(path):
     assert all(result.backend != "reference" and result.time("softfuse") for result in results)
 
 
-@pytest.mark.parametrize(("gib", "tokens"), [(8, 2048), (24, 4096), (78, 8192)])
+@pytest.mark.parametrize(("gib", "tokens"), [(8, 1024), (24, 4096), (78, 8192)])
 def test_every_suite_shrinks_to_fit_the_card(monkeypatch, gib, tokens):
     monkeypatch.setattr(cli.options, "free_bytes", lambda device: gib * 2**30)
-    options = argparse.Namespace(suite=["all"], shape=None, op=None, dtype=None, dim=None, backward=False)
+    options = argparse.Namespace(suite=["all"], shape=None, op=None, dtype=None, dim=None, backward=False, jobs=1)
     chosen = cli.bench._cases(options, torch.device("cuda", 0))
     assert {case.shape[0] for case in chosen if case.operation in (*cases.LOSSES, "token_logprobs")} == {tokens}
     assert chosen[0].shape == (2**20, 128)

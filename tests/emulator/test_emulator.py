@@ -15,6 +15,8 @@ BUGS = {
     "no wait for a copy": ("shared", "holders.cuh", "if (!arrived)", "if (false)", "exited"),
     "a read past the row": ("warp", "memory.cuh", "kept - body : 0", "kept - body + 1 : 0", "outside the"),
     "no head": ("warp", "memory.cuh", "head = HEAD ?", "head = false ?", "misaligned"),
+    "no wait for earlier kernels": ("warp", "memory.cuh", "wait_for_earlier_kernels();", "", "earlier kernels"),
+    "no wait for a stage": ("scalar", "dense.cuh", "finish_copies(), ", "", "relative error"),
 }
 
 

@@ -56,9 +56,8 @@ class Gpu:
             driver.cuDeviceGetAttribute(driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH, handle),
             "describe the device",
         )
-        self.device = Device(
-            properties.name, capability, properties.shared_memory_per_block_optin, MAX_CLUSTER if clusters else 1
-        )
+        room, most = properties.shared_memory_per_block_optin, MAX_CLUSTER if clusters else 1
+        self.device = Device(properties.name, capability, room, most, properties.L2_cache_size)
 
     def load(self, plan: Plan, options: Options) -> Launcher | None:
         """See `engine.Runtime`."""

@@ -56,16 +56,22 @@ class Launcher:
         functions: Sequence[Any],
         plan: Plan,
         options: Options,
-        early: bool,
+        can_start_early: bool,
     ) -> None:
         self._launch, self._index, self._on_device, self._plan = driver.cuLaunchKernelEx, index, on_device, plan
         layout, self._rest = source.arguments(plan, options)
         self._pack = layout.pack_into
         block = (plan.kernel.schedule.threads, plan.shared_bytes)
-        config = functools.partial(launch_config, driver, early=early)
+
+        def config(step: int, stream: int) -> Any:
+            # An early start saves 0.8 µs in a stream. In a graph it costs 0.2 µs, unless the kernel ahead admits it.
+            # The default stream is the one that is never captured.
+            early = can_start_early and (stream == 0 or step > 0)
+            return launch_config(driver, plan.grids[step], *block, stream, early)
+
         self._steps = [
-            (function, functools.lru_cache(MAX_STREAMS)(functools.partial(config, blocks, *block)))
-            for function, blocks in zip(functions, plan.grids, strict=True)
+            (function, functools.lru_cache(MAX_STREAMS)(functools.partial(config, step)))
+            for step, function in enumerate(functions)
         ]
         self._get_context = driver.cuCtxGetCurrent
         with on_device():

@@ -39,7 +39,7 @@ class Kernel:
     sure_chunks: int
     """Chunks that every thread may work on without asking whether they exist."""
     read_ahead: int
-    """How many bytes further on a block prefetches the inputs in `prefetched`."""
+    """How many values further on a block prefetches the inputs in `prefetched`."""
     prefetched: tuple[int, ...]
 
     @property
@@ -109,7 +109,7 @@ def _choose(operation: Operation, layout: Layout, device: Device, invariant: boo
         # Where the operands disagree, 16 rows × 2 lanes fill a 32-byte sector in either direction.
         columns = min(tuning.power_of_two(layout.batch[0]), WARP if all(interleaved) else 16)
         return tuning.for_columns(_cut(operation, layout, vector=True), columns, device)
-    if layout.width < tuning.SHORT_WIDTH and layout.width * layout.operands[0].dtype.itemsize % VECTOR_BYTES:
+    if tuning.is_short(operation, layout.width * layout.operands[0].dtype.itemsize):
         return tuning.for_short_rows(_cut(operation, layout, vector=False))
     return tuning.for_vectors(_cut(operation, layout, vector=True), device)
 
@@ -136,17 +136,26 @@ def _kernel(row: tuning.Row, layout: Layout, schedule: Schedule, device: Device,
     registers += divide_up((head + tail) * (granule - 1), schedule.lanes) * len(inputs)  # The edge.
     resident = tuning.resident_blocks(row.operation, schedule, registers)
 
-    whole_rows = not (operation.shortens or "ignores" in operation.switches)
-    # In shared memory, the threads of a row past the last can do no harm.
-    sure = schedule.chunks - tuning.SHORT_STEP
-    is_safe = whole_rows and all(how in ("staged", "per_row") for _, how in operands)
-    sure = sure if is_safe and 0 < sure * schedule.lanes <= layout.width else 0
-    ahead = tuning.read_ahead(row, schedule) if whole_rows and device.has_bulk_copy else 0
-    prefetched = tuple(i for i in range(operation.row_inputs) if ahead and _is_dense(layout.operands[i], layout))
+    sure, ahead = _sure_chunks(operation, layout, schedule), _read_ahead(row, layout, schedule, device, tail)
     dims = len(layout.batch)
-    return Kernel(
-        operation, schedule, operands, row.chunk_values, head, tail, dims, resident, keeps, sure, ahead, prefetched
-    )
+    return Kernel(operation, schedule, operands, row.chunk_values, head, tail, dims, resident, keeps, sure, *ahead)
+
+
+def _sure_chunks(operation: Operation, layout: Layout, schedule: Schedule) -> int:
+    """With every operand in shared memory, even the threads of a row past the last can do no harm."""
+    staged = schedule.stages and all(operand.per_row or _is_dense(operand, layout) for operand in layout.operands)
+    whole_rows = not (operation.shortens or "ignores" in operation.switches)
+    sure = schedule.chunks - tuning.SHORT_STEP
+    return sure if staged and whole_rows and 0 < sure * schedule.lanes <= layout.width else 0
+
+
+def _read_ahead(
+    row: tuning.Row, layout: Layout, schedule: Schedule, device: Device, has_edge: bool
+) -> tuple[int, tuple[int, ...]]:
+    footprint = tuning.read_ahead(row, schedule, device, has_edge)
+    moved = sum(operand.dtype.itemsize for operand in layout.operands if not operand.per_row)
+    dense = tuple(i for i in range(row.operation.row_inputs) if _is_dense(layout.operands[i], layout))
+    return (footprint // moved, dense) if footprint and dense else (0, ())
 
 
 def _is_dense(operand: Operand, layout: Layout) -> bool:

@@ -18,6 +18,7 @@ class Device:
     """The most that one block may use."""
     max_cluster: int
     """1 on a GPU without clusters."""
+    l2_bytes: int = 0
 
     @property
     def architecture(self) -> str:

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from softfuse.common.layout import VECTOR_BYTES
 from softfuse.common.operations import Operation
 from softfuse.cuda.schedule import WARP, Device, Schedule
 
@@ -16,10 +17,10 @@ STATIC_SHARED_BYTES = 10 * KIB
 """What a schedule that uses shared memory leaves for its team's slots and its barriers."""
 SAMPLED_SHARE = 6144
 """Values of a sampled row for each block, until the cluster is as large as it can be."""
-SHORT_WIDTH = 256
-"""Below this, a row that is not whole vectors is handled value by value."""
 SHORT_STEP = 4
-"""A thread's values of such a row are a multiple of this."""
+"""A thread's values of a short row are a multiple of this."""
+READ_AHEAD_FOOTPRINT = 14 * KIB * KIB
+"""Bytes that all operands move between a prefetch and its use. From 24 MiB, a 50 MiB L2 cache drops what it fetched."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,11 @@ def for_vectors(row: Row, device: Device) -> Schedule:
     """For rows of consecutive values."""
     operation, chunks = row.operation, row.chunks
     if chunks <= 16:
-        return _in_registers(power_of_two(chunks), 2, WARP)
+        # Two lanes store whole 32-byte sectors. Work that is done once for each row favours few lanes.
+        most = 4 if operation.per_row_output or "token" in operation.scalars else 2
+        if chunks <= 4:
+            most = 2 if operation.per_row_output else 1
+        return _in_registers(power_of_two(chunks), most, WARP)
     # Small threads run closest to a copy, unless there are no stores to hide the reduction behind.
     # A mask or a length gives each thread more to set up, which pays only over more values.
     if chunks <= (32 if operation.per_row_output else 256):
@@ -126,18 +131,29 @@ def for_sampling(row: Row, device: Device) -> Schedule:
     return Schedule(256 if share <= 2048 else 512, 4, cluster, "stream")
 
 
+def is_short(operation: Operation, row_bytes: int) -> bool:
+    """Whether a row's head and tail would cost more than taking it value by value."""
+    most = 192 if "mask" in operation.rows or operation.shortens else 288
+    return row_bytes <= most and row_bytes % VECTOR_BYTES != 0
+
+
 def for_short_rows(row: Row) -> Schedule:
-    """For rows too short and odd to hold a useful vector."""
-    most = 32 if row.chunk_bytes == 2 else 16 if row.chunk_bytes <= 8 else 8
+    """A thread's set-up costs as much as 12 of its values, so it takes as many as shared memory has room for."""
+    most = 36 if row.chunk_bytes <= 2 * min(row.inputs, 2) else 20 if row.chunk_bytes <= 8 else 12
     lanes = power_of_two(divide_up(row.chunks, most))
     return Schedule(lanes, divide_up(row.chunks, lanes * SHORT_STEP) * SHORT_STEP, vector=False)
 
 
-def read_ahead(row: Row, schedule: Schedule) -> int:
-    """Bytes of the first input."""
-    if schedule.hold == "stream" or schedule.columns > 1 or row.operation.samples:
+def read_ahead(row: Row, schedule: Schedule, device: Device, has_edge: bool) -> int:
+    """The footprint, or 0. It pays where blocks sit on their rows and then write, and instructions are to spare."""
+    operation, footprint = row.operation, min(READ_AHEAD_FOOTPRINT, device.l2_bytes * 2 // 7)
+    if not device.has_bulk_copy or schedule.hold == "stream" or schedule.columns > 1 or operation.samples:
         return 0
-    return 0
+    if schedule.stages:
+        return footprint if "token" in operation.scalars or not operation.per_row_output else 0
+    if operation.per_row_output or operation.row_inputs > 1 or operation.shortens or "token" in operation.scalars:
+        return 0
+    return footprint if row.chunks > 256 else 0 if has_edge else footprint * 4 // 7
 
 
 def for_columns(row: Row, columns: int, device: Device) -> Schedule:

@@ -1,6 +1,7 @@
 """Check, then time: every contender on the same input, in the same run."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -13,28 +14,37 @@ from softfuse.lab.cases import ATTENTION, DTYPES, FUSED, LOSSES, SAMPLING, TINY,
 from softfuse.lab.contenders import SOFTFUSE, Contender, Function, NotOffered
 from softfuse.lab.runs import Measurement, Result
 
-WORKING_COPIES = 12
+WORKING_COPIES = 16
 """Room for a case: its input, gradients and results, and the temporaries of eager torch."""
 PEER_SAMPLING_LIMIT = 0.05
+UNTIMED = Measurement()
 Excuse = Callable[[Contender], str | None]
 
 
 class _Clock:
-    """A GPU's calls are timed one by one. A CPU's wait until all are known, and then take turns."""
+    """The calls wait until all are known, and then take turns, so that drift meets all alike."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device = device
+        self._device = device
         self._waiting: dict[str, timing.Call] = {}
 
-    def time(self, name: str, call: timing.Call) -> float | None:
-        if self.device.type == "cuda":
-            return timing.device_time(call, self.device)
+    def enter(self, name: str, call: timing.Call, untimed: Measurement = UNTIMED) -> Measurement:
         self._waiting[name] = call
-        return None
+        return untimed
 
     def complete(self, measurements: dict[str, Measurement]) -> dict[str, Measurement]:
-        times = timing.wall_times(self._waiting)
+        times = timing.device_times(self._waiting, self._device, partial(_noting_failure, measurements))
         return measurements | {name: replace(measurements[name], microseconds=time) for name, time in times.items()}
+
+
+@contextlib.contextmanager
+def _noting_failure(measurements: dict[str, Measurement], name: str) -> Iterator[None]:
+    try:
+        yield
+    except NotOffered:
+        pass
+    except Exception as error:  # A peer may fail in any way, and the table should say so.
+        measurements[name] = Measurement(note=verify.failed(error))
 
 
 def measure(case: Case, device: torch.device, peers: Sequence[Contender], excuse: Excuse) -> Result:
@@ -46,7 +56,7 @@ def measure(case: Case, device: torch.device, peers: Sequence[Contender], excuse
         return _measure_sampling(case, generator, peers, excuse)
     inputs, upstream = _row_inputs(case, generator)
     x, clock = inputs[0], _Clock(device)
-    measurements = {"copy": Measurement(clock.time("copy", timing.copying(x)))}
+    measurements = {"copy": clock.enter("copy", timing.copying(x))}
     measurements |= _in_turn(peers, excuse, partial(_check_then_time, clock, case, inputs, upstream))
     function, args, kwargs = (
         fused.arguments(case, *inputs) if case.operation in FUSED else (case.operation, (x,), {"dim": case.dim})
@@ -78,9 +88,9 @@ def _measure_attention(case: Case, generator: torch.Generator, peers: Sequence[C
         del found
         if error > max(limit, verify.FLOAT32_LIMIT):
             return Measurement(error=verify.finite(error), note=verify.wrong(error))
-        return Measurement(clock.time(contender.name, call), error, extra_bytes, peak_bytes=peak_bytes)
+        return clock.enter(contender.name, call, Measurement(None, error, extra_bytes, peak_bytes=peak_bytes))
 
-    measurements = {} if given.cache is None else {"copy": Measurement(clock.time("copy", timing.copying(given.cache)))}
+    measurements = {} if given.cache is None else {"copy": clock.enter("copy", timing.copying(given.cache))}
     measurements |= _in_turn(peers, excuse, check_then_time)
     return _result(
         case, softfuse.explain(given.function, *given.tensors, **given.options), clock.complete(measurements)
@@ -102,11 +112,11 @@ def _measure_sampling(case: Case, generator: torch.Generator, peers: Sequence[Co
         error = accuracy.sampling_error(x, tokens, logprobs, **known)
         if error > limit:
             return Measurement(error=verify.finite(error), note=verify.wrong(error))
-        return Measurement(clock.time(contender.name, call), error, extra_bytes, peak_bytes=peak_bytes)
+        return clock.enter(contender.name, call, Measurement(None, error, extra_bytes, peak_bytes=peak_bytes))
 
     measurements = _in_turn(peers, excuse, check_then_time)
     for name, softmax in (("softfuse.softmax", softfuse.softmax), ("torch.softmax", torch.softmax)):
-        measurements[name] = Measurement(clock.time(name, partial(softmax, x, -1)))
+        measurements[name] = clock.enter(name, partial(softmax, x, -1))
     return _result(case, softfuse.explain(softfuse.sample, x, **given), clock.complete(measurements))
 
 
@@ -118,12 +128,8 @@ def _in_turn(
         if reason := excuse(contender):
             measurements[contender.name] = Measurement(note=f"skipped: {reason}")
             continue
-        try:
+        with _noting_failure(measurements, contender.name):
             measurements[contender.name] = check_then_time(contender)
-        except NotOffered:
-            continue
-        except Exception as error:  # A peer may fail in any way, and the table should say so.
-            measurements[contender.name] = Measurement(note=verify.failed(error))
     return measurements
 
 
@@ -193,6 +199,8 @@ def _check_then_time(
     error = verify.finite(errors[-1])
     if any(seen > max(limit, verify.FLOAT32_LIMIT) for seen, limit in zip(errors, allowed, strict=False)):
         return Measurement(error=error, note=verify.wrong(max(errors)))
-    captures = case.operation not in contender.uncaptured
-    time = clock.time(contender.name, call) if captures else timing.event_time(call, timing.REPLAYS)
-    return Measurement(time, error, extra_bytes, peak_bytes=peak_bytes)
+    measurement = Measurement(None, error, extra_bytes, peak_bytes=peak_bytes)
+    if case.operation in contender.uncaptured:
+        timing.give_back_memory(x.device)
+        return replace(measurement, microseconds=timing.event_time(call, timing.REPLAYS))
+    return clock.enter(contender.name, call, measurement)

@@ -9,7 +9,8 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
 
 import torch
 
@@ -42,17 +43,41 @@ print(time.perf_counter() - start)
 
 
 def device_time(call: Call, device: torch.device) -> float:
-    """A median. On a GPU this replays a CUDA graph, which leaves out every contender's host time alike."""
+    return device_times({"only": call}, device)["only"]
+
+
+def device_times(
+    calls: dict[str, Call],
+    device: torch.device,
+    guard: Callable[[str], AbstractContextManager[object]] = contextlib.nullcontext,
+) -> dict[str, float]:
+    """Medians of calls that take turns. A GPU replays CUDA graphs, which leave out every contender's host time alike.
+
+    `guard(name)` surrounds each capture. If it swallows an error, that call is left out.
+    """
     if device.type != "cuda":
-        return wall_times({"only": call})["only"]
+        return wall_times(calls)
+    graphs: dict[str, tuple[torch.cuda.CUDAGraph, int]] = {}
     with side_stream(device):
-        call()
-        reserved = torch.cuda.memory_reserved(device)
-        estimate = event_time(captured(call).replay, 3)
-        calls = max(1, min(round(GRAPH_MICROSECONDS / estimate), MAX_CALLS_PER_GRAPH))
-        graph = captured(call, calls)
-        time.sleep(reserved / WIPED_BYTES_PER_SECOND)
-        return event_time(graph.replay, REPLAYS) / calls
+        pool, freed = None, 0
+        for name, call in calls.items():
+            with guard(name):
+                # No result is kept, so the graphs can share their memory. A failed capture spoils it.
+                shared, pool = pool, None
+                call()
+                reserved = torch.cuda.memory_reserved(device)
+                torch.cuda.empty_cache()
+                freed += reserved - torch.cuda.memory_reserved(device)
+                once = captured(call, pool=shared)
+                count = max(1, min(round(GRAPH_MICROSECONDS / event_time(once.replay, 3)), MAX_CALLS_PER_GRAPH))
+                graphs[name] = captured(call, count, once.pool()), count
+                pool = once.pool()
+        time.sleep(freed / WIPED_BYTES_PER_SECOND)
+        samples: dict[str, list[float]] = {name: [] for name in graphs}
+        for _, _, name in shuffled_rounds(graphs, REPLAYS, random.Random(0)):
+            graph, count = graphs[name]
+            samples[name].append(event_time(graph.replay, 1) / count)
+    return {name: statistics.median(times) for name, times in samples.items()}
 
 
 def give_back_memory(device: torch.device) -> None:
@@ -178,9 +203,9 @@ def side_stream(device: torch.device) -> Iterator[None]:
         yield
 
 
-def captured(call: Call, times: int = 1) -> torch.cuda.CUDAGraph:
+def captured(call: Call, times: int = 1, pool: Any = None) -> torch.cuda.CUDAGraph:
     graph = torch.cuda.CUDAGraph(keep_graph=True)
-    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+    with torch.cuda.graph(graph, pool, stream=torch.cuda.current_stream()):
         for _ in range(times):
             call()
     graph.instantiate()

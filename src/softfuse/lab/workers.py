@@ -16,7 +16,7 @@ from softfuse.lab.cases import SAMPLING, Case
 from softfuse.lab.contenders import PEERS, SOFTFUSE, Contender, Function
 from softfuse.lab.runs import Result
 
-HELD_COPIES = 3
+HELD_COPIES = 4
 """Of its input, which a process keeps while it compiles."""
 
 _turn: Lock
@@ -95,7 +95,11 @@ def _compiling_out_of_turn(contender: Contender) -> Contender:
     """torch.compile needs the real shape. It tunes its kernels on their first run, which is in turn again."""
 
     def build(case: Case) -> Function:
-        function = contender.build(case)  # This drops earlier callbacks.
+        _end_turn()
+        try:
+            function = contender.build(case)  # This drops earlier callbacks.
+        finally:
+            _turn.acquire()
         torch._dynamo.callback_handler.register_start_callback(lambda _: _end_turn())
         torch._dynamo.callback_handler.register_end_callback(lambda _: _turn.acquire())
         return function

@@ -9,12 +9,13 @@ template <int N, class T> DEVICE int to_boundary(const T* address) {
   return -u32(reinterpret_cast<u64>(address)) / u32(sizeof(T)) % N;
 }
 
-// Asks the L2 cache for the stretch READ_AHEAD bytes further on, which a later block will want. Memory then stays busy
+// Asks the L2 cache for the stretch READ_AHEAD values further on, which a later block will want. Memory then stays busy
 // while the blocks that hold the chip reduce and write.
 template <int... I> DEVICE void read_ahead(const Arguments& arguments, Place place, i64 share, Indices<I...>) {
-  if (sizeof...(I) == 0 || thread_index() != 0) return;
+  constexpr u32 ONE_WAVE = 128;  // so few blocks all start at once
+  if (sizeof...(I) == 0 || block_count() <= ONE_WAVE || thread_index() != 0) return;
   const i64 skipped = place.part * share;
-  const i64 first = place.row * arguments.width + skipped + READ_AHEAD / sizeof(Element<0>);
+  const i64 first = place.row * arguments.width + skipped + READ_AHEAD;
   const i64 own = BLOCK_ROWS > 1 ? BLOCK_ROWS * arguments.width : lesser(share, arguments.width - skipped);
   const i64 count = lesser(own, arguments.rows * arguments.width - first);
   const auto ask = [&](auto* values) {

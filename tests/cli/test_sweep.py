@@ -1,0 +1,77 @@
+"""The sweep's parts of `softfuse bench`: its cases, its summary, its picture and its processes."""
+
+import io
+from pathlib import Path
+
+import pytest
+import torch
+from matplotlib import image
+
+from softfuse.lab import cases, runs
+from softfuse.lab.cases import Case
+from softfuse.lab.runs import Measurement, Result, Run
+
+
+def result(shape, **times):
+    return Result(Case("softmax", shape, "float32"), "cuda", None, {name: Measurement(t) for name, t in times.items()})
+
+
+@pytest.fixture
+def saved():
+    results = [
+        result((1, 8), copy=0.5, softfuse=2.0, torch=1.0, compile=3.0),
+        result((2**20, 128), copy=100.0, softfuse=100.0, torch=300.0, quack=None),
+        result((2**14, 2**13), copy=100.0, softfuse=400.0, torch=800.0),
+    ]
+    runs.save(Run("", "", {"device": r"$\bad{ card"}, results), Path("run.json"))
+    return "run.json"
+
+
+def test_the_sweep_spans_its_widths_and_rows_within_its_size():
+    swept = [case for case in cases.suites(cases.GPU_VALUES)["sweep"] if case.title == "softmax"]
+    assert len(set(swept)) == len(swept)
+    assert {case.dtype for case in swept} == set(cases.DTYPES)
+    assert {(1, 8), (10**6, 8), (1, 2**22), (32, 2**22)} <= {case.shape for case in swept}
+    assert max(case.shape[0] * case.shape[1] for case in swept) == cases.GPU_VALUES
+    assert [case.shape[1] for case in swept if case.is_large] == cases.SWEPT_WIDTHS * 3
+
+
+def test_the_summary_counts_losses_to_peers_and_not_to_the_copy(command, saved):
+    printed = command("bench", "--show", saved)
+    assert "best peer: lowest 0.500, geometric mean 1.442; below 0.97 in 1 of 3 cases" in printed
+    assert "Share of copy, in the 2 large cases: lowest 0.250, geometric mean 0.500" in printed
+
+
+def test_the_heat_map_has_wins_in_blue_and_losses_in_red(command, refusal, saved):
+    command("bench", "--show", saved, "--plot", "map.png")
+    content = Path("map.png").read_bytes()
+    red, _, blue, _ = image.imread(io.BytesIO(content)).transpose(2, 0, 1)
+    assert (red > blue + 0.2).any()
+    assert (blue > red + 0.2).any()
+    assert "--plot map.png exists already" in refusal("bench", "--show", saved, "--plot", "map.png")
+    assert Path("map.png").read_bytes() == content
+
+
+def test_what_cannot_be_drawn_or_shared_out_is_refused(refusal):
+    runs.save(Run("", "", {}, [result((1, 8), softfuse=1.0)]), Path("alone.json"))
+    runs.save(Run("", "", {}, [result((1, w), softfuse=1.0, torch=1.0) for w in range(1, 300)]), Path("wide.json"))
+    assert "--plot needs a case" in refusal("bench", "--show", "alone.json", "--plot", "map.png")
+    assert "at most 200 widths" in refusal("bench", "--show", "wide.json", "--plot", "map.png")
+    assert "needs --show" in refusal("bench", "--plot", "map.png")
+    assert "--jobs needs a GPU" in refusal("bench", "--device", "cpu", "--jobs", "2")
+    assert not Path("map.png").exists()
+
+
+def test_overheads_are_refused_where_the_kernels_do_not_work(refusal, monkeypatch):
+    monkeypatch.setattr("softfuse.lab.info.trial", lambda backend, device: "broken")
+    assert "they are broken" in refusal("bench", "--device", "cpu", "--overheads")
+
+
+@pytest.mark.gpu
+def test_processes_share_the_cases_and_keep_their_order(command):
+    shapes = ["1x100", "64x100", "3x5000"]
+    command("bench", "--shape", *shapes, "--peers", "torch", "compile", "--jobs", "2", "--output", "run.json")
+    results = runs.load(Path("run.json")).results
+    assert ["x".join(map(str, each.case.shape)) for each in results] == shapes
+    assert all(each.backend == "cuda" and each.time("compile") and each.lead for each in results)
+    assert torch.cuda.get_device_name() in Path("run.json").read_text()
