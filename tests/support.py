@@ -70,7 +70,10 @@ def assert_right_gradient(name, x, dim=-1, upstream=None, **options):
     result = getattr(softfuse, name)(x, dim, **options)
     assert_right(name, result, x, dim)
     upstream = torch.randn(result.shape).to(result) if upstream is None else upstream
-    (grad,) = torch.autograd.grad(result, x, upstream)
+    assert_gradient(name, torch.autograd.grad(result, x, upstream)[0], x, result, upstream, dim)
+
+
+def assert_gradient(name, grad, x, result, upstream, dim=-1):
     assert grad.dtype == x.dtype
 
     # As in torch, the first two start from their rounded result, so the oracle does too.

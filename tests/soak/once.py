@@ -1,0 +1,85 @@
+"""A process that makes each of the named calls once, checks it, and reports what ran."""
+
+import argparse
+import contextlib
+import hashlib
+import resource
+import signal
+import sys
+import time
+from unittest import mock
+
+import torch
+from soak.catalogue import Call
+from soak.children import DEADLINE_SECONDS, progress, report, say
+from support import bits
+
+from softfuse.common import cache
+from softfuse.cuda import engine, source
+from softfuse.triton import program
+
+TORN_BYTES = 200
+
+
+@contextlib.contextmanager
+def recording():
+    """The names of the GPU kernels that calls make ready, and where the row kernels among them hold a row."""
+    seen = {"kernels": [], "holders": []}
+    prepare, first_run = engine.Prepared.__init__, program.first_run
+
+    def prepared(self, plan, *rest, **more):
+        seen["kernels"] += source.entry_points(plan.kernel)
+        seen["holders"].append(plan.kernel.schedule.hold)
+        prepare(self, plan, *rest, **more)
+
+    def run(launch):
+        seen["kernels"].append(launch.kernel.fn.__name__)
+        return first_run(launch)
+
+    with mock.patch.object(engine.Prepared, "__init__", prepared), mock.patch.object(program, "first_run", run):
+        yield seen
+
+
+def write_and_stall(key, payload, write=cache.write):
+    """A limit on the size of files stops the real write partway, however it is done."""
+
+    def stall(*_):
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        progress(DEADLINE_SECONDS)
+        say("stalled")
+        time.sleep(DEADLINE_SECONDS)
+
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    signal.signal(signal.SIGXFSZ, stall)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (TORN_BYTES, limits[1]))
+    write(key, payload)
+
+
+def digest(results):
+    return hashlib.sha256(b"".join(bits(x.cpu()).numpy().tobytes() for x in results)).hexdigest()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("device", type=torch.device)
+    parser.add_argument("labels", nargs="+")
+    parser.add_argument("--wait", action="store_true", help="for the end of the standard input, before the first call")
+    parser.add_argument("--stall", action="store_true", help="partway through the first write to the kernel cache")
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    calls = [Call(label, options.device) for label in options.labels]
+    if options.wait:
+        say("ready")
+        sys.stdin.read()
+    digests, write = {}, write_and_stall if options.stall else cache.write
+    with recording() as seen, mock.patch.object(cache, "write", side_effect=write) as writes:
+        for call in calls:
+            progress(DEADLINE_SECONDS // 2)
+            start = time.monotonic()
+            digests[call.label] = digest(call.checked())
+            say(f"{call.label}: {time.monotonic() - start:.1f} s")
+    report(digests=digests, written=[each.args[0] for each in writes.call_args_list], **seen)
+
+
+if __name__ == "__main__":
+    main()
