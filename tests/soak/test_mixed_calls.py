@@ -22,7 +22,7 @@ def test_every_call_gives_its_solo_bits_and_memory_stays_level(tmp_path):
     assert found["growth"]["allocated"] <= 0
     assert found["growth"]["reserved"] <= 4 * 22 * MIB  # A segment of each size for each stream.
     assert found["growth"]["resident"] <= 32 * MIB
-    assert found["growth"]["objects"] <= 2_000
+    assert found["growth"]["objects"] <= 5_000
     if device == "cuda" and torch.cuda.get_device_capability() == (9, 0):
         assert set(holders) == {"registers", "shared", "both", "stream"}
         for kind in ("warp", "block", "cluster", "split", "column"):

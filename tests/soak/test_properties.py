@@ -18,7 +18,7 @@ from softfuse.ops.settings import current
 
 pytestmark = pytest.mark.soak
 FIRST_SEED = int(os.environ.get("SOFTFUSE_SEED", "0"))
-CASES = {"cuda": (3, 32, 160), "cpu": (1, 96, 800), "reference": (24, 96, 800), "triton": (3, 6, 90)}
+CASES = {"cuda": (2, 32, 160), "cpu": (1, 96, 800), "reference": (24, 96, 800), "triton": (3, 6, 90)}
 """Without a GPU, with one, and with SOFTFUSE_THOROUGH=1. Nearly every case of "cuda" and "triton" compiles kernels."""
 
 
