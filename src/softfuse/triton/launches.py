@@ -75,7 +75,7 @@ class Builder:
         self.launches.append(Launch(decode.softfuse_decode, plan.programs, arguments, plan.tiles))
         if pending:
             merged = (parts, pending, sinks, results, heads, scaling.unit, constants)
-            self.launches.append(Launch(decode.softfuse_decode_merge, pending.shape[0] * heads, merged))
+            self.launches.append(Launch(decode.softfuse_decode_merge, pending.shape[0] * heads, merged, tuning.MERGING))
 
     def _merge(self) -> None:
         stacks: list[tuple[View, int, View, int]] = []

@@ -67,5 +67,5 @@ def plan(call: Attending, tensors: Tensors, card: Card, invariant: bool) -> Plan
     if invariant or not batch * lanes or run < tuning.MIN_SPLIT_KEYS or not countable:
         return Plan("decode", card, tiles, batch * lanes)
     tiles = tiles_for("decode", paged and batch * lanes <= card.multiprocessors and run >= tuning.LONG_RUN)
-    workers = max(card.multiprocessors * tuning.DECODING_WARPS // tiles.warps // lanes, 1)
+    workers = max(card.multiprocessors * tiles.resident // lanes, 1)
     return Plan("decode", card, tiles, workers * lanes, workers)

@@ -27,6 +27,8 @@ class Tiles(NamedTuple):
     """Whether the owned rows wait in registers, and not in shared memory."""
     apart: bool = False
     """Whether the gradients of keys and of values take a launch each, as the registers do not hold both."""
+    resident: int = 2
+    """Decoding programs on each multiprocessor."""
 
 
 class Card(NamedTuple):
@@ -49,7 +51,7 @@ _HOPPER_PLAIN = {
     ("keys", 256): Tiles(128, 32, 8, 3, apart=True),
 }
 """These leave no room for a mask or a softcap."""
-_HOPPER_LONG = {("forward", 128): Tiles(128, 128, 8, 3), ("decode", 128): Tiles(16, 128, 8, 3)}
+_HOPPER_LONG = {("forward", 128): Tiles(128, 128, 8, 3), ("decode", 128): Tiles(16, 128, 4, 3, resident=1)}
 """One program fills a multiprocessor, which suits few and long runs."""
 LONG_RUN = 4096
 _PORTABLE = {
@@ -62,8 +64,8 @@ _FLOAT32 = {64: Tiles(32, 32, 4, 2), 128: Tiles(32, 16, 4, 1), 256: Tiles(16, 16
 _HOPPER_FLOAT32 = {64: Tiles(64, 32, 4, 2), 128: Tiles(64, 32, 4, 1), 256: _FLOAT32[256]}
 TABLE_STAGES = 2
 """Triton shares the stages between a block table and the tiles that it leads to."""
-DECODING_WARPS = 8
-"""On each multiprocessor."""
+MERGING = Tiles(1, 1, 1, 1)
+"""One warp joins a head's parts with no barrier."""
 
 
 def tiles(kernel: str, dim: int, itemsize: int, card: Card, is_plain: bool, is_long: bool) -> Tiles:
