@@ -78,5 +78,9 @@ class Request(NamedTuple):
     top_p: float = 1.0
     min_p: float = 0.0
 
+    @property
+    def name(self) -> str:
+        return "sample"
+
     def filters(self, tensors: Tensors) -> bool:
         return bool("top_k" in tensors or "top_p" in tensors or self.top_k > 0 or self.top_p < 1)

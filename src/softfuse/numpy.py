@@ -14,7 +14,6 @@ from numpy.typing import ArrayLike, NDArray
 from torch.compiler import is_dynamo_compiling
 
 from softfuse.call import PLAIN, Call, Options
-from softfuse.common.errors import Unavailable, Unsupported
 from softfuse.cpu import arrays
 from softfuse.ops import backends, checks
 from softfuse.ops.settings import current
@@ -87,19 +86,18 @@ def _reduce(a: Array, axes: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
 
 def _run(name: str, x: Array, out: Array, axes: tuple[int, ...], options: Options) -> bool:
     """False if the axes cannot be seen as one."""
-    settings, broken = current.settings, False
-    reason = backends.refusal("cpu", f"{name} of arrays", settings)
-    if reason is None:
-        try:
-            return arrays.run(name, x, out, axes, options, settings.invariant)
-        except Unsupported as error:
-            reason, broken = str(error), isinstance(error, Unavailable)
-    backends.fall_back(name, reason, settings, broken)
+    settings = current.settings
+    refusal = backends.refusal("cpu", f"{name} of arrays", settings)
+    merged = backends.attempt(
+        name, settings, refusal, lambda: arrays.run(name, x, out, axes, options, settings.invariant)
+    )
+    if not isinstance(merged, str):
+        return merged
     last = range(x.ndim - len(axes), x.ndim)
     rows, results = np.moveaxis(x, axes, last), np.moveaxis(out, axes, last)
     shape = (math.prod(rows.shape[: last.start]), math.prod(rows.shape[last.start :]))
     input = torch.from_numpy(rows.astype(out.dtype, order="C").reshape(shape))
-    result = backends.by_reference(Call(name, 1, input.dtype, options), {"input": input}, settings)
+    result = backends.row_reference(Call(name, 1, input.dtype, options), {"input": input}, settings)
     results[...] = result.numpy().reshape(results.shape)
     return True
 

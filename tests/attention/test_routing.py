@@ -10,13 +10,14 @@ import pytest
 import torch
 from attending import assert_attends, assert_close, assert_decodes, exact, inputs, paged
 from support import bits, thorough
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import softfuse
 from softfuse.lab import accuracy
-from softfuse.ops import attention_routing
+from softfuse.ops.attention_family import ATTENTION
 from softfuse.reference import attention as reference
 from softfuse.triton import engine
 
@@ -102,6 +103,22 @@ def test_compiled_decoding(attention_device):
     torch.compiler.reset()
     torch.compile(lambda out: function(*arguments, out=out), fullgraph=True, backend="aot_eager")(out)
     assert torch.equal(out, function(*arguments))
+
+
+def test_the_formula_compiles_whole():
+    query, *rest = paged("cpu", [20, 3])
+    torch.compiler.reset()
+    compiled = torch.compile(softfuse.paged_attention, fullgraph=True, backend="eager")
+    assert torch.equal(compiled(query.requires_grad_(), *rest), softfuse.paged_attention(query, *rest))
+
+
+def test_every_route_refuses_the_kernels_to_a_mask_that_learns(triton_device):
+    tensors = (*inputs(triton_device, 9, 9), torch.zeros(9, 9, device=triton_device))
+    graph = make_fx(lambda q, k, v, mask: softfuse.attention(q, k, v, mask))(*tensors)
+    tensors[3].requires_grad_()
+    for function in (softfuse.attention, graph, partial(softfuse.explain, "attention")):
+        with pytest.raises(RuntimeError, match="forced, but no kernel gives the gradient of a mask"):
+            function(*tensors)
 
 
 def test_an_exported_graph_has_gradients():
@@ -209,8 +226,8 @@ def test_the_formula_needs_no_compiler():
 @pytest.fixture
 def checked(monkeypatch):
     """The calls that went the long way."""
-    seen, forward = [], attention_routing.forward
-    monkeypatch.setattr(attention_routing, "forward", lambda *args: seen.append(args[0]) or forward(*args))
+    seen, forward = [], ATTENTION.forward
+    monkeypatch.setattr(ATTENTION, "forward", lambda *args: seen.append(args[0]) or forward(*args))
     return seen
 
 

@@ -11,7 +11,8 @@ from torch import Tensor
 from softfuse.attending import Attending
 from softfuse.call import Tensors
 from softfuse.ops import attention_checks as shared
-from softfuse.ops import attention_routing, checks, shortcut
+from softfuse.ops import checks, shortcut
+from softfuse.ops.attention_family import ATTENTION, remember
 from softfuse.ops.settings import current
 from softfuse.ops.transforms import ALIGNMENTS, broadcasts
 
@@ -68,7 +69,7 @@ def attention(
 
 
 @torch.fx.wrap
-def _attention(known: tuple[object, ...] | None, given: Tensors, *arguments: Any) -> Tensor | Attended:
+def _attention(known: shortcut.Key | None, given: Tensors, *arguments: Any) -> Tensor | Attended:
     call, tensors, rows = check_attention(*arguments)
     query, key, value, *_, return_lse = arguments
     settings = current.settings
@@ -78,12 +79,11 @@ def _attention(known: tuple[object, ...] | None, given: Tensors, *arguments: Any
         (batch, heads, queries, _), keys = tensors["query"].shape, key.shape[-2]
         for role, shape in (("query_noise", (queries, 1)), ("key_noise", (1, keys))):
             tensors[role] = torch.randint(2**32, (batch, heads, *shape), device=query.device)
-    results = attention_routing.forward(call, tensors, settings)
+    results = ATTENTION.forward(call, tensors, settings)
     output, lse = results[:2]
     if len(rows) != 3:
         output, lse = output.reshape(*rows, value.shape[-1]), lse.reshape(rows)
-    if known and (run := attention_routing.repeatable(call, tensors, settings, given, results, (output, lse))):
-        shortcut.keep(known, given.values(), run)
+    remember(known, given, call, tensors, results, output, lse)
     return Attended(output, lse) if return_lse else output
 
 

@@ -8,7 +8,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
-_PLAIN = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 
 
@@ -46,14 +46,14 @@ def allows_functions() -> bool:
 
 
 def wraps_its_data(kind: type[Tensor]) -> bool:
-    known = kind in _PLAIN or kind in (FakeTensor, FunctionalTensor)
+    known = kind in PLAIN_TYPES or kind in (FakeTensor, FunctionalTensor)
     return not known and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def needs_operator(tensor: Tensor) -> bool:
     return (
         torch.compiler.is_compiling()
-        or type(tensor) not in _PLAIN
+        or type(tensor) not in PLAIN_TYPES
         or torch._C._len_torch_dispatch_stack() > 0
         or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
     )

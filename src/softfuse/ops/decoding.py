@@ -10,8 +10,9 @@ from torch import Tensor
 from softfuse.attending import Attending
 from softfuse.call import Tensors
 from softfuse.ops import attention_checks as shared
-from softfuse.ops import attention_routing, checks, overlap, shortcut
+from softfuse.ops import checks, overlap, shortcut
 from softfuse.ops.attention import Attended
+from softfuse.ops.attention_family import ATTENTION, remember
 from softfuse.ops.out import check_destination
 from softfuse.ops.settings import current
 
@@ -63,13 +64,12 @@ def paged_attention(
         return Attended(output, lse) if return_lse else output
 
     call, tensors, direct = check_paged(query, key_cache, value_cache, block_table, lengths, *options)
-    target, settings = out[:, :, None] if out is not None and direct else None, current.settings
-    results = attention_routing.forward(call, tensors, settings, target)
+    target = out[:, :, None] if out is not None and direct else None
+    results = ATTENTION.forward(call, tensors, current.settings, target)
     output, lse = results[0][:, :, 0], results[1][:, :, 0]
     if out is not None:
         output = out if results[0] is target else out.copy_(output)
-    if known and (run := attention_routing.repeatable(call, tensors, settings, given, results, (output, lse))):
-        shortcut.keep(known, given.values(), run)
+    remember(known, given, call, tensors, results, output, lse)
     return Attended(output, lse) if return_lse else output
 
 
@@ -138,7 +138,7 @@ def merge_attention(outputs: Sequence[Tensor] | Tensor, lses: Sequence[Tensor] |
     Both are sequences, or tensors stacked on dim 0. A part whose lse is -inf is empty, whatever its output holds.
     """
     call, tensors, shape = check_merge(outputs, lses)
-    output, lse = attention_routing.forward(call, tensors, current.settings)
+    output, lse = ATTENTION.forward(call, tensors, current.settings)
     return Attended(output.reshape(shape), lse.reshape(shape[:-1]))
 
 

@@ -14,19 +14,10 @@ from softfuse.common import traffic
 from softfuse.cpu import engine as cpu
 from softfuse.cpu.plan import Schedule
 from softfuse.cuda.plan import Plan
-from softfuse.ops import (
-    attention,
-    attention_routing,
-    backends,
-    checks,
-    decoding,
-    logits,
-    routing,
-    rows,
-    sampling,
-    shards,
-)
+from softfuse.ops import attention, backends, checks, decoding, logits, rows, sampling, shards
+from softfuse.ops.attention_family import ATTENTION
 from softfuse.ops.out import check_out
+from softfuse.ops.row_family import ROWS
 from softfuse.ops.sampling_checks import check_sample
 from softfuse.ops.settings import current
 from softfuse.triton import plan as tiled
@@ -137,11 +128,10 @@ def explain(op: Callable[..., Any] | str, *args: Any, **kwargs: Any) -> Explanat
         call, tensors = shards.for_state(call, tensors, 0)
 
     copies = held is not input and not torch._C._is_alias_of(held, input)  # type: ignore[attr-defined]
-    found = routing.formula_reason(call, tensors, settings) or backends.select(call, tensors, settings, out)
-    return _of_rows(name, call, tensors, found, copies)
+    return _of_rows(name, call, tensors, ROWS.explained(call, tensors, settings, out), copies)
 
 
-def _of_rows(name: str, call: Call, tensors: Tensors, found: backends.Kernel | str, copies: bool) -> Explanation:
+def _of_rows(name: str, call: Call, tensors: Tensors, found: backends.RowKernel | str, copies: bool) -> Explanation:
     if isinstance(found, str):
         least = traffic.of_call(call, tensors)
         return Explanation(name, "reference", found, least.read, least.written, copies)
@@ -158,8 +148,7 @@ def _explain_sample(arguments: dict[str, Any]) -> Explanation:
     if arguments["seed"] is None:
         tensors["seed"] = logits.new_empty((*logits.shape[:-1], 1), dtype=torch.int64)
     call, operands = sampling.engine_call(request, tensors)
-    found = sampling.formula_reason(tensors, settings) or sampling.select(request, tensors, settings)
-    return _of_rows(call.name, call, operands, found, False)
+    return _of_rows(call.name, call, operands, sampling.SAMPLING.explained(request, tensors, settings), False)
 
 
 def _explain_attention(function: Callable[..., Any], arguments: dict[str, Any]) -> Explanation:
@@ -167,7 +156,7 @@ def _explain_attention(function: Callable[..., Any], arguments: dict[str, Any]) 
     given = [x for value in arguments.values() for x in (value if isinstance(value, list | tuple) else [value])]
     given = [x for x in given if isinstance(x, torch.Tensor)]
     copies = not all(any(torch._C._is_alias_of(held, x) for x in given) for held in tensors.values())  # type: ignore[attr-defined]
-    found, moved = attention_routing.explained(call, tensors, current.settings), tiled_traffic.of_call(call, tensors)
+    found, moved = ATTENTION.explained(call, tensors, current.settings), tiled_traffic.of_call(call, tensors)
     if isinstance(found, str):
         return Explanation(call.name, "reference", found, moved.read, moved.written, copies)
     return Explanation(call.name, "triton", None, moved.read, moved.written, copies, tiling=found)

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from softfuse.call import Call, Tensors
-from softfuse.ops import checks, contexts, repeats, routing, rows, shards, shortcut, transforms
-from softfuse.ops.settings import current
+from softfuse.ops import checks, contexts, repeats, rows, shards, transforms
 from softfuse.reference import transform
 
 REDUCTIONS = ("mean", "sum", "none")
@@ -151,18 +150,15 @@ def check_token_logprobs(
 def _cross_entropy(
     input: Tensor, target: Tensor, weight: Tensor | None, ignore: int, reduction: str, *rest: Any
 ) -> Tensor:
+    options = (weight, ignore, reduction, *rest)
+    if isinstance(target, Tensor) and target.is_floating_point():
+        soft = _soft_losses(*check_cross_entropy(input, target, *options))
+        return soft if reduction == "none" else soft.sum() if reduction == "sum" else soft.mean()
     given = {"input": input, "token": target}
-    key = shortcut.key_of("cross_entropy", (weight, ignore, reduction, *rest), given)
-    if run := shortcut.find(key, given):
-        call, record = run(given)
-    else:
-        call, tensors = check_cross_entropy(input, target, weight, ignore, reduction, *rest)
-        if "probabilities" in tensors:
-            soft = _soft_losses(call, tensors)
-            return soft if reduction == "none" else soft.sum() if reduction == "sum" else soft.mean()
-        record = routing.forward(call, tensors, current.settings)
-        repeats.keep(key, given, call, tensors)
-    losses: Tensor = record.select(call.dim, 0)
+    call, record = repeats.forward(
+        "cross_entropy", options, given, lambda: check_cross_entropy(input, target, *options)
+    )
+    losses = record.select(call.dim, 0)
     if reduction == "none":
         return losses.clone()
     return losses.sum() if reduction == "sum" else losses.sum().div(record.detach().select(call.dim, 1).sum())
@@ -176,7 +172,7 @@ def _token_record(logits: Tensor, tokens: Tensor, temperature: float | Tensor, *
     options = (None if "temperatures" in given else temperature, *rest)
     return repeats.forward(
         "token_logprobs", options, given, lambda: check_token_logprobs(logits, tokens, temperature, *rest)
-    )
+    )[1]
 
 
 def _soft_losses(call: Call, tensors: Tensors) -> Tensor:

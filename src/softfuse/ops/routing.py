@@ -1,159 +1,169 @@
 """How a call meets the rest of torch. There are three routes, in rising order of host time:
 
 - direct: a plain tensor in eager mode goes to a backend, inside an `autograd.Function` if it needs a gradient;
-- operator: whatever traces or intercepts torch operations sees one `torch.library` operator (operators.py);
+- operator: whatever traces or intercepts torch operations sees one `torch.library` operator, torch.ops.softfuse.*;
 - formula: what has to look inside the operation (torch.func, forward AD, DTensor) gets the reference.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-from softfuse.call import Call, Options, Tensors, Unary
-from softfuse.ops import backends, contexts, overlap, shards, signatures
+from softfuse.call import Tensors
+from softfuse.ops import backends, contexts
 from softfuse.ops.settings import Settings
 
-SAVES_OUTPUT = ("softmax", "log_softmax")
-"""The others compute their gradient from the input."""
+
+class _Named(Protocol):
+    @property
+    def name(self) -> str: ...
 
 
-def learns_temperature(tensors: Tensors) -> bool:
-    return "temperatures" in tensors and contexts.wants_gradient([tensors["temperatures"]])
+C = TypeVar("C", bound=_Named)
+K = TypeVar("K")
+R = TypeVar("R")
+Route = Callable[[C, Tensors, Settings], R]
+
+_library = torch.library.Library("softfuse", "DEF")
 
 
-def _looks_inside(tensors: Tensors) -> str | None:
-    for tensor in tensors.values():
-        if reason := contexts.needs_formula(tensor):
-            return reason
-    return "no kernel gives the gradient of a temperature" if learns_temperature(tensors) else None
+class Family(ABC, Generic[C, K, R]):
+    """Operations whose calls are a C, whose kernels are a K, and whose results are an R.
 
+    A subclass describes them, in the methods down to `empty`. Those from `forward` on make every decision.
+    """
 
-def formula_reason(call: Call, tensors: Tensors, settings: Settings) -> str | None:
-    """Raises if there is one and a backend is forced."""
-    reason = backends.objection(call.name, tensors, settings) or _looks_inside(tensors)
-    if reason:
-        backends.allow_fallback(call.name, reason, settings)
-    return reason
+    @abstractmethod
+    def objection(self, call: C, tensors: Tensors, settings: Settings) -> str | None:
+        """Why no kernel will run, as far as that is known without a device or a compiler."""
 
+    @abstractmethod
+    def prepare(self, call: C, tensors: Tensors, settings: Settings, out: Tensor | None) -> K:
+        """Raises `Unsupported` if no kernel can serve."""
 
-def by_formula(call: Call, tensors: Tensors, settings: Settings) -> Tensor:
-    """For autograd or a transform to look into, which would miss what the other ranks hold."""
-    if call.options.group:
-        name = call.name.removesuffix("_backward")
-        raise NotImplementedError(
-            f"{name}: group= supports plain tensors, and the first gradient of the logits in reverse mode only"
+    @abstractmethod
+    def launch(self, kernel: K, call: C, tensors: Tensors, out: Tensor | None) -> R: ...
+
+    @abstractmethod
+    def fallback(self, call: C, tensors: Tensors, settings: Settings) -> R:
+        """The reference in a kernel's place, with results that are laid out as the kernel's."""
+
+    def formula(self, call: C, tensors: Tensors, settings: Settings) -> R:
+        """The reference, for autograd or a transform to look into."""
+        return self.fallback(call, tensors, settings)
+
+    def formula_in_operator(self, call: C, tensors: Tensors, settings: Settings) -> R:
+        """The same, with the results of the operator's schema."""
+        return self.formula(call, tensors, settings)
+
+    def prefers_formula(self, call: C, tensors: Tensors, settings: Settings) -> str | None:
+        """Why a forward pass is better left open to autograd and compilers, though nothing has to look inside it."""
+        return None
+
+    @abstractmethod
+    def missing_gradient(self, call: C, tensors: Tensors) -> str | None:
+        """Given that some tensor wants a gradient: why `recorded` cannot give it."""
+
+    def recorded(self, call: C, tensors: Tensors, settings: Settings, run: Route[C, R]) -> R:
+        """The result of `run`, with a backward pass that calls `backward`."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def pack(self, call: C, tensors: Tensors, settings: Settings) -> Sequence[Any]:
+        """The operator's arguments."""
+
+    @abstractmethod
+    def unpack(self, name: str, arguments: Sequence[Any]) -> tuple[C, Tensors, Settings]: ...
+
+    @abstractmethod
+    def empty(self, call: C, tensors: Tensors) -> R:
+        """The operator's results, without values."""
+
+    def forward(self, call: C, tensors: Tensors, settings: Settings, out: Tensor | None = None) -> R:
+        """A kernel on the direct route writes the first result to `out`. Every other way gives a new tensor."""
+        if self._formula_reason(call, tensors, settings):
+            return self.formula(call, tensors, settings)
+        return self._closed(call, tensors, settings, out)
+
+    def backward(self, call: C, tensors: Tensors, settings: Settings, out: Tensor | None = None) -> R:
+        """The same, but the formula may serve under a forced backend: no kernel has higher derivatives."""
+        if contexts.wants_gradient(tensors.values()) or any(map(contexts.needs_formula, tensors.values())):
+            return self.formula(call, tensors, settings)
+        return self._closed(call, tensors, settings, out)
+
+    def compute(self, call: C, tensors: Tensors, settings: Settings, out: Tensor | None = None) -> R:
+        """The end of the direct route and of the operator's, where the tensors have real memory."""
+        tensors = {role: tensor.clone() if contexts.is_lazy(tensor) else tensor for role, tensor in tensors.items()}
+        out = None if out is None or contexts.is_lazy(out) else out
+        kernel = self.select(call, tensors, settings, out)
+        if isinstance(kernel, str):
+            return self.fallback(call, tensors, settings)
+        if out is not None:
+            torch.autograd.graph.increment_version(out)
+        return self.launch(kernel, call, tensors, out)
+
+    def select(self, call: C, tensors: Tensors, settings: Settings, out: Tensor | None = None) -> K | str:
+        """A kernel, or the reason why the reference has to serve."""
+        objection = self.objection(call, tensors, settings)
+        return backends.attempt(call.name, settings, objection, lambda: self.prepare(call, tensors, settings, out))
+
+    def explained(self, call: C, tensors: Tensors, settings: Settings, out: Tensor | None = None) -> K | str:
+        """What `select` will say when `forward` gets to it, or why it will not."""
+        return self._formula_reason(call, tensors, settings) or self.select(call, tensors, settings, out)
+
+    def repeatable(self, call: C, tensors: Tensors, settings: Settings, given: Tensors, **results: Tensor) -> K | None:
+        """The kernel, if the call took the direct route to one, on views of the `given` tensors."""
+        kernel = self.select(call, tensors, settings) if contexts.are_addressed(given, tensors | results) else None
+        return None if isinstance(kernel, str) else kernel
+
+    def define(self, name: str, schema: str) -> None:
+        """Makes the operator, whose arguments arrive checked.
+
+        An exported graph calls it with no Python of ours around it, so it does its own autograd: the kind that
+        `torch.library.register_autograd` provides would drop forward-mode derivatives without a word.
+        """
+        _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+        operator = getattr(torch.ops.softfuse, name).default
+
+        def below_autograd(arguments: Sequence[Any]) -> Any:
+            with torch._C._AutoDispatchBelowAutograd():
+                return operator(*arguments)
+
+        def differentiate(*arguments: Any) -> Any:
+            call, tensors, settings = self.unpack(name, arguments)
+            wanted = contexts.wants_gradient(tensors.values())
+            if any(map(contexts.is_transformed, tensors.values())) or (wanted and self.missing_gradient(call, tensors)):
+                return self.formula_in_operator(call, tensors, settings)
+            if wanted:
+                return self.recorded(call, tensors, settings, lambda *task: below_autograd(self.pack(*task)))
+            return below_autograd(arguments)
+
+        run = torch._disable_dynamo(lambda *arguments: self.compute(*self.unpack(name, arguments)))  # type: ignore[attr-defined]
+        _library.impl(name, run, "CompositeExplicitAutograd")
+        _library.impl(name, differentiate, "Autograd")
+        torch.library.register_fake(
+            operator, lambda *arguments: self.empty(*self.unpack(name, arguments)[:2]), lib=_library
         )
-    # A saved record has no derivatives, so the formula works it out again.
-    return backends.by_reference(call, {role: tensor for role, tensor in tensors.items() if role != "record"}, settings)
 
+    def _formula_reason(self, call: C, tensors: Tensors, settings: Settings) -> str | None:
+        """Raises if there is one and a backend is forced."""
+        reason = self.prefers_formula(call, tensors, settings)
+        for tensor in tensors.values():
+            reason = reason or contexts.needs_formula(tensor)
+        if not reason and contexts.wants_gradient(tensors.values()):
+            reason = self.missing_gradient(call, tensors)
+        if reason:
+            backends.allow_fallback(call.name, reason, settings)
+        return reason
 
-def compute(call: Call, tensors: Tensors, settings: Settings) -> Tensor:
-    sharded = call.options.group and call.name in signatures.FORWARD
-    return shards.forward(call, tensors, settings) if sharded else backends.compute(call, tensors, settings)
-
-
-def forward(call: Call, tensors: Tensors, settings: Settings) -> Tensor:
-    input = tensors["input"]
-    if settings.invariant and contexts.wraps_its_data(type(input)):
-        kind = type(input).__name__
-        raise RuntimeError(f"{call.name}: batch_invariant() cannot hold for input of type {kind}; pass a plain tensor")
-    # The invariant reference loops over rows, which a compiler must not unroll and autograd must not regroup.
-    # A sharded call has a collective inside. Of a loss's formula, autograd would keep several float32 copies.
-    lean = "token" in tensors and not torch.compiler.is_compiling()
-    opaque = (settings.invariant or call.options.group or lean) and call.dtype.is_floating_point and not input.is_meta
-    if formula_reason(call, tensors, settings) and (not opaque or _looks_inside(tensors)):
-        return by_formula(call, tensors, settings)
-    if any(contexts.needs_operator(tensor) for tensor in tensors.values()):
-        return _by_operator(call, tensors, settings)
-    if contexts.wants_gradient(tensors.values()):
-        return recorded(call, tensors, settings, lambda: compute(call, tensors, settings))
-    return compute(call, tensors, settings)
-
-
-def repeatable(call: Call, input: Tensor, shape: Sequence[int], settings: Settings) -> Unary | None:
-    """If a call of one tensor takes the direct route to a kernel: that route, for any tensor like this one."""
-    tensors = {"input": input}
-    if backends.objection(call.name, tensors, settings) or not contexts.is_direct(input) or contexts.is_lazy(input):
-        return None
-    kernel = backends.select(call, tensors, settings)
-    if isinstance(kernel, str):
-        return None
-    plain = kernel.unary(shape)
-    if not input.requires_grad:
-        return plain
-    with_dim = kernel.unary(kernel.shape)
-
-    def differentiable(input: Tensor, address: int) -> Tensor:
-        if not torch.is_grad_enabled():
-            return plain(input, address)
-        result: Tensor = _Fused.apply((call, settings, ("input",), lambda: with_dim(input, address)), input)
-        return result.view(shape) if call.name == "logsumexp" else result
-
-    return differentiable
-
-
-def recorded(call: Call, tensors: Tensors, settings: Settings, run: Callable[[], Tensor]) -> Tensor:
-    """`run()`, which is the call's forward pass, with its backward pass recorded."""
-    if call.options.inplace_backward and contexts.has_saved_tensor_hooks():
-        # Autograd would not notice that another gradient needs the logits.
-        call = call._replace(options=call.options._replace(inplace_backward=False))
-    result: Tensor = _Fused.apply((call, settings, tuple(tensors), run), *tensors.values())
-    return result
-
-
-def _by_operator(call: Call, tensors: Tensors, settings: Settings) -> Tensor:
-    result: Tensor = getattr(torch.ops.softfuse, call.name)(*signatures.pack(call, tensors, settings))
-    return result
-
-
-def _backward(call: Call, tensors: Tensors, settings: Settings) -> Tensor:
-    if contexts.wants_gradient(tensors.values()) or _looks_inside(tensors):
-        return by_formula(call, tensors, settings)
-    if any(contexts.needs_operator(tensor) for tensor in tensors.values()):
-        return _by_operator(call, tensors, settings)
-    logits = tensors["input"]
-    in_place = call.options.inplace_backward and not overlap.overlaps_itself(logits)
-    return backends.compute(call, tensors, settings, logits.detach() if in_place else None)
-
-
-class _Fused(torch.autograd.Function):
-    """Takes (call, settings, roles, run), and a tensor for each role. The first is the input."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, task: tuple[Call, Settings, tuple[str, ...], Callable[[], Tensor]], *inputs: Tensor
-    ) -> Tensor:
-        call, settings, roles, run = task
-        output, input = run(), inputs[0]
-        more: tuple[str, ...] = ()
-        if call.name in SAVES_OUTPUT:
-            inputs = (output, *inputs[1:])
-            if call.options.softcap is not None:
-                inputs, more = (*inputs, input), ("logits",)
-        elif "token" in roles:
-            inputs, more = (*inputs, output), ("record",)
-        ctx.save_for_backward(*inputs)
-        ctx.task = (call, settings, roles, more, input.dtype)
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        call, settings, roles, more, dtype = ctx.task
-        tensors = dict(zip(roles + more, ctx.saved_tensors, strict=True), grad=grad)
-        if call.options.group:
-            call, tensors = shards.for_backward(call, tensors)
-        call = Call(f"{call.name}_backward", call.dim, dtype, call.options)
-        gradients = {"input": _backward, "mask": _mask_gradient}
-        wanted = zip(roles, ctx.needs_input_grad[1:], strict=True)
-        return None, *[gradients[role](call, tensors, settings) if needed else None for role, needed in wanted]
-
-
-def _mask_gradient(call: Call, tensors: Tensors, settings: Settings) -> Tensor:
-    """The mask is added last, so its gradient is that of a call with no scale, softcap or temperature."""
-    mask, grad = tensors["mask"], tensors["grad"]
-    dtype = mask.dtype if mask.shape == grad.shape else torch.promote_types(mask.dtype, torch.float32)
-    call = Call(call.name, call.dim, torch.promote_types(dtype, call.dtype), Options(causal=call.options.causal))
-    needed = {role: tensor for role, tensor in tensors.items() if role not in ("logits", "temperatures")}
-    return _backward(call, needed, settings).sum_to_size(mask.shape).to(mask.dtype)
+    def _closed(self, call: C, tensors: Tensors, settings: Settings, out: Tensor | None) -> R:
+        """The two routes on which torch sees nothing of the formula."""
+        if any(map(contexts.needs_operator, tensors.values())):
+            result: R = getattr(torch.ops.softfuse, call.name)(*self.pack(call, tensors, settings))
+            return result
+        if contexts.wants_gradient(tensors.values()):
+            return self.recorded(call, tensors, settings, self.compute)
+        return self.compute(call, tensors, settings, out)

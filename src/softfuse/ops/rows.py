@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from softfuse.call import Call, Options, Tensors
-from softfuse.ops import backends, checks, repeats, routing, transforms
+from softfuse.ops import checks, repeats, transforms
 from softfuse.ops.out import check_out
+from softfuse.ops.row_family import ROWS, unary
 from softfuse.ops.settings import current
 from softfuse.ops.shortcut import remember, repeat
 
@@ -127,7 +128,7 @@ def _softmax(name: str, input: Tensor, dim: int, *rest: Any) -> Tensor:
     if out is not None:
         return _write(call, tensors, input, out)
     if len(tensors) > 1:
-        return routing.forward(call, tensors, current.settings)
+        return ROWS.forward(call, tensors, current.settings)
     return _first_time(call, tensors["input"], input.shape, input, dim, option)
 
 
@@ -141,7 +142,7 @@ def _with_tensors(name: str, input: Tensor, dim: int, *rest: Any) -> Tensor:
     if isinstance(temperature, Tensor):
         given["temperatures"], temperature = temperature, None
     options = (dim, dtype, scale, softcap, temperature, is_causal, align)
-    return repeats.forward(name, options, given, lambda: check_softmax(name, input, dim, *rest))
+    return repeats.forward(name, options, given, lambda: check_softmax(name, input, dim, *rest))[1]
 
 
 def _are_defaults(scale: object, softcap: object, temperature: object, is_causal: object, align: object) -> bool:
@@ -165,9 +166,9 @@ def _logsumexp(input: Tensor, dim: int | Sequence[int], keepdim: bool) -> Tensor
 
 def _first_time(call: Call, held: Tensor, shape: Sequence[int], input: Tensor, dim: object, option: object) -> Tensor:
     """Runs a call of one tensor, and keeps it for `repeat` if it takes the direct route to a kernel."""
-    run = routing.repeatable(call, input, shape, current.settings) if held is input else None
+    run = unary(call, input, shape, current.settings) if held is input else None
     if run is None:
-        result = routing.forward(call, {"input": held}, current.settings)
+        result = ROWS.forward(call, {"input": held}, current.settings)
         return result.view(shape) if call.name == "logsumexp" else result
     remember(call.name, input, dim, option, run)
     return run(input, input.data_ptr())
@@ -175,7 +176,7 @@ def _first_time(call: Call, held: Tensor, shape: Sequence[int], input: Tensor, d
 
 def _write(call: Call, tensors: Tensors, input: Tensor, out: Tensor) -> Tensor:
     if check_out(call, tensors, input, out):
-        result = backends.compute(call, tensors, current.settings, out)
+        result = ROWS.compute(call, tensors, current.settings, out)
     else:
-        result = routing.forward(call, tensors, current.settings)
+        result = ROWS.forward(call, tensors, current.settings)
     return out if result is out else out.copy_(result)

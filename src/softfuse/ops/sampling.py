@@ -1,6 +1,6 @@
-"""`sample`: its way through the three routes of routing.py."""
+"""`sample`, which runs on the row engines and has a family of its own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +8,8 @@ from torch import Tensor
 
 from softfuse.call import Call, Options, Request, Tensors
 from softfuse.ops import backends, contexts, shortcut
+from softfuse.ops.backends import RowKernel
+from softfuse.ops.routing import Family
 from softfuse.ops.sampling_checks import NAME, RANGES, check_generator, check_integer, check_range, check_sample
 from softfuse.ops.settings import Settings, current
 from softfuse.reference import sampling as reference
@@ -48,9 +50,9 @@ def sample(
     request, tensors = check_sample(logits, temperature, top_k, top_p, min_p, seed, position, generator)
     if seed is None:
         tensors["seed"] = _random_seeds((*logits.shape[:-1], 1), logits.device, generator)
-    tokens, logprobs = _forward(request, tensors, current.settings)
-    if known and (run := _repeatable(request, tensors, given)):
-        shortcut.keep(known, given.values(), run)
+    tokens, logprobs = SAMPLING.forward(request, tensors, current.settings)
+    if known and (kernel := SAMPLING.repeatable(request, tensors, current.settings, given)):
+        shortcut.keep(known, given.values(), _repeated(kernel, request, given, seed is None))
     return Sampled(tokens, logprobs)
 
 
@@ -60,14 +62,45 @@ def _random_seeds(shape: tuple[int, ...], device: torch.device, generator: torch
     return torch.randint(2**62, shape, device=device, generator=generator)
 
 
-def formula_reason(tensors: Tensors, settings: Settings) -> str | None:
-    """Raises if there is one and a backend is forced."""
-    reason = next(filter(None, map(contexts.needs_formula, tensors.values())), None)
-    if not reason and contexts.wants_gradient(tensors.values()):
-        reason = "no kernel gives the gradient of a sampled token's log-probability; use torch.no_grad()"
-    if reason:
-        backends.allow_fallback(NAME, reason, settings)
-    return reason
+class _Sampling(Family[Request, RowKernel, tuple[Tensor, Tensor]]):
+    def objection(self, call: Request, tensors: Tensors, settings: Settings) -> str | None:
+        return backends.row_objection(NAME, tensors, settings)
+
+    def prepare(self, call: Request, tensors: Tensors, settings: Settings, out: Tensor | None) -> RowKernel:
+        """Every row is cut in the same places, so that no draw depends on where its row lies."""
+        return backends.row_kernel(*engine_call(call, tensors), settings._replace(invariant=True), None)
+
+    def launch(self, kernel: RowKernel, call: Request, tensors: Tensors, out: Tensor | None) -> tuple[Tensor, Tensor]:
+        tokens, logprobs = self.empty(call, tensors)
+        kernel({**tensors, "drawn": tokens}, logprobs, call)
+        return tokens, logprobs
+
+    def fallback(self, call: Request, tensors: Tensors, settings: Settings) -> tuple[Tensor, Tensor]:
+        tokens, logprobs = reference.sample(call, tensors)
+        return tokens.squeeze(-1).contiguous(), logprobs.squeeze(-1).contiguous()
+
+    def missing_gradient(self, call: Request, tensors: Tensors) -> str:
+        return "no kernel gives the gradient of a sampled token's log-probability; use torch.no_grad()"
+
+    def pack(self, call: Request, tensors: Tensors, settings: Settings) -> Sequence[Any]:
+        return list(tensors.values()), " ".join(tensors), *call, settings.backend
+
+    def unpack(self, name: str, arguments: Sequence[Any]) -> tuple[Request, Tensors, Settings]:
+        inputs, roles, *request, backend = arguments
+        return Request(*request), dict(zip(roles.split(), inputs, strict=True)), Settings(backend)
+
+    def empty(self, call: Request, tensors: Tensors) -> tuple[Tensor, Tensor]:
+        logits = tensors["input"]
+        rows, wide = logits.shape[:-1], torch.promote_types(logits.dtype, torch.float32)
+        return logits.new_empty(rows, dtype=torch.int64), logits.new_empty(rows, dtype=wide)
+
+
+SAMPLING = _Sampling()
+SAMPLING.define(
+    NAME,
+    "(Tensor[] tensors, str roles, SymInt seed, SymInt position, SymInt top_k, float temperature, float top_p,"
+    " float min_p, str? backend) -> (Tensor, Tensor)",
+)
 
 
 def engine_call(request: Request, tensors: Tensors) -> tuple[Call, Tensors]:
@@ -76,52 +109,8 @@ def engine_call(request: Request, tensors: Tensors) -> tuple[Call, Tensors]:
     return call, {**tensors, "drawn": logits.new_empty((*logits.shape[:-1], 1), dtype=torch.int64)}
 
 
-def select(request: Request, tensors: Tensors, settings: Settings) -> backends.Kernel | str:
-    """Every row is cut in the same places, so that no draw depends on where its row lies."""
-    return backends.select(*engine_call(request, tensors), settings._replace(invariant=True))
-
-
-def _forward(request: Request, tensors: Tensors, settings: Settings) -> tuple[Tensor, Tensor]:
-    if formula_reason(tensors, settings):
-        return _by_formula(request, tensors)
-    if any(map(contexts.needs_operator, tensors.values())):
-        results: tuple[Tensor, Tensor] = torch.ops.softfuse.sample(
-            list(tensors.values()), " ".join(tensors), *request, settings.backend
-        )
-        return results
-    return _compute(request, tensors, settings)
-
-
-def _by_formula(request: Request, tensors: Tensors) -> tuple[Tensor, Tensor]:
-    tokens, logprobs = reference.sample(request, tensors)
-    return tokens.squeeze(-1).contiguous(), logprobs.squeeze(-1).contiguous()
-
-
-def _compute(request: Request, tensors: Tensors, settings: Settings) -> tuple[Tensor, Tensor]:
-    tensors = {role: tensor.clone() if contexts.is_lazy(tensor) else tensor for role, tensor in tensors.items()}
-    kernel = select(request, tensors, settings)
-    return _by_formula(request, tensors) if isinstance(kernel, str) else _launch(kernel, request, tensors)
-
-
-def _launch(kernel: backends.Kernel, request: Request, tensors: Tensors) -> Sampled:
-    tokens, logprobs = _empty_results(tensors["input"])
-    kernel({**tensors, "drawn": tokens}, logprobs, request)
-    return Sampled(tokens, logprobs)
-
-
-def _empty_results(logits: Tensor) -> tuple[Tensor, Tensor]:
-    rows, wide = logits.shape[:-1], torch.promote_types(logits.dtype, torch.float32)
-    return logits.new_empty(rows, dtype=torch.int64), logits.new_empty(rows, dtype=wide)
-
-
-def _repeatable(request: Request, tensors: Tensors, given: Tensors) -> Callable[..., Sampled] | None:
-    """If the call took the direct route to a kernel, on views of the `given` tensors: that route, for any like them."""
-    if not contexts.are_addressed(given, tensors):
-        return None
-    kernel, is_unseeded = select(request, tensors, current.settings), "seed" in tensors and "seed" not in given
-    if isinstance(kernel, str):
-        return None
-
+def _repeated(kernel: RowKernel, request: Request, given: Tensors, is_unseeded: bool) -> Callable[..., Sampled]:
+    """The direct route, for any tensors like the `given` ones."""
     visible = [role for role, x in given.items() if role in RANGES and contexts.can_look(x)]
 
     def run(given: Tensors, seed: Any, position: Any, generator: Any) -> Sampled:
@@ -133,33 +122,6 @@ def _repeatable(request: Request, tensors: Tensors, given: Tensors) -> Callable[
             given = {**given, "seed": _random_seeds(logits.shape[:-1], logits.device, generator)}
         seed = 0 if seed is None else check_integer("seed", seed)
         position = 0 if position is None else check_integer("position", position)
-        return _launch(kernel, Request(seed, position, *request[2:]), given)
+        return Sampled(*SAMPLING.launch(kernel, Request(seed, position, *request[2:]), given, None))
 
     return run
-
-
-def _define() -> torch.library.Library:
-    """As in operators.py."""
-    library = torch.library.Library("softfuse", "FRAGMENT")
-    request = "SymInt seed, SymInt position, SymInt top_k, float temperature, float top_p, float min_p"
-    schema = f"sample(Tensor[] tensors, str roles, {request}, str? backend) -> (Tensor, Tensor)"
-    library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-
-    def unpack(inputs: list[Tensor], roles: str, *rest: Any) -> tuple[Request, Tensors, Settings]:
-        return Request(*rest[:-1]), dict(zip(roles.split(), inputs, strict=True)), Settings(rest[-1])
-
-    def differentiate(*arguments: Any) -> Any:
-        request, tensors, _ = unpack(*arguments)
-        if contexts.wants_gradient(tensors.values()) or any(map(contexts.is_transformed, tensors.values())):
-            return _by_formula(request, tensors)
-        with torch._C._AutoDispatchBelowAutograd():
-            return torch.ops.softfuse.sample(*arguments)
-
-    run = torch._disable_dynamo(lambda *arguments: _compute(*unpack(*arguments)))  # type: ignore[attr-defined]
-    library.impl(NAME, run, "CompositeExplicitAutograd")
-    library.impl(NAME, differentiate, "Autograd")
-    torch.library.register_fake("softfuse::sample", lambda inputs, *_: _empty_results(inputs[0]), lib=library)
-    return library
-
-
-_library = _define()

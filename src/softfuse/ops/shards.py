@@ -9,6 +9,7 @@ import enum
 import itertools
 import math
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,8 +18,7 @@ from torch import Tensor
 
 from softfuse.call import Call, Tensors
 from softfuse.common.operations import OPERATIONS
-from softfuse.ops import backends, checks
-from softfuse.ops.settings import Settings
+from softfuse.ops import checks
 from softfuse.reference import logits, transform
 
 START_FIELDS, START_BASE = 2, 2**16
@@ -27,6 +27,7 @@ MAX_START = 2**24 * START_BASE
 ELSEWHERE, IGNORED = -1, -2
 """Local tokens."""
 
+_Compute = Callable[[Call, Tensors], Tensor]
 _starts: weakref.WeakKeyDictionary[Any, dict[int, int]] = weakref.WeakKeyDictionary()
 """By group and by the slice's width."""
 
@@ -43,7 +44,8 @@ def group_name(name: str, group: object) -> str:
     return str(group.group_name)
 
 
-def forward(call: Call, tensors: Tensors, settings: Settings) -> Tensor:
+def forward(call: Call, tensors: Tensors, compute: _Compute) -> Tensor:
+    """`compute` runs a call on this rank alone."""
     group: Any = dist.distributed_c10d._resolve_process_group(call.options.group)  # type: ignore[arg-type, attr-defined]
     input = tensors["input"]
     width, known = input.shape[call.dim], _starts.setdefault(group, {})
@@ -56,7 +58,7 @@ def forward(call: Call, tensors: Tensors, settings: Settings) -> Tensor:
     else:
         start, source = group.rank() * width, _Source.GUESSED
 
-    headers, states = _exchange(call, tensors, settings, group, start, source)
+    headers, states = _exchange(call, tensors, compute, group, start, source)
     all_read = _reads_freely(input, group)
     if all_read or source == _Source.GUESSED:
         widths, assumed, sources = headers.t().tolist()
@@ -65,7 +67,7 @@ def forward(call: Call, tensors: Tensors, settings: Settings) -> Tensor:
         checks.check_classes(call, tensors, classes)
         if starts != assumed:
             _check_all_repeat(call.name, starts, assumed, sources, all_read)
-            headers, states = _exchange(call, tensors, settings, group, start, source)
+            headers, states = _exchange(call, tensors, compute, group, start, source)
 
     widths, assumed, _ = headers.unbind(1)
     ends = widths.cumsum(0)
@@ -108,10 +110,10 @@ def for_state(call: Call, tensors: Tensors, start: int) -> tuple[Call, Tensors]:
 
 
 def _exchange(
-    call: Call, tensors: Tensors, settings: Settings, group: Any, start: int, source: _Source
+    call: Call, tensors: Tensors, compute: _Compute, group: Any, start: int, source: _Source
 ) -> tuple[Tensor, Tensor]:
     """Every rank's (width, start, source), and its state."""
-    state = backends.compute(*for_state(call, tensors, start), settings)
+    state = compute(*for_state(call, tensors, start))
     if call.name == "cross_entropy" and not call.options.label_smoothing:
         state = state.narrow(call.dim, 0, 3)
     # Filled on the device: a copy from the host would wait for it, and could not be captured.

@@ -13,8 +13,10 @@ from torch.compiler import is_dynamo_compiling
 
 from softfuse.call import Unary
 from softfuse.common.memo import MAX_REMEMBERED
+from softfuse.ops.contexts import PLAIN_TYPES
 from softfuse.ops.settings import current
 
+Key = tuple[object, ...]
 MAX_VARIANTS = 8
 """Of one shape and one set of arguments."""
 
@@ -22,9 +24,9 @@ MAX_VARIANTS = 8
 # before. The keys include the thread's: autocast, inference mode, tracers and torch.func.
 _Guard = getattr(torch._C._dynamo.guards, "TensorGuards", None)
 _dispatch_modes = torch._C._len_torch_dispatch_stack
-_known: dict[tuple[object, ...], list[tuple[Callable[..., bool], Callable[..., Any]]]] = {}
+_known: dict[Key, list[tuple[Callable[..., bool], Callable[..., Any]]]] = {}
 _VALUES = frozenset((type(None), bool, int, float, str, torch.dtype))
-_PLAIN = frozenset((Tensor, torch.nn.Parameter))
+_PLAIN = frozenset(PLAIN_TYPES)
 
 
 def repeat(name: str, input: Tensor, dim: object, option: object = None) -> Tensor | None:
@@ -47,7 +49,7 @@ def remember(name: str, input: Tensor, dim: object, option: object, run: Unary) 
         keep((name, dim, option, input.shape, input.data_ptr() & 15, current.settings), [input], run)
 
 
-def key_of(name: str, options: tuple[object, ...], tensors: dict[str, Any]) -> tuple[object, ...] | None:
+def key_of(name: str, options: tuple[object, ...], tensors: dict[str, Any]) -> Key | None:
     """For a call of several tensors, by role. None if such a call is never repeated."""
     if is_dynamo_compiling() or forward_ad._current_level >= 0 or _dispatch_modes():
         return None
@@ -61,14 +63,14 @@ def key_of(name: str, options: tuple[object, ...], tensors: dict[str, Any]) -> t
     return name, options, kinds, current.settings, torch.is_grad_enabled(), *places
 
 
-def find(key: tuple[object, ...] | None, tensors: dict[str, Any]) -> Callable[..., Any] | None:
+def find(key: Key | None, tensors: dict[str, Any]) -> Callable[..., Any] | None:
     for matches, run in _known.get(key, ()) if key else ():
         if matches(*tensors.values()):
             return run
     return None
 
 
-def keep(key: tuple[object, ...], tensors: Collection[Tensor], run: Callable[..., Any]) -> None:
+def keep(key: Key, tensors: Collection[Tensor], run: Callable[..., Any]) -> None:
     if _Guard is None:
         return
     if len(_known) >= MAX_REMEMBERED:

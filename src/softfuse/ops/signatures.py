@@ -41,7 +41,7 @@ NAMES = tuple(_EXTRAS)
 def schema(name: str) -> str:
     tensors = [f"Tensor{'?' if role in _EXTRAS[name].roles else ''} {role}" for role in _ROLES[name]]
     arguments = [*tensors, "int dim", "ScalarType dtype", *_EXTRAS[name].options, "str? backend", "bool invariant"]
-    return f"{name}({', '.join(arguments)}) -> Tensor"
+    return f"({', '.join(arguments)}) -> Tensor"
 
 
 def pack(call: Call, tensors: Tensors, settings: Settings) -> tuple[Any, ...]:
