@@ -9,7 +9,7 @@ from torch import Tensor
 
 from softfuse.attending import Attending
 from softfuse.call import Tensors
-from softfuse.reference.transform import origin
+from softfuse.reference.state import weigh
 
 SLAB_SCORES = 2**22
 GPU_SLAB_SCORES = 2**25
@@ -28,13 +28,17 @@ def softmax(logits: Tensor, sinks: Tensor | None = None) -> Softmax:
     """Along the last dim. An empty row gives zeros and -inf, and its derivatives are zero."""
     keys = logits.shape[-1]
     if sinks is not None or keys == 0:
-        column = logits.new_full((), -math.inf) if sinks is None else sinks[:, None, None]
-        logits = torch.cat([logits, column.expand(*logits.shape[:-1], 1)], -1)
-    top = origin(logits, -1)
-    weights = (logits - top).exp()
+        logits = with_sinks(logits, sinks)
+    top, weights = weigh(logits, -1)[:2]
     total, lse = denominator(top, weights.sum(-1, keepdim=True))
     shares = weights / total
     return Softmax(shares[..., :keys], lse, None if sinks is None else shares[..., keys:])
+
+
+def with_sinks(logits: Tensor, sinks: Tensor | None) -> Tensor:
+    """As one more column, which is -inf if there are none."""
+    column = logits.new_full((), -math.inf) if sinks is None else sinks[:, None, None].to(logits.dtype)
+    return torch.cat([logits, column.expand(*logits.shape[:-1], 1)], -1)
 
 
 def denominator(top: Tensor, total: Tensor) -> tuple[Tensor, Tensor]:

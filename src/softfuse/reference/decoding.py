@@ -9,6 +9,7 @@ from torch import Tensor
 from softfuse.attending import Attending, parts_of
 from softfuse.call import Tensors
 from softfuse.reference import attention
+from softfuse.reference.state import weigh
 
 SLAB_TOKENS = 512
 SLAB_VALUES = 2**24
@@ -38,11 +39,10 @@ def paged(call: Attending, tensors: Tensors, wide: torch.dtype) -> list[Tensor]:
 
     logits = torch.cat([attention.grouped(query, keys.mT) for keys in slabs(tensors["key"])], -1)
     logits = attention.capped(call, logits * call.scale_for(dim))[0].where(keep[:, None, None], -math.inf)
-    sink = tensors["sinks"].to(wide)[:, None, None] if "sinks" in tensors else query.new_full((), -math.inf)
-    top = logits.detach().amax(-1, keepdim=True).maximum(sink.detach()).nan_to_num(0.0, 0.0, 0.0)
-    total, weighted = (sink - top).exp(), query.new_zeros(())
-    for part, values in zip(logits.split(step, -1), slabs(tensors["value"]), strict=True):
-        weights = (part - top).exp()
+    top, every_weight = weigh(attention.with_sinks(logits, tensors.get("sinks")), -1)[:2]
+    (*parts, total), weighted = every_weight.split(step, -1), query.new_zeros(())
+    for part, values in zip(parts, slabs(tensors["value"]), strict=True):
+        weights = part.contiguous()  # The order of a sum depends on the strides.
         total, weighted = total + weights.sum(-1, keepdim=True), weighted + attention.grouped(weights, values)
     total, lse = attention.denominator(top, total.masked_fill(spoilt[..., None, None], math.nan))
     return [weighted / total, lse[..., 0]]

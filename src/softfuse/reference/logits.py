@@ -12,6 +12,7 @@ from torch import Tensor
 
 from softfuse.call import Call, Tensors
 from softfuse.reference import transform
+from softfuse.reference.state import times, weigh
 
 LEAST_POWER = -1024.0
 """Its exponential is zero. It stands for -inf in a product with that exponential."""
@@ -25,18 +26,15 @@ def state(call: Call, tensors: Tensors) -> Tensor:
     dim, token = call.dim, tensors["token"]
     u = transform.capped(call, _unless_ignored(call, tensors, tensors["input"]))
     width, zeros = u.shape[dim], u.narrow(dim, 0, 0).sum(dim, keepdim=True)
-    top, picked = zeros.detach() - math.inf, zeros
+    top, terms, power, picked = zeros.detach() - math.inf, u, u, zeros
     if width:
-        top = u.detach().amax(dim, keepdim=True)
+        top, terms, power = weigh(u, dim, transform.factor(call, tensors, u))
         picked = u.gather(dim, token.long().clamp(0, width - 1)).where((token >= 0) & (token < width), 0.0)
-    below = u - top.nan_to_num(0.0, 0.0, 0.0)
-    power = transform.times(below, transform.factor(call, tensors, u))
-    terms = power.exp()
     if not _is_loss(call):
         rest = [(terms * power.clamp(min=LEAST_POWER)).sum(dim, keepdim=True)]
     elif call.options.label_smoothing:
         weight = tensors.get("weight", torch.ones_like(transform.positions(u, dim), dtype=u.dtype))
-        rest = [-(weight * below).sum(dim, keepdim=True), zeros + weight.sum()]
+        rest = [-(weight * power).sum(dim, keepdim=True), zeros + weight.sum()]
     else:
         rest = [zeros, zeros]
     return torch.cat([top, terms.sum(dim, keepdim=True), picked, *rest], dim)
@@ -45,14 +43,12 @@ def state(call: Call, tensors: Tensors) -> Tensor:
 def merged(call: Call, tensors: Tensors, states: Tensor) -> Tensor:
     """From the states of a row's slices, stacked on a new first dim. Without smoothing, a loss needs three fields."""
     tops, sums, picked, *rest = states.split(1, call.dim + 1)
-    top = tops.amax(0)
-    below = tops - top.nan_to_num(0.0, 0.0, 0.0)
-    drop = below * transform.factor(call, tensors, top)
+    top, weights, power = weigh(tops, 0, transform.factor(call, tensors, tops))
     if not _is_loss(call):
-        rest = [drop.exp() * (rest[0] + sums * drop.clamp(min=LEAST_POWER))]
+        rest = [weights * (rest[0] + sums * power.clamp(min=LEAST_POWER))]
     elif rest:
-        rest = [rest[0] - rest[1] * below.masked_fill(tops.isneginf(), 0.0), rest[1]]
-    return torch.cat([top, *(field.sum(0) for field in (sums * drop.exp(), picked, *rest))], call.dim)
+        rest = [rest[0] - rest[1] * power.masked_fill(tops.isneginf(), 0.0), rest[1]]
+    return torch.cat([top[0], *(field.sum(0) for field in (sums * weights, picked, *rest))], call.dim)
 
 
 def record(call: Call, tensors: Tensors, whole: Tensor, classes: int | Tensor) -> Tensor:
@@ -62,7 +58,7 @@ def record(call: Call, tensors: Tensors, whole: Tensor, classes: int | Tensor) -
     stray = torch.zeros_like(total).where((token >= 0) & (token < classes), math.nan)
     valid = 1 + _unless_ignored(call, tensors, stray)
     log_sum = (total + (top - top)).log()
-    logprob = (transform.times(picked - top, transform.factor(call, tensors, top)) - log_sum) * valid
+    logprob = (times(picked - top, transform.factor(call, tensors, top)) - log_sum) * valid
     if not _is_loss(call):
         return torch.cat([logprob, log_sum - rest[0] / total, top, log_sum], call.dim)
 
@@ -87,7 +83,7 @@ def backward(call: Call, tensors: Tensors) -> Tensor:
     first, second, top, log_sum, *rest = (tensors["record"] if "record" in tensors else forward(call, tensors)).split(
         1, dim
     )
-    log_p = transform.times(transform.capped(call, x) - top, transform.factor(call, tensors, x)) - log_sum
+    log_p = times(transform.capped(call, x) - top, transform.factor(call, tensors, x)) - log_sum
     is_token = transform.positions(x, dim) == token
     if _is_loss(call):
         pull, spread = rest

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from softfuse.call import PLAIN, Call, Tensors
 from softfuse.reference import transform
-from softfuse.reference.transform import has_empty_rows, origin
+from softfuse.reference.state import origin, weigh
+from softfuse.reference.transform import has_empty_rows
 
 
 def softmax(call: Call, tensors: Tensors) -> Tensor:
@@ -24,8 +25,8 @@ def logsumexp(call: Call, tensors: Tensors) -> Tensor:
     x, dim = tensors["input"], call.dim
     if has_empty_rows(x, dim) or x.is_complex():
         return torch.logsumexp(x, dim, keepdim=True)
-    top = origin(x, dim)
-    return (x - top).exp().sum(dim, keepdim=True).log() + top
+    top, weights, _ = weigh(x, dim)
+    return weights.sum(dim, keepdim=True).log() + top
 
 
 def rms_softmax(call: Call, tensors: Tensors) -> Tensor:

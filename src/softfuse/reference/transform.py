@@ -4,19 +4,14 @@ import math
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from softfuse.call import MAX_FACTOR, Call, Tensors
+from softfuse.reference.state import origin, times
 
 
 def has_empty_rows(x: Tensor, dim: int) -> bool:
     """Asks nothing about the number of rows, which torch.compile may not know."""
     return x.dim() > 0 and x.shape[dim] == 0
-
-
-def origin(x: Tensor, dim: int) -> Tensor:
-    """The maximum, as a constant to subtract; 0 where it is not finite."""
-    return x.detach().amax(dim, keepdim=True).nan_to_num(0.0, 0.0, 0.0)
 
 
 def positions(x: Tensor, dim: int) -> Tensor:
@@ -53,14 +48,6 @@ def capped(call: Call, x: Tensor) -> Tensor:
     if options.softcap is not None:
         return options.softcap * torch.tanh(x * options.inner)
     return x if options.scale > 0 else x * options.inner
-
-
-def times(gap: Tensor, scale: Tensor) -> Tensor:
-    """The product, where an infinite `gap` adds nothing to the derivative by `scale`."""
-    if not scale.requires_grad and not torch._C._are_functorch_transforms_active() and forward_ad._current_level < 0:
-        return gap * scale
-    infinite = gap.isinf()
-    return torch.where(infinite, gap * scale.detach(), gap.masked_fill(infinite, 0.0) * scale)
 
 
 def shifted_logits(call: Call, tensors: Tensors, keep: Tensor | None) -> Tensor:

@@ -27,6 +27,7 @@ from softfuse.cpu.kernels.state import (
     states,
     total,
     unless_finite,
+    weigh,
 )
 from softfuse.cpu.kernels.tiles import (
     Row,
@@ -161,9 +162,9 @@ def _entropy_state(row: Row, scale: Vector) -> tuple[Vector, Vector, Vector, Vec
     if row.tiles > 1:
         moments = no_terms(row)
         for i in range(states(row, 0)):
-            power = (field(row, TOP)[i] - origin(top)) * scale
+            weight, power = weigh(field(row, TOP)[i], top, scale)
             shifted = fma(field(row, SUM)[i], maximum(power, LEAST_POWER), field(row, MOMENT)[i])
-            moments = add(moments, exp(power) * shifted, i)
+            moments = add(moments, weight * shifted, i)
         moment = total(row, moments)
     return top, carried(row, SUM, top, scale, sum), merged_sum(row, 0, PICKED, picked), moment
 

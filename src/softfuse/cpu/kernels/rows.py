@@ -27,6 +27,7 @@ from softfuse.cpu.kernels.state import (
     top_of_tile,
     total,
     unless_finite,
+    weigh,
 )
 from softfuse.cpu.kernels.tiles import (
     Row,
@@ -90,7 +91,7 @@ def _probabilities(row: Row, top: Vector, scale: Vector, share: Vector) -> None:
         count = enter(row, tile)
         y, terms, own_top, factor = destination(row), terms_of(row), top_of_tile(row, tile, top), share
         if row.tiles > 1:
-            factor = where(own_top == top, share, share * exp((own_top - top) * scale))
+            factor = where(own_top == top, share, share * weigh(own_top, top, scale)[0])
         if not keeps_terms(row):
             exponentials(row, logits(row), count, own_top, scale, terms)
         for i in range(count):
@@ -145,7 +146,7 @@ def logsumexp(row: Row, slot: int, fill: float) -> None:
         for i in range(states(row, 0)):
             own_top, ties, rest = field(row, TOP)[i], field(row, 1)[i], field(row, 2)[i]
             all_ties = add(all_ties, where(own_top == top, ties, 0.0), i)
-            others = add(others, where(own_top == top, rest, (ties + rest) * exp(own_top - top)), i)
+            others = add(others, where(own_top == top, rest, (ties + rest) * weigh(own_top, top, full(row, 1.0))[0]), i)
         ties, rest = total(row, all_ties), total(row, others)
     buffer(row, OUTPUT)[0] = top + log1p(ties - 1.0 + rest)
     finish_record(row, 1)

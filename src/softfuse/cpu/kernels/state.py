@@ -104,13 +104,20 @@ def merged_sum(row: Row, round: int, number: int, only: Vector) -> Vector:
 
 
 @inline
+def weigh(own_top: Vector, top: Vector, scale: Vector) -> tuple[Vector, Vector]:
+    """The merge: what carries a tile's sums over from its own maximum to the row's, and the logarithm of that."""
+    power = (own_top - origin(top)) * scale
+    return exp(power), power
+
+
+@inline
 def carried(row: Row, number: int, top: Vector, scale: Vector, only: Vector) -> Vector:
-    """The merge: each tile's sum of exp(scale * (u - its maximum)), carried over to the row's maximum."""
+    """The row's sum of exp(scale * (u - top)), from each tile's."""
     if row.tiles == 1:
         return only
-    terms, tops, sums, start = no_terms(row), field(row, TOP), field(row, number), origin(top)
+    terms, tops, sums = no_terms(row), field(row, TOP), field(row, number)
     for i in range(states(row, 0)):
-        terms = add(terms, sums[i] * exp((tops[i] - start) * scale), i)
+        terms = add(terms, sums[i] * weigh(tops[i], top, scale)[0], i)
     return total(row, terms)
 
 
