@@ -62,6 +62,21 @@ def test_explain_names_the_schedule(label, kind):
     assert f"schedule  {kind}: " in str(explanation)
 
 
+@pytest.mark.parametrize(
+    ("name", "label", "dtype", "reads"),
+    [
+        ("softmax", "tiles", torch.bfloat16, 1),
+        ("softmax", "recomputed", torch.float32, 1),
+        ("softmax", "recomputed", torch.bfloat16, 2),
+        ("log_softmax", "tiles", torch.float32, 2),
+        ("rms_softmax", "tiles", torch.float32, 2),
+    ],
+)
+def test_explain_counts_no_read_for_exponentials_that_are_kept(name, label, dtype, reads):
+    x = laid_out(label, dtype)
+    assert softfuse.explain(name, x).bytes_read == reads * x.nbytes
+
+
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.float64], ids=short)
 @each_layout
 def test_every_layout_forward_and_backward(label, dtype):

@@ -4,7 +4,9 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from softfuse.common.layout import Layout
+import torch
+
+from softfuse.common.layout import Layout, Operand
 from softfuse.common.operations import Operation
 from softfuse.cpu.records import BLOCK, LANES, WHOLE
 
@@ -78,14 +80,31 @@ class Plan:
         return self.columns and self.tiles == 1 and self.layout.width >= BLOCK and self.layout.batch[0] >= LANES
 
     @property
+    def real(self) -> torch.dtype:
+        """The dtype of the arithmetic."""
+        return torch.promote_types(self.layout.operands[-1].dtype, torch.float32)
+
+    def is_direct(self, operand: Operand) -> bool:
+        """Whether its whole vectors are used where they lie."""
+        return not self.columns and not operand.per_row and operand.step == 1 and operand.dtype == self.real
+
+    @property
+    def normalises(self) -> bool:
+        """Whether the result is the last round's exponentials, times a number."""
+        return self.operation.name in ("softmax", "rms_softmax", "logsumexp_backward")
+
+    @property
     def keeps_terms(self) -> bool:
-        normalises = self.operation.name in ("softmax", "rms_softmax", "logsumexp_backward")
-        return normalises and self.tiles > 1 and self.tiles * self.tile_vectors * LANES <= KEPT_TERMS
+        return self.normalises and self.tiles > 1 and self.tiles * self.tile_vectors * LANES <= KEPT_TERMS
 
     @property
     def passes(self) -> int:
-        """Over the input. All but the first find it in the cache, if a row fits there."""
-        return 1 if self.tiles == 1 else self.operation.rounds + (not self.operation.per_row_output)
+        """Over the input. All but the first find it in the cache, if a row fits there.
+
+        Exponentials that wait in scratch or in the result save the last.
+        """
+        has_terms = self.keeps_terms or (self.normalises and self.is_direct(self.layout.operands[-1]))
+        return 1 if self.tiles == 1 else self.operation.rounds + (not self.operation.per_row_output and not has_terms)
 
     def steps(self, threads: int) -> list[Step]:
         """Threads share a row only if there are too few rows to keep them evenly busy."""

@@ -58,8 +58,8 @@ class _Tables:
         operation, layout = plan.operation, plan.layout
         self._plan, self._options = plan, options
         self._given = dict(zip((*operation.roles, "output"), layout.operands, strict=True))
-        self._real = "float64" if self._given["output"].dtype == torch.float64 else "float32"
-        self._vector_bytes = LANES * np.dtype(self._real).itemsize
+        self._real = str(plan.real).removeprefix("torch.")
+        self._vector_bytes = LANES * plan.real.itemsize
 
         self._memory = np.zeros(records.PLAN_BYTES, np.uint8)
         self._batch = np.zeros((len(layout.batch), records.QUERY + 2), np.int64)
@@ -87,7 +87,7 @@ class _Tables:
             mover = f"{'write' if role == 'output' else 'read'} {dtype}"
             is_index = operand.per_row and not operand.dtype.is_floating_point
             move = 0 if is_index else routines.address(mover, self._real)
-            direct = not columns and across == size and dtype == self._real
+            direct = self._plan.is_direct(operand)
             turns = self._plan.turns and not operand.per_row and step == size
             turn = routines.address(f"{mover} turned", self._real) if turns else 0
             operands[slot] = (size, operand.fields, step, stride, along, across, move, direct, turn, 0, 0, 0)
