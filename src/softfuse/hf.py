@@ -1,8 +1,10 @@
 """For Hugging Face transformers 5. Only `register` imports it."""
 
+import functools
 import math
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -21,16 +23,52 @@ _ALWAYS_MASKED = (".modeling_doge", ".modeling_umt5")
 
 def register() -> None:
     """Enables `attn_implementation="softfuse"`."""
-    from transformers import AttentionInterface, AttentionMaskInterface
+    from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
     torch.compiler.assume_constant_result(_abilities)
     AttentionInterface.register("softfuse", attention_forward)
     AttentionMaskInterface.register("softfuse", _mask)  # Without it, a padded batch would get no mask at all.
+    choose = getattr(PreTrainedModel, "get_correct_attn_implementation", None)
+    if choose and not hasattr(choose, "refuses_for_softfuse"):
+        PreTrainedModel.get_correct_attn_implementation = _with_refusals(choose)
+
+
+def _with_refusals(choose: Callable[..., str]) -> Callable[..., str]:
+    """Models such as Falcon look their attention up in a table of their own, where our name would be a KeyError.
+
+    Transformers has no hook before that, so the method that checks the name also enters a refusal in such tables.
+    """
+
+    @functools.wraps(choose)
+    def checked(model: Any, *args: Any, **kwargs: Any) -> str:
+        chosen = choose(model, *args, **kwargs)
+        if chosen == "softfuse":
+            for name, table in _names(_file_of(model.config)).items():
+                if name.endswith("_ATTENTION_CLASSES") and isinstance(table, dict):
+                    table.setdefault("softfuse", _refuse)
+        return chosen
+
+    checked.refuses_for_softfuse = True  # type: ignore[attr-defined]
+    return checked
+
+
+def _refuse(config: object, *args: Any, **kwargs: Any) -> NoReturn:
+    kind = type(config).__name__
+    raise NotImplementedError(f'attn_implementation="softfuse": the models of {kind} have their own attention')
+
+
+def _file_of(config: object) -> str:
+    """The module that holds its models."""
+    return type(config).__module__.replace(".configuration_", ".modeling_")
+
+
+def _names(file: str) -> dict[str, Any]:
+    return vars(sys.modules[file]) if file in sys.modules else {}
 
 
 def _abilities(file: str) -> tuple[bool, bool]:
     """Of the models in a file: whether they call a registered attention, and whether they can do without a mask."""
-    names = vars(sys.modules[file]) if file in sys.modules else {}
+    names = _names(file)
     models: list[Any] = [
         x for x in names.values() if isinstance(x, type) and x.__module__ == file and hasattr(x, "_supports_sdpa")
     ]
@@ -44,12 +82,9 @@ def _mask(*args: Any, **kwargs: Any) -> Any:
     """Boolean, or None for a plainly causal one. Models that were written for eager attention alone get its mask."""
     from transformers.masking_utils import eager_mask, sdpa_mask
 
-    config = type(kwargs.get("config"))
-    calls, infers = _abilities(config.__module__.replace(".configuration_", ".modeling_"))
+    calls, infers = _abilities(_file_of(kwargs.get("config")))
     if not calls:
-        raise NotImplementedError(
-            f'attn_implementation="softfuse": the models of {config.__name__} have their own attention'
-        )
+        _refuse(kwargs.get("config"))
     return (sdpa_mask if infers else eager_mask)(*args, **kwargs)
 
 

@@ -149,6 +149,16 @@ def test_a_model_written_for_eager_attention_is_right_or_refused(kind):
         torch.testing.assert_close(*beside_eager(model, lambda: model.eval()(tokens)[0]))
 
 
+@pytest.mark.parametrize("kind", ["falcon", "gptj", "git"])
+def test_a_model_with_a_table_of_attention_classes_is_refused(kind):
+    softfuse.hf.register()
+    config = transformers.AutoConfig.for_model(kind, num_hidden_layers=1)
+    with torch.device("meta"):
+        with pytest.raises(NotImplementedError, match=f"the models of {type(config).__name__} have their own"):
+            transformers.AutoModel.from_config(config, attn_implementation="softfuse")
+        transformers.AutoModel.from_config(config, attn_implementation="eager")
+
+
 def test_a_model_compiles_whole(triton_device):
     model, tokens = random_model("llama", triton_device), torch.randint(1, 99, (1, 5), device=triton_device)
     torch.compiler.reset()
