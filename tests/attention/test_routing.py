@@ -209,7 +209,7 @@ def test_a_missing_triton_warns_once_and_the_formula_serves(monkeypatch):
     tensors = inputs("cpu", 4, 4)
     expected = softfuse.attention(*tensors)
     monkeypatch.setitem(sys.modules, "triton", None)
-    monkeypatch.setattr(engine, "_open", engine._open.__wrapped__)
+    monkeypatch.setattr(engine, "_open", engine._describe)
     monkeypatch.setattr(engine, "objection", lambda *args: None)
     with pytest.warns(RuntimeWarning, match="Triton cannot be loaded") as caught:
         assert all(torch.equal(softfuse.attention(*tensors), expected) for _ in range(2))

@@ -19,6 +19,11 @@ SCATTERED_ROW_BYTES = 1024
 """Rows of this size can be taken in any order at nearly full speed."""
 
 
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    """As torch gives them, for an empty tensor too."""
+    return tuple(math.prod(max(size, 1) for size in shape[d + 1 :]) for d in range(len(shape)))
+
+
 class View(NamedTuple):
     """All that a plan may know about an operand, beside the shape."""
 
@@ -30,7 +35,7 @@ class View(NamedTuple):
     @staticmethod
     def fresh(shape: Sequence[int], dtype: torch.dtype) -> "View":
         """A contiguous tensor, straight from the allocator."""
-        return View(dtype, tuple(math.prod(shape[d + 1 :]) for d in range(len(shape))))
+        return View(dtype, contiguous_strides(shape))
 
 
 @dataclass(frozen=True)

@@ -197,7 +197,7 @@ def _on_four_dims(tensor: Tensor, batch: Sequence[int], heads: int) -> Tensor:
 
 
 def _mask(mask: Tensor, query: Tensor, scores: Sequence[int], batch: Sequence[int]) -> Tensor:
-    shared.check_beside(NAME, "attn_mask", mask, "query", query)
+    checks.check_beside(NAME, "attn_mask", mask, "query", query)
     if mask.dtype != torch.bool and mask.dtype not in checks.FLOATS:
         raise RuntimeError(f"{NAME}: attn_mask must be boolean (True keeps) or floating (added), not {mask.dtype}")
     if not broadcasts(mask.shape, scores):

@@ -28,7 +28,7 @@ def check_alike(name: str, tensors: Tensors) -> None:
     """Floating tensors, by the names of their arguments, with one dtype and one device."""
     first, model = next(iter(tensors.items()))
     for argument, tensor in tensors.items():
-        check_beside(name, argument, tensor, first, model)
+        checks.check_beside(name, argument, tensor, first, model)
         if tensor.dtype not in checks.FLOATS:
             wanted = "float16, bfloat16, float32 or float64"
             raise NotImplementedError(f"{name}: {argument} must be {wanted}, not {tensor.dtype}")
@@ -36,14 +36,8 @@ def check_alike(name: str, tensors: Tensors) -> None:
             raise RuntimeError(f"{name}: {argument} has dtype {tensor.dtype}, but {first} has {model.dtype}")
 
 
-def check_beside(name: str, argument: str, tensor: Tensor, other: str, model: Tensor) -> None:
-    checks.check_tensor(name, argument, tensor)
-    if tensor.device != model.device:
-        raise RuntimeError(f"{name}: {argument} is on {tensor.device}, but {other} is on {model.device}")
-
-
 def check_sinks(name: str, sinks: Tensor, query: Tensor, heads: int) -> Tensor:
-    check_beside(name, "sinks", sinks, "query", query)
+    checks.check_beside(name, "sinks", sinks, "query", query)
     if sinks.dtype not in checks.FLOATS:
         raise TypeError(f"{name}: sinks must hold floating-point logits, not {sinks.dtype}")
     if sinks.dim() != 1 or sinks.shape[0] != heads:

@@ -104,10 +104,24 @@ def check_choice(name: str, argument: str, value: str, choices: tuple[str, ...])
         raise ValueError(f"{name}: {argument} must be one of {', '.join(map(repr, choices))}, not {value!r}")
 
 
-def check_companion(name: str, argument: str, value: Tensor, input: Tensor) -> None:
+def check_beside(name: str, argument: str, value: Tensor, other: str, model: Tensor) -> None:
     check_tensor(name, argument, value)
-    if value.device != input.device:
-        raise RuntimeError(f"{name}: {argument} is on {value.device}, but the logits are on {input.device}")
+    if value.device != model.device:
+        raise RuntimeError(f"{name}: {argument} is on {value.device}, but {other} is on {model.device}")
+
+
+def check_companion(name: str, argument: str, value: Tensor, input: Tensor) -> None:
+    check_beside(name, argument, value, "the input", input)
+
+
+def check_logits(name: str, argument: str, logits: Tensor) -> torch.dtype:
+    """Returns the dtype of the results."""
+    check_tensor(name, argument, logits)
+    if logits.dtype not in FLOATS:
+        raise NotImplementedError(f"{name}: {argument} has dtype {logits.dtype}; pass floating-point logits")
+    if logits.dim() == 0:
+        raise IndexError(f"{name}: {argument} is 0-d, and needs a dim of classes")
+    return torch.float64 if logits.dtype == torch.float64 else torch.float32
 
 
 def as_indices(tensor: Tensor) -> Tensor:

@@ -100,7 +100,7 @@ def check_paged(
     arguments = {**floating, **indices}
     for argument, dims in zip(arguments, ("batch, heads, dim", cache, cache, "batch, max_pages", "batch"), strict=True):
         tensor = arguments[argument]
-        shared.check_beside(name, argument, tensor, "query", query)
+        checks.check_beside(name, argument, tensor, "query", query)
         if tensor.dim() != dims.count(",") + 1:
             raise RuntimeError(f"{name}: {argument} must have shape ({dims}), not {tuple(tensor.shape)}")
     shared.check_alike(name, floating)
@@ -152,7 +152,7 @@ def check_merge(
     if counts[0] != counts[1]:
         raise ValueError(f"{name}: outputs has {counts[0]} parts, but lses has {counts[1]}")
     output, lse = stacks[0][0], stacks[1][0]
-    shared.check_beside(name, "lses", lse, "outputs", output)
+    checks.check_beside(name, "lses", lse, "outputs", output)
     shape = output.shape[1:]
     if not shape or lse.shape[1:] != shape[:-1]:
         shapes = f"{tuple(lse.shape[1:])}, but one of outputs has {tuple(shape)}"

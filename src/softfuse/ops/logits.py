@@ -92,7 +92,7 @@ def check_cross_entropy(
 ) -> tuple[Call, Tensors]:
     """Probability targets come back as "probabilities", in the place of "token"."""
     name = "cross_entropy"
-    dtype = _check_logits(name, "input", input)
+    dtype = checks.check_logits(name, "input", input)
     checks.check_companion(name, "target", target, input)
     dim, soft = min(input.dim() - 1, 1), target.is_floating_point() and target.shape == input.shape
     options = check_loss_options(name, ignore_index, reduction, label_smoothing, z_loss, inplace_backward)
@@ -136,7 +136,7 @@ def check_token_logprobs(
     vocab_start: int | None,
 ) -> tuple[Call, Tensors]:
     name = "token_logprobs"
-    dtype = _check_logits(name, "logits", logits)
+    dtype = checks.check_logits(name, "logits", logits)
     checks.check_companion(name, "tokens", tokens, logits)
     call, tensors = transforms.scaled(Call(name, logits.dim() - 1, dtype), logits, 1.0, softcap, temperature)
     call = call._replace(options=call.options._replace(**_check_group(name, group, vocab_start)))
@@ -185,16 +185,6 @@ def _soft_losses(call: Call, tensors: Tensors) -> Tensor:
     if options.z_loss:
         losses = losses + options.z_loss * rows.logsumexp(transform.capped(call, input.to(call.dtype)), dim).square()
     return losses
-
-
-def _check_logits(name: str, argument: str, logits: Tensor) -> torch.dtype:
-    """Returns the dtype of the results."""
-    checks.check_tensor(name, argument, logits)
-    if logits.dtype not in checks.FLOATS:
-        raise NotImplementedError(f"{name}: {argument} has dtype {logits.dtype}; pass floating-point logits")
-    if logits.dim() == 0:
-        raise IndexError(f"{name}: {argument} is 0-d, and needs a dim of classes")
-    return torch.float64 if logits.dtype == torch.float64 else torch.float32
 
 
 def _check_tokens(name: str, argument: str, tokens: Tensor, logits: Tensor, dim: int) -> Tensor:

@@ -7,15 +7,13 @@ from torch import Tensor
 
 from softfuse.call import Call, Tensors
 from softfuse.ops import contexts, overlap
-from softfuse.ops.checks import check_tensor
+from softfuse.ops.checks import check_beside
 
 
 def check_out(call: Call, tensors: Tensors, input: Tensor, out: Tensor) -> bool:
     """Returns whether all have real addresses, as a kernel needs. `input` is the caller's tensor, before any cast."""
     name = call.name
-    check_tensor(name, "out", out)
-    if out.device != input.device:
-        raise RuntimeError(f"{name}: out is on {out.device}, but input is on {input.device}")
+    check_beside(name, "out", out, "input", input)
     if out.shape != input.shape:
         raise RuntimeError(f"{name}: out has shape {tuple(out.shape)}, but input has {tuple(input.shape)}")
     if out.dtype != call.dtype:

@@ -24,20 +24,15 @@ RANGES: dict[str, tuple[str, Callable[[Any], Any]]] = {
 def check_sample(
     logits: Tensor, temperature: Any, top_k: Any, top_p: Any, min_p: Any, seed: Any, position: Any, generator: Any
 ) -> tuple[Request, Tensors]:
-    checks.check_tensor(NAME, "logits", logits)
-    if logits.dtype not in checks.FLOATS:
-        raise NotImplementedError(f"{NAME}: logits has dtype {logits.dtype}; pass floating-point logits")
-    if logits.dim() == 0:
-        raise IndexError(f"{NAME}: logits is 0-d, and needs a dim of tokens")
+    checks.check_logits(NAME, "logits", logits)
     if logits.shape[-1] > MAX_WIDTH:
         raise ValueError(f"{NAME}: logits may have up to {MAX_WIDTH:,} tokens in a row, not {logits.shape[-1]:,}")
     if generator is not None and seed is not None:
         raise ValueError(f"{NAME}: pass a seed or a generator, not both")
     check_generator(generator, logits.device)
-    given = {"seed": seed, "position": position, "top_k": top_k, "temperature": temperature}
     call, tensors = Call(NAME, logits.dim() - 1, torch.float32), {"input": logits}
     values: dict[str, Any] = {}
-    for role, value in (given | {"top_p": top_p, "min_p": min_p}).items():
+    for role, value in zip(Request._fields, (seed, position, top_k, temperature, top_p, min_p), strict=True):
         if value is None and role != "temperature":
             continue
         value = transforms.beside(value, logits)

@@ -1,6 +1,5 @@
 """The records that cross from Python into the kernels."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor
 
 from softfuse.call import MAX_FACTOR
+from softfuse.common.layout import contiguous_strides
 
 UNBOUND: Any = None
 
@@ -28,7 +28,7 @@ class Operand:
 
     @classmethod
     def contiguous(cls, shape: Sequence[int], dtype: torch.dtype) -> "Operand":
-        return cls(shape, [math.prod(shape[d + 1 :]) for d in range(len(shape))], dtype)
+        return cls(shape, contiguous_strides(shape), dtype)
 
     def data_ptr(self) -> int:
         return self.tensor.data_ptr()

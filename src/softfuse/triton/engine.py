@@ -1,6 +1,5 @@
 """The front door of the attention kernels: whether they can serve, and running them."""
 
-import functools
 import importlib
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor
 from softfuse.attending import RESULTS, Attending, empty_results
 from softfuse.call import Tensors
 from softfuse.common.errors import Unavailable, Unsupported
+from softfuse.common.memo import Memo
 from softfuse.triton import tuning
 from softfuse.triton.arguments import Operand
 from softfuse.triton.plan import Plan, cdiv, plan
@@ -20,9 +20,9 @@ MAX_LENGTH = 2**29
 """Sums of positions stay within 32 bits."""
 MAX_MERGED_DIM = 4096
 INTERPRETED = Card(multiprocessors=8, is_hopper=True)
-MAX_REMEMBERED = 1024
 
-_programs: dict[tuple[object, ...], Program] = {}
+_cards: Memo[Card] = Memo()
+_programs: Memo[Program] = Memo()
 
 
 def objection(call: Attending, tensors: Tensors, forced: bool) -> str | None:
@@ -51,10 +51,7 @@ def prepare(call: Attending, tensors: Tensors, invariant: bool) -> Plan:
         raise Unsupported(f"the kernels take head dims up to {limit}, not {dim}")
     if length > MAX_LENGTH:
         raise Unsupported(f"the kernels take up to {MAX_LENGTH:,} tokens, not {length:,}")
-    card = _open(first.device)
-    if isinstance(card, Unsupported):
-        raise type(card)(*card.args)
-    return plan(call, tensors, card, invariant)
+    return plan(call, tensors, _open(first.device), invariant)
 
 
 def run(call: Attending, tensors: Tensors, chosen: Plan, out: Tensor | None = None) -> list[Tensor]:
@@ -71,15 +68,14 @@ def program(call: Attending, operands: Tensors, chosen: Plan) -> Program:
     """The operands are the inputs and the results."""
     device = operands["output"].device
     key = (call, chosen, device, *((r, t.dtype, t.shape, t.stride(), t.data_ptr() % 16) for r, t in operands.items()))
-    found = _programs.get(key)
-    if found is None:
+
+    def make() -> Program:
         from softfuse.triton.launches import Builder
 
         built = Builder(call, {role: Operand.of(tensor) for role, tensor in operands.items()}, chosen)
-        if len(_programs) >= MAX_REMEMBERED:
-            _programs.clear()
-        found = _programs[key] = Program(built.operands, built.scratch, built.launches, device)
-    return found
+        return Program(built.operands, built.scratch, built.launches, device)
+
+    return _programs.get(key, make)
 
 
 def forget() -> None:
@@ -102,24 +98,29 @@ def _gradients(call: Attending, tensors: Tensors, chosen: Plan) -> list[Tensor]:
     return [found[role] for role in call.wanted.split()]
 
 
-@functools.cache
-def _open(device: torch.device) -> Card | Unsupported:
+def _open(device: torch.device) -> Card:
+    return _cards.get(device, lambda: _describe(device))
+
+
+def _describe(device: torch.device) -> Card:
     if device.type == "cuda":
         properties = torch.cuda.get_device_properties(device)
         if torch.version.hip:
-            return Unsupported("there are no kernels for AMD GPUs")
+            raise Unsupported("there are no kernels for AMD GPUs")
         if properties.major < 8:
             found = (properties.major, properties.minor)
-            return Unsupported(f"the kernels need compute capability 8.0, and {properties.name} has {found}")
+            raise Unsupported(f"the kernels need compute capability 8.0, and {properties.name} has {found}")
     try:
         triton = importlib.import_module("triton")
         if device.type == "cuda":
             triton.runtime.driver.active.get_current_target()  # Builds Triton's launcher, with a C compiler.
     except Exception as error:  # Import and build errors differ from version to version.
         cause = str(error).partition("\n")[0]
-        return Unavailable(
+        raise Unavailable(
             f"Triton cannot be loaded ({cause}); torch's CUDA wheels bring it, and it needs a C compiler"
-        )
+        ) from error
     if device.type == "cuda":
         return Card(properties.multi_processor_count, properties.major == 9)
-    return INTERPRETED if triton.knobs.runtime.interpret else Unsupported("cpu tensors need TRITON_INTERPRET=1")
+    if not triton.knobs.runtime.interpret:
+        raise Unsupported("cpu tensors need TRITON_INTERPRET=1")
+    return INTERPRETED
