@@ -1,12 +1,13 @@
 """The CPU backend's front door: from tensors to a program that is ready to run on them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from softfuse.call import Call, Options, Request, Tensors, Unary
+from softfuse.common.allocation import allocator
 from softfuse.common.errors import Unsupported
 from softfuse.common.layout import Layout, lay_out_call
 from softfuse.common.memo import Memo
@@ -25,44 +26,36 @@ class Prepared:
     def __init__(self, program: Program, shape: Sequence[int]) -> None:
         self.program, self.plan, self.shape = program, program.plan, tuple(shape)
         self.dtype = self.plan.layout.operands[-1].dtype
-        self._strides = _contiguous(shape)
         self._bytes = math.prod(shape) * self.dtype.itemsize
+        self._new = self._allocator(shape)
 
     def __call__(self, tensors: Tensors, out: Tensor | None = None, request: Request = NO_REQUEST) -> Tensor:
-        out = self._new(self.shape, self._strides) if out is None else out
+        out = self._new() if out is None else out
         if self._bytes:
             self.program([*[tensors[role].data_ptr() for role in self.program.roles], out.data_ptr()], request)
         return out
 
     def unary(self, shape: Sequence[int]) -> Unary:
         """The same for one input and a new result of `shape`, in less time."""
-        shape, strides = tuple(shape), _contiguous(shape)
+        new = self._allocator(shape)
 
         def run(input: Tensor, address: int) -> Tensor:
-            out = self._new(shape, strides)
+            out = new()
             if self._bytes:
                 self.program((address, out.data_ptr()))
             return out
 
         return run
 
-    def _new(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
-        out: Tensor = _allocate(shape, strides, self.dtype)
-        if self._bytes >= memory.HUGE_RESULT:
-            memory.ask_for_huge_pages(out.data_ptr(), self._bytes)
-        return out
+    def _allocator(self, shape: Sequence[int]) -> Callable[[], Tensor]:
+        new, size = allocator(shape, self.dtype, torch.device("cpu")), self._bytes
 
+        def on_huge_pages() -> Tensor:
+            out = new()
+            memory.ask_for_huge_pages(out.data_ptr(), size)
+            return out
 
-def _contiguous(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(math.prod(max(size, 1) for size in shape[d + 1 :]) for d in range(len(shape)))
-
-
-def _empty_strided(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
-
-
-# The allocation that torch.compile's generated code uses, which skips the dispatcher.
-_allocate = getattr(torch._C._dynamo.guards, "_empty_strided_cpu", _empty_strided)
+        return on_huge_pages if size >= memory.HUGE_RESULT else new
 
 
 def objection_to(name: str, tensors: Tensors) -> str | None:

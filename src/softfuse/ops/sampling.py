@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from softfuse.call import Call, Options, Request, Tensors
+from softfuse.common.allocation import allocator
 from softfuse.ops import backends, contexts, shortcut
 from softfuse.ops.backends import RowKernel
 from softfuse.ops.routing import Family
@@ -37,15 +38,15 @@ def sample(
     `seed`, a draw depends only on its row's logits, settings, seed and `position`. A row with NaN or +inf, or with no
     finite logit, gives token -1.
     """
-    settings = {"seed": seed, "position": position, "top_k": top_k, "temperature": temperature}
-    settings |= {"top_p": top_p, "min_p": min_p}
-    given: dict[str, Any] = {"input": logits} | {role: x for role, x in settings.items() if isinstance(x, Tensor)}
-    # A seed and a position change from call to call, so only their types are remembered.
-    values = [None if role in given else x for role, x in settings.items()]
-    kinds = [None if x is None else type(x).__name__ for x in (*values[:2], generator)]
-    known = shortcut.key_of(NAME, (*kinds, *values[2:]), given)
+    given, numbers = {"input": logits}, []
+    for role, value in zip(Request._fields, (seed, position, top_k, temperature, top_p, min_p), strict=True):
+        if isinstance(value, Tensor):
+            given[role], value = value, None
+        numbers.append(value)
+    # A seed and a position change from call to call, so they are checked on each.
+    known = shortcut.key_of(NAME, (seed is None, generator is None, *numbers[2:]), given)
     if run := shortcut.find(known, given):
-        return run(given, *values[:2], generator)  # type: ignore[no-any-return]
+        return run(given, numbers[0], numbers[1], generator)  # type: ignore[no-any-return]
 
     request, tensors = check_sample(logits, temperature, top_k, top_p, min_p, seed, position, generator)
     if seed is None:
@@ -111,17 +112,19 @@ def engine_call(request: Request, tensors: Tensors) -> tuple[Call, Tensors]:
 
 def _repeated(kernel: RowKernel, request: Request, given: Tensors, is_unseeded: bool) -> Callable[..., Sampled]:
     """The direct route, for any tensors like the `given` ones."""
+    shape, device, rest = given["input"].shape[:-1], given["input"].device, request[2:]
+    new_tokens, new_logprobs = allocator(shape, torch.int64, device), allocator(shape, kernel.dtype, device)
     visible = [role for role, x in given.items() if role in RANGES and contexts.can_look(x)]
 
     def run(given: Tensors, seed: Any, position: Any, generator: Any) -> Sampled:
         for role in visible:
             check_range(role, given[role])
         if is_unseeded:
-            logits = given["input"]
-            check_generator(generator, logits.device)
-            given = {**given, "seed": _random_seeds(logits.shape[:-1], logits.device, generator)}
+            check_generator(generator, device)
+            given["seed"] = _random_seeds(shape, device, generator)
         seed = 0 if seed is None else check_integer("seed", seed)
         position = 0 if position is None else check_integer("position", position)
-        return Sampled(*SAMPLING.launch(kernel, Request(seed, position, *request[2:]), given, None))
+        given["drawn"] = tokens = new_tokens()
+        return Sampled(tokens, kernel(given, new_logprobs(), Request(seed, position, *rest)))
 
     return run
