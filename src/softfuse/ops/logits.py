@@ -147,10 +147,8 @@ def check_token_logprobs(
 
 
 @torch.fx.wrap
-def _cross_entropy(
-    input: Tensor, target: Tensor, weight: Tensor | None, ignore: int, reduction: str, *rest: Any
-) -> Tensor:
-    options = (weight, ignore, reduction, *rest)
+def _cross_entropy(input: Tensor, target: Tensor, *options: Any) -> Tensor:
+    _weight, _ignore_index, reduction, *_ = options
     if isinstance(target, Tensor) and target.is_floating_point():
         soft = _soft_losses(*check_cross_entropy(input, target, *options))
         return soft if reduction == "none" else soft.sum() if reduction == "sum" else soft.mean()
