@@ -10,8 +10,9 @@ from torch import Tensor
 from softfuse.attending import Attending
 from softfuse.call import Tensors
 from softfuse.ops import attention_checks as shared
-from softfuse.ops import attention_routing, checks, overlap, shortcut
+from softfuse.ops import checks, overlap, shortcut
 from softfuse.ops.attention import Attended
+from softfuse.ops.attention_family import ATTENTION, remember
 from softfuse.ops.out import check_destination
 from softfuse.ops.settings import current
 
@@ -63,13 +64,12 @@ def paged_attention(
         return Attended(output, lse) if return_lse else output
 
     call, tensors, direct = check_paged(query, key_cache, value_cache, block_table, lengths, *options)
-    target, settings = out[:, :, None] if out is not None and direct else None, current.settings
-    results = attention_routing.forward(call, tensors, settings, target)
+    target = out[:, :, None] if out is not None and direct else None
+    results = ATTENTION.forward(call, tensors, current.settings, target)
     output, lse = results[0][:, :, 0], results[1][:, :, 0]
     if out is not None:
         output = out if results[0] is target else out.copy_(output)
-    if known and (run := attention_routing.repeatable(call, tensors, settings, given, results, (output, lse))):
-        shortcut.keep(known, given.values(), run)
+    remember(known, given, call, tensors, results, output, lse)
     return Attended(output, lse) if return_lse else output
 
 
@@ -100,7 +100,7 @@ def check_paged(
     arguments = {**floating, **indices}
     for argument, dims in zip(arguments, ("batch, heads, dim", cache, cache, "batch, max_pages", "batch"), strict=True):
         tensor = arguments[argument]
-        shared.check_beside(name, argument, tensor, "query", query)
+        checks.check_beside(name, argument, tensor, "query", query)
         if tensor.dim() != dims.count(",") + 1:
             raise RuntimeError(f"{name}: {argument} must have shape ({dims}), not {tuple(tensor.shape)}")
     shared.check_alike(name, floating)
@@ -138,7 +138,7 @@ def merge_attention(outputs: Sequence[Tensor] | Tensor, lses: Sequence[Tensor] |
     Both are sequences, or tensors stacked on dim 0. A part whose lse is -inf is empty, whatever its output holds.
     """
     call, tensors, shape = check_merge(outputs, lses)
-    output, lse = attention_routing.forward(call, tensors, current.settings)
+    output, lse = ATTENTION.forward(call, tensors, current.settings)
     return Attended(output.reshape(shape), lse.reshape(shape[:-1]))
 
 
@@ -152,7 +152,7 @@ def check_merge(
     if counts[0] != counts[1]:
         raise ValueError(f"{name}: outputs has {counts[0]} parts, but lses has {counts[1]}")
     output, lse = stacks[0][0], stacks[1][0]
-    shared.check_beside(name, "lses", lse, "outputs", output)
+    checks.check_beside(name, "lses", lse, "outputs", output)
     shape = output.shape[1:]
     if not shape or lse.shape[1:] != shape[:-1]:
         shapes = f"{tuple(lse.shape[1:])}, but one of outputs has {tuple(shape)}"

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from softfuse.call import Call, Tensors
-from softfuse.ops import checks, contexts, repeats, routing, rows, shards, shortcut, transforms
-from softfuse.ops.settings import current
+from softfuse.ops import checks, contexts, repeats, rows, shards, transforms
 from softfuse.reference import transform
 
 REDUCTIONS = ("mean", "sum", "none")
@@ -93,7 +92,7 @@ def check_cross_entropy(
 ) -> tuple[Call, Tensors]:
     """Probability targets come back as "probabilities", in the place of "token"."""
     name = "cross_entropy"
-    dtype = _check_logits(name, "input", input)
+    dtype = checks.check_logits(name, "input", input)
     checks.check_companion(name, "target", target, input)
     dim, soft = min(input.dim() - 1, 1), target.is_floating_point() and target.shape == input.shape
     options = check_loss_options(name, ignore_index, reduction, label_smoothing, z_loss, inplace_backward)
@@ -137,7 +136,7 @@ def check_token_logprobs(
     vocab_start: int | None,
 ) -> tuple[Call, Tensors]:
     name = "token_logprobs"
-    dtype = _check_logits(name, "logits", logits)
+    dtype = checks.check_logits(name, "logits", logits)
     checks.check_companion(name, "tokens", tokens, logits)
     call, tensors = transforms.scaled(Call(name, logits.dim() - 1, dtype), logits, 1.0, softcap, temperature)
     call = call._replace(options=call.options._replace(**_check_group(name, group, vocab_start)))
@@ -148,21 +147,16 @@ def check_token_logprobs(
 
 
 @torch.fx.wrap
-def _cross_entropy(
-    input: Tensor, target: Tensor, weight: Tensor | None, ignore: int, reduction: str, *rest: Any
-) -> Tensor:
+def _cross_entropy(input: Tensor, target: Tensor, *options: Any) -> Tensor:
+    _weight, _ignore_index, reduction, *_ = options
+    if isinstance(target, Tensor) and target.is_floating_point():
+        soft = _soft_losses(*check_cross_entropy(input, target, *options))
+        return soft if reduction == "none" else soft.sum() if reduction == "sum" else soft.mean()
     given = {"input": input, "token": target}
-    key = shortcut.key_of("cross_entropy", (weight, ignore, reduction, *rest), given)
-    if run := shortcut.find(key, given):
-        call, record = run(given)
-    else:
-        call, tensors = check_cross_entropy(input, target, weight, ignore, reduction, *rest)
-        if "probabilities" in tensors:
-            soft = _soft_losses(call, tensors)
-            return soft if reduction == "none" else soft.sum() if reduction == "sum" else soft.mean()
-        record = routing.forward(call, tensors, current.settings)
-        repeats.keep(key, given, call, tensors)
-    losses: Tensor = record.select(call.dim, 0)
+    call, record = repeats.forward(
+        "cross_entropy", options, given, lambda: check_cross_entropy(input, target, *options)
+    )
+    losses = record.select(call.dim, 0)
     if reduction == "none":
         return losses.clone()
     return losses.sum() if reduction == "sum" else losses.sum().div(record.detach().select(call.dim, 1).sum())
@@ -176,7 +170,7 @@ def _token_record(logits: Tensor, tokens: Tensor, temperature: float | Tensor, *
     options = (None if "temperatures" in given else temperature, *rest)
     return repeats.forward(
         "token_logprobs", options, given, lambda: check_token_logprobs(logits, tokens, temperature, *rest)
-    )
+    )[1]
 
 
 def _soft_losses(call: Call, tensors: Tensors) -> Tensor:
@@ -189,16 +183,6 @@ def _soft_losses(call: Call, tensors: Tensors) -> Tensor:
     if options.z_loss:
         losses = losses + options.z_loss * rows.logsumexp(transform.capped(call, input.to(call.dtype)), dim).square()
     return losses
-
-
-def _check_logits(name: str, argument: str, logits: Tensor) -> torch.dtype:
-    """Returns the dtype of the results."""
-    checks.check_tensor(name, argument, logits)
-    if logits.dtype not in checks.FLOATS:
-        raise NotImplementedError(f"{name}: {argument} has dtype {logits.dtype}; pass floating-point logits")
-    if logits.dim() == 0:
-        raise IndexError(f"{name}: {argument} is 0-d, and needs a dim of classes")
-    return torch.float64 if logits.dtype == torch.float64 else torch.float32
 
 
 def _check_tokens(name: str, argument: str, tokens: Tensor, logits: Tensor, dim: int) -> Tensor:
