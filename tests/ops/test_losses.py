@@ -258,6 +258,34 @@ def test_only_the_logits_and_a_few_floats_a_row_are_saved(any_backend):
         assert 0 < sum(saved) - x.nbytes <= 40 * len(x)
 
 
+def torch_operations(work):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        work()
+    names = [event.name.removeprefix("aten::") for event in profile.events()]
+    return [name for name in names if name in ("sum", "div", "clone", "copy_", "zeros")]
+
+
+def test_a_mean_costs_one_sum_and_a_division_each_way(any_kernels):
+    x, target = logits(9, 300, device=any_kernels).requires_grad_(), torch.randint(300, (9,), device=any_kernels)
+    one = torch.ones((), device=any_kernels)
+    found = torch_operations(lambda: torch.autograd.grad(softfuse.cross_entropy(x, target), x, one))
+    assert found == ["sum", "div", "div"]
+
+
+@pytest.mark.parametrize("rows", [(), (5,), (3, 4)])
+def test_repeated_logprobs_copy_nothing_and_stay_apart(any_kernels, rows):
+    x, tokens = logits(*rows, 300, device=any_kernels), torch.randint(300, rows, device=any_kernels)
+    first, again = (softfuse.token_logprobs(x, tokens) for _ in range(2))
+    assert torch_operations(lambda: softfuse.token_logprobs(x, tokens)) == []
+    for ours, theirs in zip(again, first, strict=True):
+        assert ours.is_contiguous()
+        assert torch.equal(ours, theirs)
+    weight = torch.ones(rows, device=any_kernels, requires_grad=True)
+    product = (weight * again.logprobs).sum()
+    again.entropy.add_(weight)
+    assert torch.equal(torch.autograd.grad(product, weight)[0], first.logprobs)
+
+
 def test_numbers_in_tensors_and_float64_targets_as_in_torch():
     x = logits(4, 9)
     target, soft = targets(x), torch.rand(4, 9, dtype=torch.float64)

@@ -32,7 +32,7 @@ class Runtime(Protocol):
 RUNTIMES: dict[str, Callable[[int], Runtime]] = {"cuda": Gpu}
 """By device type."""
 
-_open: dict[torch.device, Runtime | Unsupported] = {}
+_open: Memo[Runtime] = Memo()
 _prepared: Memo["Prepared"] = Memo()
 
 
@@ -85,15 +85,7 @@ def objection_to(tensors: Tensors) -> str | None:
 
 
 def runtime(device: torch.device) -> Runtime:
-    if device not in _open:
-        try:
-            _open[device] = RUNTIMES[device.type](device.index)
-        except Unsupported as error:
-            _open[device] = error
-    found = _open[device]
-    if isinstance(found, Unsupported):
-        raise type(found)(*found.args)
-    return found
+    return _open.get(device, lambda: RUNTIMES[device.type](device.index))
 
 
 def prepare(

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from softfuse.call import Call, Tensors
 from softfuse.ops import checks, contexts, repeats, rows, shards, transforms
+from softfuse.ops.reduction import reduced
 from softfuse.reference import transform
 
 REDUCTIONS = ("mean", "sum", "none")
@@ -57,8 +58,8 @@ def token_logprobs(
     Both are in nats, differentiable, and float32 for 16-bit logits. The options are those of `softmax` and
     `cross_entropy`.
     """
-    record = _token_record(logits, tokens, temperature, softcap, group, vocab_start)
-    return TokenLogprobs(record.select(-1, 0).clone(), record.select(-1, 1).clone())
+    both = _token_logprobs(logits, tokens, temperature, softcap, group, vocab_start)
+    return TokenLogprobs(both[0], both[1])
 
 
 def check_loss_options(
@@ -156,21 +157,18 @@ def _cross_entropy(input: Tensor, target: Tensor, *options: Any) -> Tensor:
     call, record = repeats.forward(
         "cross_entropy", options, given, lambda: check_cross_entropy(input, target, *options)
     )
-    losses = record.select(call.dim, 0)
-    if reduction == "none":
-        return losses.clone()
-    return losses.sum() if reduction == "sum" else losses.sum().div(record.detach().select(call.dim, 1).sum())
+    return reduced(record, call.dim, reduction)
 
 
 @torch.fx.wrap
-def _token_record(logits: Tensor, tokens: Tensor, temperature: float | Tensor, *rest: Any) -> Tensor:
+def _token_logprobs(logits: Tensor, tokens: Tensor, temperature: float | Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     given = {"input": logits, "token": tokens}
     if isinstance(temperature, Tensor):
         given["temperatures"] = temperature
     options = (None if "temperatures" in given else temperature, *rest)
-    return repeats.forward(
+    return repeats.two_fields(
         "token_logprobs", options, given, lambda: check_token_logprobs(logits, tokens, temperature, *rest)
-    )[1]
+    )
 
 
 def _soft_losses(call: Call, tensors: Tensors) -> Tensor:

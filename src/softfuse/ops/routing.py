@@ -114,9 +114,18 @@ class Family(ABC, Generic[C, K, R]):
         """What `select` will say when `forward` gets to it, or why it will not."""
         return self._formula_reason(call, tensors, settings) or self.select(call, tensors, settings, out)
 
-    def repeatable(self, call: C, tensors: Tensors, settings: Settings, given: Tensors, **results: Tensor) -> K | None:
+    def repeatable(
+        self,
+        call: C,
+        tensors: Tensors,
+        settings: Settings,
+        given: Tensors,
+        out: Tensor | None = None,
+        **results: Tensor,
+    ) -> K | None:
         """The kernel, if the call took the direct route to one, on views of the `given` tensors."""
-        kernel = self.select(call, tensors, settings) if contexts.are_addressed(given, tensors | results) else None
+        addressed = contexts.are_addressed(given, tensors | results)
+        kernel = self.select(call, tensors, settings, out) if addressed else None
         return None if isinstance(kernel, str) else kernel
 
     def define(self, name: str, schema: str) -> None:

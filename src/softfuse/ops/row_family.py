@@ -109,6 +109,11 @@ def unary(call: Call, input: Tensor, shape: Sequence[int], settings: Settings) -
     return differentiable
 
 
+def is_fused(result: Tensor) -> bool:
+    """Whether its gradient goes to the operation's own backward pass."""
+    return isinstance(result.grad_fn, _Fused._backward_cls)  # type: ignore[attr-defined]
+
+
 class _Fused(torch.autograd.Function):
     """Takes (call, settings, roles, run), and a tensor for each role. The first is the input."""
 

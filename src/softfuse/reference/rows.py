@@ -13,7 +13,7 @@ from softfuse.reference.transform import has_empty_rows
 
 
 def softmax(call: Call, tensors: Tensors) -> Tensor:
-    return _normalised(torch.softmax, 0.0, call, tensors)
+    return _normalised(_softmax, 0.0, call, tensors)
 
 
 def log_softmax(call: Call, tensors: Tensors) -> Tensor:
@@ -32,8 +32,8 @@ def logsumexp(call: Call, tensors: Tensors) -> Tensor:
 def rms_softmax(call: Call, tensors: Tensors) -> Tensor:
     x, dim = tensors["input"], call.dim
     if has_empty_rows(x, dim):
-        return torch.softmax(x, dim)
-    return torch.softmax((x - origin(x, dim)) * _inverse_rms(x, dim, call.options.eps), dim)
+        return _softmax(x, dim)
+    return _softmax((x - origin(x, dim)) * _inverse_rms(x, dim, call.options.eps), dim)
 
 
 def softmax_backward(call: Call, tensors: Tensors) -> Tensor:
@@ -53,7 +53,7 @@ def log_softmax_backward(call: Call, tensors: Tensors) -> Tensor:
 
 
 def logsumexp_backward(call: Call, tensors: Tensors) -> Tensor:
-    return tensors["grad"] * torch.softmax(tensors["input"], call.dim)
+    return tensors["grad"] * _softmax(tensors["input"], call.dim)
 
 
 def rms_softmax_backward(call: Call, tensors: Tensors) -> Tensor:
@@ -62,7 +62,7 @@ def rms_softmax_backward(call: Call, tensors: Tensors) -> Tensor:
         return x * dy
     scale = _inverse_rms(x, dim, call.options.eps)
     z = (x - origin(x, dim)) * scale
-    dz = _through_softmax(torch.softmax(z, dim), dy, dim)
+    dz = _through_softmax(_softmax(z, dim), dy, dim)
     return scale * (dz - x * scale * (dz * z).mean(dim, keepdim=True))
 
 
@@ -92,3 +92,9 @@ def _inverse_rms(x: Tensor, dim: int, eps: float) -> Tensor:
     # The same again in that unit, for autograd: the derivative of rsqrt is a cube, which underflows for large x.
     result: Tensor = unit * ((x * unit).square().mean(dim, keepdim=True) + eps * unit * unit).rsqrt()
     return result
+
+
+def _softmax(x: Tensor, dim: int) -> Tensor:
+    """On a CPU, torch adds up a long row one value after another. Its `sum` is more exact."""
+    y = torch.softmax(x, dim)
+    return y / y.sum(dim, keepdim=True) if x.is_cpu else y
