@@ -10,6 +10,10 @@ import pytest
 import torch
 
 import softfuse
+from softfuse.call import Call
+from softfuse.common.operations import OPERATIONS, Operation
+from softfuse.cuda import engine
+from softfuse.lab import accuracy
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -51,6 +55,17 @@ def test_examples(page, tmp_path):
     for block in code:
         exec(block, names)
     assert all(value.isfinite().all() for value in names.values() if torch.is_tensor(value))
+
+
+def test_the_contributors_formula_is_a_kernel(emulate, monkeypatch):
+    (formula,) = re.findall(r"```cpp\n(.*?)```", (ROOT / "docs" / "contributing.md").read_text(), re.S)
+    before = "template <class Row> DEVICE void logsumexp(Row"
+    emulate(edit={"operations.cuh": (before, formula + before)})
+    monkeypatch.setitem(OPERATIONS, "normalize", Operation("normalize"))
+    tensors = {"input": torch.rand(3, 50257)}
+    result = engine.prepare(Call("normalize", 1, torch.float32), tensors)(tensors)
+    exact = tensors["input"].double() / tensors["input"].double().sum(1, keepdim=True)
+    assert accuracy.error("softmax", result, exact) < 1e-6
 
 
 @each_page

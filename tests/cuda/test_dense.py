@@ -1,6 +1,8 @@
 """Rows that lie back to back: short ones pass through shared memory, and later ones are prefetched."""
 
 from dataclasses import replace
+from importlib import import_module
+from typing import get_args
 
 import pytest
 import torch
@@ -21,6 +23,7 @@ from support import (
 )
 
 import softfuse
+from softfuse.cuda.plan import Access
 from softfuse.lab import accuracy
 from softfuse.lab.jobs import Job
 
@@ -53,6 +56,11 @@ def test_a_short_row_has_the_same_bits_however_it_travels(device, dtype, width):
     assert_right("softmax", together, padded)
     assert torch.equal(bits(together), bits(softfuse.softmax(padded)))
     assert torch.equal(bits(together[69]), bits(softfuse.softmax(padded[69].clone())))
+
+
+def test_explain_has_words_for_every_access(device):
+    assert "reads vectors, through shared memory" in str(softfuse.explain("softmax", logits(9, 21, device=device)))
+    assert set(import_module("softfuse.ops.explain")._ACCESS) == set(get_args(Access))
 
 
 def test_short_rows_with_gradients_tokens_and_masks(device):

@@ -22,7 +22,7 @@ from softfuse.common.operations import OPERATIONS
 from softfuse.cuda import compile, engine
 from softfuse.cuda.plan import Plan
 from softfuse.cuda.schedule import Device, Schedule
-from softfuse.cuda.tuning import divide_up
+from softfuse.cuda.tuning import SHORT_STEP, divide_up
 from softfuse.lab import timing
 from softfuse.lab.cases import DTYPES, GPU_VALUES
 from softfuse.lab.jobs import VARIANTS, Job
@@ -33,6 +33,10 @@ CLUSTERS = (1, 2, 4, 8, 16)
 def _row_schedules(job: Job) -> Iterator[partial[Schedule]]:
     operation = job.operation
     vectors = job.shape[job.dim] * job.dtype.itemsize // 16
+    for lanes in (1, 2, 4, 8, 16, 32):
+        each = divide_up(job.shape[job.dim], lanes * SHORT_STEP) * SHORT_STEP
+        if 8 <= each <= 36 and each * operation.operands * job.dtype.itemsize <= 288:  # What shared memory holds.
+            yield partial(Schedule, lanes, each, vector=False)
     if not operation.rounds and vectors > 1024:
         for lanes, chunks in itertools.product((128, 256, 512), (1, 2, 4, 8)):
             yield partial(Schedule, lanes, chunks, hold="stream", split=True)

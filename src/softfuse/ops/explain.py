@@ -47,6 +47,7 @@ _ACCESS = {
     "shifted": "vectors, realigned in registers",
     "strided": "single values",
     "paired": "pairs of values",
+    "staged": "vectors, through shared memory",
     "per_row": "a value or a few per row",
 }
 
