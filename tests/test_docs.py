@@ -74,7 +74,7 @@ def test_links(page):
         titles = re.findall(r"^#+ (.*)", path.read_text(), re.M)
         return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
 
-    for target in re.findall(r"\]\((?!https?:)([^)]+)\)", page.read_text()):
+    for target in re.findall(r"\]\((?!https?:)([^)]+)\)", re.sub(r"(?s)```.*?```", "", page.read_text())):
         file, _, anchor = target.partition("#")
         path = page.parent / file if file else page
         assert path.exists(), target

@@ -83,11 +83,11 @@ class Explanation:
         moved = f"{self.bytes_read:,} read, {self.bytes_written:,} written"
         if self.plan:
             kernel, layout = self.plan.kernel, self.plan.layout
-            reads, writes = (_ACCESS[kernel.operands[i][1]] for i in (0, -1))
+            words = _ACCESS if kernel.schedule.vector else _ACCESS | {"aligned": _ACCESS["strided"]}
+            reads, writes = (words[kernel.operands[i][1]] for i in (0, -1))
             lines["rows"] = f"{layout.rows:,} of width {layout.width:,}"
             lines["schedule"] = str(kernel.schedule)
-            if kernel.schedule.vector:
-                lines["access"] = f"reads {reads}; writes {writes}"
+            lines["access"] = f"reads {reads}; writes {writes}"
             lines["bytes"] = moved + (f", {self.plan.scratch_bytes:,} of scratch" if self.plan.scratch_bytes else "")
         elif other := self.tiling or self.threading:
             lines |= {"schedule": str(other), "bytes": moved}
