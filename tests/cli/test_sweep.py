@@ -1,13 +1,15 @@
 """The sweep's parts of `softfuse bench`: its cases, its summary, its picture and its processes."""
 
 import io
+import multiprocessing
+import time
 from pathlib import Path
 
 import pytest
 import torch
 from matplotlib import image
 
-from softfuse.lab import cases, runs
+from softfuse.lab import cases, heat_map, runs, workers
 from softfuse.lab.cases import Case
 from softfuse.lab.runs import Measurement, Result, Run
 
@@ -50,6 +52,33 @@ def test_the_heat_map_has_wins_in_blue_and_losses_in_red(command, refusal, saved
     assert (blue > red + 0.2).any()
     assert "--plot map.png exists already" in refusal("bench", "--show", saved, "--plot", "map.png")
     assert Path("map.png").read_bytes() == content
+
+
+def test_cases_that_share_a_cell_show_their_worst(monkeypatch):
+    drawn = []
+    monkeypatch.setattr(heat_map, "_panel", lambda axes, cells, *rest: drawn.append(cells))
+    results = [result((rows, 128), softfuse=1.0, torch=peer) for rows, peer in ((2**20, 0.5), (2**21, 3.0))]
+    heat_map.png(Run("", "", {}, results))
+    heat_map.png(Run("", "", {}, [result((2**17, 128), softfuse=1.0, torch=2.0)]))
+    assert drawn == [{("softmax, float32, large", 128): lead} for lead in (0.5, 2.0)]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("how", ["interrupted", "a worker dies"])
+def test_no_worker_outlasts_a_run_that_ends_early(how):
+    before = set(multiprocessing.active_children())
+    many = [Case("softmax", (4, width), "float32") for width in range(8, 5000)]
+    results = workers.measure(many, torch.device("cpu"), [], 2)
+    assert next(results).case == many[0]
+    started, start = set(multiprocessing.active_children()) - before, time.monotonic()
+    if how == "interrupted":
+        results.close()
+    else:
+        next(iter(started)).kill()
+        with pytest.raises(ChildProcessError, match="--jobs died"):
+            list(results)
+    assert time.monotonic() - start < 30
+    assert [process.is_alive() for process in started] == [False, False]
 
 
 def test_what_cannot_be_drawn_or_shared_out_is_refused(refusal):

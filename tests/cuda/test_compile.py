@@ -19,7 +19,7 @@ from softfuse.lab.jobs import Job
 pytest.importorskip("cuda.bindings", reason="NVRTC is not offered on this platform")
 
 DEVICES = {"sm_80": AMPERE, "sm_90": HOPPER, "sm_100": Device("B200", (10, 0), 232_448, 16, 126 * 2**20)}
-KERNEL = Job("softmax", torch.float32, (2, 64), 1).plan(HOPPER).kernel
+KERNEL = Job("softmax", torch.float32, (2, 64), 1).plan(AMPERE).kernel
 
 
 def assert_compiles_cleanly(kernel, architecture):
@@ -45,7 +45,7 @@ def test_no_benchmarked_plan_spills(architecture, operation):
     jobs = [job for case in cases.suites(cases.GPU_VALUES)["all"] if case.operation == operation for job in case.jobs]
     assert jobs
     kernels = list(dict.fromkeys(job.plan(DEVICES[architecture]).kernel for job in jobs))
-    for kernel in kernels[:: 1 if THOROUGH else 3 if architecture == "sm_90" else 6]:
+    for kernel in kernels[:: 1 if THOROUGH else 4 if architecture == "sm_90" else 11]:
         assert_compiles_cleanly(kernel, architecture)
 
 

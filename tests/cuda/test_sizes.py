@@ -3,7 +3,7 @@
 import pytest
 import torch
 from emulator import AMPERE
-from support import NAMES, assert_right, assert_right_gradient, logits, short, thorough
+from support import NAMES, THOROUGH, assert_right, assert_right_gradient, logits, short, thorough
 
 import softfuse
 from softfuse.cuda import engine
@@ -31,7 +31,8 @@ def limits(name, dtype, device, upto, columns=False):
 def test_every_width_up_to_4096(device, dtype):
     pool = logits(2 * 4096 + 1, dtype=dtype, device=device)
     canvas = torch.empty(2 * 4096 + 64, dtype=dtype, device=device)
-    for width in range(1, 4097):
+    every = device.type == "cuda" or THOROUGH
+    for width in (*range(1, 512), *range(512, 4097, 1 if every else 7)):
         x, out = pool[1 : 1 + 2 * width].view(2, width), canvas.fill_(7)[17 : 17 + 2 * width].view(2, width)
         assert_right("softmax", softfuse.softmax(x, out=out), x)
         assert (canvas == 7).sum() == canvas.numel() - out.numel()

@@ -35,7 +35,7 @@ def run_scenarios(folder, size, backend, device, builds):
     assert all(output.endswith("all passed\n") for output in run_ranks(commands))
 
 
-@pytest.mark.parametrize(("backend", "size"), [("cpu", 3), thorough("cpu", 2), thorough("reference", 2)])
+@pytest.mark.parametrize(("backend", "size"), [("cpu", 2), thorough("cpu", 3), thorough("reference", 2)])
 def test_on_a_cpu(tmp_path, builds, backend, size):
     run_scenarios(tmp_path, size, backend, "cpu", builds)
 

@@ -1,6 +1,7 @@
 """A benchmark run as a picture: a column for each width, and a line for each operation, dtype and row count."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 
 import numpy
 from matplotlib.axes import Axes
@@ -8,18 +9,32 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
 from softfuse.lab import drawing, tables
+from softfuse.lab.cases import CPU_VALUES, Case
 from softfuse.lab.runs import CLOSE, Result, Run
 
 Cells = dict[tuple[str, int], float]
-"""By line and width."""
+"""By line and width. Where cases share a cell, it shows the worst."""
 MAX_SIDE = 200
 CELL_INCHES = (0.33, 0.21)
 
 
 def png(run: Run) -> bytes:
     matrices = [result for result in run.results if len(result.case.shape) == 2 and result.case.on_last_dim]
-    leads = {(_line(r), r.case.shape[1]): lead for r in matrices if (lead := r.lead)}
-    shares = {(_line(r), r.case.shape[1]): share for r in matrices if r.case.is_large and (share := r.share_of_copy)}
+    most = max((math.prod(result.case.shape) for result in matrices), default=0)
+    # A sweep that shrank to fit the memory keeps its line of large cases.
+    large = [r for r in matrices if r.case.is_large or 4 * math.prod(r.case.shape) > 3 * max(most, CPU_VALUES)]
+    lines = {id(result): _line(result.case, "large") for result in large}
+
+    def worst(results: Sequence[Result], ratio_of: Callable[[Result], float | None]) -> Cells:
+        cells: Cells = {}
+        for result in results:
+            rows, width = result.case.shape
+            at = lines.get(id(result)) or _line(result.case, f"{rows:,} row{'s' * (rows > 1)}"), width
+            if ratio := ratio_of(result):
+                cells[at] = min(ratio, cells.get(at, ratio))
+        return cells
+
+    leads, shares = worst(matrices, lambda r: r.lead), worst(large, lambda r: r.share_of_copy)
     if not leads:
         raise ValueError("needs a case of ROWSxWIDTH in which softfuse and a peer were both timed")
     panels = {"Speed over the best correct peer": (leads, 3.0), "Large inputs: share of a copy's speed": (shares, 2.0)}
@@ -41,9 +56,7 @@ def png(run: Run) -> bytes:
     return drawing.png(draw, size)
 
 
-def _line(result: Result) -> str:
-    case = result.case
-    rows = "large" if case.is_large else f"{case.shape[0]:,} row{'s' * (case.shape[0] > 1)}"
+def _line(case: Case, rows: str) -> str:
     return f"{case.operation}{' + backward' * case.backward}, {case.dtype}, {rows}"
 
 

@@ -3,10 +3,14 @@
 import itertools
 import multiprocessing
 import os
+import signal
 import sys
+import threading
 from collections.abc import Generator, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from dataclasses import replace
+from multiprocessing.connection import Connection
 from multiprocessing.synchronize import Lock
 
 import torch
@@ -29,12 +33,15 @@ def measure(
     """In the order of the cases."""
     context, names = multiprocessing.get_context("spawn"), [peer.name for peer in peers]
     groups = [list(group) for _, group in itertools.groupby(cases, _two_rows)]
-    pool = ProcessPoolExecutor(jobs, context, _start, (context.Lock(), device))
-    try:
-        for results in pool.map(_measure_group, groups, itertools.repeat(names)):
-            yield from results
-    finally:
-        pool.shutdown(cancel_futures=True)
+    lifeline, held = context.Pipe(duplex=False)
+    # Leaving in any way closes the lifeline first, so that no worker goes on, or waits for a turn that never comes.
+    with lifeline, ProcessPoolExecutor(jobs, context, _start, (context.Lock(), device, lifeline)) as pool, held:
+        try:
+            for results in [pool.submit(_measure_group, group, names) for group in groups]:
+                yield from results.result()
+        except BrokenProcessPool:
+            raise ChildProcessError("a process of --jobs died, perhaps for want of memory; try fewer") from None
+        pool.shutdown()
 
 
 def _two_rows(case: Case) -> Case:
@@ -43,9 +50,16 @@ def _two_rows(case: Case) -> Case:
     return replace(case, shape=(2, case.shape[1])) if is_matrix else case
 
 
-def _start(turn: Lock, device: torch.device) -> None:
+def _start(turn: Lock, device: torch.device, lifeline: Connection) -> None:
     global _turn, _device
     _turn, _device = turn, device
+
+    def end_with_the_parent() -> None:
+        lifeline.poll(None)
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=end_with_the_parent, daemon=True).start()
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     sys.stdout = sys.stderr
     torch.set_num_threads(1)
@@ -81,6 +95,8 @@ def _rehearsed(contender: Contender, small: Case) -> Contender:
     """Compiles its kernels. If it fails on two rows, that failure stands for every row count."""
     try:
         bench.run_once(small, _device, contender)
+    except torch.OutOfMemoryError:
+        pass  # That may be the other processes' doing.
     except Exception as error:
         failure = error.with_traceback(None)
 

@@ -111,7 +111,7 @@ def check_beside(name: str, argument: str, value: Tensor, other: str, model: Ten
 
 
 def check_companion(name: str, argument: str, value: Tensor, input: Tensor) -> None:
-    check_beside(name, argument, value, "the input", input)
+    check_beside(name, argument, value, "logits" if name in ("token_logprobs", "sample") else "input", input)
 
 
 def check_logits(name: str, argument: str, logits: Tensor) -> torch.dtype:

@@ -165,6 +165,7 @@ class Family(ABC, Generic[C, K, R]):
         if not reason and contexts.wants_gradient(tensors.values()):
             reason = self.missing_gradient(call, tensors)
         if reason:
+            reason = self.objection(call, tensors, settings) or reason
             backends.allow_fallback(call.name, reason, settings)
         return reason
 
