@@ -27,7 +27,7 @@ from softfuse.cuda.plan import Access
 from softfuse.lab import accuracy
 from softfuse.lab.jobs import Job
 
-SHORT = [(torch.bfloat16, 21), (torch.bfloat16, 129), (torch.float32, 50), thorough(torch.float16, 2)]
+SHORT = [(torch.bfloat16, 21), (torch.bfloat16, 127), (torch.float32, 50), thorough(torch.float16, 2)]
 
 
 def accesses(function, *args, **options):
@@ -87,14 +87,18 @@ def test_blocks_prefetch_the_rest_of_the_input_once(emulate, shape):
     traffic = emulate(replace(HOPPER, l2_bytes=2**18)).traffic
     x = logits(shape[0] * shape[1] + 8, dtype=torch.bfloat16)[8:].view(shape)
     assert_right("softmax", softfuse.softmax(x), x)
-    rest = x.nbytes - 2 * softfuse.explain("softmax", x).plan.kernel.read_ahead
+    rest = x.nbytes - 2 * softfuse.explain("softmax", x).plan.kernel.read_ahead.reach
     assert 0.98 * rest < traffic["prefetched"] <= rest < x.nbytes
+    traffic.clear()
+    softfuse.softmax(x[: len(x) // 20])
+    assert traffic["prefetched"] == 0 < traffic["loaded"]
 
 
 def test_the_reach_of_a_prefetch_follows_the_l2_cache():
     def reach(device, name="softmax"):
-        return Job(name, torch.bfloat16, (8, 131072), 1).plan(device).kernel.read_ahead
+        return Job(name, torch.bfloat16, (8, 131072), 1).plan(device).kernel.read_ahead.reach
 
-    assert reach(HOPPER) * 2 == 7 * 2**20
+    assert reach(HOPPER) * 2 == 6.25 * 2**20
+    assert reach(replace(HOPPER, l2_bytes=2**27)) * 2 == 7 * 2**20
     assert 0 < reach(replace(HOPPER, l2_bytes=6 * 2**20)) * 2 < 2**20
     assert reach(replace(AMPERE, l2_bytes=40 * 2**20)) == reach(HOPPER, "logsumexp") == 0

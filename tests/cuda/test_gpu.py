@@ -132,6 +132,15 @@ def test_error_is_at_most_twice_torchs(device, name, dtype, width):
     assert ours[1] <= 2 * theirs[1]
 
 
+@pytest.mark.parametrize("width", [21, 64, 4096, 50257])
+def test_prefetching_changes_no_bit(device, width):
+    x = torch.randn(2**26 // width, width, device=device, dtype=torch.bfloat16)
+    together = softfuse.softmax(x)
+    for rows in (slice(8), slice((len(x) - 8) // 8 * 8, None)):
+        assert_right("softmax", together[rows], x[rows])
+        assert torch.equal(together[rows], softfuse.softmax(x[rows]))
+
+
 def test_profilers_see_one_named_kernel(device):
     x = logits(3, 5, 50257, dtype=torch.bfloat16, device=device)[:, :-1]
     softfuse.log_softmax(x, dtype=torch.float32)

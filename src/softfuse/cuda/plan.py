@@ -3,7 +3,7 @@
 import itertools
 import operator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -18,6 +18,15 @@ Access = Literal["aligned", "shifted", "strided", "paired", "staged", "per_row"]
 """See kernels/config.cuh."""
 
 MAX_BLOCKS = 2**31 - 1
+
+
+class ReadAhead(NamedTuple):
+    """See kernels/dense.cuh. The numbers count values."""
+
+    inputs: tuple[int, ...] = ()
+    reach: int = 0
+    cached: int = 0
+    """An input no larger than this may be in the L2 cache already, and is left alone."""
 
 
 @dataclass(frozen=True)
@@ -38,9 +47,7 @@ class Kernel:
     """Whether transformed values wait in registers for the epilogue, and are not computed again."""
     sure_chunks: int
     """Chunks that every thread may work on without asking whether they exist."""
-    read_ahead: int
-    """How many values further on a block prefetches the inputs in `prefetched`."""
-    prefetched: tuple[int, ...]
+    read_ahead: ReadAhead
 
     @property
     def launches(self) -> range:
@@ -138,7 +145,7 @@ def _kernel(row: tuning.Row, layout: Layout, schedule: Schedule, device: Device,
 
     sure, ahead = _sure_chunks(operation, layout, schedule), _read_ahead(row, layout, schedule, device, tail)
     dims = len(layout.batch)
-    return Kernel(operation, schedule, operands, row.chunk_values, head, tail, dims, resident, keeps, sure, *ahead)
+    return Kernel(operation, schedule, operands, row.chunk_values, head, tail, dims, resident, keeps, sure, ahead)
 
 
 def _sure_chunks(operation: Operation, layout: Layout, schedule: Schedule) -> int:
@@ -149,13 +156,13 @@ def _sure_chunks(operation: Operation, layout: Layout, schedule: Schedule) -> in
     return sure if staged and whole_rows and 0 < sure * schedule.lanes <= layout.width else 0
 
 
-def _read_ahead(
-    row: tuning.Row, layout: Layout, schedule: Schedule, device: Device, has_edge: bool
-) -> tuple[int, tuple[int, ...]]:
+def _read_ahead(row: tuning.Row, layout: Layout, schedule: Schedule, device: Device, has_edge: bool) -> ReadAhead:
     footprint = tuning.read_ahead(row, schedule, device, has_edge)
     moved = sum(operand.dtype.itemsize for operand in layout.operands if not operand.per_row)
     dense = tuple(i for i in range(row.operation.row_inputs) if _is_dense(layout.operands[i], layout))
-    return (footprint // moved, dense) if footprint and dense else (0, ())
+    if not (footprint and dense):
+        return ReadAhead()
+    return ReadAhead(dense, footprint // moved, device.l2_bytes // layout.operands[0].dtype.itemsize)
 
 
 def _is_dense(operand: Operand, layout: Layout) -> bool:

@@ -39,7 +39,8 @@ def source(kernel: Kernel) -> str:
         "CHUNK": kernel.chunk,
         "CHUNKS": schedule.chunks,
         "SURE_CHUNKS": kernel.sure_chunks,
-        "READ_AHEAD": kernel.read_ahead,
+        "READ_AHEAD": kernel.read_ahead.reach,
+        "CACHED_VALUES": kernel.read_ahead.cached,
         "RESIDENT": kernel.resident,
         "ROUNDS": operation.rounds,
         "STATE_BYTES": operation.state_bytes,
@@ -66,7 +67,7 @@ def source(kernel: Kernel) -> str:
             for i, (dtype, access) in enumerate(kernel.operands)
         ),
         f"using RowInputs = Indices<{', '.join(map(str, range(operation.row_inputs)))}>;",
-        f"using ReadAhead = Indices<{', '.join(map(str, kernel.prefetched))}>;",
+        f"using ReadAhead = Indices<{', '.join(map(str, kernel.read_ahead.inputs))}>;",
         '#include "sample.cuh"' if operation.samples else '#include "kernel.cuh"',
         *(
             f"DEFINE_KERNEL({name}, {launch}, {formula})"

@@ -20,7 +20,7 @@ SAMPLED_SHARE = 6144
 SHORT_STEP = 4
 """A thread's values of a short row are a multiple of this."""
 READ_AHEAD_FOOTPRINT = 14 * KIB * KIB
-"""Bytes that all operands move between a prefetch and its use. From 24 MiB, a 50 MiB L2 cache drops what it fetched."""
+"""Bytes that all operands move between a prefetch and its use. From 24 MiB, the L2 cache drops what it fetched."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,9 @@ def _in_registers(chunks: int, most: int, max_lanes: int, columns: int = 1, vect
 def for_vectors(row: Row, device: Device) -> Schedule:
     """For rows of consecutive values."""
     operation, chunks = row.operation, row.chunks
+    is_light = operation.name in ("softmax", "softmax_backward") and not operation.switches
+    if is_light and row.chunk_values == 8 and not row.ragged and WARP % chunks == 0:
+        return Schedule(chunks, 1)  # With no lane idle this keeps up with a copy, and a few rows are done sooner.
     if chunks <= 16:
         # Two lanes store whole 32-byte sectors. Work that is done once for each row favours few lanes.
         most = 4 if operation.per_row_output or "token" in operation.scalars else 2
@@ -133,7 +136,7 @@ def for_sampling(row: Row, device: Device) -> Schedule:
 
 def is_short(operation: Operation, row_bytes: int) -> bool:
     """Whether a row's head and tail would cost more than taking it value by value."""
-    most = 192 if "mask" in operation.rows or operation.shortens else 288
+    most = 192 if "mask" in operation.rows or operation.shortens else 256
     return row_bytes <= most and row_bytes % VECTOR_BYTES != 0
 
 
@@ -146,7 +149,7 @@ def for_short_rows(row: Row) -> Schedule:
 
 def read_ahead(row: Row, schedule: Schedule, device: Device, has_edge: bool) -> int:
     """The footprint, or 0. It pays where blocks sit on their rows and then write, and instructions are to spare."""
-    operation, footprint = row.operation, min(READ_AHEAD_FOOTPRINT, device.l2_bytes * 2 // 7)
+    operation, footprint = row.operation, min(READ_AHEAD_FOOTPRINT, device.l2_bytes // 4)
     if not device.has_bulk_copy or schedule.hold == "stream" or schedule.columns > 1 or operation.samples:
         return 0
     if schedule.stages:

@@ -12,8 +12,7 @@ template <int N, class T> DEVICE int to_boundary(const T* address) {
 // Asks the L2 cache for the stretch READ_AHEAD values further on, which a later block will want. Memory then stays busy
 // while the blocks that hold the chip reduce and write.
 template <int... I> DEVICE void read_ahead(const Arguments& arguments, Place place, i64 share, Indices<I...>) {
-  constexpr u32 ONE_WAVE = 128;  // so few blocks all start at once
-  if (sizeof...(I) == 0 || block_count() <= ONE_WAVE || thread_index() != 0) return;
+  if (sizeof...(I) == 0 || arguments.rows * arguments.width <= CACHED_VALUES || thread_index() != 0) return;
   const i64 skipped = place.part * share;
   const i64 first = place.row * arguments.width + skipped + READ_AHEAD;
   const i64 own = BLOCK_ROWS > 1 ? BLOCK_ROWS * arguments.width : lesser(share, arguments.width - skipped);
