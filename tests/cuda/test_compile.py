@@ -18,7 +18,7 @@ from softfuse.lab.jobs import Job
 
 pytest.importorskip("cuda.bindings", reason="NVRTC is not offered on this platform")
 
-DEVICES = {"sm_80": AMPERE, "sm_90": HOPPER, "sm_100": Device("B200", (10, 0), 232_448, 16, 126 * 2**20)}
+DEVICES = {"sm_80": AMPERE, "sm_90": HOPPER, "sm_100": Device("B200", (10, 0), 232_448, 16, 126 * 2**20, 8e12)}
 KERNEL = Job("softmax", torch.float32, (2, 64), 1).plan(AMPERE).kernel
 
 

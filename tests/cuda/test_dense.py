@@ -27,7 +27,7 @@ from softfuse.cuda.plan import Access
 from softfuse.lab import accuracy
 from softfuse.lab.jobs import Job
 
-SHORT = [(torch.bfloat16, 21), (torch.bfloat16, 127), (torch.float32, 50), thorough(torch.float16, 2)]
+SHORT = [(torch.bfloat16, 21), (torch.bfloat16, 129), (torch.float32, 50), thorough(torch.float16, 2)]
 
 
 def accesses(function, *args, **options):
@@ -101,4 +101,5 @@ def test_the_reach_of_a_prefetch_follows_the_l2_cache():
     assert reach(HOPPER) * 2 == 6.25 * 2**20
     assert reach(replace(HOPPER, l2_bytes=2**27)) * 2 == 7 * 2**20
     assert 0 < reach(replace(HOPPER, l2_bytes=6 * 2**20)) * 2 < 2**20
+    assert reach(replace(HOPPER, bytes_per_second=3.35e12)) == 0
     assert reach(replace(AMPERE, l2_bytes=40 * 2**20)) == reach(HOPPER, "logsumexp") == 0

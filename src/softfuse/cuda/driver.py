@@ -52,12 +52,17 @@ class Gpu:
         self._lock = threading.Lock()
         version = checked(driver.cuDriverGetVersion(), "give its version")
         self._starts_early = capability >= (9, 0) and version >= EARLY_START_DRIVER
-        clusters = checked(
-            driver.cuDeviceGetAttribute(driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH, handle),
-            "describe the device",
+        clusters, kilohertz, bus_bits = (
+            checked(driver.cuDeviceGetAttribute(attribute, handle), "describe the device")
+            for attribute in (
+                driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH,
+                driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE,
+                driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH,
+            )
         )
         room, most = properties.shared_memory_per_block_optin, MAX_CLUSTER if clusters else 1
-        self.device = Device(properties.name, capability, room, most, properties.L2_cache_size)
+        rate = 2 * 1000 * kilohertz * bus_bits / 8
+        self.device = Device(properties.name, capability, room, most, properties.L2_cache_size, rate)
 
     def load(self, plan: Plan, options: Options) -> Launcher | None:
         """See `engine.Runtime`."""

@@ -19,6 +19,8 @@ class Device:
     max_cluster: int
     """1 on a GPU without clusters."""
     l2_bytes: int = 0
+    bytes_per_second: float = 0
+    """Of its memory, at the peak."""
 
     @property
     def architecture(self) -> str:

@@ -21,6 +21,8 @@ SHORT_STEP = 4
 """A thread's values of a short row are a multiple of this."""
 READ_AHEAD_FOOTPRINT = 14 * KIB * KIB
 """Bytes that all operands move between a prefetch and its use. From 24 MiB, the L2 cache drops what it fetched."""
+FAST_MEMORY = 4e12
+"""Bytes per second. An H100 is below it: its long rows keep up with a copy anyway, and some lose 5% to a prefetch."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ def for_vectors(row: Row, device: Device) -> Schedule:
     """For rows of consecutive values."""
     operation, chunks = row.operation, row.chunks
     is_light = operation.name in ("softmax", "softmax_backward") and not operation.switches
-    if is_light and row.chunk_values == 8 and not row.ragged and WARP % chunks == 0:
+    if is_light and row.chunk_values == 8 and not row.ragged and 16 % chunks == 0:
         return Schedule(chunks, 1)  # With no lane idle this keeps up with a copy, and a few rows are done sooner.
     if chunks <= 16:
         # Two lanes store whole 32-byte sectors. Work that is done once for each row favours few lanes.
@@ -136,7 +138,7 @@ def for_sampling(row: Row, device: Device) -> Schedule:
 
 def is_short(operation: Operation, row_bytes: int) -> bool:
     """Whether a row's head and tail would cost more than taking it value by value."""
-    most = 192 if "mask" in operation.rows or operation.shortens else 256
+    most = 192 if "mask" in operation.rows or operation.shortens else 288
     return row_bytes <= most and row_bytes % VECTOR_BYTES != 0
 
 
@@ -156,7 +158,9 @@ def read_ahead(row: Row, schedule: Schedule, device: Device, has_edge: bool) -> 
         return footprint if "token" in operation.scalars or not operation.per_row_output else 0
     if operation.per_row_output or operation.row_inputs > 1 or operation.shortens or "token" in operation.scalars:
         return 0
-    return footprint if row.chunks > 256 else 0 if has_edge else footprint * 4 // 7
+    if row.chunks > 256:
+        return footprint if device.bytes_per_second > FAST_MEMORY else 0
+    return 0 if has_edge else footprint * 4 // 7
 
 
 def for_columns(row: Row, columns: int, device: Device) -> Schedule:

@@ -36,12 +36,15 @@ def measure(
     lifeline, held = context.Pipe(duplex=False)
     # Leaving in any way closes the lifeline first, so that no worker goes on, or waits for a turn that never comes.
     with lifeline, ProcessPoolExecutor(jobs, context, _start, (context.Lock(), device, lifeline)) as pool, held:
+        futures = [pool.submit(_measure_group, group, names) for group in groups]
         try:
-            for results in [pool.submit(_measure_group, group, names) for group in groups]:
-                yield from results.result()
+            for future in futures:
+                yield from future.result()
         except BrokenProcessPool:
             raise ChildProcessError("a process of --jobs died, perhaps for want of memory; try fewer") from None
-        pool.shutdown()
+        finally:
+            if all(future.done() for future in futures):
+                pool.shutdown()
 
 
 def _two_rows(case: Case) -> Case:
