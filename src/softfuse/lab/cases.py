@@ -194,8 +194,8 @@ def _sweep(values: int) -> list[Case]:
     ]
     coarse = (33, 128, 1025, 4096, 50257, 131072, 2**20)
     return [
+        *(case for dtype in DTYPES for case in grid("softmax", dtype, SWEPT_WIDTHS, SWEPT_ROWS, False)),
         *(case for operation, backward in others for case in grid(operation, "bfloat16", coarse, [32], backward)),
-        *(case for dtype in reversed(DTYPES) for case in grid("softmax", dtype, SWEPT_WIDTHS, SWEPT_ROWS, False)),
     ]
 
 
