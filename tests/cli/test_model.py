@@ -153,3 +153,8 @@ def test_without_transformers_5(refusal, monkeypatch, module):
     monkeypatch.setitem(sys.modules, "transformers", module)
     assert "needs transformers 5" in refusal(*RUN)
     assert not Path("run.json").exists()
+
+
+def test_the_published_run_opens(command):
+    printed = command("model", "--show", Path(__file__).parents[2] / "docs" / "runs" / "model" / "h200.json")
+    assert "softfuse loss 161.45" in printed
