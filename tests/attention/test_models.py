@@ -1,5 +1,6 @@
 """`attn_implementation="softfuse"`, and the example that generates from a paged cache."""
 
+import importlib
 import runpy
 from pathlib import Path
 
@@ -153,6 +154,9 @@ def test_a_model_written_for_eager_attention_is_right_or_refused(kind):
 def test_a_model_with_a_table_of_attention_classes_is_refused(kind):
     softfuse.hf.register()
     config = transformers.AutoConfig.for_model(kind, num_hidden_layers=1)
+    module = importlib.import_module(f"transformers.models.{kind}.modeling_{kind}")
+    if not any(name.endswith("_ATTENTION_CLASSES") for name in vars(module)):
+        pytest.skip(f"in this release of transformers, {kind} has no such table")
     with torch.device("meta"):
         with pytest.raises(NotImplementedError, match=f"the models of {type(config).__name__} have their own"):
             transformers.AutoModel.from_config(config, attn_implementation="softfuse")
