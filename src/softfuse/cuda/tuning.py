@@ -62,13 +62,13 @@ def _bucket(count: int) -> int:
     return power * 3 // 4 if power >= 4 and count <= power * 3 // 4 else power
 
 
-def _in_registers(chunks: int, most: int, max_lanes: int, columns: int = 1, vector: bool = True) -> Schedule:
+def _in_registers(chunks: int, most: int, max_lanes: int, columns: int = 1) -> Schedule:
     """The fewest threads, a power of two, that hold no more than `most` chunks each."""
     threads = power_of_two(divide_up(chunks, most))
     lanes, each = min(threads, max_lanes), divide_up(chunks, threads)
     # A cluster with a single row holds a vocabulary. It seldom varies, and spare registers cost resident blocks.
     exact = threads > lanes and columns == 1
-    return Schedule(lanes, each if exact else _bucket(each), threads // lanes, columns=columns, vector=vector)
+    return Schedule(lanes, each if exact else _bucket(each), threads // lanes, columns=columns)
 
 
 def for_vectors(row: Row, device: Device) -> Schedule:

@@ -21,19 +21,20 @@ CELL_INCHES = (0.33, 0.21)
 def png(run: Run) -> bytes:
     matrices = [result for result in run.results if len(result.case.shape) == 2 and result.case.on_last_dim]
     most = max((math.prod(result.case.shape) for result in matrices), default=0)
-    # A sweep that shrank to fit the memory keeps its line of large cases.
-    large = [r for r in matrices if r.case.is_large or 4 * math.prod(r.case.shape) > 3 * max(most, CPU_VALUES)]
-    lines = {id(result): _line(result.case, "large") for result in large}
+
+    def is_large(case: Case) -> bool:
+        """A sweep that shrank to fit the memory keeps its line of large cases."""
+        return case.is_large or 4 * math.prod(case.shape) > 3 * max(most, CPU_VALUES)
 
     def worst(results: Sequence[Result], ratio_of: Callable[[Result], float | None]) -> Cells:
         cells: Cells = {}
         for result in results:
-            rows, width = result.case.shape
-            at = lines.get(id(result)) or _line(result.case, f"{rows:,} row{'s' * (rows > 1)}"), width
+            at = _line(result.case, is_large(result.case)), result.case.shape[1]
             if ratio := ratio_of(result):
                 cells[at] = min(ratio, cells.get(at, ratio))
         return cells
 
+    large = [result for result in matrices if is_large(result.case)]
     leads, shares = worst(matrices, lambda r: r.lead), worst(large, lambda r: r.share_of_copy)
     if not leads:
         raise ValueError("needs a case of ROWSxWIDTH in which softfuse and a peer were both timed")
@@ -56,7 +57,8 @@ def png(run: Run) -> bytes:
     return drawing.png(draw, size)
 
 
-def _line(case: Case, rows: str) -> str:
+def _line(case: Case, is_large: bool) -> str:
+    rows = "large" if is_large else f"{case.shape[0]:,} row{'s' * (case.shape[0] > 1)}"
     return f"{case.operation}{' + backward' * case.backward}, {case.dtype}, {rows}"
 
 
