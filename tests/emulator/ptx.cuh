@@ -37,6 +37,7 @@ inline u64 high_product(u64 a, u64 b) { return static_cast<unsigned __int128>(a)
 
 inline float flush_to_zero(float x) { return fabsf(x) < 0x1p-126f ? 0.f : x; }
 inline float fast_exp2(float x) { return flush_to_zero(__builtin_exp2f(x)); }
+inline float fast_reciprocal(float x) { return flush_to_zero(1.f / flush_to_zero(x)); }
 inline float fast_log2(float x) { return __builtin_log2f(flush_to_zero(x)); }
 
 inline u32 funnel_shift(u32 low, u32 high, int bits) { return (u64(high) << 32 | low) >> bits % 32; }

@@ -108,6 +108,7 @@ OPERATIONS = {
         Operation("cross_entropy", scalars=_TOKEN, fields=6),
         Operation("cross_entropy_shard", scalars=_TOKEN, fields=5),
         Operation("cross_entropy_backward", scalars=_RECORDED, record_fields=6, rounds=0),
+        Operation("mean_loss", ("input", "weights"), fields=2),
         Operation("token_logprobs", scalars=_TOKEN, fields=4, state_bytes=16),
         Operation("token_logprobs_shard", scalars=_TOKEN, fields=4, state_bytes=16),
         Operation("token_logprobs_backward", scalars=_RECORDED, record_fields=4, rounds=0),

@@ -62,7 +62,8 @@ class Gpu:
         )
         room, most = properties.shared_memory_per_block_optin, MAX_CLUSTER if clusters else 1
         rate = 2 * 1000 * kilohertz * bus_bits / 8
-        self.device = Device(properties.name, capability, room, most, properties.L2_cache_size, rate)
+        threads = properties.multi_processor_count * properties.max_threads_per_multi_processor
+        self.device = Device(properties.name, capability, room, most, properties.L2_cache_size, rate, threads)
 
     def load(self, plan: Plan, options: Options) -> Launcher | None:
         """See `engine.Runtime`."""

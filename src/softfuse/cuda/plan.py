@@ -45,6 +45,8 @@ class Kernel:
     resident: int
     keeps_logits: bool
     """Whether transformed values wait in registers for the epilogue, and are not computed again."""
+    max_first: bool
+    """Whether the maximum and the sum take a round each. See kernels/operations.cuh."""
     sure_chunks: int
     """Chunks that every thread may work on without asking whether they exist."""
     read_ahead: ReadAhead
@@ -111,14 +113,16 @@ def _cut(operation: Operation, layout: Layout, vector: bool) -> tuning.Row:
 def _choose(operation: Operation, layout: Layout, device: Device, invariant: bool) -> Schedule:
     if operation.samples:
         return tuning.for_sampling(_cut(operation, layout, vector=True), device)
+    if operation.name == "mean_loss":
+        return tuning.for_losses(layout.width)
     interleaved = [operand.interleaved for operand in layout.operands if not operand.per_row and operand.strides[0]]
     if any(interleaved) and not invariant:
         # Where the operands disagree, 16 rows × 2 lanes fill a 32-byte sector in either direction.
         columns = min(tuning.power_of_two(layout.batch[0]), WARP if all(interleaved) else 16)
         return tuning.for_columns(_cut(operation, layout, vector=True), columns, device)
-    if tuning.is_short(operation, layout.width * layout.operands[0].dtype.itemsize):
-        return tuning.for_short_rows(_cut(operation, layout, vector=False))
-    return tuning.for_vectors(_cut(operation, layout, vector=True), device)
+    row = _cut(operation, layout, not tuning.is_short(operation, layout.width * layout.operands[0].dtype.itemsize))
+    schedule = tuning.for_vectors(row, device) if row.chunk_values > 1 else tuning.for_short_rows(row)
+    return tuning.for_few_rows(row, schedule, layout.rows, device)
 
 
 def _kernel(row: tuning.Row, layout: Layout, schedule: Schedule, device: Device, invariant: bool) -> Kernel:
@@ -135,6 +139,7 @@ def _kernel(row: tuning.Row, layout: Layout, schedule: Schedule, device: Device,
     operation, values = row.operation, schedule.chunks * row.chunk_values
     computes = "mask" in operation.rows or "softcap" in operation.switches
     keeps = computes and operation.name.endswith("softmax") and schedule.hold == "registers" and values <= 32
+    max_first = tuning.takes_max_first(row, schedule)
     registers = max(held * (2 if schedule.hold == "both" else 1), values * keeps)
     if any(how == "shifted" or (how == "strided" and dtype.itemsize < 4) for dtype, how in inputs):
         registers += held + 8  # Values on their way into a chunk.
@@ -144,8 +149,8 @@ def _kernel(row: tuning.Row, layout: Layout, schedule: Schedule, device: Device,
     resident = tuning.resident_blocks(row.operation, schedule, registers)
 
     sure, ahead = _sure_chunks(operation, layout, schedule), _read_ahead(row, layout, schedule, device, tail)
-    dims = len(layout.batch)
-    return Kernel(operation, schedule, operands, row.chunk_values, head, tail, dims, resident, keeps, sure, ahead)
+    shape = (row.chunk_values, head, tail, len(layout.batch))
+    return Kernel(operation, schedule, operands, *shape, resident, keeps, max_first, sure, ahead)
 
 
 def _sure_chunks(operation: Operation, layout: Layout, schedule: Schedule) -> int:

@@ -21,6 +21,8 @@ class Device:
     l2_bytes: int = 0
     bytes_per_second: float = 0
     """Of its memory, at the peak."""
+    threads: int = 0
+    """That can be resident at once."""
 
     @property
     def architecture(self) -> str:
@@ -46,6 +48,8 @@ class Schedule:
     columns: int = 1
     """Rows that are interleaved thread by thread."""
     vector: bool = True
+    direct: bool = False
+    """Whether single values always travel by themselves, and are never staged."""
 
     def __post_init__(self) -> None:
         span = self.lanes * self.columns
@@ -69,7 +73,7 @@ class Schedule:
     @property
     def stages(self) -> bool:
         """Whether rows that lie back to back pass through shared memory. See kernels/dense.cuh."""
-        return not self.vector and self.kind == "warp" and self.hold == "registers"
+        return not (self.vector or self.direct) and self.kind == "warp" and self.hold == "registers"
 
     @property
     def _owns_blocks(self) -> bool:

@@ -1,4 +1,4 @@
-"""Which schedule serves which row. The row count and the alignment play no part, so they cannot change a result.
+"""Which schedule serves which row. The alignment plays no part, and the row count only where it changes no bit.
 
 The numbers come from `python -m softfuse.lab.tune` on an H200, whose fast memory leaves the least time per value.
 """
@@ -74,7 +74,7 @@ def _in_registers(chunks: int, most: int, max_lanes: int, columns: int = 1) -> S
 def for_vectors(row: Row, device: Device) -> Schedule:
     """For rows of consecutive values."""
     operation, chunks = row.operation, row.chunks
-    is_light = operation.name in ("softmax", "softmax_backward") and not operation.switches
+    is_light = operation.name == "softmax_backward" and not operation.switches
     if is_light and row.chunk_values == 8 and not row.ragged and 16 % chunks == 0:
         return Schedule(chunks, 1)  # With no lane idle this keeps up with a copy, and a few rows are done sooner.
     if chunks <= 16:
@@ -136,6 +136,11 @@ def for_sampling(row: Row, device: Device) -> Schedule:
     return Schedule(256 if share <= 2048 else 512, 4, cluster, "stream")
 
 
+def for_losses(count: int) -> Schedule:
+    """Their number changes from batch to batch, so two kernels serve all."""
+    return Schedule(256, 8, vector=False, hold="stream", split=count > 4096)
+
+
 def is_short(operation: Operation, row_bytes: int) -> bool:
     """Whether a row's head and tail would cost more than taking it value by value."""
     most = 192 if "mask" in operation.rows or operation.shortens else 288
@@ -149,10 +154,28 @@ def for_short_rows(row: Row) -> Schedule:
     return Schedule(lanes, divide_up(row.chunks, lanes * SHORT_STEP) * SHORT_STEP, vector=False)
 
 
+def takes_max_first(row: Row, schedule: Schedule) -> bool:
+    """It needs a row within one block, and a register for each of a thread's values."""
+    in_one_block = schedule.kind in ("warp", "block") and schedule.hold == "registers"
+    return row.operation.name in ("softmax", "log_softmax") and in_one_block and schedule.chunks * row.chunk_values <= 36
+
+
+def for_few_rows(row: Row, schedule: Schedule, rows: int, device: Device) -> Schedule:
+    """Threads that would idle take a part of each row instead. See `Computed::sum` for why the bits stay the same."""
+    lanes = min(power_of_two(row.chunks), WARP)
+    can_spread = takes_max_first(row, schedule) and schedule.lanes < lanes
+    pays = (not schedule.vector or schedule.chunks * row.chunk_values > 8) and 2 * rows * lanes <= device.threads
+    if not (can_spread and pays):
+        return schedule
+    return Schedule(lanes, _bucket(divide_up(row.chunks, lanes)), vector=schedule.vector, direct=not schedule.vector)
+
+
 def read_ahead(row: Row, schedule: Schedule, device: Device, has_edge: bool) -> int:
     """The footprint, or 0. It pays where blocks sit on their rows and then write, and instructions are to spare."""
     operation, footprint = row.operation, min(READ_AHEAD_FOOTPRINT, device.l2_bytes // 4)
     if not device.has_bulk_copy or schedule.hold == "stream" or schedule.columns > 1 or operation.samples:
+        return 0
+    if schedule.direct:
         return 0
     if schedule.stages:
         return footprint if "token" in operation.scalars or not operation.per_row_output else 0

@@ -55,6 +55,11 @@ def _row_backend(tensors: Tensors, settings: Settings) -> str:
     return "cpu" if tensors["input"].is_cpu and "cpu" not in cuda.RUNTIMES else "cuda"
 
 
+def is_for_cuda(input: Tensor, settings: Settings) -> bool:
+    """Whether the CUDA kernels are the ones to try."""
+    return settings.backend in (None, "cuda") and _row_backend({"input": input}, settings) == "cuda"
+
+
 def row_objection(name: str, tensors: Tensors, settings: Settings) -> str | None:
     backend = _row_backend(tensors, settings)
     return refusal(backend, name, settings) or (

@@ -5,8 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from softfuse.ops import contexts
+from softfuse.call import Call
+from softfuse.common.errors import Unsupported
+from softfuse.cuda import engine as cuda
+from softfuse.ops import backends, contexts
 from softfuse.ops.row_family import is_fused
+from softfuse.ops.settings import current
+
+_MEAN = Call("mean_loss", 0, torch.float32)
 
 
 def reduced(record: Tensor, dim: int, reduction: str) -> Tensor:
@@ -22,10 +28,28 @@ def _reduce(record: Tensor, dim: int, reduction: str) -> tuple[Tensor, Tensor | 
     if reduction != "mean":
         losses = record.select(dim, 0)
         return losses.sum() if reduction == "sum" else losses.clone(), None
+    if totals := _mean_by_kernel(record, dim):
+        return totals
     both, rows = record.narrow(dim, 0, 2), [d for d in range(record.dim()) if d != dim]
-    totals = both.sum(rows) if rows else both
-    weight = totals.detach()[1]
-    return totals[0] / weight, weight
+    sums = both.sum(rows) if rows else both
+    weight = sums.detach()[1]
+    return sums[0] / weight, weight
+
+
+def _mean_by_kernel(record: Tensor, dim: int) -> tuple[Tensor, Tensor] | None:
+    """torch takes two launches, and is slow to sum values that lie apart."""
+    closed = contexts.is_direct(record) and not contexts.wants_gradient([record])
+    if not (closed and backends.is_for_cuda(record, current.settings)):
+        return None
+    if dim != record.dim() - 1 or not record.is_contiguous():
+        return None
+    rows = record.view(-1, record.shape[-1])
+    tensors = {"input": rows.select(1, 0), "weights": rows.select(1, 1)}
+    try:
+        mean, weight = cuda.prepare(_MEAN, tensors)(tensors).unbind()
+    except Unsupported:  # The record is the reference's, and that has been reported.
+        return None
+    return mean.data, weight  # To autograd that is not a view, so it may be changed.
 
 
 class _Reduced(torch.autograd.Function):

@@ -32,3 +32,4 @@ template <int I, class... Rest> DEVICE float nth(float first, Rest... rest) {
 }
 
 DEVICE constexpr int next_power_of_two(int n) { return n <= 1 ? 1 : 2 * next_power_of_two((n + 1) / 2); }
+DEVICE constexpr int log_two(int n) { return n <= 1 ? 0 : 1 + log_two(n / 2); }

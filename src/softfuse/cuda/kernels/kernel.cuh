@@ -76,21 +76,33 @@ template <int LAUNCH> class Row {
 
   // A row in registers, with f(one value of each input) as its first input. The inputs that go unused take no registers.
   template <class F> DEVICE auto computed(F f) {
-    Computed row{*this, {}, edge.computed<EDGE_PER_LANE>(0, f)};
-    holder.for_each_tile(memory, [&](const BodyTile& tile, Index) { row.body = tile.computed<CHUNKS>(0, f); });
-    return row;
+    return computed_from(own_tile().template computed<CHUNKS>(0, f), edge.computed<EDGE_PER_LANE>(0, f));
   }
 
+  // The same, with no other input.
+  template <class F> DEVICE auto mapped(F f) { return computed_from(own_tile().mapped(f), edge.mapped(f)); }
+
  private:
-  struct Computed {
+  template <class Body, class Edge> struct Computed {
     Row& row;
-    typename BodyTile::WithComputed body;
-    typename EdgeTile::WithComputed edge;
+    Body body;
+    Edge edge;
 
     template <class F> DEVICE auto reduce(F f, float rate) {
       const auto state = f(body);
       return row.team.join(HAS_EDGE && edge.filled > 0 ? state.merge(f(edge), rate) : state, row.round++, rate);
     }
+
+    // Chunk n and value n of the edge make leaf n of a tree, which is summed by halves: first within a thread, then
+    // across lanes. So the result has the same bits however many lanes of a warp share the row.
+    DEVICE float sum() {
+      float leaves[greater(CHUNKS, EDGE_PER_LANE)] = {};
+      UNROLL for (int j = 0; j < CHUNKS; ++j) leaves[j] = body.sum_of(j);
+      if constexpr (HAS_EDGE) UNROLL for (int j = 0; j < EDGE_PER_LANE; ++j) leaves[j] += edge.sum_of(j);
+      return row.team.join(Sums<1>{sum_by_halves(leaves)}, row.round++).sum[0];
+    }
+
+    template <class F> DEVICE auto mapped(F f) { return row.computed_from(body.mapped(f), edge.mapped(f)); }
 
     template <class F> DEVICE void store(F f) {
       const auto unmarked = [&](bool, auto... x) { return f(x...); };
@@ -100,6 +112,16 @@ template <int LAUNCH> class Row {
 
     DEVICE void fill_dropped(float value) const { row.fill_dropped(value); }
   };
+
+  DEVICE BodyTile own_tile() {
+    BodyTile own;
+    holder.for_each_tile(memory, [&](const BodyTile& tile, Index) { own = tile; });
+    return own;
+  }
+
+  template <class Body, class Edge> DEVICE Computed<Body, Edge> computed_from(const Body& body, const Edge& edge) {
+    return {*this, body, edge};
+  }
 
   static constexpr bool ONLY_COLLECTS = SPLIT && WRITES && Operand<OUTPUT>::ACCESS == Access::per_row;
 

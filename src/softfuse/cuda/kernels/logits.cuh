@@ -50,6 +50,12 @@ template <class Row, class Transform> DEVICE void token_logprobs(Row& row, Trans
   row.store_record({logprob, log_sum - state.moment * LN_2 / sum, max, log_sum});
 }
 
+// Here the row is a batch's losses, beside their weights. It leaves the mean, and what that was divided by.
+template <class Row> DEVICE void mean_loss(Row& row) {
+  const auto total = row_sums<2>(row, [](float* sum, float loss, float weight) { sum[0] += loss, sum[1] += weight; });
+  row.store_record({total.sum[0] / total.sum[1], total.sum[1]});
+}
+
 // One slice of a vocabulary leaves its bare state, to be merged with the others'.
 
 template <class Row, class Transform> DEVICE void cross_entropy_shard(Row& row, Transform transform) {

@@ -17,9 +17,11 @@ using BodyTile = Tile<CHUNKS, CHUNK>;
 using EdgeTile = Tile<EDGE_PER_LANE, 1>;
 constexpr int TILE_SPAN = CHUNKS * LANES;
 
-// How many of first, first + LANES, ... lie below `end`, up to `limit`.
+// Of first, first + LANES, ..., number j lies below `end` if j is below this count. That holds up to `limit`.
 template <class T> DEVICE int count_below(T end, T first, int limit) {
-  return u32(lesser<T>(greater<T>(end - first, 0), limit * LANES) + LANES - 1) / LANES;
+  // The first load waits for this, so it is clamped only where it has to be.
+  if constexpr (sizeof(T) == 4 && LANES == next_power_of_two(LANES)) return (end - first + LANES - 1) >> log_two(LANES);
+  else return u32(lesser<T>(greater<T>(end - first, 0), limit * LANES) + LANES - 1) / LANES;
 }
 
 class RowMemory {

@@ -57,14 +57,48 @@ template <int N, class Row, class Add> DEVICE Sums<N> row_sums(Row& row, Add add
   });
 }
 
+// Within one block a second round costs less than merging states does, and leaves one exponential for each value.
+// A row with every entry dropped gets a maximum of 0 and a sum of 1, as from `normaliser`.
+template <class Row, class Transform> DEVICE float row_max(Row& row, Transform transform) {
+  const float max = row_state<Maximum>(row, transform).max;
+  return Transform::DROPS && max == -INF ? 0.f : max;
+}
+
+template <class Transform, class Terms> DEVICE float sum_of(Terms& terms) {
+  const float sum = terms.sum();
+  return Transform::DROPS && sum == 0.f ? 1.f : sum;
+}
+
+// Of a sum of terms, which is neither tiny nor huge.
+DEVICE float output_reciprocal(float sum) {
+  const float guess = fast_reciprocal(sum);
+  return FLOAT32_OUTPUT ? fmaf(guess, fmaf(-sum, guess, 1.f), guess) : guess;
+}
+
 template <class Row, class Transform = Untransformed> DEVICE void softmax(Row& row, Transform transform = {}) {
-  const Probability probability(normaliser(row, transform), transform.scale);
-  row.store([&](auto... x) { return probability(transform(x...)); });
-  row.fill_dropped(probability(-INF));
+  if constexpr (MAX_FIRST) {
+    const float max = row_max(row, transform), scale = transform.scale;
+    const auto term = [&](float u) { return FLOAT32_OUTPUT ? expf((u - max) * scale) : fast_exp2((u - max) * (scale * LOG2_E)); };
+    auto terms = row.mapped([&](auto... x) { return term(transform(x...)); });
+    const float share = output_reciprocal(sum_of<Transform>(terms));
+    terms.store([&](float each) { return each * share; });
+    row.fill_dropped(term(-INF) * share);
+  } else {
+    const Probability probability(normaliser(row, transform), transform.scale);
+    row.store([&](auto... x) { return probability(transform(x...)); });
+    row.fill_dropped(probability(-INF));
+  }
 }
 
 template <class Row, class Transform = Untransformed> DEVICE void log_softmax(Row& row, Transform transform = {}) {
-  const SoftmaxState state = normaliser(row, transform);
+  SoftmaxState state;
+  if constexpr (MAX_FIRST) {
+    state.max = row_max(row, transform);
+    auto terms = row.mapped([&](auto... x) { return fast_exp2((transform(x...) - state.max) * (transform.scale * LOG2_E)); });
+    state.sum = sum_of<Transform>(terms);
+  } else {
+    state = normaliser(row, transform);
+  }
   const float log_sum = logf(state.sum);
   row.store([&](auto... x) { return (transform(x...) - state.max) * transform.scale - log_sum; });
   row.fill_dropped(-INF - log_sum);

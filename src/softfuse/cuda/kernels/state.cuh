@@ -10,8 +10,9 @@ DEVICE float fast_exp(float x) { return fast_exp2(x * LOG2_E); }
 
 // The lanes of a warp whose numbers differ only in the bits from FIRST up to, but not including, END.
 template <int FIRST, int END> struct Lanes {
+  // The farthest lanes first. See `Computed::sum` in kernel.cuh.
   DEVICE static float sum(float value) {
-    UNROLL for (int bit = FIRST; bit < END; bit *= 2) value += as_float(shuffle_xor(as_bits(value), bit));
+    UNROLL for (int bit = END / 2; bit >= FIRST; bit /= 2) value += as_float(shuffle_xor(as_bits(value), bit));
     return value;
   }
 
@@ -127,6 +128,16 @@ template <bool WEIGHTED> struct SmoothingState {
 
  private:
   DEVICE float gap_under(float top) const { return softmax.max == -INF ? gap : fmaf(mass, top - softmax.max, gap); }
+};
+
+// It ignores NaN, and the rate.
+struct Maximum {
+  float max;
+
+  DEVICE static Maximum empty() { return {-INF}; }
+  template <class Tile> DEVICE static Maximum of(const Tile& tile, float) { return {tile.max()}; }
+  DEVICE Maximum merge(Maximum other, float) const { return {fmaxf(max, other.max)}; }
+  template <class Group> DEVICE Maximum across(Group, float) const { return {Group::max(max)}; }
 };
 
 // N independent sums.

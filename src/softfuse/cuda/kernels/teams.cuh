@@ -19,7 +19,7 @@ template <class State> DEVICE State from_slot(Slot slot) {
   return state;
 }
 
-constexpr int SLOTTED_ROUNDS = greater(ROUNDS, 1);
+constexpr int SLOTTED_ROUNDS = greater(ROUNDS + MAX_FIRST, 1);
 constexpr int WARPS = divide_up(SPAN, 32);  // of a block, that hold parts of the same row
 
 template <class State, class... Rate> DEVICE State join_warp(State state, Rate... rate) {

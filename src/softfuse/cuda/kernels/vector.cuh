@@ -49,6 +49,13 @@ template <class T, int N> struct Vector {
   }
 };
 
+// Adds the upper half to the lower until one value is left, as if zeros made N a power of two.
+template <int N, int HALF = next_power_of_two(N) / 2> DEVICE float sum_by_halves(float (&values)[N]) {
+  UNROLL for (int i = 0; i < lesser(HALF, N - HALF); ++i) values[i] += values[i + HALF];
+  if constexpr (HALF > 1) return sum_by_halves<N, HALF / 2>(values);
+  else return values[0];
+}
+
 // An input that is worked out from the others.
 constexpr int COMPUTED = -1;
 template <int I> struct Input { using Type = typename Operand<I>::Type; };
@@ -62,7 +69,6 @@ template <int COUNT, int N, class = RowInputs> struct Tile;
 
 template <int COUNT, int N, int... I> struct Tile<COUNT, N, Indices<I...>> : Chunks<I, COUNT, N>... {
   static constexpr int CHUNK_COUNT = COUNT, FIRST = ((I == COMPUTED) || ...) ? COMPUTED : 0;
-  using WithComputed = Tile<COUNT, N, Indices<COMPUTED, I...>>;
   int filled;
   int sure = 0;  // a constant, once inlined: this many chunks need no check
 
@@ -117,6 +123,21 @@ template <int COUNT, int N, int... I> struct Tile<COUNT, N, Indices<I...>> : Chu
       ((tile.template chunks<I>()[j] = chunks<I>()[first + j]), ...);
     }
     return tile;
+  }
+
+  // The same in full, with no other input.
+  template <class F> DEVICE auto mapped(F f) const {
+    Tile<COUNT, N, Indices<COMPUTED>> tile;
+    tile.filled = filled, tile.sure = sure;
+    UNROLL for (int j = 0; j < COUNT; ++j) tile.template chunks<COMPUTED>()[j] = map<float>(j, f);
+    return tile;
+  }
+
+  // Of chunk j of the first input. A chunk that does not exist has zero.
+  DEVICE float sum_of(int j) const {
+    float values[N];
+    UNROLL for (int i = 0; i < N; ++i) values[i] = chunks<FIRST>()[j][i];
+    return has(j) ? sum_by_halves(values) : 0.f;
   }
 
   // Without this the compiler keeps unpacked values, and a flag for each chunk, from one pass to the next.

@@ -5,6 +5,7 @@
 #include "config.cuh"
 
 constexpr int OPERANDS = 2;
+constexpr bool MAX_FIRST = false;
 template <int I> struct Operand : OperandOf<float, Access::aligned> {};
 using RowInputs = Indices<0>;
 
