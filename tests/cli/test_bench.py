@@ -1,4 +1,5 @@
 import argparse
+import errno
 import json
 from pathlib import Path
 
@@ -64,6 +65,15 @@ def test_an_interrupted_run_keeps_what_it_measured(monkeypatch):
 
     monkeypatch.setattr(bench, "measure", once)
     assert cli.main([*SMALL, "--dtype", "float32", "float16", "--output", "run.json"]) == 130
+    assert len(runs.load(Path("run.json")).results) == 1
+
+
+def test_a_report_that_cannot_be_printed_does_not_lose_the_run(monkeypatch):
+    def hung_up(*objects, **options):
+        raise OSError(errno.EIO, "the terminal is gone")
+
+    monkeypatch.setattr(cli.Console, "print", hung_up)
+    assert cli.main([*SMALL, "--output", "run.json"]) == 2
     assert len(runs.load(Path("run.json")).results) == 1
 
 

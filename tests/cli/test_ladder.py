@@ -1,5 +1,7 @@
+import errno
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from support import needs_triton
@@ -48,6 +50,17 @@ def test_a_wrong_rung_is_not_timed_and_fails_the_command(command, small, monkeyp
     monkeypatch.setattr("softfuse.lab.ladder.rungs.RUNGS", (rungs.Rung(lambda x: 1.01 * x.softmax(-1), 1), RUNGS[-1]))
     assert "wrong: relative error 0.01" in command(*SMALL, "--output", "run", status=1)
     assert [step.microseconds is None for step in runs.load(Path("run")).climbs[0].steps] == [True, False]
+
+
+def test_a_run_that_cannot_be_saved_is_still_printed(command, small, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "the disk is full")
+
+    monkeypatch.setattr(rungs, "RUNGS", RUNGS[:1])
+    monkeypatch.setattr("softfuse.lab.store.os", SimpleNamespace(fsync=full))
+    printed = command(*SMALL, status=2)
+    assert "32MN = 38,400" in printed
+    assert "Saved" not in printed
 
 
 def test_without_a_gpu_the_shipped_run_is_shown_with_its_card(command, no_gpu):

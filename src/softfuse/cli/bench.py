@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -73,12 +74,7 @@ def run(options: argparse.Namespace, console: Console) -> int:
         late = hurried and contender.compiles_slowly and time.monotonic() > deadline
         return "out of time; `--suite quick` waits for it" if late else None
 
-    def keep() -> None:
-        console.print(*report.render(found), sep="\n")
-        runs.save(found, measuring.path)
-        measuring.saved(console, "cases")
-
-    with measuring.keeping(keep):
+    with measuring.keeping(console, "cases", partial(runs.save, found), partial(report.render, found)):
         if options.overheads:
             found.overheads = bench.overheads(device)
         alone = (bench.measure(case, device, peers, excuse) for case in chosen)

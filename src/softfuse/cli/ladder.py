@@ -8,7 +8,7 @@ import torch
 from rich.console import Console
 
 from softfuse.cli import options as shared
-from softfuse.cli.measuring import Measuring, gpu_to_measure_on, offer_plots
+from softfuse.cli.measuring import Measuring, add_plots, gpu_to_measure_on, offer_plots
 from softfuse.cli.options import UsageError, whole_number
 from softfuse.lab import bench, cases
 from softfuse.lab.ladder import counters, measure, report, runs
@@ -46,13 +46,11 @@ def run(options: argparse.Namespace, console: Console) -> int:
     shapes = _shapes(options, device)
     measuring = Measuring(options, device, shapes)
 
-    def keep() -> None:
-        runs.save(found, measuring.path)
-        console.print(*report.render(found), sep="\n")
-        measuring.add_plots(_draw(found))
-        measuring.saved(console, "widths, and the plots,")
+    def save(folder: Path) -> None:
+        runs.save(found, folder)
+        add_plots(folder, _draw(found))
 
-    with measuring.keeping(keep):
+    with measuring.keeping(console, "widths, and the plots,", save, lambda: report.render(found)):
         counted = _count(shapes, device) if options.counters else {}
         demonstrations = measure.compare_trees(device), measure.drop_the_maximum(device)
         found = runs.Run(*measuring.header, measure.matmul_gflops(device), *demonstrations)

@@ -5,12 +5,12 @@ import contextlib
 import datetime
 import shlex
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Generic, TypeVar
 
 import torch
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from softfuse.cli.options import UsageError, device, given, new_path, why_no_kernels
@@ -24,7 +24,7 @@ class Measuring(Generic[T]):
 
     def __init__(self, options: argparse.Namespace, where: torch.device, items: Sequence[T], suffix: str = "") -> None:
         now = datetime.datetime.now(datetime.UTC)
-        self.path = new_path(options.output or Path(f"softfuse-{options.command}-{now:%Y%m%d-%H%M%S}{suffix}"))
+        self._path = new_path(options.output or Path(f"softfuse-{options.command}-{now:%Y%m%d-%H%M%S}{suffix}"))
         command = shlex.join(["softfuse", *options.arguments])
         self.header = (now.isoformat(timespec="seconds"), command, info.machine(where))
         """The first fields of every saved run."""
@@ -39,14 +39,20 @@ class Measuring(Generic[T]):
         self._task = self._progress.add_task("", total=len(items))
 
     @contextlib.contextmanager
-    def keeping(self, keep: Callable[[], None]) -> Iterator[None]:
-        """Calls `keep` at the end if any item is done, after an interruption or a failure too."""
+    def keeping(
+        self, console: Console, noun: str, save: Callable[[Path], None], render: Callable[[], Iterable[RenderableType]]
+    ) -> Iterator[None]:
+        """Saves and prints at the end if any item is done, after an interruption or a failure too."""
         try:
             with self._progress, torch.cuda.device(self._where.index if self._where.type == "cuda" else -1):
                 yield
         finally:
             if self.done:
-                keep()
+                try:  # Neither a closed terminal nor a full disk loses both.
+                    save(self._path)
+                finally:
+                    console.print(*render(), sep="\n")
+                console.print(f"Saved {self.done} of {len(self._items)} {noun} to {self._path}", soft_wrap=True)
 
     def each(self, describe: Callable[[T], str]) -> Iterator[T]:
         for item in self._items:
@@ -59,12 +65,10 @@ class Measuring(Generic[T]):
     def say(self, text: str) -> None:
         self._progress.update(self._task, completed=self.done, description=text, refresh=True)
 
-    def saved(self, console: Console, noun: str) -> None:
-        console.print(f"Saved {self.done} of {len(self._items)} {noun} to {self.path}", soft_wrap=True)
 
-    def add_plots(self, plots: Mapping[str, bytes]) -> None:
-        for name, content in plots.items():
-            store.write_new(self.path / name, content)
+def add_plots(folder: Path, plots: Mapping[str, bytes]) -> None:
+    for name, content in plots.items():
+        store.write_new(folder / name, content)
 
 
 def gpu_to_measure_on(options: argparse.Namespace, console: Console, settings: Sequence[str]) -> torch.device | None:

@@ -3,6 +3,7 @@
 import argparse
 import importlib
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -11,7 +12,6 @@ from rich.console import Console
 from softfuse.cli import options as shared
 from softfuse.cli.measuring import Measuring
 from softfuse.cli.options import UsageError, whole_number
-from softfuse.lab import store
 from softfuse.lab.model import measure, runs, steps
 from softfuse.lab.model.runs import Case
 
@@ -49,13 +49,7 @@ def run(options: argparse.Namespace, console: Console) -> int:
     measuring = Measuring(options, device, cases, ".json")
     found = runs.Run(*measuring.header, shape)
     found.machine["transformers"] = _transformers_version()
-
-    def keep() -> None:
-        console.print(*runs.render(found), sep="\n")
-        store.write_new(measuring.path, runs.FORMAT.dump(found))
-        measuring.saved(console, "cases")
-
-    with measuring.keeping(keep):
+    with measuring.keeping(console, "cases", partial(runs.save, found), partial(runs.render, found)):
         model, decoded = steps.build(shape, device), []
         for case in measuring.each(str):
             if case.step == "training":

@@ -4,12 +4,13 @@ import argparse
 import os
 import random
 import secrets
+from collections.abc import Iterator
 from pathlib import Path
 
-from rich.console import Console
+from rich.console import Console, RenderableType
 
 from softfuse.cli import options as shared
-from softfuse.cli.measuring import Measuring, gpu_to_measure_on, offer_plots
+from softfuse.cli.measuring import Measuring, add_plots, gpu_to_measure_on, offer_plots
 from softfuse.cli.options import UsageError, whole_number
 from softfuse.lab import info, occupancy, timing
 from softfuse.lab.study import measure, report, runs, tiled
@@ -60,14 +61,14 @@ def run(options: argparse.Namespace, console: Console) -> int:
     created, command, machine = measuring.header
     found = runs.Run(runs.Record(created, command, machine | info.card(device), limits, method, seed, eviction_bytes))
 
-    def keep() -> None:
-        runs.save(found, measuring.path)
-        comparison = Comparison([found.record])
-        console.print(*report.render(comparison, options.details), sep="\n")
-        measuring.add_plots(_draw(comparison))
-        measuring.saved(console, "row counts, and the plots,")
+    def save(folder: Path) -> None:
+        runs.save(found, folder)
+        add_plots(folder, _draw(Comparison([found.record])))
 
-    with measuring.keeping(keep), timing.side_stream(device):
+    def render() -> Iterator[RenderableType]:
+        return report.render(Comparison([found.record]), options.details)
+
+    with measuring.keeping(console, "row counts, and the plots,", save, render), timing.side_stream(device):
         chance, evict = random.Random(seed), timing.evictor(device, eviction_bytes)
         for rows in measuring.each(lambda rows: f"{rows} × {method.width}"):
             found = found.extended(*measure.at_row_count(rows, method, device, chance, evict))

@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
 from rich.console import RenderableType
@@ -76,6 +77,10 @@ class Run:
 
 
 FORMAT = store.Format("softfuse-model", 1, "model run", Run, "case")
+
+
+def save(run: Run, path: Path) -> None:
+    store.write_new(path, FORMAT.dump(run))
 
 
 def render(run: Run) -> Iterator[RenderableType]:
