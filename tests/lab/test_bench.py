@@ -66,7 +66,7 @@ def test_explain_and_the_benchmark_count_the_same_bytes(any_backend, operation):
 
 @pytest.mark.parametrize("operation", FUSED)
 def test_fused_cases_are_checked_and_timed_with_their_memory(device, monkeypatch, operation):
-    monkeypatch.setattr(fused, "SLAB_VALUES", 1000)
+    monkeypatch.setattr(verify, "SLAB_VALUES", 1000)
     for backward in (False, True):
         result = measure(Case(operation, (2, 3, 21, 64), "float32", backward=backward), device, PEERS[0])
         assert result.backend == "cuda"

@@ -188,10 +188,7 @@ def _check_then_time(
     call()
     own.copy_(x)
     found, extra_bytes, peak_bytes = verify.watched(call, x)
-    if case.operation in FUSED:
-        errors = fused.errors(case, inputs, upstream, found)
-    else:
-        errors = verify.errors(case, x, upstream[0] if upstream else None, *found)
+    errors = verify.errors(case, inputs, upstream, found)
     # For the result and the gradient. A peer may round between steps; gradients start from rounded results.
     epsilon, of_result = torch.finfo(x.dtype).eps, torch.finfo(found[0].dtype).eps
     allowed = (of_result, 8 * epsilon) if contender is SOFTFUSE else (4 * epsilon, 16 * epsilon)

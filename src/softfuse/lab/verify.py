@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from softfuse.lab import accuracy
-from softfuse.lab.cases import Case
+from softfuse.lab.cases import LOSSES, MASKED, Case
+from softfuse.lab.jobs import SCALE
 
 SLAB_VALUES = 2**24
 """The oracle works on this many values at a time."""
@@ -33,25 +34,49 @@ def watched(call: Callable[[], tuple[Tensor, ...]], x: Tensor) -> tuple[tuple[Te
     return results, peak - torch.cuda.memory_allocated(x.device), peak - before
 
 
-def errors(case: Case, x: Tensor, upstream: Tensor | None, result: Tensor, grad: Tensor | None = None) -> list[float]:
-    """Of the result, and of the gradient if there is one."""
-    name, width = case.operation, case.shape[case.dim]
+def errors(case: Case, inputs: Sequence[Tensor], upstream: Sequence[Tensor], found: Sequence[Tensor]) -> list[float]:
+    """Of a row operation's results, and of the gradient if `found` ends with one."""
+    x, width = inputs[0], case.shape[case.dim]
+    rows, step = x.numel() // width, max(1, SLAB_VALUES // width)
+    if case.operation == "causal_softmax":
+        inputs = (x, x.new_ones((1,) * (x.dim() - 2) + x.shape[-2:], dtype=torch.bool).tril())
 
-    def slabs(tensor: Tensor) -> Sequence[Tensor]:
-        rows = tensor.movedim(case.dim, -1).reshape(-1, width) if tensor.dim() == x.dim() else tensor.reshape(-1)
-        return torch.split(rows, max(1, SLAB_VALUES // width))
+    def by_row(tensor: Tensor) -> Tensor:
+        if tensor.dim() == x.dim():
+            return tensor.expand(x.shape).movedim(case.dim, -1).reshape(rows, width)
+        return tensor.expand(x.select(case.dim, 0).shape).reshape(rows)
 
-    inputs = slabs(x)
-    pairs = zip(slabs(result), inputs, strict=True)
-    found = [max(accuracy.error(name, ours, accuracy.formula(name, rows)) for ours, rows in pairs)]
-    if upstream is not None and grad is not None:
-        triples = zip(slabs(grad), inputs, slabs(upstream), strict=True)
-        found.append(max(accuracy.gradient_error(ours, accuracy.gradient(name, v, dy)) for ours, v, dy in triples))
-    return found
+    groups = [[by_row(tensor) for tensor in group] for group in (inputs, upstream, found)]
+    judged_as = "log_softmax" if case.operation == "token_logprobs" else case.operation
+    worst, loss = [0.0] * (1 + case.backward), x.new_zeros((), dtype=torch.float64)
+    for first in range(0, rows, step):
+        (values, *companions), dy, ours = ([tensor[first : first + step] for tensor in group] for group in groups)
+        leaf = values.double().requires_grad_(case.backward)
+        exact = _exact(case, leaf, *companions)
+        if case.operation in LOSSES:
+            loss += exact[0].detach().sum()
+        else:
+            worst[0] = max(worst[0], *(accuracy.error(judged_as, *pair) for pair in zip(ours, exact, strict=False)))
+        if case.backward:
+            (grad,) = torch.autograd.grad(exact, leaf, [each.double() for each in dy])
+            worst[1] = max(worst[1], accuracy.gradient_error(ours[-1], grad))
+    if case.operation in LOSSES:
+        worst[0] = accuracy.error("log_softmax", found[0], loss)
+    return worst
+
+
+def _exact(case: Case, x: Tensor, companion: Tensor | None = None) -> tuple[Tensor, ...]:
+    """For some of the rows, with their mask or tokens. Of a loss, it is each row's share of the mean."""
+    if companion is None:
+        return (accuracy.formula(case.operation, x),)
+    if case.operation in MASKED:
+        return (accuracy.masked("softmax", x * SCALE, companion if companion.dtype == torch.bool else companion == 0),)
+    logprobs, entropy = accuracy.token_logprobs(x, companion)
+    return (-logprobs / math.prod(case.shape[:-1]),) if case.operation in LOSSES else (logprobs, entropy)
 
 
 def matrix_error(operation: str, x: Tensor, result: Tensor) -> float:
-    return errors(Case(operation, tuple(x.shape), "float32"), x, None, result)[0]
+    return errors(Case(operation, tuple(x.shape), "float32"), [x], [], [result])[0]
 
 
 def finite(error: float) -> float | None:
