@@ -1,4 +1,4 @@
-"""The clocks that `bench`, `ladder` and `study` share. Times are microseconds per call, unless a name says seconds."""
+"""The clocks that the commands share. Times are microseconds per call, unless a name says seconds."""
 
 import contextlib
 import os
@@ -28,6 +28,7 @@ HOLD_CYCLES = tuple(2**power for power in range(20, 31, 2))
 MIN_EVICTION_BYTES = 256 * 2**20
 WALL_ROUNDS = 11
 TURN_SECONDS = 0.015
+HOST_ROUNDS, HOST_CALLS = 41, 200
 
 _FIRST_CALL = """
 import sys, time, torch, softfuse
@@ -59,20 +60,18 @@ def device_times(
         return wall_times(calls)
     graphs: dict[str, tuple[torch.cuda.CUDAGraph, int]] = {}
     with side_stream(device):
-        pool, freed = None, 0
+        pool, pause = None, 0.0
         for name, call in calls.items():
             with guard(name):
                 # No result is kept, so the graphs can share their memory. A failed capture spoils it.
                 shared, pool = pool, None
                 call()
-                reserved = torch.cuda.memory_reserved(device)
-                torch.cuda.empty_cache()
-                freed += reserved - torch.cuda.memory_reserved(device)
+                pause += _empty_cache(device)
                 once = captured(call, pool=shared)
                 count = max(1, min(round(GRAPH_MICROSECONDS / event_time(once.replay, 3)), MAX_CALLS_PER_GRAPH))
                 graphs[name] = captured(call, count, once.pool()), count
                 pool = once.pool()
-        time.sleep(freed / WIPED_BYTES_PER_SECOND)
+        time.sleep(pause)
         samples: dict[str, list[float]] = {name: [] for name in graphs}
         for _, _, name in shuffled_rounds(graphs, REPLAYS, random.Random(0)):
             graph, count = graphs[name]
@@ -84,9 +83,14 @@ def give_back_memory(device: torch.device) -> None:
     """Frees what torch has cached, and waits until that no longer costs bandwidth."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
-        reserved = torch.cuda.memory_reserved(device)
-        torch.cuda.empty_cache()
-        time.sleep((reserved - torch.cuda.memory_reserved(device)) / WIPED_BYTES_PER_SECOND)
+        time.sleep(_empty_cache(device))
+
+
+def _empty_cache(device: torch.device) -> float:
+    """Returns the seconds for which that costs bandwidth."""
+    reserved = torch.cuda.memory_reserved(device)
+    torch.cuda.empty_cache()
+    return (reserved - torch.cuda.memory_reserved(device)) / WIPED_BYTES_PER_SECOND
 
 
 def wall_times(calls: dict[str, Call]) -> dict[str, float]:
@@ -162,11 +166,11 @@ def shuffled_rounds(items: Iterable[T], rounds: int, chance: random.Random) -> I
             yield number, turn, item
 
 
-def host_times(calls: dict[str, Call], rounds: int = 41, per_round: int = 200) -> dict[str, float]:
+def host_times(calls: dict[str, Call]) -> dict[str, float]:
     """Medians of how long each call keeps Python waiting."""
     samples: dict[str, list[float]] = {name: [] for name in calls}
-    for _, _, name in shuffled_rounds(calls, rounds, random.Random(0)):
-        samples[name].append(host_interval(calls[name], per_round)[0])
+    for _, _, name in shuffled_rounds(calls, HOST_ROUNDS, random.Random(0)):
+        samples[name].append(host_interval(calls[name], HOST_CALLS)[0])
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
