@@ -79,7 +79,7 @@ class Case:
             raise ValueError(f"shape must be BATCHxHEADSxTOKENSxDIM for {self.operation}, and dim must be the last")
         if self.is_grouped and self.shape[1] % GROUP:
             raise ValueError(f"shape must have a multiple of {GROUP} heads for {self.operation}, not {self.shape[1]}")
-        if self.operation in SAMPLING and not (self.on_last_dim and len(self.shape) == 2):
+        if self.operation in SAMPLING and not self.is_matrix:
             raise ValueError(f"shape must be ROWSxWIDTH for {self.operation}, and dim must be the last")
         if self.backward and not self.has_backward:
             raise ValueError(f"backward does not apply to {self.operation}")
@@ -91,6 +91,11 @@ class Case:
     @property
     def on_last_dim(self) -> bool:
         return self.dim in (-1, len(self.shape) - 1)
+
+    @property
+    def is_matrix(self) -> bool:
+        """Whether its shape is rows by width."""
+        return self.on_last_dim and len(self.shape) == 2
 
     @property
     def tensor_bytes(self) -> int:

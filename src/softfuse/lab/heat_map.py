@@ -19,7 +19,7 @@ CELL_INCHES = (0.33, 0.21)
 
 
 def png(run: Run) -> bytes:
-    matrices = [result for result in run.results if len(result.case.shape) == 2 and result.case.on_last_dim]
+    matrices = [result for result in run.results if result.case.is_matrix]
     most = max((math.prod(result.case.shape) for result in matrices), default=0)
 
     def is_large(case: Case) -> bool:

@@ -32,7 +32,7 @@ def measure(
 ) -> Generator[Result, None, None]:
     """In the order of the cases."""
     context, names = multiprocessing.get_context("spawn"), [peer.name for peer in peers]
-    groups = [list(group) for _, group in itertools.groupby(cases, _two_rows)]
+    groups = [list(group) for _, group in itertools.groupby(cases, lambda case: _two_rows(case) or case)]
     lifeline, held = context.Pipe(duplex=False)
     # Leaving in any way closes the lifeline first, so that no worker goes on, or waits for a turn that never comes.
     with lifeline, ProcessPoolExecutor(jobs, context, _start, (context.Lock(), device, lifeline)) as pool, held:
@@ -47,10 +47,9 @@ def measure(
                 pool.shutdown()
 
 
-def _two_rows(case: Case) -> Case:
-    """A small case that needs the same kernels, where there is one."""
-    is_matrix = len(case.shape) == 2 and case.on_last_dim and case.operation not in SAMPLING
-    return replace(case, shape=(2, case.shape[1])) if is_matrix else case
+def _two_rows(case: Case) -> Case | None:
+    """A small case that needs the same kernels, if there is one."""
+    return replace(case, shape=(2, case.shape[1])) if case.is_matrix and case.operation not in SAMPLING else None
 
 
 def _start(turn: Lock, device: torch.device, lifeline: Connection) -> None:
@@ -71,9 +70,8 @@ def _start(turn: Lock, device: torch.device, lifeline: Connection) -> None:
 
 
 def _measure_group(cases: Sequence[Case], names: Sequence[str]) -> list[Result]:
-    small = _two_rows(cases[0])
     peers = [peer for peer in PEERS if peer.name in names]
-    if small.shape[:-1] == (2,) and small.operation not in SAMPLING:
+    if small := _two_rows(cases[0]):
         _rehearsed(SOFTFUSE, small)
         peers = [_rehearsed(peer, small) if peer.name != "compile" else peer for peer in peers]
     peers = [_compiling_out_of_turn(peer) if peer.name == "compile" else peer for peer in peers]
