@@ -10,6 +10,7 @@ In 16 bits the two round differently, and may part ways where two tokens are nea
 """
 
 import argparse
+import inspect
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -88,10 +89,12 @@ def generate(model: Any, prompts: Sequence[Sequence[int]], count: int, **setting
 
 @torch.no_grad()
 def generate_by_stock(model: Any, prompt: Sequence[int], count: int) -> list[int]:
+    # Older releases of transformers know only the second name, and newer ones deprecate it.
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     tokens, past, result = torch.tensor([prompt], device=model.device), None, []
     for _ in range(count):
-        output = model(tokens, past_key_values=past, use_cache=True)
-        tokens, past = output.logits[:, -1:].argmax(-1), output.past_key_values
+        output = model(tokens, use_cache=True, **{name: past})
+        tokens, past = output.logits[:, -1:].argmax(-1), output[name]
         result.append(int(tokens))
     return result
 

@@ -39,6 +39,7 @@ def spy(monkeypatch, owner, name, change=lambda result: result):
     return calls
 
 
+@pytest.mark.filterwarnings("error:.*past_key_values")
 def test_a_run_is_saved_and_shown(command, refusal):
     printed = command(*RUN, "--layers", 2, "--batch", 3)
     assert printed == command("model", "--show", "run.json") + " Saved 3 of 3 cases to run.json"

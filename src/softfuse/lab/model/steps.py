@@ -1,6 +1,7 @@
 """The model, and its two steps as each contender takes them. transformers is imported only where it is used."""
 
 import contextlib
+import inspect
 from typing import Any, NamedTuple
 
 import torch
@@ -164,15 +165,17 @@ class Decode(Step):
         self.warpers = LogitsProcessorList([TopKLogitsWarper(TOP_K), TopPLogitsWarper(TOP_P)])
         self.last = self.random_tokens(1)
         self.choose(self.contenders[0])
+        # Older releases of transformers know only the second name, and newer ones deprecate it.
+        name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
         with torch.no_grad():
-            self.cache = model(self.tokens, use_cache=True, logits_to_keep=1).past_key_values
-        self.context = [(layer, layer.keys, layer.values) for layer in self.cache.layers]
+            self.past = {name: model(self.tokens, use_cache=True, logits_to_keep=1)[name]}
+        self.context = [(layer, layer.keys, layer.values) for layer in self.past[name].layers]
 
     @torch.no_grad()
     def _logits(self) -> Tensor:
         for layer, keys, values in self.context:  # A step replaces these with longer copies.
             layer.keys, layer.values = keys, values
-        logits: Tensor = self.model(self.last, past_key_values=self.cache, use_cache=True, logits_to_keep=1).logits
+        logits: Tensor = self.model(self.last, use_cache=True, logits_to_keep=1, **self.past).logits
         return logits[:, -1]
 
     def _sample(self, logits: Tensor) -> Tensor:
