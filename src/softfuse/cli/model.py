@@ -12,7 +12,7 @@ from rich.console import Console
 from softfuse.cli import options as shared
 from softfuse.cli.measuring import Measuring
 from softfuse.cli.options import UsageError, whole_number
-from softfuse.lab.model import measure, runs, steps
+from softfuse.lab.model import measure, report, runs, steps
 from softfuse.lab.model.runs import Case
 
 SUMMARY = "time a training step and a decode step of a Llama, stock against softfuse"
@@ -36,8 +36,8 @@ def run(options: argparse.Namespace, console: Console) -> int:
         if chosen := shared.given(options, "layers", "batch", "tokens", "device", "output"):
             raise UsageError(f"--show measures nothing, so it does not go with {chosen}")
         with shared.blaming_the_user():
-            saved = runs.FORMAT.load(options.show)
-        console.print(*runs.render(saved), sep="\n")
+            saved = runs.load(options.show)
+        console.print(*report.render(saved), sep="\n")
         return 0
     device = shared.device(options.device)
     shape, tokens = steps.SHAPES[device.type], options.tokens or TOKENS[device.type]
@@ -49,7 +49,7 @@ def run(options: argparse.Namespace, console: Console) -> int:
     measuring = Measuring(options, device, cases, ".json")
     found = runs.Run(*measuring.header, shape)
     found.machine["transformers"] = _transformers_version()
-    with measuring.keeping(console, "cases", partial(runs.save, found), partial(runs.render, found)):
+    with measuring.keeping(console, "cases", partial(runs.save, found), partial(report.render, found)):
         model, decoded = steps.build(shape, device), []
         for case in measuring.each(str):
             if case.step == "training":

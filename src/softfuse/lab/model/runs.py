@@ -1,15 +1,10 @@
-"""A run of `softfuse model`, its file and its tables."""
+"""A run of `softfuse model`, and its file. docs/model.md describes the format."""
 
-import statistics
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from rich.console import RenderableType
-
-from softfuse.lab import store, tables
-from softfuse.lab.tables import figure
+from softfuse.lab import store
 
 STOCK = "stock"
 
@@ -83,31 +78,5 @@ def save(run: Run, path: Path) -> None:
     store.write_new(path, FORMAT.dump(run))
 
 
-def render(run: Run) -> Iterator[RenderableType]:
-    yield from map(tables.text, (tables.machine(run.machine), run.model))
-    for result in run.results:
-        yield tables.heading(f"{result.case} (stock attention: {result.sdpa})")
-        stock = result.measurements.get(STOCK, Measurement())
-        lines = [{"contender": name} | _cells(found, stock) for name, found in result.measurements.items()]
-        headings = [name for name in ("contender", *_cells(stock, stock)) if any(line[name] != "-" for line in lines)]
-        yield tables.table(headings, ([line[name] for name in headings] for line in lines))
-        yield from (tables.text(f"{name}: {found.note}") for name, found in result.measurements.items() if found.note)
-    yield from ("", "Times are medians. A speed-up is stock's time over the contender's: below 1, stock is faster.")
-
-
-def _cells(found: Measurement, stock: Measurement) -> dict[str, str]:
-    cells = {}
-    for clock, times, stock_times in (
-        ("wall", found.wall_microseconds, stock.wall_microseconds),
-        ("GPU", found.gpu_microseconds, stock.gpu_microseconds),
-    ):
-        median, base = (statistics.median(each) / 1000 if each else None for each in (times, stock_times))
-        cells[f"{clock} ms"] = figure(median, ",.2f")
-        cells[f"{clock} range"] = f"{min(times) / 1000:,.2f} to {max(times) / 1000:,.2f}" if times else "-"
-        cells[f"{clock} speed-up"] = figure(base / median if base and median else None, ".3f")
-    peak = None if found.peak_bytes is None else found.peak_bytes / 2**30
-    return cells | {
-        "peak GiB": figure(peak, ",.2f"),
-        "loss": figure(found.loss, ".5f"),
-        "error": figure(found.error, ".1e"),
-    }
+def load(path: Path) -> Run:
+    return FORMAT.load(path)
