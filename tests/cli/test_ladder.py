@@ -96,6 +96,7 @@ def test_text_from_a_file_stays_text(command):
         (lambda run: run.pop("trees"), "lacks 'trees'"),
         (lambda run: run["climbs"][1]["steps"].pop(), "all of the same rungs"),
         (lambda run: run["climbs"][0].update(rows=0), "positive sizes"),
+        (lambda run: run["climbs"][0].update(rows=2**60), "more values than any memory holds"),
         (lambda run: run["climbs"][0].update(rows="many"), "run.climbs[0].rows cannot be 'many'"),
         (lambda run: run["climbs"][0].update(copy_microseconds=float("nan")), "copy_microseconds"),
         (lambda run: run["climbs"][0]["steps"][0].update(microseconds=0), "microseconds must be"),
@@ -108,7 +109,7 @@ def test_text_from_a_file_stays_text(command):
         (lambda run: run["shifts"][0].update(nan_share=7), "damaged: a share must be from 0 to 1"),
         (lambda run: [climb["steps"].pop(0) for climb in run["climbs"]], "first rung must be unfused_chain"),
     ],
-    ids=range(18),
+    ids=range(19),
 )
 def test_a_malformed_run(refusal, change, complaint):
     assert complaint in refusal("ladder", "--show", edited(change), "--output", "plots")

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from softfuse.lab import store
-from softfuse.lab.cases import Case
+from softfuse.lab.cases import MAX_VALUES, Case
 from softfuse.lab.ladder import rungs
 
 MAX_CLIMBS = 64
@@ -60,6 +60,8 @@ class Climb:
         store.check_time("copy_microseconds", self.copy_microseconds)
         if min(self.rows, self.width) < 1 or not 0 < len(self.steps) <= 32:
             raise ValueError("a climb must have positive sizes, and 1 to 32 steps")
+        if self.rows * self.width > MAX_VALUES:
+            raise ValueError("a climb has more values than any memory holds")
         if any((step.microseconds is None) == (step.note is None) for step in self.steps):
             raise ValueError("a step must have either a time or a note")
 
