@@ -11,9 +11,10 @@ import pytest
 import torch
 
 import softfuse
-from softfuse.cuda import compile, engine
+from softfuse.cuda import compile, engine, tuning
 from softfuse.cuda.schedule import Schedule
 from softfuse.lab import accuracy
+from softfuse.ops import shortcut
 from softfuse.ops.settings import use_schedule
 
 NAMES = ("softmax", "log_softmax", "logsumexp", "rms_softmax")
@@ -182,6 +183,17 @@ def forced(label, device):
         pytest.skip(f"{limits.name} cannot run this schedule")
     with use_schedule(schedule):
         yield width
+
+
+@contextlib.contextmanager
+def as_in_a_large_batch():
+    """Short rows keep the few lanes that they have when there are many."""
+    with mock.patch.object(tuning, "for_few_rows", lambda row, schedule, *_: schedule):
+        engine.forget()
+        shortcut.forget()
+        yield
+    engine.forget()
+    shortcut.forget()
 
 
 def rows_for(label, rows, width, dtype, device):

@@ -10,6 +10,7 @@ from emulator import AMPERE, HOPPER
 from support import (
     INF,
     NAN,
+    as_in_a_large_batch,
     assert_matches,
     assert_right,
     assert_right_gradient,
@@ -28,6 +29,12 @@ from softfuse.lab import accuracy
 from softfuse.lab.jobs import Job
 
 SHORT = [(torch.bfloat16, 21), (torch.bfloat16, 129), (torch.float32, 50), thorough(torch.float16, 2)]
+
+
+@pytest.fixture(autouse=True)
+def _many_rows():
+    with as_in_a_large_batch():
+        yield
 
 
 def accesses(function, *args, **options):

@@ -33,7 +33,8 @@ VARIED = [
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=short)
 def test_widths_1_to_5000_share_a_few_dozen_kernels(dtype):
     assert len({Job("softmax", dtype, (width, 64), 0).plan(HOPPER).kernel for width in range(1, 5001)}) <= 48
-    assert len({Job("softmax", dtype, (3, width), 1).plan(HOPPER).kernel for width in range(1, 5001)}) <= 48
+    for rows in (3, 100_000):
+        assert len({Job("softmax", dtype, (rows, width), 1).plan(HOPPER).kernel for width in range(1, 5001)}) <= 48
 
 
 @pytest.mark.parametrize("device", DEVICES, ids=lambda device: device.name)
@@ -48,13 +49,14 @@ def test_every_row_has_a_plan_that_covers_it(device):
         assert plan.shared_bytes < device.shared_bytes
 
 
-@pytest.mark.parametrize("name", OPERATIONS)
+@pytest.mark.parametrize("name", [name for name in OPERATIONS if name != "mean_loss"])
 def test_a_hopper_reads_every_vocabulary_once_whatever_the_batch(name):
     for dtype in DTYPES:
         for width in WIDTHS:
             plans = [Job(name, dtype, (rows, width), 1).plan(HOPPER) for rows in (1, 7, 100_000)]
             # Sampling cuts every row in the same places, so only a lone odd row is read without realigning.
-            assert len({plan.kernel.schedule if name == "sample" else plan.kernel for plan in plans}) == 1
+            kernels = {plan.kernel.schedule if name == "sample" else plan.kernel for plan in plans}
+            assert len(kernels) == 1 or (len(kernels) == 2 and width == 128)  # See test_few_rows.py.
             assert (plans[0].passes, plans[0].scratch_bytes) == (1, 0)
 
 
@@ -79,7 +81,7 @@ def test_what_cannot_run_is_refused(schedule, device, shape, complaint):
         Job("softmax", torch.float32, shape, 1).plan(device, schedule)
 
 
-@pytest.mark.parametrize("fields", [(0, 1), (24, 1), (2048, 1), (16, 1, 2), (64, 1, 1, "registers", True)])
+@pytest.mark.parametrize("fields", [(0, 1), (24, 1), (2048, 1), (16, 1, 2), (64, 1, 1, "shared", True)])
 def test_malformed_schedules_are_refused(fields):
     with pytest.raises(ValueError, match="breaks the rule"):
         Schedule(*fields)

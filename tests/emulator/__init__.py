@@ -94,7 +94,8 @@ class Emulator:
                 (address, flags, size, i != output, i >= output or (i, plan.kernel.operation.samples) == (1, True))
                 for i, (address, (flags, size)) in enumerate(zip(addresses, maps, strict=True))
             ]
-            ctypes.memset(addresses[-1], 0xFF, plan.scratch_bytes)
+            # NaN, except where that means "not there yet" and the kernels have to write it themselves.
+            ctypes.memset(addresses[-1], 0x3F if plan.kernel.trail else 0xFF, plan.scratch_bytes)
             for kernel, blocks in zip(kernels, plan.grids, strict=True):
                 shape = (blocks, schedule.threads, schedule.cluster, plan.shared_bytes, static_limit)
                 self.run(kernel, layout.pack(*values, rest), regions, shape, schedule, starts_early=True)

@@ -93,6 +93,10 @@ template <int BYTES> void store_global(void* address, const Bits<BYTES>& bits) {
   memcpy(address, &bits, BYTES);
 }
 
+inline Bits<16> load_last(const void* address) { return load_global<16>(address); }
+inline void store_last(void* address, const Bits<16>& bits) { store_global(address, bits); }
+inline Bits<8> load_relaxed(const void* address) { return load_global<8>(address); }
+inline void store_relaxed(void* address, const Bits<8>& bits) { store_global(address, bits); }
 inline float load_read_only(const float* address) { return as_float(load_global<4>(address).word[0]); }
 
 inline Bits<16> load_shared(const void* address) { return *static_cast<const Bits<16>*>(address); }

@@ -18,10 +18,12 @@ from support import (
     logits,
     rows_for,
     short,
+    tolerance,
 )
 
 import softfuse
 from softfuse import cross_entropy, token_logprobs
+from softfuse.lab import accuracy
 
 EXTRAS = {"label_smoothing": 0.2, "z_loss": 1e-3, "softcap": 40.0}
 
@@ -265,11 +267,11 @@ def torch_operations(work):
     return [name for name in names if name in ("sum", "div", "clone", "copy_", "zeros")]
 
 
-def test_a_mean_costs_one_sum_and_a_division_each_way(any_kernels):
+def test_a_mean_leaves_torch_little_to_do(any_kernels):
     x, target = logits(9, 300, device=any_kernels).requires_grad_(), torch.randint(300, (9,), device=any_kernels)
     one = torch.ones((), device=any_kernels)
     found = torch_operations(lambda: torch.autograd.grad(softfuse.cross_entropy(x, target), x, one))
-    assert found == ["sum", "div", "div"]
+    assert found == (["div"] if softfuse.explain("softmax", x).backend == "cuda" else ["sum", "div", "div"])
 
 
 @pytest.mark.parametrize("rows", [(), (5,), (3, 4)])
@@ -352,3 +354,17 @@ X, T = torch.zeros(3, 8), torch.zeros(3, dtype=torch.int64)
 def test_bad_arguments_are_named(call, error, complaint):
     with pytest.raises(error, match=complaint):
         call()
+
+
+@pytest.mark.parametrize("rows", [0, 1, 2049, 4097])
+def test_the_mean_takes_one_kernel_and_may_be_changed_in_place(device, launches, rows):
+    x, weight = logits(rows, 8, device=device).requires_grad_(), weights(8, device)
+    target = torch.randint(9, (rows,), device=device)
+    target[target == 8], target[:1] = -100, 3
+    loss, exact = cross_entropy(x, target, weight), exact_loss(x, target, weight)
+    assert launches == ["cross_entropy", "mean_loss"]
+    assert accuracy.error("log_softmax", loss, exact.detach()) <= tolerance(torch.float32)
+    assert torch.equal(bits(loss), bits(cross_entropy(x.detach(), target, weight)))
+    loss /= 4
+    (grad,), (truth,) = torch.autograd.grad(loss, x), torch.autograd.grad(exact / 4, x)
+    assert accuracy.gradient_error(grad, truth.double(), 1) <= 1e-5

@@ -50,10 +50,14 @@ class Kernel:
     sure_chunks: int
     """Chunks that every thread may work on without asking whether they exist."""
     read_ahead: ReadAhead
+    trail: int
+    """If not 0, a split row's writers follow its last reader by this many blocks. See kernels/trailing.cuh."""
 
     @property
     def launches(self) -> range:
         """See kernels/kernel.cuh."""
+        if self.trail:
+            return range(3)
         return range(0 if self.schedule.split else self.operation.rounds, self.operation.rounds + 1)
 
 
@@ -72,6 +76,9 @@ class Plan:
         """Blocks in each launch."""
         schedule = self.kernel.schedule
         groups = divide_up(self.layout.rows, schedule.threads // schedule.lanes)
+        if self.kernel.trail:
+            parts = groups * self.parts
+            return divide_up(parts, schedule.threads), 2 * parts, divide_up(parts, tuning.PARTS_CHECKED)
         grids = [groups * self.parts for _ in self.kernel.launches]
         if schedule.split and self.kernel.operation.per_row_output:
             grids[-1] = groups
@@ -80,13 +87,14 @@ class Plan:
     @property
     def scratch_bytes(self) -> int:
         operation = self.kernel.operation
-        return self.kernel.schedule.split * operation.rounds * self.layout.rows * self.parts * operation.state_bytes
+        slots = self.kernel.schedule.split * operation.rounds + bool(self.kernel.trail)
+        return slots * self.layout.rows * self.parts * operation.state_bytes
 
     @property
     def passes(self) -> int:
         """How often each row is read. A streamed row is read again in each round of a search, which is not counted."""
-        operation = self.kernel.operation
-        return operation.rounds + (not operation.per_row_output) if self.kernel.schedule.hold == "stream" else 1
+        operation, schedule = self.kernel.operation, self.kernel.schedule
+        return operation.rounds + (not operation.per_row_output) if schedule.hold == "stream" or schedule.split else 1
 
 
 def plan(
@@ -138,7 +146,8 @@ def _kernel(row: tuning.Row, layout: Layout, schedule: Schedule, device: Device,
     held = schedule.chunks * sum(divide_up(dtype.itemsize * row.chunk_values, 4) for dtype, _ in inputs)
     operation, values = row.operation, schedule.chunks * row.chunk_values
     computes = "mask" in operation.rows or "softcap" in operation.switches
-    keeps = computes and operation.name.endswith("softmax") and schedule.hold == "registers" and values <= 32
+    stays = schedule.hold == "registers" and not schedule.split
+    keeps = computes and operation.name.endswith("softmax") and stays and values <= 32
     max_first = tuning.takes_max_first(row, schedule)
     registers = max(held * (2 if schedule.hold == "both" else 1), values * keeps)
     if any(how == "shifted" or (how == "strided" and dtype.itemsize < 4) for dtype, how in inputs):
@@ -150,7 +159,8 @@ def _kernel(row: tuning.Row, layout: Layout, schedule: Schedule, device: Device,
 
     sure, ahead = _sure_chunks(operation, layout, schedule), _read_ahead(row, layout, schedule, device, tail)
     shape = (row.chunk_values, head, tail, len(layout.batch))
-    return Kernel(operation, schedule, operands, *shape, resident, keeps, max_first, sure, ahead)
+    trail = tuning.trail(row, schedule, layout.rows, device)
+    return Kernel(operation, schedule, operands, *shape, resident, keeps, max_first, sure, ahead, trail)
 
 
 def _sure_chunks(operation: Operation, layout: Layout, schedule: Schedule) -> int:

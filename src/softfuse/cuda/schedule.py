@@ -60,7 +60,8 @@ class Schedule:
             "a block has at most 1,024 threads": span <= 1024,
             "a row that has its blocks to itself has whole warps": not self._owns_blocks or span % WARP == 0,
             "shared memory holds the vectors of one row": not self.uses_shared or (self.vector and self.columns == 1),
-            "a split row streams, outside any cluster": not self.split or (self.hold, self.cluster) == ("stream", 1),
+            "a split row has no cluster and no shared memory": not self.split
+            or not (self.cluster > 1 or self.uses_shared),
         }
         for rule, kept in rules.items():
             if not kept:

@@ -9,7 +9,7 @@ import torch
 from softfuse.call import Options
 from softfuse.common.operations import NAMED_ROLES, SAMPLING_ROLES, SWITCHES
 from softfuse.cuda.plan import Kernel, Plan
-from softfuse.cuda.tuning import MAX_SHARED_TILES
+from softfuse.cuda.tuning import MAX_SHARED_TILES, PARTS_CHECKED
 
 C_TYPES = {torch.float16: "Half", torch.bfloat16: "BFloat16", torch.float32: "float"}
 OTHER_TYPES = {torch.bool: "Bool", torch.int32: "int", torch.int64: "i64"}
@@ -41,6 +41,8 @@ def source(kernel: Kernel) -> str:
         "SURE_CHUNKS": kernel.sure_chunks,
         "READ_AHEAD": kernel.read_ahead.reach,
         "CACHED_VALUES": kernel.read_ahead.cached,
+        "TRAIL": kernel.trail,
+        "PARTS_CHECKED": PARTS_CHECKED,
         "RESIDENT": kernel.resident,
         "ROUNDS": operation.rounds,
         "STATE_BYTES": operation.state_bytes,
@@ -56,6 +58,8 @@ def source(kernel: Kernel) -> str:
     formula = f"{operation.name}(row)"
     if "transformed" in operation.switches:
         formula = f"with_transform(row, [](auto& row, auto transform) {{ {operation.name}(row, transform); }})"
+    header = "sample" if operation.samples else "trailing" if kernel.trail else "kernel"
+    define = "DEFINE_TRAILING_KERNEL" if kernel.trail else "DEFINE_KERNEL"
     lines = [
         f"#define SOFTFUSE_CLUSTER {schedule.cluster}",
         '#include "ptx.cuh"',
@@ -69,9 +73,9 @@ def source(kernel: Kernel) -> str:
         ),
         f"using RowInputs = Indices<{', '.join(map(str, range(operation.row_inputs)))}>;",
         f"using ReadAhead = Indices<{', '.join(map(str, kernel.read_ahead.inputs))}>;",
-        '#include "sample.cuh"' if operation.samples else '#include "kernel.cuh"',
+        f'#include "{header}.cuh"',
         *(
-            f"DEFINE_KERNEL({name}, {launch}, {formula})"
+            f"{define}({name}, {launch}, {formula})"
             for name, launch in zip(entry_points(kernel), kernel.launches, strict=True)
         ),
     ]

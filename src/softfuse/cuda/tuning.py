@@ -21,6 +21,10 @@ SHORT_STEP = 4
 """A thread's values of a short row are a multiple of this."""
 READ_AHEAD_FOOTPRINT = 14 * KIB * KIB
 """Bytes that all operands move between a prefetch and its use. From 24 MiB, the L2 cache drops what it fetched."""
+MAX_PARTS = 1024
+"""Of a split row."""
+PARTS_CHECKED = 16
+"""By each block of the last launch in kernels/trailing.cuh."""
 FAST_MEMORY = 4e12
 """Bytes per second. An H100 is below it: its long rows keep up with a copy anyway, and some lose 5% to a prefetch."""
 
@@ -89,10 +93,34 @@ def for_vectors(row: Row, device: Device) -> Schedule:
         return _in_registers(chunks, 4 if "mask" in operation.rows or operation.shortens else 3, 128)
     if not operation.rounds:
         return _in_registers(chunks, 4, 256) if chunks <= 1024 else Schedule(128, 8, hold="stream", split=True)
-    if chunks <= 2048 // max(min(row.inputs, operation.rounds), row.inputs // 2):
+    if row.inputs == 1 and _reads_then_writes(operation) and device.max_cluster > 1:
+        in_one_block = 1024  # Two blocks of 256 threads beat one of 512, in a batch of any size.
+    else:
+        in_one_block = 2048 // max(min(row.inputs, operation.rounds), row.inputs // 2)
+    if chunks <= in_one_block:
         return _in_registers(chunks, 4, 512)
     fitting = (schedule for schedule in _on_chip(row, device) if schedule.cluster <= device.max_cluster)
-    return next(fitting, Schedule(256, 4, hold="stream", split=True))
+    return next(fitting, None) or _split(row, device)
+
+
+def _split(row: Row, device: Device) -> Schedule:
+    """A row that the L2 cache keeps between two reads gets a tile for each block, so that its writers can trail."""
+    tiled = Schedule(256, max(4 // row.inputs, 2), split=True)
+    cached = KIB * KIB <= row.chunks * row.chunk_bytes <= device.l2_bytes // 3
+    if cached and _reads_then_writes(row.operation) and row.chunks <= MAX_PARTS * tiled.tile:
+        return tiled
+    return Schedule(256, 4, hold="stream", split=True)
+
+
+def _reads_then_writes(operation: Operation) -> bool:
+    return operation.rounds == 1 and not operation.per_row_output
+
+
+def trail(row: Row, schedule: Schedule, rows: int, device: Device) -> int:
+    """With fewer blocks, writers come before their row is reduced. With more, it has left the L2 cache by then."""
+    tiled = schedule.split and schedule.hold == "registers" and schedule.columns == 1
+    uncached = rows * row.chunks * row.chunk_bytes > device.l2_bytes * 5 // 4
+    return device.threads // 512 if tiled and uncached and _reads_then_writes(row.operation) else 0
 
 
 def _on_chip(row: Row, device: Device) -> Iterator[Schedule]:
@@ -101,7 +129,9 @@ def _on_chip(row: Row, device: Device) -> Iterator[Schedule]:
     if "token" in operation.scalars and device.has_bulk_copy:
         # These do more with each value and each row than logsumexp. The copy engine keeps reading meanwhile.
         yield from _in_shared_memory(row, device)
-    if operation.rounds == 1 and not operation.per_row_output:
+    if _reads_then_writes(operation):
+        if inputs == 1:
+            yield _in_registers(chunks, 4, 256)  # A smaller cluster of larger threads is slower in a batch of any size.
         yield _in_registers(chunks, 8 // inputs, 256)
     elif operation.per_row_output or (row.chunk_values == 8 and not row.ragged):
         # With a second round, or no stores, merging is more of a thread's work, so fewer and larger threads pay.
@@ -157,7 +187,9 @@ def for_short_rows(row: Row) -> Schedule:
 def takes_max_first(row: Row, schedule: Schedule) -> bool:
     """It needs a row within one block, and a register for each of a thread's values."""
     in_one_block = schedule.kind in ("warp", "block") and schedule.hold == "registers"
-    return row.operation.name in ("softmax", "log_softmax") and in_one_block and schedule.chunks * row.chunk_values <= 36
+    return (
+        row.operation.name in ("softmax", "log_softmax") and in_one_block and schedule.chunks * row.chunk_values <= 36
+    )
 
 
 def for_few_rows(row: Row, schedule: Schedule, rows: int, device: Device) -> Schedule:
@@ -173,9 +205,9 @@ def for_few_rows(row: Row, schedule: Schedule, rows: int, device: Device) -> Sch
 def read_ahead(row: Row, schedule: Schedule, device: Device, has_edge: bool) -> int:
     """The footprint, or 0. It pays where blocks sit on their rows and then write, and instructions are to spare."""
     operation, footprint = row.operation, min(READ_AHEAD_FOOTPRINT, device.l2_bytes // 4)
-    if not device.has_bulk_copy or schedule.hold == "stream" or schedule.columns > 1 or operation.samples:
+    if not device.has_bulk_copy or operation.samples:
         return 0
-    if schedule.direct:
+    if schedule.hold == "stream" or schedule.split or schedule.direct or schedule.columns > 1:
         return 0
     if schedule.stages:
         return footprint if "token" in operation.scalars or not operation.per_row_output else 0
@@ -203,8 +235,10 @@ def split_parts(row: Row, schedule: Schedule) -> int:
     chunks = row.chunks
     if not row.operation.rounds:
         return divide_up(chunks, schedule.tile)
+    if schedule.hold == "registers":
+        return min(divide_up(chunks, schedule.tile), MAX_PARTS)
     per_block = schedule.lanes * (8 if schedule.columns == 1 else 32)
-    return max(1, min(divide_up(chunks, per_block), math.isqrt(chunks // 4), 1024))
+    return max(1, min(divide_up(chunks, per_block), math.isqrt(chunks // 4), MAX_PARTS))
 
 
 def resident_blocks(operation: Operation, schedule: Schedule, held_registers: int) -> int:

@@ -6,7 +6,8 @@
 
 // A split row runs its operation once per launch: launch k collects the rounds before k, computes round k
 // and skips the rest, and the last launch writes. Any other row has just the last launch, and does it all.
-template <int LAUNCH> class Row {
+// A HOPEFUL row may collect too soon, and then writes nothing. See trailing.cuh.
+template <int LAUNCH, bool HOPEFUL = false> class Row {
   static constexpr bool WRITES = LAUNCH == ROUNDS, HAS_EDGE = HEAD || TAIL;
 
   const Arguments& arguments;
@@ -18,14 +19,18 @@ template <int LAUNCH> class Row {
   int round = 0;  // a constant at each use, once the operation is inlined
 
  public:
-  DEVICE explicit Row(const Arguments& arguments)
+  bool gave_up = false;
+
+  DEVICE explicit Row(const Arguments& arguments) : Row(arguments, locate(arguments)) {}
+
+  DEVICE Row(const Arguments& arguments, Place place)
       : arguments(arguments),
-        place(locate(arguments)),
-        memory(arguments, place),
+        place(place),
+        memory(arguments, place, HOPEFUL),
         holder(memory, place.lane),
         edge(HAS_EDGE && !ONLY_COLLECTS ? memory.load_edge(RowInputs{}) : EdgeTile{}) {
     read_ahead(arguments, place, i64(memory.share()) * CHUNK, ReadAhead{});
-    if constexpr (!WRITES) admit_next_kernel();
+    if constexpr (!WRITES || HOPEFUL) admit_next_kernel();
   }
 
   DEVICE float width() const { return arguments.width; }
@@ -36,7 +41,11 @@ template <int LAUNCH> class Row {
     const int now = round++;
     if constexpr (SPLIT) {
       const SplitTeam blocks(arguments, place);
-      if (now < LAUNCH) return blocks.collect<State>(now, rate...);
+      if (now < LAUNCH) {
+        const State state = blocks.collect<State>(now, rate...);
+        gave_up = HOPEFUL && has_nan(state);
+        return state;
+      }
       if (now == LAUNCH) blocks.leave(reduce_own<State>(f, rate...), now, rate...);
       return State::empty();
     } else {
@@ -50,14 +59,17 @@ template <int LAUNCH> class Row {
 
   template <class F> DEVICE void store_marked(i64 position, F f) {
     if constexpr (WRITES) {
+      if (gave_up) return;
       holder.for_each_tile(memory, [&](const BodyTile& tile, Index start) { memory.store_tile(tile, start, position, f); });
       if constexpr (HAS_EDGE) memory.store_edge(edge, position, f);
     }
   }
 
   DEVICE void fill_dropped(float value) const {
-    if constexpr (WRITES && (CAUSAL || LENGTHS >= 0 || IGNORES))
-      memory.fill_dropped(value, Index(place.part) * LANES + place.lane, Index(SPLIT ? arguments.parts : CLUSTER) * LANES);
+    if constexpr (WRITES && (CAUSAL || LENGTHS >= 0 || IGNORES)) {
+      const Index team = Index(SPLIT ? arguments.parts : CLUSTER) * LANES;
+      if (!gave_up) memory.fill_dropped(value, Index(place.part) * LANES + place.lane, team);
+    }
   }
 
   template <int I> DEVICE float scalar(int field = 0) const { return memory.load_float<I>(field); }

@@ -29,12 +29,14 @@ class RowMemory {
   i64 offset[OPERANDS];
   int lane, head, edge;
   Index body, kept;  // in values
-  bool exists;
+  bool exists, last_use;
 
  public:
   Index begin, end;  // this block's chunks
 
-  DEVICE RowMemory(const Arguments& arguments, Place place) : arguments(arguments), offset{}, lane(place.lane) {
+  // With `last_use`, a constant, what moves here makes way in the L2 cache for what is still to be read again.
+  DEVICE RowMemory(const Arguments& arguments, Place place, bool last_use = false)
+      : arguments(arguments), offset{}, lane(place.lane), last_use(last_use) {
     u64 rest = place.row;
     i64 query = 0;
     UNROLL for (int d = 0; d < BATCH_DIMS; ++d) {
@@ -133,7 +135,7 @@ class RowMemory {
       UNROLL for (int j = 0; j < CHUNKS; ++j, first += LANES * CHUNK * step) {
         chunks[j] = {};
         if (!tile.has(j)) continue;
-        if constexpr (Operand<I>::ACCESS == Access::aligned) chunks[j].bits = load_global<Chunk::BYTES>(first);
+        if constexpr (Operand<I>::ACCESS == Access::aligned) chunks[j].bits = load_chunk<Chunk::BYTES>(first);
         else if constexpr (STAGED<I>) chunks[j].bits = load_value<I>(first);
         else chunks[j] = gather(first, step);
       }
@@ -158,7 +160,7 @@ class RowMemory {
         UNROLL for (int w = 0; w < pairs.WORDS; ++w) store_global(to + 2 * w * step, Bits<4>{{pairs.bits.word[w]}});
       } else if (tile.has(j)) {
         const auto values = results(j);
-        if constexpr (ACCESS == Access::aligned) store_global(to, values.bits);
+        if constexpr (ACCESS == Access::aligned) store_chunk(to, values.bits);
         else UNROLL for (int i = 0; i < CHUNK; ++i) store_output(to + i * step, values.element(i));
       }
     }
@@ -205,6 +207,16 @@ class RowMemory {
     if constexpr (L >= 0) count = lesser(count, load_integer<L>());
     if constexpr (IGNORES && T >= 0) count = load_integer<T>() == arguments.drops.ignore_index ? 0 : count;
     return CAUSAL || L >= 0 ? greater<i64>(count, 0) : count;
+  }
+
+  template <int BYTES> DEVICE Bits<BYTES> load_chunk(const void* from) const {
+    if constexpr (BYTES == 16) return last_use ? load_last(from) : load_global<BYTES>(from);
+    else return load_global<BYTES>(from);
+  }
+
+  template <int BYTES> DEVICE void store_chunk(void* to, const Bits<BYTES>& bits) const {
+    if constexpr (BYTES == 16) last_use ? store_last(to, bits) : store_global(to, bits);
+    else store_global(to, bits);
   }
 
   template <int I> DEVICE static Bits<sizeof(Element<I>)> load_value(const Element<I>* from) {

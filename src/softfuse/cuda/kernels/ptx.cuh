@@ -125,6 +125,39 @@ template <int BYTES> DEVICE void store_global(void* address, const Bits<BYTES>& 
     asm volatile("st.global.u16 [%0], %1;" ::"l"(address), "r"(w[0]));
 }
 
+// The same for a vector that will not be wanted again, so that the L2 cache drops it first.
+DEVICE u64 drop_first() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+DEVICE Bits<16> load_last(const void* address) {
+  Bits<16> bits;
+  u32* w = bits.word;
+  asm volatile("ld.global.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+               : "l"(address), "l"(drop_first()));
+  return bits;
+}
+
+DEVICE void store_last(void* address, const Bits<16>& bits) {
+  const u32* w = bits.word;
+  asm volatile("st.global.L2::cache_hint.v4.b32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(address), "r"(w[0]), "r"(w[1]), "r"(w[2]),
+               "r"(w[3]), "l"(drop_first()));
+}
+
+// For words that one block may write while another reads them. Each word is seen either as it was or as written.
+DEVICE Bits<8> load_relaxed(const void* address) {
+  Bits<8> bits;
+  asm volatile("ld.relaxed.gpu.global.v2.b32 {%0, %1}, [%2];" : "=r"(bits.word[0]), "=r"(bits.word[1]) : "l"(address));
+  return bits;
+}
+
+DEVICE void store_relaxed(void* address, const Bits<8>& bits) {
+  asm volatile("st.relaxed.gpu.global.v2.b32 [%0], {%1, %2};" ::"l"(address), "r"(bits.word[0]), "r"(bits.word[1]));
+}
+
 // For a value that no thread of the launch writes, so that the compiler may start the load early.
 DEVICE float load_read_only(const float* address) { return __ldg(address); }
 

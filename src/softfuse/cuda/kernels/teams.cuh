@@ -19,6 +19,12 @@ template <class State> DEVICE State from_slot(Slot slot) {
   return state;
 }
 
+template <class State> DEVICE bool has_nan(const State& state) {
+  bool found = false;
+  for (const u32 word : to_slot(state).word) found |= as_float(word) != as_float(word);
+  return found;
+}
+
 constexpr int SLOTTED_ROUNDS = greater(ROUNDS + MAX_FIRST, 1);
 constexpr int WARPS = divide_up(SPAN, 32);  // of a block, that hold parts of the same row
 
@@ -115,13 +121,25 @@ class SplitTeam {
 
   template <class State, class... Rate> DEVICE void leave(State state, int round, Rate... rate) const {
     state = BlockTeam{}.join(state, round, rate...);
-    if (exists && place.lane == 0) store_global(partials + round * per_round + place.part, to_slot(state));
+    if (exists && place.lane == 0) write(partials + round * per_round + place.part, to_slot(state));
   }
 
   template <class State, class... Rate> DEVICE State collect(int round, Rate... rate) const {
     State state = State::empty();
     for (int part = place.lane; exists && part < parts; part += LANES)
-      state = state.merge(from_slot<State>(load_global<STATE_BYTES>(partials + round * per_round + part)), rate...);
+      state = state.merge(from_slot<State>(read(partials + round * per_round + part)), rate...);
     return BlockTeam{}.join(state, round, rate...);
+  }
+
+ private:
+  // In trailing.cuh, one launch does both.
+  template <int BYTES> DEVICE static Bits<BYTES> read(const Bits<BYTES>* slot) {
+    if constexpr (TRAIL > 0 && BYTES == 8) return load_relaxed(slot);
+    else return load_global<BYTES>(slot);
+  }
+
+  template <int BYTES> DEVICE static void write(Bits<BYTES>* slot, const Bits<BYTES>& bits) {
+    if constexpr (TRAIL > 0 && BYTES == 8) store_relaxed(slot, bits);
+    else store_global(slot, bits);
   }
 };
