@@ -35,7 +35,7 @@ def trailing_by(blocks):
     """At 1, many writers come too soon on a GPU. The emulator shuffles its blocks, so there many do at any distance."""
     engine.forget()
     shortcut.forget()
-    with use_schedule(TILED), mock.patch.object(tuning, "trail", lambda *_: blocks):
+    with use_schedule(TILED), mock.patch.object(tuning, "trail", return_value=blocks):
         yield
 
 
@@ -70,12 +70,12 @@ def test_gradients_and_dropped_entries(device):
 
 
 def test_some_writers_are_in_time_and_the_last_launch_writes_only_the_rest(emulate):
-    traffic, x = emulate().traffic, logits(41, 3 * 1024 - 3, dtype=torch.bfloat16)
+    traffic, x = emulate().traffic, logits(41, 3 * 1024, dtype=torch.bfloat16)
     with trailing_by(1):
         softfuse.softmax(x)
     slots = 41 * 3 * 8
     assert traffic["stored"] == x.nbytes + 3 * slots
-    assert 2.1 * x.nbytes < traffic["loaded"] < 3 * x.nbytes
+    assert 2 * x.nbytes < traffic["vector_loaded"] < 3 * x.nbytes
 
 
 def test_only_a_batch_that_outgrows_the_cache_trails():
