@@ -18,7 +18,11 @@ from softfuse.lab.jobs import Job
 
 pytest.importorskip("cuda.bindings", reason="NVRTC is not offered on this platform")
 
-DEVICES = {"sm_80": AMPERE, "sm_90": HOPPER, "sm_100": Device("B200", (10, 0), 232_448, 16, 126 * 2**20, 8e12)}
+DEVICES = {
+    "sm_80": AMPERE,
+    "sm_90": HOPPER,
+    "sm_100": Device("B200", (10, 0), 232_448, 16, 126 * 2**20, 8e12, 148 * 2048),
+}
 KERNEL = Job("softmax", torch.float32, (2, 64), 1).plan(AMPERE).kernel
 
 
@@ -37,6 +41,18 @@ def compilations(monkeypatch):
     done, real = [], compile.compile_kernel
     monkeypatch.setattr(compile, "compile_kernel", lambda *arguments: done.append(arguments) or real(*arguments))
     return done
+
+
+@pytest.mark.parametrize("width", [33, 77, 250])
+def test_short_causal_rows_do_not_spill(width):
+    assert_compiles_cleanly(Job("softmax+causal", torch.float16, (10000, width), 1).plan(HOPPER).kernel, "sm_90")
+
+
+@pytest.mark.parametrize("architecture", ["sm_90", "sm_100"])
+def test_trailing_writers_do_not_spill(architecture):
+    kernel = Job("softmax", torch.float16, (128, 2**21 + 1), 1).plan(DEVICES[architecture]).kernel
+    assert kernel.trail
+    assert_compiles_cleanly(kernel, architecture)
 
 
 @pytest.mark.parametrize("operation", [*cases.ROW_OPERATIONS, *cases.FUSED, "sample", "top_p"])

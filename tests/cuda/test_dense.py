@@ -109,4 +109,4 @@ def test_the_reach_of_a_prefetch_follows_the_l2_cache():
     assert reach(replace(HOPPER, l2_bytes=2**27)) * 2 == 7 * 2**20
     assert 0 < reach(replace(HOPPER, l2_bytes=6 * 2**20)) * 2 < 2**20
     assert reach(replace(HOPPER, bytes_per_second=3.35e12)) == 0
-    assert reach(replace(AMPERE, l2_bytes=40 * 2**20)) == reach(HOPPER, "logsumexp") == 0
+    assert reach(AMPERE) == reach(HOPPER, "logsumexp") == 0

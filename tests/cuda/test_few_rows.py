@@ -46,6 +46,12 @@ def test_vectors_edges_and_dropped_entries(device, width):
     assert assert_same_bits("softmax", logits(400, width, dtype=torch.float16, device=device))[1]
 
 
+def test_the_edge_joins_the_sum_at_the_same_places(device):
+    """A float32 result shows what 16 bits would round away."""
+    x, lengths = logits(400, 103, dtype=torch.bfloat16, device=device), torch.randint(60, 104, (400,), device=device)
+    assert assert_same_bits("softmax", x, dtype=torch.float32, lengths=lengths)[1]
+
+
 def test_lanes_are_added_only_while_the_gpu_has_threads_to_spare():
     def lanes(rows, name="softmax"):
         return Job(name, torch.bfloat16, (rows, 33), 1).plan(HOPPER).kernel.schedule.lanes

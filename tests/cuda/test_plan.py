@@ -33,8 +33,8 @@ VARIED = [
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=short)
 def test_widths_1_to_5000_share_a_few_dozen_kernels(dtype):
     assert len({Job("softmax", dtype, (width, 64), 0).plan(HOPPER).kernel for width in range(1, 5001)}) <= 48
-    for rows in (3, 100_000):
-        assert len({Job("softmax", dtype, (rows, width), 1).plan(HOPPER).kernel for width in range(1, 5001)}) <= 48
+    shapes = [(rows, width) for rows in (3, 100_000) for width in range(1, 5001)]
+    assert len({Job("softmax", dtype, shape, 1).plan(HOPPER).kernel for shape in shapes}) <= 60
 
 
 @pytest.mark.parametrize("device", DEVICES, ids=lambda device: device.name)

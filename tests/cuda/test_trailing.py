@@ -73,9 +73,11 @@ def test_some_writers_are_in_time_and_the_last_launch_writes_only_the_rest(emula
     traffic, x = emulate().traffic, logits(41, 3 * 1024, dtype=torch.bfloat16)
     with trailing_by(1):
         softfuse.softmax(x)
-    slots = 41 * 3 * 8
-    assert traffic["stored"] == x.nbytes + 3 * slots
-    assert 2 * x.nbytes < traffic["vector_loaded"] < 3 * x.nbytes
+    parts, part_bytes, states = 41 * 3, 2048, 3 * 8
+    assert traffic["stored"] == x.nbytes + parts * 3 * 8  # Each part's state twice, and whether it is left.
+    always = 2 * x.nbytes + parts * (states + TILED.lanes * 8)
+    left, unexplained = divmod(traffic["loaded"] - always, part_bytes + states)
+    assert unexplained == 0 < left < parts
 
 
 def test_only_a_batch_that_outgrows_the_cache_trails():

@@ -26,7 +26,7 @@ from softfuse.lab import program
 HERE = Path(__file__).parent
 COMPILER = shutil.which(os.environ.get("CXX", "g++"))
 HOPPER = Device("emulated H200", (9, 0), 232_448, 16, 50 * 2**20, 4.8e12, 132 * 2048)
-AMPERE = Device("emulated A100", (8, 0), 166_912, 1)
+AMPERE = Device("emulated A100", (8, 0), 166_912, 1, 40 * 2**20, 2e12, 108 * 2048)
 MAX_STATIC_BYTES = 48 * 1024
 
 _FLAGS = [

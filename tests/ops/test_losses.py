@@ -23,6 +23,8 @@ from support import (
 
 import softfuse
 from softfuse import cross_entropy, token_logprobs
+from softfuse.common.errors import Unavailable
+from softfuse.cuda import engine
 from softfuse.lab import accuracy
 
 EXTRAS = {"label_smoothing": 0.2, "z_loss": 1e-3, "softcap": 40.0}
@@ -368,3 +370,15 @@ def test_the_mean_takes_one_kernel_and_may_be_changed_in_place(device, launches,
     loss /= 4
     (grad,), (truth,) = torch.autograd.grad(loss, x), torch.autograd.grad(exact / 4, x)
     assert accuracy.gradient_error(grad, truth.double(), 1) <= 1e-5
+
+
+def test_a_mean_whose_kernel_fails_is_no_silent_fallback(device, monkeypatch):
+    def prepare(call, *rest, real=engine.prepare):
+        if call.name == "mean_loss":
+            raise Unavailable("no room")
+        return real(call, *rest)
+
+    monkeypatch.setattr(engine, "prepare", prepare)
+    x = logits(4, 8, device=device)
+    with pytest.raises(RuntimeError, match=r"cross_entropy: .* forced, but no room"):
+        cross_entropy(x, targets(x))

@@ -340,3 +340,11 @@ def test_other_refusals():
         softmax(x[0], is_causal=True)
     with pytest.raises(RuntimeError, match="out partly overlaps mask"):
         softmax(x.clone(), mask=x[0], out=x)
+
+
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+def test_a_bad_temperature_makes_even_an_empty_row_nan(device, values_unseen, name):
+    options = {"temperature": torch.tensor([0.0, 1.0], device=device), "lengths": torch.tensor([0, 0], device=device)}
+    bad, good = getattr(softfuse, name)(logits(2, 80, device=device), **options)
+    assert bad.isnan().all()
+    assert (good == (0.0 if name == "softmax" else -INF)).all()

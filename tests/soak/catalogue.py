@@ -13,6 +13,8 @@ import softfuse
 from softfuse.lab import accuracy
 
 GROUPS = ("rows", "logits", "prefill", "decode")
+TRAILING_ROWS = 20 if torch.cuda.is_available() else 1
+"""More than a Hopper's L2 cache holds."""
 TOLERANCE = {float16: 4e-3, bfloat16: 3e-2, float32: 2e-5}
 """Of the norm. This tells a right result from a wrong one; other tests judge the last bits."""
 
@@ -152,7 +154,8 @@ def _parts():
 
 
 CATALOGUE = {
-    "softmax-21": _rows(softfuse.softmax, bfloat16, 1001, 21),
+    "softmax-21": _rows(softfuse.softmax, bfloat16, 5001, 21),
+    "softmax-few-rows": _rows(softfuse.softmax, bfloat16, 35, 33, backward=False),
     "log_softmax-77": _rows(softfuse.log_softmax, float16, 301, 77),
     "logsumexp-256": _rows(softfuse.logsumexp, float32, 67, 256),
     "rms_softmax-4096": _rows(softfuse.rms_softmax, bfloat16, 33, 4096),
@@ -161,6 +164,7 @@ CATALOGUE = {
     "rms_softmax-262208": _rows(softfuse.rms_softmax, float32, 2, 262208, backward=False),
     "logsumexp-128256": _rows(softfuse.logsumexp, float16, 3, 128256, backward=False),
     "softmax-split": _rows(softfuse.softmax, float32, 1, 2**20 + 3),
+    "softmax-trailing": _rows(softfuse.softmax, float32, TRAILING_ROWS, 2**20 + 3, backward=False),
     "softmax-columns": _rows(softfuse.softmax, float16, 3, 21, 130, dim=1),
     "rms_softmax-columns": _rows(softfuse.rms_softmax, float32, 700, 45, dim=0, backward=False),
     "logsumexp-columns": _rows(softfuse.logsumexp, float32, 20000, 33, dim=0, backward=False),

@@ -22,7 +22,7 @@ def both_ways(*names):
 
 FAMILIES = {
     "rows": both_ways("softmax", "log_softmax", "logsumexp", "rms_softmax"),
-    "logits": both_ways("softmax", "log_softmax", "cross_entropy", "token_logprobs") | {"sample"},
+    "logits": both_ways("softmax", "log_softmax", "cross_entropy", "token_logprobs") | {"sample", "mean_loss"},
     "prefill": {"attention", "attention_queries", "attention_keys"},
     "decode": {"attention", "mask_spans", "decode", "decode_merge", "merge_attention"},
 }

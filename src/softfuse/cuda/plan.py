@@ -155,8 +155,8 @@ def _kernel(row: tuning.Row, layout: Layout, schedule: Schedule, device: Device,
     if any(how not in ("aligned", "staged", "per_row") for _, how in operands):
         registers += 8 + 4 * (len(layout.batch) > 1)  # Addresses.
     registers += divide_up((head + tail) * (granule - 1), schedule.lanes) * len(inputs)  # The edge.
-    if max_first and schedule.lanes < WARP and (operation.shortens or (tail and values > 24)):
-        registers += 8  # With so much to keep track of beside the terms, the usual allowance spills.
+    if max_first and schedule.lanes < WARP:
+        registers += 8 * (operation.shortens + (tail and values > 24))  # What has to stay beside the terms.
     resident = tuning.resident_blocks(row.operation, schedule, registers)
 
     sure, ahead = _sure_chunks(operation, layout, schedule), _read_ahead(row, layout, schedule, device, tail)

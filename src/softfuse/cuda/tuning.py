@@ -104,10 +104,13 @@ def for_vectors(row: Row, device: Device) -> Schedule:
 
 
 def _split(row: Row, device: Device) -> Schedule:
-    """A row that the L2 cache keeps between two reads gets a tile for each block, so that its writers can trail."""
+    """A row that the L2 cache keeps between two reads gets a tile for each block, so that its writers can trail.
+
+    That has not been timed before Hopper.
+    """
     tiled = Schedule(256, max(4 // row.inputs, 2), split=True)
     cached = KIB * KIB <= row.chunks * row.chunk_bytes <= device.l2_bytes // 3
-    if cached and _reads_then_writes(row.operation) and row.chunks <= MAX_PARTS * tiled.tile:
+    if cached and device.has_bulk_copy and _reads_then_writes(row.operation) and row.chunks <= MAX_PARTS * tiled.tile:
         return tiled
     return Schedule(256, 4, hold="stream", split=True)
 

@@ -57,6 +57,7 @@ def _row_schedules(job: Job) -> Iterator[partial[Schedule]]:
             yield partial(Schedule, lanes, 4, cluster, "stream")
     if vectors >= 8192:
         yield partial(Schedule, 256, 4, hold="stream", split=True)
+        yield partial(Schedule, 256, 4, split=True)
 
 
 def _column_schedules(job: Job) -> Iterator[partial[Schedule]]:

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from softfuse.call import Call
-from softfuse.common.errors import Unsupported
 from softfuse.cuda import engine as cuda
 from softfuse.ops import backends, contexts
 from softfuse.ops.row_family import is_fused
@@ -45,10 +44,10 @@ def _mean_by_kernel(record: Tensor, dim: int) -> tuple[Tensor, Tensor] | None:
         return None
     rows = record.view(-1, record.shape[-1])
     tensors = {"input": rows.select(1, 0), "weights": rows.select(1, 1)}
-    try:
-        mean, weight = cuda.prepare(_MEAN, tensors)(tensors).unbind()
-    except Unsupported:  # The record is the reference's, and that has been reported.
+    kernel = backends.attempt("cross_entropy", current.settings, None, lambda: cuda.prepare(_MEAN, tensors))
+    if isinstance(kernel, str):
         return None
+    mean, weight = kernel(tensors).unbind()
     return mean.data, weight  # To autograd that is not a view, so it may be changed.
 
 

@@ -101,7 +101,7 @@ template <class Row, class Transform = Untransformed> DEVICE void log_softmax(Ro
   }
   const float log_sum = logf(state.sum);
   row.store([&](auto... x) { return (transform(x...) - state.max) * transform.scale - log_sum; });
-  row.fill_dropped(-INF - log_sum);
+  row.fill_dropped(-INF * transform.scale - log_sum);
 }
 
 template <class Row> DEVICE void logsumexp(Row& row) {
