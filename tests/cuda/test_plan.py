@@ -85,3 +85,12 @@ def test_what_cannot_run_is_refused(schedule, device, shape, complaint):
 def test_malformed_schedules_are_refused(fields):
     with pytest.raises(ValueError, match="breaks the rule"):
         Schedule(*fields)
+
+
+def test_a_cluster_of_16_small_blocks_is_never_much_idle():
+    def shape(dtype, width):
+        schedule = Job("softmax", dtype, (64, width), 1).plan(HOPPER).kernel.schedule
+        return schedule.cluster, schedule.chunks
+
+    assert shape(torch.bfloat16, 128256) == (16, 4)
+    assert shape(torch.float32, 50257) == shape(torch.bfloat16, 100352) == (8, 7)

@@ -133,8 +133,9 @@ def _on_chip(row: Row, device: Device) -> Iterator[Schedule]:
         # These do more with each value and each row than logsumexp. The copy engine keeps reading meanwhile.
         yield from _in_shared_memory(row, device)
     if _reads_then_writes(operation):
-        if inputs == 1:
-            yield _in_registers(chunks, 4, 256)  # A smaller cluster of larger threads is slower in a batch of any size.
+        # Small threads are faster in a batch of any size, unless they leave a cluster of 16 partly idle.
+        if inputs == 1 and not 8 * 1024 < chunks <= 15 * 1024:
+            yield _in_registers(chunks, 4, 256)
         yield _in_registers(chunks, 8 // inputs, 256)
     elif operation.per_row_output or (row.chunk_values == 8 and not row.ragged):
         # With a second round, or no stores, merging is more of a thread's work, so fewer and larger threads pay.
