@@ -112,8 +112,8 @@ def _compiling_out_of_turn(contender: Contender) -> Contender:
     """torch.compile needs the real shape. It tunes its kernels on their first run, which is in turn again."""
 
     def build(case: Case) -> Function:
-        _end_turn()
         try:
+            _end_turn()
             function = contender.build(case)  # This drops earlier callbacks.
         finally:
             _turn.acquire()
