@@ -186,14 +186,22 @@ def forced(label, device):
 
 
 @contextlib.contextmanager
-def as_in_a_large_batch():
-    """Short rows keep the few lanes that they have when there are many."""
-    with mock.patch.object(tuning, "for_few_rows", lambda row, schedule, *_: schedule):
+def retuned(name, rule):
+    """Replaces a function of cuda/tuning.py. No plan is remembered from one side of it to the other."""
+
+    def forget():
         engine.forget()
         shortcut.forget()
+
+    with mock.patch.object(tuning, name, rule):
+        forget()
         yield
-    engine.forget()
-    shortcut.forget()
+    forget()
+
+
+def as_in_a_large_batch():
+    """Short rows keep the few lanes that they have when there are many."""
+    return retuned("for_few_rows", lambda row, schedule, *_: schedule)
 
 
 def rows_for(label, rows, width, dtype, device):

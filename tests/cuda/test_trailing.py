@@ -1,7 +1,6 @@
 """Split rows whose writers run in the same launch as their readers."""
 
 import contextlib
-from unittest import mock
 
 import pytest
 import torch
@@ -14,17 +13,16 @@ from support import (
     bits,
     exact_masked,
     logits,
+    retuned,
     short,
     thorough,
     tolerance,
 )
 
 import softfuse
-from softfuse.cuda import engine, tuning
 from softfuse.cuda.schedule import Schedule
 from softfuse.lab import accuracy
 from softfuse.lab.jobs import Job
-from softfuse.ops import shortcut
 from softfuse.ops.settings import use_schedule
 
 TILED = Schedule(64, 2, split=True)
@@ -33,9 +31,7 @@ TILED = Schedule(64, 2, split=True)
 @contextlib.contextmanager
 def trailing_by(blocks):
     """At 1, many writers come too soon on a GPU. The emulator shuffles its blocks, so there many do at any distance."""
-    engine.forget()
-    shortcut.forget()
-    with use_schedule(TILED), mock.patch.object(tuning, "trail", return_value=blocks):
+    with use_schedule(TILED), retuned("trail", lambda *_: blocks):
         yield
 
 

@@ -48,7 +48,7 @@ def measure(
 
 
 def _two_rows(case: Case) -> Case | None:
-    """A small case that needs the same kernels, if there is one."""
+    """A small case that needs mostly the same kernels, if there is one. Any other is compiled in turn."""
     return replace(case, shape=(2, case.shape[1])) if case.is_matrix and case.operation not in SAMPLING else None
 
 
