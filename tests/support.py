@@ -199,9 +199,11 @@ def retuned(name, rule):
     forget()
 
 
+@contextlib.contextmanager
 def as_in_a_large_batch():
-    """Short rows keep the few lanes that they have when there are many."""
-    return retuned("for_few_rows", lambda row, schedule, *_: schedule)
+    """Short rows keep the few lanes and the wide offsets that they have when there are many."""
+    with retuned("for_few_rows", lambda row, schedule, *_: schedule), retuned("is_small", lambda *_: False):
+        yield
 
 
 def rows_for(label, rows, width, dtype, device):

@@ -48,6 +48,12 @@ def test_short_causal_rows_do_not_spill(width):
     assert_compiles_cleanly(Job("softmax+causal", torch.float16, (10000, width), 1).plan(HOPPER).kernel, "sm_90")
 
 
+@pytest.mark.parametrize("rows", [32, 10**6])
+@pytest.mark.parametrize("name", ["cross_entropy", "cross_entropy_backward", "log_softmax"])
+def test_few_classes_do_not_spill(name, rows):
+    assert_compiles_cleanly(Job(name, torch.bfloat16, (rows, 33), 1).plan(HOPPER).kernel, "sm_90")
+
+
 @pytest.mark.parametrize("architecture", ["sm_90", "sm_100"])
 def test_trailing_writers_do_not_spill(architecture):
     kernel = Job("softmax", torch.float16, (128, 2**21 + 1), 1).plan(DEVICES[architecture]).kernel

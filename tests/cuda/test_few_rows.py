@@ -1,9 +1,22 @@
-"""A small batch of short rows has more lanes for each, and the same bits."""
+"""A small batch of short rows has more lanes for each and narrower offsets, and the same bits."""
 
 import pytest
 import torch
 from emulator import HOPPER
-from support import INF, NAN, THOROUGH, as_in_a_large_batch, assert_right, bits, logits, short, thorough
+from support import (
+    INF,
+    NAN,
+    THOROUGH,
+    as_in_a_large_batch,
+    assert_matches,
+    assert_right,
+    bits,
+    exact_logprobs,
+    exact_loss,
+    logits,
+    short,
+    thorough,
+)
 
 import softfuse
 from softfuse.lab.jobs import Job
@@ -52,9 +65,67 @@ def test_the_edge_joins_the_sum_at_the_same_places(device):
     assert assert_same_bits("softmax", x, dtype=torch.float32, lengths=lengths)[1]
 
 
-def test_lanes_are_added_only_while_the_gpu_has_threads_to_spare():
-    def lanes(rows, name="softmax"):
-        return Job(name, torch.bfloat16, (rows, 33), 1).plan(HOPPER).kernel.schedule.lanes
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [
+        (torch.float32, {}),
+        thorough(torch.bfloat16, {"softcap": 5.0, "z_loss": 0.1}),
+        thorough(torch.float16, {"label_smoothing": 0.1}),
+    ],
+    ids=["plain", "capped", "smoothed"],
+)
+def test_a_loss_and_its_gradient(device, dtype, options):
+    def run(x, target):
+        losses = softfuse.cross_entropy(x.requires_grad_(), target, reduction="none", **options)
+        return torch.cat([bits(losses), bits(torch.autograd.grad(losses.sum(), x)[0]).flatten()])
 
-    assert [lanes(rows) for rows in (1, 4096, 8192, 10**6)] == [32, 32, 1, 1]
+    for width in (*range(1, 150, 4), 2, 10, 32) if device.type == "cuda" or THOROUGH else (10, 33):
+        x, target = logits(13, width, dtype=dtype, device=device), torch.randint(width, (13,), device=device)
+        target[4] = -100
+        assert_matches(softfuse.cross_entropy, exact_loss, x, target, **options)
+        x[0, -1], x[1, 0], x[2], x[3, 1:], x[4] = NAN, INF, -INF, -INF, NAN
+        few = run(x, target)
+        with as_in_a_large_batch():
+            assert torch.equal(few, run(x, target)), width
+
+
+def test_the_gradient_of_token_logprobs(device):
+    x, tokens = logits(13, 33, device=device), torch.randint(33, (13,), device=device)
+    torch.manual_seed(0)
+    few = assert_matches(softfuse.token_logprobs, exact_logprobs, x, tokens)
+    with as_in_a_large_batch():
+        torch.manual_seed(0)
+        assert torch.equal(bits(few), bits(assert_matches(softfuse.token_logprobs, exact_logprobs, x, tokens)))
+
+
+def test_a_thread_without_a_value_ignores_what_it_reads_instead(device):
+    x = logits(5, 9, device=device)
+    x[0, 0] = NAN
+    assert softfuse.explain("softmax", x).plan.kernel.compact
+    result = softfuse.softmax(x)
+    assert result[1:].isfinite().all()
+    assert torch.equal(bits(result), bits(softfuse.softmax(x, out=x)))
+
+
+def test_offsets_are_narrow_only_in_a_dense_batch_that_the_l2_cache_holds():
+    def kernel(rows, width, name="softmax"):
+        return Job(name, torch.bfloat16, (rows, width), 1).plan(HOPPER).kernel
+
+    most = HOPPER.l2_bytes // 256
+    assert [kernel(rows, 128).compact for rows in (1, most, most + 1, 2**25)] == [True, True, False, False]
+    assert not kernel(most, 128).read_ahead.inputs
+    assert kernel(most + 1, 128).read_ahead.inputs
+    assert not kernel(3, 0, "logsumexp").compact
+    assert not Job("softmax+bool", torch.bfloat16, (2, 4, 128), 2).plan(HOPPER).kernel.compact
+
+
+def test_lanes_are_added_only_while_the_gpu_has_threads_to_spare():
+    def lanes(rows, name="softmax", width=33, dtype=torch.bfloat16):
+        return Job(name, dtype, (rows, width), 1).plan(HOPPER).kernel.schedule.lanes
+
+    for name in ("softmax", "cross_entropy", "cross_entropy_backward", "token_logprobs_backward"):
+        assert [lanes(rows, name) for rows in (1, 4096, 8192, 10**6)] == [32, 32, 1, 1]
+    assert [lanes(rows, width=9) for rows in (256, 257)] == [32, 16]
+    assert [lanes(rows, width=32, dtype=torch.float32) for rows in (256, 257)] == [8, 4]
+    assert lanes(1, "cross_entropy+smooth") == 1
     assert lanes(1, "softmax_backward") == lanes(1, "rms_softmax") == 1

@@ -33,12 +33,12 @@ VARIED = [
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=short)
 def test_widths_1_to_5000_share_a_few_dozen_kernels(dtype):
     assert len({Job("softmax", dtype, (width, 64), 0).plan(HOPPER).kernel for width in range(1, 5001)}) <= 48
-    few, many = (
+    batches = [
         {Job("softmax", dtype, (rows, width), 1).plan(HOPPER).kernel for width in range(1, 5001)}
-        for rows in (3, 100_000)
-    )
-    assert max(len(few), len(many)) <= 48
-    assert len(few | many) <= 60
+        for rows in (3, 1000, 100_000, 10**7)
+    ]
+    assert max(map(len, batches)) <= 48
+    assert len(set().union(*batches)) <= 72
 
 
 @pytest.mark.parametrize("device", DEVICES, ids=lambda device: device.name)
@@ -60,8 +60,7 @@ def test_a_hopper_reads_every_vocabulary_once_whatever_the_batch(name):
             plans = [Job(name, dtype, (rows, width), 1).plan(HOPPER) for rows in (1, 7, 100_000)]
             # Sampling cuts every row in the same places, so only a lone odd row is read without realigning.
             kernels = {plan.kernel.schedule if name == "sample" else plan.kernel for plan in plans}
-            spreads = name in ("softmax", "log_softmax") and width == 128 and dtype.itemsize == 2
-            assert len(kernels) == 1 + spreads  # See test_few_rows.py.
+            assert len(kernels) == 1 or plans[0].kernel.schedule.kind == "warp"  # See test_few_rows.py.
             assert (plans[0].passes, plans[0].scratch_bytes) == (1, 0)
 
 

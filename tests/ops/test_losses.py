@@ -358,7 +358,7 @@ def test_bad_arguments_are_named(call, error, complaint):
         call()
 
 
-@pytest.mark.parametrize("rows", [0, 1, 2049, 4097])
+@pytest.mark.parametrize("rows", [0, 1, 256, 257, 2049, 4097])
 def test_the_mean_takes_one_kernel_and_may_be_changed_in_place(device, launches, rows):
     x, weight = logits(rows, 8, device=device).requires_grad_(), weights(8, device)
     target = torch.randint(9, (rows,), device=device)

@@ -173,6 +173,7 @@ CATALOGUE = {
     "boolean": _masked(softfuse.log_softmax, float16, 2, 9, 1003, mask="boolean"),
     "additive-lengths": _masked(softfuse.softmax, float32, 4, 20001, mask="additive", lengths=True, softcap=9.0),
     "cross_entropy-50257": _loss(bfloat16, 6, 50257, label_smoothing=0.1, z_loss=1e-4),
+    "cross_entropy-few-classes": _loss(float16, 30, 33),
     "cross_entropy-columns": _loss(float32, 3, 21, 130, reduction="none"),
     "token_logprobs": _logprobs(bfloat16, 3, 151936),
     "sample-1003": _sample(float32, 16, 1003, temperature=0.8, min_p=0.01),

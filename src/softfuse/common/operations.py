@@ -29,6 +29,8 @@ class Operation:
     state_bytes: int = 8
     """The size of the largest state that it reduces."""
     switches: tuple[str, ...] = ()
+    of_losses: bool = False
+    """Whether its row is a batch's losses, which the kernel ahead of it leaves."""
 
     @property
     def roles(self) -> tuple[str, ...]:
@@ -108,7 +110,7 @@ OPERATIONS = {
         Operation("cross_entropy", scalars=_TOKEN, fields=6),
         Operation("cross_entropy_shard", scalars=_TOKEN, fields=5),
         Operation("cross_entropy_backward", scalars=_RECORDED, record_fields=6, rounds=0),
-        Operation("mean_loss", ("input", "weights"), fields=2),
+        Operation("mean_loss", ("input", "weights"), fields=2, of_losses=True),
         Operation("token_logprobs", scalars=_TOKEN, fields=4, state_bytes=16),
         Operation("token_logprobs_shard", scalars=_TOKEN, fields=4, state_bytes=16),
         Operation("token_logprobs_backward", scalars=_RECORDED, record_fields=4, rounds=0),

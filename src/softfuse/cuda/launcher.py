@@ -64,9 +64,10 @@ class Launcher:
         block = (plan.kernel.schedule.threads, plan.shared_bytes)
 
         def config(step: int, stream: int) -> Any:
-            # An early start saves 0.8 µs in a stream. In a graph it costs 0.2 µs, unless the kernel ahead admits it.
+            # An early start saves 0.8 µs in a stream. In a graph it costs 0.2 µs, unless the kernel ahead admits it,
+            # as a split row's launches and a loss do.
             # The default stream is the one that is never captured.
-            early = can_start_early and (stream == 0 or step > 0)
+            early = can_start_early and (stream == 0 or step > 0 or plan.kernel.operation.of_losses)
             return launch_config(driver, plan.grids[step], *block, stream, early)
 
         self._steps = [

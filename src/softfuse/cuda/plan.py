@@ -49,6 +49,8 @@ class Kernel:
     """Whether the maximum and the sum take a round each. See kernels/operations.cuh."""
     sure_chunks: int
     """Chunks that every thread may work on without asking whether they exist."""
+    compact: bool
+    """Whether the batch is small and its rows lie back to back: 32 bits hold an offset, and nothing is read ahead."""
     read_ahead: ReadAhead
     trail: int
     """If not 0, a split row's writers follow its last reader by this many blocks. See kernels/trailing.cuh."""
@@ -121,7 +123,7 @@ def _cut(operation: Operation, layout: Layout, vector: bool) -> tuning.Row:
 def _choose(operation: Operation, layout: Layout, device: Device, invariant: bool) -> Schedule:
     if operation.samples:
         return tuning.for_sampling(_cut(operation, layout, vector=True), device)
-    if operation.name == "mean_loss":
+    if operation.of_losses:
         return tuning.for_losses(layout.width)
     interleaved = [operand.interleaved for operand in layout.operands if not operand.per_row and operand.strides[0]]
     if any(interleaved) and not invariant:
@@ -156,18 +158,22 @@ def _kernel(row: tuning.Row, layout: Layout, schedule: Schedule, device: Device,
         registers += 8 + 4 * (len(layout.batch) > 1)  # Addresses.
     registers += divide_up((head + tail) * (granule - 1), schedule.lanes) * len(inputs)  # The edge.
     if max_first and schedule.lanes < WARP:
-        registers += 8 * (operation.shortens + (tail and values > 24))  # What has to stay beside the terms.
+        registers += 8 * (
+            operation.shortens + ((tail or operation.per_row_output) and values > 24)
+        )  # What has to stay beside the terms.
     resident = tuning.resident_blocks(row.operation, schedule, registers)
 
-    sure, ahead = _sure_chunks(operation, layout, schedule), _read_ahead(row, layout, schedule, device, tail)
+    sure = _sure_chunks(operation, layout, schedule)
+    compact = layout.width > 0 and tuning.is_small(row, schedule, layout.rows, device) and _all_dense(layout)
+    ahead = ReadAhead() if compact else _read_ahead(row, layout, schedule, device, tail)
     shape = (row.chunk_values, head, tail, len(layout.batch))
     trail = tuning.trail(row, schedule, layout.rows, device)
-    return Kernel(operation, schedule, operands, *shape, resident, keeps, max_first, sure, ahead, trail)
+    return Kernel(operation, schedule, operands, *shape, resident, keeps, max_first, sure, compact, ahead, trail)
 
 
 def _sure_chunks(operation: Operation, layout: Layout, schedule: Schedule) -> int:
     """With every operand in shared memory, even the threads of a row past the last can do no harm."""
-    staged = schedule.stages and all(operand.per_row or _is_dense(operand, layout) for operand in layout.operands)
+    staged = schedule.stages and _all_dense(layout)
     whole_rows = not (operation.shortens or "ignores" in operation.switches)
     sure = schedule.chunks - tuning.SHORT_STEP
     return sure if staged and whole_rows and 0 < sure * schedule.lanes <= layout.width else 0
@@ -180,6 +186,10 @@ def _read_ahead(row: tuning.Row, layout: Layout, schedule: Schedule, device: Dev
     if not (footprint and dense):
         return ReadAhead()
     return ReadAhead(dense, footprint // moved, device.l2_bytes // layout.operands[0].dtype.itemsize)
+
+
+def _all_dense(layout: Layout) -> bool:
+    return all(operand.per_row or _is_dense(operand, layout) for operand in layout.operands)
 
 
 def _is_dense(operand: Operand, layout: Layout) -> bool:

@@ -171,7 +171,9 @@ def for_sampling(row: Row, device: Device) -> Schedule:
 
 
 def for_losses(count: int) -> Schedule:
-    """Their number changes from batch to batch, so two kernels serve all."""
+    """Their number changes from batch to batch, so three kernels serve all."""
+    if count <= 256:
+        return Schedule(256, 1, vector=False)
     return Schedule(256, 8, vector=False, hold="stream", split=count > 4096)
 
 
@@ -189,21 +191,34 @@ def for_short_rows(row: Row) -> Schedule:
 
 
 def takes_max_first(row: Row, schedule: Schedule) -> bool:
-    """It needs a row within one block, and a register for each of a thread's values."""
+    """It needs a row within one block, and a register for each of a thread's values.
+
+    A loss has one exponential for each value either way. It gains only where `for_few_rows` then adds lanes.
+    """
+    operation = row.operation
+    short_loss = operation.name == "cross_entropy" and "smooths" not in operation.switches and not schedule.vector
+    gains = operation.name in ("softmax", "log_softmax") or short_loss
     in_one_block = schedule.kind in ("warp", "block") and schedule.hold == "registers"
-    return (
-        row.operation.name in ("softmax", "log_softmax") and in_one_block and schedule.chunks * row.chunk_values <= 36
-    )
+    return gains and in_one_block and schedule.chunks * row.chunk_values <= 36
 
 
 def for_few_rows(row: Row, schedule: Schedule, rows: int, device: Device) -> Schedule:
     """Threads that would idle take a part of each row instead. See `Computed::sum` for why the bits stay the same."""
-    lanes = min(power_of_two(row.chunks), WARP)
-    can_spread = takes_max_first(row, schedule) and schedule.lanes < lanes
-    pays = (not schedule.vector or schedule.chunks * row.chunk_values > 8) and 2 * rows * lanes <= device.threads
+    very_few = rows <= 256
+    # A whole warp finds its maximum in one instruction.
+    lanes = WARP if very_few and not schedule.vector and row.chunks > 8 else min(power_of_two(row.chunks), WARP)
+    can_spread = (takes_max_first(row, schedule) or not row.operation.rounds) and schedule.lanes < lanes
+    busy = not schedule.vector or schedule.chunks * row.chunk_values > 8
+    pays = (busy or very_few) and 2 * rows * lanes <= device.threads
     if not (can_spread and pays):
         return schedule
     return Schedule(lanes, _bucket(divide_up(row.chunks, lanes)), vector=schedule.vector, direct=not schedule.vector)
+
+
+def is_small(row: Row, schedule: Schedule, rows: int, device: Device) -> bool:
+    """Whether a batch is over so soon that a shorter way to its first load is worth another kernel."""
+    plain = schedule.kind == "warp" and schedule.hold == "registers" and not schedule.stages
+    return plain and rows * (row.chunks + row.ragged) * row.chunk_bytes <= device.l2_bytes
 
 
 def read_ahead(row: Row, schedule: Schedule, device: Device, has_edge: bool) -> int:

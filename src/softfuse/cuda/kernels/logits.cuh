@@ -21,8 +21,15 @@ struct Pick {
 
 template <class Row, class Transform> DEVICE auto loss_state(Row& row, Transform transform) {
   using State = SmoothingState<(WEIGHT >= 0)>;
-  if constexpr (SMOOTHS) return row_state<State>(row, transform);
-  else return State{row_state<SoftmaxState>(row, transform), 0.f, 0.f};
+  if constexpr (SMOOTHS) {
+    return row_state<State>(row, transform);
+  } else if constexpr (MAX_FIRST) {
+    const float max = row_max(row, transform);
+    auto terms = row.mapped([&](auto... x) { return fast_exp2((transform(x...) - max) * (transform.scale * LOG2_E)); });
+    return State{{max, terms.sum()}, 0.f, 0.f};
+  } else {
+    return State{row_state<SoftmaxState>(row, transform), 0.f, 0.f};
+  }
 }
 
 // The loss is -sum(aim * log p), where each class's aim is `spread` times its weight, and the token's has
@@ -30,6 +37,7 @@ template <class Row, class Transform> DEVICE auto loss_state(Row& row, Transform
 template <class Row, class Transform> DEVICE void cross_entropy(Row& row, Transform transform) {
   const Pick pick(row);
   const float weight = TOKEN_WEIGHT >= 0 ? row.template scalar<greater(TOKEN_WEIGHT, 0)>() : 1.f;
+  admit_next_kernel();  // which is `mean_loss`, as a rule
   const auto state = loss_state(row, transform);
   const float smoothing = row.numbers().smoothing, z_loss = row.numbers().z_loss;
   const float max = state.softmax.max, log_sum = logf(state.softmax.nan_unless_finite().sum), logsumexp = max + log_sum;

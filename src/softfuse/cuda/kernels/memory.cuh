@@ -27,6 +27,7 @@ template <class T> DEVICE int count_below(T end, T first, int limit) {
 class RowMemory {
   const Arguments& arguments;
   i64 offset[OPERANDS];
+  int compact_offset;  // with COMPACT, it stands for the offsets of all operands that run along the row
   int lane, head, edge;
   Index body, kept;  // in values
   bool exists, last_use;
@@ -46,7 +47,8 @@ class RowMemory {
       if constexpr (CAUSAL) query += index * arguments.drops.query_stride[d];
       rest = outer;
     }
-    exists = THREADS == LANES || place.row < arguments.rows;
+    compact_offset = u32(place.row) * u32(arguments.width);
+    exists = THREADS == LANES || (COMPACT ? u32(place.row) < u32(arguments.rows) : place.row < arguments.rows);
     wait_for_earlier_kernels();
     fill_stages(arguments, RowInputs{});
     kept = exists ? count_kept(query) : 0;
@@ -54,7 +56,7 @@ class RowMemory {
     body = (kept - head) & -GRANULE;
     edge = place.part == 0 ? kept - body : 0;
     begin = place.part * share();
-    end = lesser<Index>(begin + share(), u64(body) / CHUNK);
+    end = COMPACT ? u32(body) / CHUNK : lesser<Index>(begin + share(), u64(body) / CHUNK);
   }
 
   // Chunks per block. Unlike end - begin, it is the same for all the rows in a warp.
@@ -67,7 +69,8 @@ class RowMemory {
 
   template <int I> DEVICE Element<I>* value(Index position) const {
     if constexpr (STAGED<I>) return Stage<I>(arguments).row() + position;
-    else return reinterpret_cast<Element<I>*>(arguments.data[I]) + offset[I] + position * step_of<I>();
+    else if constexpr (COMPACT && Operand<I>::ACCESS != Access::per_row) return data<I>() + (compact_offset + position);
+    else return data<I>() + offset[I] + position * step_of<I>();
   }
 
   template <int I> DEVICE Element<I>* chunk(Index number) const { return value<I>(head + number * CHUNK); }
@@ -130,6 +133,11 @@ class RowMemory {
         UNROLL for (int w = 0; w < Chunk::WORDS; ++w) chunks[j].bits.word[w] = load_global<4>(first + 2 * w * step).word[0];
       }
       UNROLL for (int j = 0; j < CHUNKS; ++j) chunks[j] = transpose_pairs(chunks[j]);
+    } else if constexpr (COMPACT && CHUNK == 1) {
+      // A thread with no value reads the tensor's first, which is quicker than a branch.
+      UNROLL for (int j = 0; j < CHUNKS; ++j) {
+        chunks[j].bits = load_value<I>(data<I>() + (tile.has(j) ? u32(compact_offset + lane + j * LANES) : 0));
+      }
     } else {
       const i64 step = step_of<I>();
       UNROLL for (int j = 0; j < CHUNKS; ++j, first += LANES * CHUNK * step) {
@@ -201,6 +209,8 @@ class RowMemory {
   }
 
  private:
+  template <int I> DEVICE Element<I>* data() const { return reinterpret_cast<Element<I>*>(arguments.data[I]); }
+
   template <int L = LENGTHS, int T = TOKEN> DEVICE Index count_kept(i64 query) const {
     i64 count = arguments.width;
     if constexpr (CAUSAL) count = lesser(count, query + arguments.drops.diagonal);
