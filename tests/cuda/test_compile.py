@@ -43,7 +43,7 @@ def compilations(monkeypatch):
     return done
 
 
-@pytest.mark.parametrize("width", [33, 77, 250])
+@pytest.mark.parametrize("width", [33, 77, 250, 1001])
 def test_short_causal_rows_do_not_spill(width):
     assert_compiles_cleanly(Job("softmax+causal", torch.float16, (10000, width), 1).plan(HOPPER).kernel, "sm_90")
 

@@ -84,9 +84,12 @@ def test_a_loss_and_its_gradient(device, dtype, options):
         target[4] = -100
         assert_matches(softfuse.cross_entropy, exact_loss, x, target, **options)
         x[0, -1], x[1, 0], x[2], x[3, 1:], x[4] = NAN, INF, -INF, -INF, NAN
-        few = run(x, target)
+        few, spread = run(x, target), softfuse.explain("cross_entropy", x, target, **options).plan.kernel.schedule
         with as_in_a_large_batch():
             assert torch.equal(few, run(x, target)), width
+            packed = softfuse.explain("cross_entropy", x, target, **options).plan.kernel.schedule
+        if width == 33:
+            assert (spread != packed) == ("label_smoothing" not in options)
 
 
 def test_the_gradient_of_token_logprobs(device):

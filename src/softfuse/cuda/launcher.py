@@ -47,6 +47,14 @@ def launch_config(driver: Any, blocks: int, threads: int, shared_bytes: int, str
     return config
 
 
+def starts_early(plan: Plan, step: int, stream: int) -> bool:
+    """It saves 0.8 µs in a stream, and costs 0.2 µs in a graph. The default stream is the one that is never captured.
+
+    It gains in a graph too if the kernel ahead admits it, as a split row's launches and a loss do.
+    """
+    return stream == 0 or step > 0 or plan.kernel.operation.of_losses
+
+
 class Launcher:
     def __init__(
         self,
@@ -64,10 +72,7 @@ class Launcher:
         block = (plan.kernel.schedule.threads, plan.shared_bytes)
 
         def config(step: int, stream: int) -> Any:
-            # An early start saves 0.8 µs in a stream. In a graph it costs 0.2 µs, unless the kernel ahead admits it,
-            # as a split row's launches and a loss do.
-            # The default stream is the one that is never captured.
-            early = can_start_early and (stream == 0 or step > 0 or plan.kernel.operation.of_losses)
+            early = can_start_early and starts_early(plan, step, stream)
             return launch_config(driver, plan.grids[step], *block, stream, early)
 
         self._steps = [

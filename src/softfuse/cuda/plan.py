@@ -50,7 +50,7 @@ class Kernel:
     sure_chunks: int
     """Chunks that every thread may work on without asking whether they exist."""
     compact: bool
-    """Whether the batch is small and its rows lie back to back: 32 bits hold an offset, and nothing is read ahead."""
+    """For a small batch of unstaged rows that lie back to back: 32 bits hold an offset, and nothing is read ahead."""
     read_ahead: ReadAhead
     trail: int
     """If not 0, a split row's writers follow its last reader by this many blocks. See kernels/trailing.cuh."""
@@ -157,10 +157,10 @@ def _kernel(row: tuning.Row, layout: Layout, schedule: Schedule, device: Device,
     if any(how not in ("aligned", "staged", "per_row") for _, how in operands):
         registers += 8 + 4 * (len(layout.batch) > 1)  # Addresses.
     registers += divide_up((head + tail) * (granule - 1), schedule.lanes) * len(inputs)  # The edge.
-    if max_first and schedule.lanes < WARP:
-        registers += 8 * (
-            operation.shortens + ((tail or operation.per_row_output) and values > 24)
-        )  # What has to stay beside the terms.
+    if max_first and schedule.lanes <= WARP:  # What has to stay beside the terms.
+        part, full = schedule.lanes < WARP, values > 24
+        registers += 8 * (operation.shortens and (part or full))
+        registers += 8 * (part and full and (tail or operation.per_row_output))
     resident = tuning.resident_blocks(row.operation, schedule, registers)
 
     sure = _sure_chunks(operation, layout, schedule)
