@@ -49,7 +49,7 @@ def test_short_causal_rows_do_not_spill(width):
 
 
 @pytest.mark.parametrize("rows", [32, 10**6])
-@pytest.mark.parametrize("name", ["cross_entropy", "cross_entropy_backward", "log_softmax"])
+@pytest.mark.parametrize("name", ["cross_entropy", "cross_entropy_backward", "log_softmax", "softmax_backward"])
 def test_few_classes_do_not_spill(name, rows):
     assert_compiles_cleanly(Job(name, torch.bfloat16, (rows, 33), 1).plan(HOPPER).kernel, "sm_90")
 

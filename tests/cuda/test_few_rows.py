@@ -10,6 +10,7 @@ from support import (
     as_in_a_large_batch,
     assert_matches,
     assert_right,
+    assert_right_gradient,
     bits,
     exact_logprobs,
     exact_loss,
@@ -79,7 +80,7 @@ def test_a_loss_and_its_gradient(device, dtype, options):
         losses = softfuse.cross_entropy(x.requires_grad_(), target, reduction="none", **options)
         return torch.cat([bits(losses), bits(torch.autograd.grad(losses.sum(), x)[0]).flatten()])
 
-    for width in (*range(1, 150, 4), 2, 10, 32) if device.type == "cuda" or THOROUGH else (10, 33):
+    for width in (*range(1, 150, 4), 2, 10, 32, 1025) if device.type == "cuda" or THOROUGH else (10, 33):
         x, target = logits(13, width, dtype=dtype, device=device), torch.randint(width, (13,), device=device)
         target[4] = -100
         assert_matches(softfuse.cross_entropy, exact_loss, x, target, **options)
@@ -90,6 +91,23 @@ def test_a_loss_and_its_gradient(device, dtype, options):
             packed = softfuse.explain("cross_entropy", x, target, **options).plan.kernel.schedule
         if width == 33:
             assert (spread != packed) == ("label_smoothing" not in options)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("softmax", torch.float32), thorough("log_softmax", torch.bfloat16)], ids=short
+)
+@pytest.mark.parametrize("options", [{}, thorough({"is_causal": True, "scale": 0.3})], ids=["plain", "causal"])
+def test_the_gradient_of_a_softmax(device, name, dtype, options):
+    def run(x, upstream):
+        return bits(torch.autograd.grad(getattr(softfuse, name)(x, **options), x, upstream)[0])
+
+    for width in range(1, 144, 6) if device.type == "cuda" or THOROUGH else (9, 33):
+        x, upstream = (logits(40, width, dtype=dtype, device=device) for _ in range(2))
+        assert_right_gradient(name, x)
+        upstream[0], upstream[1, 0], upstream[2, -1] = -0.0, NAN, INF
+        few = run(x.requires_grad_(), upstream)
+        with as_in_a_large_batch():
+            assert torch.equal(few, run(x, upstream)), width
 
 
 def test_the_gradient_of_token_logprobs(device):
@@ -126,9 +144,10 @@ def test_lanes_are_added_only_while_the_gpu_has_threads_to_spare():
     def lanes(rows, name="softmax", width=33, dtype=torch.bfloat16):
         return Job(name, dtype, (rows, width), 1).plan(HOPPER).kernel.schedule.lanes
 
-    for name in ("softmax", "cross_entropy", "cross_entropy_backward", "token_logprobs_backward"):
+    for name in ("softmax", "softmax_backward", "cross_entropy", "cross_entropy_backward", "token_logprobs_backward"):
         assert [lanes(rows, name) for rows in (1, 4096, 8192, 10**6)] == [32, 32, 1, 1]
     assert [lanes(rows, width=9) for rows in (256, 257)] == [32, 16]
     assert [lanes(rows, width=32, dtype=torch.float32) for rows in (256, 257)] == [8, 4]
     assert lanes(1, "cross_entropy+smooth") == 1
-    assert lanes(1, "softmax_backward") == lanes(1, "rms_softmax") == 1
+    assert [lanes(rows, "cross_entropy_backward", 1025) for rows in (32, 10**5)] == [128, 32]
+    assert lanes(1, "logsumexp") == lanes(1, "rms_softmax") == 1

@@ -61,7 +61,7 @@ def test_a_hopper_reads_every_vocabulary_once_whatever_the_batch(name):
             plans = [Job(name, dtype, (rows, width), 1).plan(HOPPER) for rows in (1, 7, 100_000)]
             # Sampling cuts every row in the same places, so only a lone odd row is read without realigning.
             kernels = {plan.kernel.schedule if name == "sample" else plan.kernel for plan in plans}
-            assert len(kernels) == 1 or plans[0].kernel.compact
+            assert len(kernels) == 1 or plans[-1].kernel.schedule.tile <= 256  # The next test has the short rows.
             assert (plans[0].passes, plans[0].scratch_bytes) == (1, 0)
 
 
@@ -69,17 +69,23 @@ def test_a_hopper_reads_every_vocabulary_once_whatever_the_batch(name):
 def test_the_batch_changes_a_schedule_only_where_no_sum_depends_on_the_lanes(name):
     """test_few_rows.py compares the bits of those."""
     for dtype in DTYPES:
-        for width in (*range(1, 40), 64, 77, 128, 197, 512):
+        for width in (*range(1, 40), 64, 77, 128, 197, 512, 1024, 2048):
             kernels = [Job(name, dtype, (rows, width), 1).plan(HOPPER).kernel for rows in (2, 1000, 10**7)]
-            free = not OPERATIONS[name].rounds or all(kernel.max_first for kernel in kernels)
+            free = not OPERATIONS[name].rounds or all(kernel.tree_sums for kernel in kernels)
             assert free or len({kernel.schedule for kernel in kernels}) == 1
-            assert len({(kernel.max_first, kernel.chunk, kernel.head) for kernel in kernels}) == 1
+            assert len({(kernel.tree_sums, kernel.chunk, kernel.head) for kernel in kernels}) == 1
 
 
 def test_off_the_default_stream_a_kernel_starts_early_only_behind_one_that_admits_it():
     loss, mean = (Job(name, torch.float32, (1, 33), 1).plan(HOPPER) for name in ("cross_entropy", "mean_loss"))
     assert [starts_early(loss, step, stream) for step, stream in ((0, 0), (0, 7), (1, 7))] == [True, False, True]
     assert starts_early(mean, 0, 7)
+
+
+@pytest.mark.parametrize("name", ["logsumexp", "cross_entropy", "token_logprobs"])
+def test_a_huge_row_with_nothing_to_write_is_split_and_read_once(name):
+    plan = Job(name, torch.bfloat16, (128, 2**20), 1).plan(HOPPER)
+    assert (plan.kernel.schedule.kind, plan.passes) == ("split", 1)
 
 
 def test_batch_dims_merge_only_where_every_operand_allows():

@@ -45,8 +45,8 @@ class Kernel:
     resident: int
     keeps_logits: bool
     """Whether transformed values wait in registers for the epilogue, and are not computed again."""
-    max_first: bool
-    """Whether the maximum and the sum take a round each. See kernels/operations.cuh."""
+    tree_sums: bool
+    """Whether each sum is a tree that ignores the lanes, and a maximum has a round of its own. See `Computed::sum`."""
     sure_chunks: int
     """Chunks that every thread may work on without asking whether they exist."""
     compact: bool
@@ -150,14 +150,14 @@ def _kernel(row: tuning.Row, layout: Layout, schedule: Schedule, device: Device,
     computes = "mask" in operation.rows or "softcap" in operation.switches
     stays = schedule.hold == "registers" and not schedule.split
     keeps = computes and operation.name.endswith("softmax") and stays and values <= 32
-    max_first = tuning.takes_max_first(row, schedule)
+    tree_sums = tuning.sums_by_tree(row, schedule)
     registers = max(held * (2 if schedule.hold == "both" else 1), values * keeps)
     if any(how == "shifted" or (how == "strided" and dtype.itemsize < 4) for dtype, how in inputs):
         registers += held + 8  # Values on their way into a chunk.
     if any(how not in ("aligned", "staged", "per_row") for _, how in operands):
         registers += 8 + 4 * (len(layout.batch) > 1)  # Addresses.
     registers += divide_up((head + tail) * (granule - 1), schedule.lanes) * len(inputs)  # The edge.
-    if max_first and schedule.lanes <= WARP:  # What has to stay beside the terms.
+    if tree_sums and schedule.lanes <= WARP:  # What has to stay beside the terms.
         part, full = schedule.lanes < WARP, values > 24
         registers += 8 * (operation.shortens and (part or full))
         registers += 8 * (part and full and (tail or operation.per_row_output))
@@ -168,7 +168,7 @@ def _kernel(row: tuning.Row, layout: Layout, schedule: Schedule, device: Device,
     ahead = ReadAhead() if compact else _read_ahead(row, layout, schedule, device, tail)
     shape = (row.chunk_values, head, tail, len(layout.batch))
     trail = tuning.trail(row, schedule, layout.rows, device)
-    return Kernel(operation, schedule, operands, *shape, resident, keeps, max_first, sure, compact, ahead, trail)
+    return Kernel(operation, schedule, operands, *shape, resident, keeps, tree_sums, sure, compact, ahead, trail)
 
 
 def _sure_chunks(operation: Operation, layout: Layout, schedule: Schedule) -> int:

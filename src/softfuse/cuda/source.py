@@ -53,7 +53,7 @@ def source(kernel: Kernel) -> str:
     for role in (*NAMED_ROLES, *roles):
         numbers[role.upper()] = operation.roles.index(role) if role in operation.roles else -1
     flags = {"HEAD": kernel.head, "TAIL": kernel.tail, "SPLIT": schedule.split}
-    flags |= {"KEEPS_LOGITS": kernel.keeps_logits, "MAX_FIRST": kernel.max_first, "COMPACT": kernel.compact}
+    flags |= {"KEEPS_LOGITS": kernel.keeps_logits, "TREE_SUMS": kernel.tree_sums, "COMPACT": kernel.compact}
     flags |= {name.upper(): name in operation.switches for name in switches}
     formula = f"{operation.name}(row)"
     if "transformed" in operation.switches:

@@ -81,6 +81,8 @@ def for_vectors(row: Row, device: Device) -> Schedule:
     is_light = operation.name == "softmax_backward" and not operation.switches
     if is_light and row.chunk_values == 8 and not row.ragged and 16 % chunks == 0:
         return Schedule(chunks, 1)  # With no lane idle this keeps up with a copy, and a few rows are done sooner.
+    if operation.name == "token_logprobs" and row.chunk_values == 8 and 8 < chunks <= 512:
+        return _in_registers(chunks, 8, 64)  # Its state is dear to merge.
     if chunks <= 16:
         # Two lanes store whole 32-byte sectors. Work that is done once for each row favours few lanes.
         most = 4 if operation.per_row_output or "token" in operation.scalars else 2
@@ -88,9 +90,10 @@ def for_vectors(row: Row, device: Device) -> Schedule:
             most = 2 if operation.per_row_output else 1
         return _in_registers(power_of_two(chunks), most, WARP)
     # Small threads run closest to a copy, unless there are no stores to hide the reduction behind.
-    # A mask or a length gives each thread more to set up, which pays only over more values.
+    # A mask, a length or a record gives each thread more to set up, which pays only over more values.
     if chunks <= (32 if operation.per_row_output else 256):
-        return _in_registers(chunks, 4 if "mask" in operation.rows or operation.shortens else 3, 128)
+        set_up = "mask" in operation.rows or operation.shortens or "record" in operation.scalars
+        return _in_registers(chunks, 4 if set_up else 3, 128)
     if not operation.rounds:
         return _in_registers(chunks, 4, 256) if chunks <= 1024 else Schedule(128, 8, hold="stream", split=True)
     if row.inputs == 1 and _reads_then_writes(operation) and device.max_cluster > 1:
@@ -99,6 +102,8 @@ def for_vectors(row: Row, device: Device) -> Schedule:
         in_one_block = 2048 // max(min(row.inputs, operation.rounds), row.inputs // 2)
     if chunks <= in_one_block:
         return _in_registers(chunks, 4, 512)
+    if operation.per_row_output and chunks > 96 * 1024:
+        return _split(row, device)  # That reads it once too, and its blocks are small enough to overlap.
     fitting = (schedule for schedule in _on_chip(row, device) if schedule.cluster <= device.max_cluster)
     return next(fitting, None) or _split(row, device)
 
@@ -140,7 +145,7 @@ def _on_chip(row: Row, device: Device) -> Iterator[Schedule]:
     elif operation.per_row_output or (row.chunk_values == 8 and not row.ragged):
         # With a second round, or no stores, merging is more of a thread's work, so fewer and larger threads pay.
         yield _in_registers(chunks, 16 // inputs, 128)
-    if operation.per_row_output and chunks <= 2**17:
+    if operation.per_row_output:
         yield Schedule(256, 4, min(4, device.max_cluster), "stream")
     if device.has_bulk_copy:
         yield from _in_shared_memory(row, device)
@@ -190,14 +195,14 @@ def for_short_rows(row: Row) -> Schedule:
     return Schedule(lanes, divide_up(row.chunks, lanes * SHORT_STEP) * SHORT_STEP, vector=False)
 
 
-def takes_max_first(row: Row, schedule: Schedule) -> bool:
+def sums_by_tree(row: Row, schedule: Schedule) -> bool:
     """It needs a row within one block, and a register for each of a thread's values.
 
-    A loss has one exponential for each value either way. It gains only where `for_few_rows` then adds lanes.
+    Softmax saves an exponential by it. The others gain only where `for_few_rows` then adds lanes.
     """
-    operation = row.operation
-    short_loss = operation.name == "cross_entropy" and "smooths" not in operation.switches and not schedule.vector
-    gains = operation.name in ("softmax", "log_softmax") or short_loss
+    name, smooths = row.operation.name, "smooths" in row.operation.switches
+    spreads = name in ("softmax_backward", "log_softmax_backward", "cross_entropy") and not (smooths or schedule.vector)
+    gains = name in ("softmax", "log_softmax") or spreads
     in_one_block = schedule.kind in ("warp", "block") and schedule.hold == "registers"
     return gains and in_one_block and schedule.chunks * row.chunk_values <= 36
 
@@ -205,9 +210,10 @@ def takes_max_first(row: Row, schedule: Schedule) -> bool:
 def for_few_rows(row: Row, schedule: Schedule, rows: int, device: Device) -> Schedule:
     """Threads that would idle take a part of each row instead. See `Computed::sum` for why the bits stay the same."""
     very_few = rows <= 256
-    # A whole warp finds its maximum in one instruction.
-    lanes = WARP if very_few and not schedule.vector and row.chunks > 8 else min(power_of_two(row.chunks), WARP)
-    can_spread = (takes_max_first(row, schedule) or not row.operation.rounds) and schedule.lanes < lanes
+    lanes = min(power_of_two(row.chunks), WARP if row.operation.rounds or not schedule.vector else 128)
+    if very_few and not schedule.vector and row.chunks > 8:
+        lanes = WARP  # A whole warp finds its maximum in one instruction.
+    can_spread = (sums_by_tree(row, schedule) or not row.operation.rounds) and schedule.lanes < lanes
     busy = not schedule.vector or schedule.chunks * row.chunk_values > 8
     pays = (busy or very_few) and 2 * rows * lanes <= device.threads
     if not (can_spread and pays):

@@ -23,7 +23,7 @@ template <class Row, class Transform> DEVICE auto loss_state(Row& row, Transform
   using State = SmoothingState<(WEIGHT >= 0)>;
   if constexpr (SMOOTHS) {
     return row_state<State>(row, transform);
-  } else if constexpr (MAX_FIRST) {
+  } else if constexpr (TREE_SUMS) {
     const float max = row_max(row, transform);
     auto terms = row.mapped([&](auto... x) { return fast_exp2((transform(x...) - max) * (transform.scale * LOG2_E)); });
     return State{{max, terms.sum()}, 0.f, 0.f};

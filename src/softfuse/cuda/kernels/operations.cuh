@@ -52,9 +52,22 @@ template <class Row, class Transform> DEVICE SoftmaxState normaliser(Row& row, T
 
 // Calls add(sums, one value of each row input) over the whole row.
 template <int N, class Row, class Add> DEVICE Sums<N> row_sums(Row& row, Add add) {
-  return row.reduce([&](const auto& tile) {
-    return tile.fold(Sums<N>::empty(), [&](Sums<N>& total, auto... values) { add(total.sum, values...); });
-  });
+  if constexpr (TREE_SUMS) {
+    static_assert(N <= 2, "each sum takes a round, and a team has slots for two");
+    Sums<N> total;
+    UNROLL for (int n = 0; n < N; ++n) {
+      const auto term = [&](auto... values) {
+        Sums<N> one = Sums<N>::empty();
+        return add(one.sum, values...), one.sum[n];
+      };
+      total.sum[n] = row.mapped(term).sum();
+    }
+    return total;
+  } else {
+    return row.reduce([&](const auto& tile) {
+      return tile.fold(Sums<N>::empty(), [&](Sums<N>& total, auto... values) { add(total.sum, values...); });
+    });
+  }
 }
 
 // Within one block a second round costs less than merging states does, and leaves one exponential for each value.
@@ -76,7 +89,7 @@ DEVICE float output_reciprocal(float sum) {
 }
 
 template <class Row, class Transform = Untransformed> DEVICE void softmax(Row& row, Transform transform = {}) {
-  if constexpr (MAX_FIRST) {
+  if constexpr (TREE_SUMS) {
     const float max = row_max(row, transform), scale = transform.scale;
     const auto term = [&](float u) { return FLOAT32_OUTPUT ? expf((u - max) * scale) : fast_exp2((u - max) * (scale * LOG2_E)); };
     auto terms = row.mapped([&](auto... x) { return term(transform(x...)); });
@@ -92,7 +105,7 @@ template <class Row, class Transform = Untransformed> DEVICE void softmax(Row& r
 
 template <class Row, class Transform = Untransformed> DEVICE void log_softmax(Row& row, Transform transform = {}) {
   SoftmaxState state;
-  if constexpr (MAX_FIRST) {
+  if constexpr (TREE_SUMS) {
     state.max = row_max(row, transform);
     auto terms = row.mapped([&](auto... x) { return fast_exp2((transform(x...) - state.max) * (transform.scale * LOG2_E)); });
     state.sum = sum_of<Transform>(terms);

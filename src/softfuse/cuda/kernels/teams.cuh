@@ -25,7 +25,7 @@ template <class State> DEVICE bool has_nan(const State& state) {
   return found;
 }
 
-constexpr int SLOTTED_ROUNDS = greater(ROUNDS + MAX_FIRST, 1);
+constexpr int SLOTTED_ROUNDS = greater(ROUNDS + TREE_SUMS, 1);
 constexpr int WARPS = divide_up(SPAN, 32);  // of a block, that hold parts of the same row
 
 template <class State, class... Rate> DEVICE State join_warp(State state, Rate... rate) {

@@ -5,7 +5,7 @@
 #include "config.cuh"
 
 constexpr int OPERANDS = 2;
-constexpr bool MAX_FIRST = false;
+constexpr bool TREE_SUMS = false;
 template <int I> struct Operand : OperandOf<float, Access::aligned> {};
 using RowInputs = Indices<0>;
 
