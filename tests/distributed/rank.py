@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import os
 import sys
 from functools import partial
 from unittest import mock
@@ -198,4 +199,6 @@ if __name__ == "__main__":
             torch.manual_seed(0)
             scenario()
     dist.destroy_process_group()
-    print("all passed")
+    print("all passed", flush=True)
+    # torch's profiler and compiler keep the group alive. Its threads can then abort Python as it shuts down.
+    os._exit(0)
