@@ -58,10 +58,11 @@ def test_every_row_has_a_plan_that_covers_it(device):
 def test_a_hopper_reads_every_vocabulary_once_whatever_the_batch(name):
     for dtype in DTYPES:
         for width in WIDTHS:
-            plans = [Job(name, dtype, (rows, width), 1).plan(HOPPER) for rows in (1, 7, 100_000)]
+            plans = [Job(name, dtype, (rows, width), 1).plan(HOPPER) for rows in (1, 7, 10**6)]
             # Sampling cuts every row in the same places, so only a lone odd row is read without realigning.
             kernels = {plan.kernel.schedule if name == "sample" else plan.kernel for plan in plans}
-            assert len(kernels) == 1 or plans[-1].kernel.schedule.tile <= 256  # The next test has the short rows.
+            spreads = not OPERATIONS[name].rounds and plans[-1].kernel.schedule.lanes < 128
+            assert len(kernels) == 1 + (plans[0].kernel.compact or spreads)  # The next test has those.
             assert (plans[0].passes, plans[0].scratch_bytes) == (1, 0)
 
 
