@@ -42,6 +42,7 @@ from softfuse.cpu.kernels.tiles import (
     keeps_terms,
     largest,
     logits,
+    next_converted,
     numbers,
     scale_of,
     terms_of,
@@ -192,7 +193,10 @@ def rms_softmax(row: Row, slot: int, fill: float) -> None:
 @inline
 def _sum_and_dot(row: Row, a: Vectors, b: Vectors, count: int) -> tuple[Vector, Vector]:
     sum = dot = no_terms(row)
+    (ahead, along), (beside, along_it) = next_converted(row, INPUT), next_converted(row, GRAD)
     for i in range(count):
+        prefetch(ahead + i * along)
+        prefetch(beside + i * along_it)
         sum, dot = add(sum, a[i], i), add(dot, a[i] * b[i], i)
     return total(row, sum), total(row, dot)
 
@@ -200,7 +204,9 @@ def _sum_and_dot(row: Row, a: Vectors, b: Vectors, count: int) -> tuple[Vector, 
 @inline
 def _sum(row: Row, values: Vectors, count: int) -> Vector:
     sum = no_terms(row)
+    ahead, along = next_converted(row, GRAD)
     for i in range(count):
+        prefetch(ahead + i * along)
         sum = add(sum, values[i], i)
     return total(row, sum)
 
@@ -218,7 +224,9 @@ def softmax_backward(row: Row, slot: int, fill: float) -> None:
     for tile in tiles(row, 1):
         count = enter(row, tile)
         y, dy, dz = fetch(row, INPUT, 0.0), fetch(row, GRAD, 0.0), destination(row)
+        ahead, along = next_converted(row, OUTPUT)
         for i in range(count):
+            prefetch(ahead + i * along)
             dz[i] = where(is_empty, 0.0, y[i] * (dy[i] - mean))
         finish_gradient(row, dz)
 
@@ -239,7 +247,9 @@ def log_softmax_backward(row: Row, slot: int, fill: float) -> None:
     for tile in tiles(row, 1):
         count = enter(row, tile)
         y, dy, dz = fetch(row, INPUT, -INF), fetch(row, GRAD, 0.0), destination(row)
+        ahead, along = next_converted(row, OUTPUT)
         for i in range(count):
+            prefetch(ahead + i * along)
             dz[i] = where(is_empty, 0.0, fma(exp(y[i]), sum, dy[i]))
         finish_gradient(row, dz)
 

@@ -202,6 +202,17 @@ def upcoming(row: Row, slot: int) -> tuple[int, int]:
 
 
 @inline
+def next_converted(row: Row, slot: int) -> tuple[int, int]:
+    """The same for the tile that is converted next: a conversion has no arithmetic to hide its wait behind.
+
+    The distance is 0 for rows side by side, and for an operand that is used where it lies, which gains nothing.
+    """
+    operand = operand_of(row, slot)
+    start = place(row, slot) + row.start * operand.step if slot == OUTPUT else upcoming(row, slot)[0]
+    return start, 0 if operand.direct | row.columns else operand.along
+
+
+@inline
 def writes_directly(row: Row) -> bool:
     return (operand_of(row, OUTPUT).direct != 0) & (row.size % LANES == 0)
 
