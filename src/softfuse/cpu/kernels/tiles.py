@@ -83,6 +83,11 @@ def place(row: Row, slot: int) -> int:
 
 
 @inline
+def _place_of_tile(row: Row, slot: int) -> int:
+    return place(row, slot) + row.start * operand_of(row, slot).step
+
+
+@inline
 def buffer(row: Row, slot: int) -> Vectors:
     return vectors_at(row, address_of(row) + operand_of(row, slot).buffer)
 
@@ -150,7 +155,7 @@ def fetch(row: Row, slot: int, fill: float) -> Vectors:
     """The tile of a row input, with `fill` in the lanes that are dropped. It may be the caller's own memory."""
     operand = operand_of(row, slot)
     if operand.direct & row.whole:
-        return vectors_at(row, operand.address + row.index * operand.stride + row.start * operand.step)
+        return vectors_at(row, _place_of_tile(row, slot))
     run(operand.move, row, slot, fill)
     return vectors_at(row, address_of(row) + operand.buffer)
 
@@ -208,7 +213,7 @@ def next_converted(row: Row, slot: int) -> tuple[int, int]:
     The distance is 0 for rows side by side, and for an operand that is used where it lies, which gains nothing.
     """
     operand = operand_of(row, slot)
-    start = place(row, slot) + row.start * operand.step if slot == OUTPUT else upcoming(row, slot)[0]
+    start = _place_of_tile(row, slot) if slot == OUTPUT else upcoming(row, slot)[0]
     return start, 0 if operand.direct | row.columns else operand.along
 
 
@@ -221,7 +226,7 @@ def writes_directly(row: Row) -> bool:
 def destination(row: Row) -> Vectors:
     """Where the tile's result goes, until `finish`."""
     if writes_directly(row):
-        return vectors_at(row, place(row, OUTPUT) + row.start * operand_of(row, OUTPUT).step)
+        return vectors_at(row, _place_of_tile(row, OUTPUT))
     return buffer(row, OUTPUT)
 
 
