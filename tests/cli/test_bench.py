@@ -142,6 +142,22 @@ def test_version_1_opens_and_its_text_stays_text(capsys):
 
 
 @pytest.mark.parametrize(
+    "option",
+    [
+        *("--suite quick", "--shape 4x8", "--op softmax", "--dtype float16", "--dim 0", "--backward", "--peers"),
+        *("--overheads", "--jobs 1", "--device cpu", "--output copy.json"),
+    ],
+)
+def test_showing_refuses_an_option_that_it_would_ignore(capsys, option):
+    Path("run.json").write_text(json.dumps(VERSION_1))
+    assert cli.main(["bench", "--show", "run.json", "--plot", "run.png", *option.split()]) == 2
+    printed = capsys.readouterr()
+    assert f"does not go with {option.split()[0]}" in printed.err
+    assert not printed.out
+    assert [path.name for path in Path().iterdir()] == ["run.json"]
+
+
+@pytest.mark.parametrize(
     ("content", "complaint"),
     [
         ("{", "not JSON"),

@@ -31,12 +31,11 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--op", nargs="+", choices=cases.OPERATIONS, help="narrows a suite; with --shape, the default is softmax")
     add("--dtype", nargs="+", choices=list(cases.DTYPES), help="narrows a suite; with --shape, the default is bfloat16")
     add("--dim", type=int, help="with --shape; default: the last")
-    add("--backward", action="store_true", help="time forward and backward together")
+    add("--backward", action="store_true", default=None, help="time forward and backward together")
     add("--peers", nargs="*", choices=[peer.name for peer in PEERS], help="default: all that are installed")
-    add(
-        "--overheads", action="store_true", help="also measure host time, and a first call with a cold and a warm cache"
-    )
-    add("--jobs", type=shared.whole_number(64), default=1, help="processes that compile at once, and share the GPU")
+    overheads = "also measure host time, and a first call with a cold and a warm cache"
+    add("--overheads", action="store_true", default=None, help=overheads)
+    add("--jobs", type=shared.whole_number(64), help="processes that compile at once, and share the GPU; default: 1")
     add("--device", help="cpu, cuda or cuda:N; default: the GPU if there is one")
     add("--output", type=Path, metavar="FILE", help="a new file; default: softfuse-bench-<time>.json")
     add("--show", type=Path, metavar="FILE", help="print a saved run, and measure nothing")
@@ -55,6 +54,7 @@ def run(options: argparse.Namespace, console: Console) -> int:
         return 0
     if options.plot:
         raise UsageError("--plot draws a saved run, so it needs --show")
+    options.jobs = options.jobs or 1
     device = shared.device(options.device)
     if options.jobs > 1 and device.type != "cuda":
         raise UsageError("--jobs needs a GPU: on a CPU, the compilers would slow what is being timed")
@@ -85,6 +85,9 @@ def run(options: argparse.Namespace, console: Console) -> int:
 
 
 def _show(options: argparse.Namespace, console: Console) -> None:
+    shared.refuse_beside_show(
+        options, "suite", "shape", "op", "dtype", "dim", "backward", "peers", "overheads", "jobs", "device", "output"
+    )
     with shared.blaming_the_user():
         saved = runs.load(options.show)
     if options.plot:

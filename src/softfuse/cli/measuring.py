@@ -13,7 +13,7 @@ import torch
 from rich.console import Console, RenderableType
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from softfuse.cli.options import UsageError, device, given, new_path, why_no_kernels
+from softfuse.cli.options import device, given, new_path, refuse_beside_show, why_no_kernels
 from softfuse.lab import info, store
 
 T = TypeVar("T")
@@ -77,8 +77,7 @@ def gpu_to_measure_on(options: argparse.Namespace, console: Console, settings: S
     if options.output:
         new_path(options.output)
     if options.show:
-        if chosen := given(options, *settings, "device"):
-            raise UsageError(f"--show measures nothing, so it does not go with {chosen}")
+        refuse_beside_show(options, *settings, "device")
         return None
     where = device(options.device)
     if reason := why_no_kernels(where):

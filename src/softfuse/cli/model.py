@@ -33,8 +33,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace, console: Console) -> int:
     if options.show:
-        if chosen := shared.given(options, "layers", "batch", "tokens", "device", "output"):
-            raise UsageError(f"--show measures nothing, so it does not go with {chosen}")
+        shared.refuse_beside_show(options, "layers", "batch", "tokens", "device", "output")
         with shared.blaming_the_user():
             saved = runs.load(options.show)
         console.print(*report.render(saved), sep="\n")

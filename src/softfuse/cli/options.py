@@ -40,6 +40,11 @@ def given(options: argparse.Namespace, *names: str) -> str:
     return ", ".join(f"--{name}" for name in names if getattr(options, name) is not None)
 
 
+def refuse_beside_show(options: argparse.Namespace, *names: str) -> None:
+    if chosen := given(options, *names):
+        raise UsageError(f"--show measures nothing, so it does not go with {chosen}")
+
+
 def device(name: str | None) -> torch.device:
     if name == "cpu" or (name is None and not torch.cuda.is_available()):
         return torch.device("cpu")
