@@ -1,0 +1,183 @@
+"""Attention functions with transformers' calling convention."""
+
+import math
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from softfuse.hf.masks import LazyMask, Pattern
+from softfuse.ops.attention import attention
+
+NAME = 'attn_implementation="softfuse"'
+HARMLESS = frozenset(
+    (
+        # The mask states these for eager attention. They are there for FlashAttention, which takes no mask.
+        *("position_ids", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "deterministic"),
+        # A model hands its own keyword arguments down to every layer. These are meant for its other parts.
+        *("use_cache", "cache_position", "logits_to_keep", "seq_idx", "token_type_ids", "mm_token_type_ids"),
+        *("return_dict", "output_hidden_states", "output_router_logits"),
+        *("labels", "shift_labels", "num_items_in_batch", "ignore_index"),
+    )
+)
+"""Arguments that are known to have no effect on eager attention. Any other argument that is not None is refused."""
+
+
+def like_eager(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None = None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    sliding_window: int | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, None]:
+    """The function that `register` installs. As in eager attention, the mask alone says which keys a query sees."""
+    queries, keys = query.shape[-2], key.shape[-2]
+    if attention_mask is None and queries > 1 and _declares_causal(module, is_causal):
+        raise NotImplementedError(
+            f"{NAME}: {type(module).__name__} says that it is causal, but passes no mask. Eager attention would not be"
+            ' causal here and "sdpa" would, so choose one of those, or make the mask with create_causal_mask'
+        )
+    pattern, added = _understood(attention_mask, queries, keys)
+    if pattern.diagonal is not None and kwargs.get("cu_seq_lens_q") is not None:
+        _warn_if_packed(kwargs["cu_seq_lens_q"], query)
+    return _attend(module, query, key, value, pattern, added, dropout if module.training else 0.0, scaling, **kwargs)
+
+
+def attention_forward(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, None]:
+    """For a caller that states causality, a window and packed sequences as arguments, as to FlashAttention.
+
+    A mask, where there is one, already holds causality and the window. Without one, self-attention is causal unless
+    `is_causal` or the module's attribute of that name says otherwise.
+    """
+    queries, keys = query.shape[-2], key.shape[-2]
+    pattern, added = _understood(attention_mask, queries, keys)
+    declared = _declares_causal(module, is_causal)
+    if attention_mask is None and declared is None and queries not in (1, keys):
+        raise NotImplementedError(f"{NAME} needs is_causal or an attention_mask for {queries} queries and {keys} keys")
+    if attention_mask is None and (declared is None or declared):
+        # One query sees the whole cache. With more, the extra keys are the unwritten end of a static cache.
+        pattern = Pattern(None, keys - 1 if queries == 1 else 0, sliding_window)
+    elif attention_mask is None and sliding_window is not None and max(queries, keys) > sliding_window:
+        raise NotImplementedError(f"{NAME} needs an attention_mask for a sliding_window that is not causal")
+    if kwargs.get("cu_seq_lens_q") is not None:
+        apart = _same_sequence(query, key, kwargs["cu_seq_lens_q"], kwargs.get("cu_seq_lens_k"))
+        pattern = pattern._replace(keep=apart if pattern.keep is None else pattern.keep & apart)
+    return _attend(module, query, key, value, pattern, added, dropout, scaling, softcap, s_aux, position_bias, **kwargs)
+
+
+def _attend(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    pattern: Pattern,
+    added: Tensor | None,
+    dropout: float,
+    scaling: float | None,
+    /,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    output_attentions: bool | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    for argument, given in others.items():
+        if given is not None and argument not in HARMLESS:
+            raise NotImplementedError(
+                f"{NAME} does not know the argument {argument}, which {type(module).__name__} passes and which may"
+                " change the result; use another implementation for this model"
+            )
+    if output_attentions is None:
+        output_attentions = getattr(getattr(module, "config", None), "output_attentions", False)
+    if output_attentions:
+        raise NotImplementedError(f'{NAME} never holds the weights that output_attentions asks for; "eager" does')
+    if not query.dim() == key.dim() == value.dim() == 4:
+        raise NotImplementedError(f"{NAME} needs (batch, heads, tokens, dim), not a query of {tuple(query.shape)}")
+
+    queries, keys = query.shape[2], key.shape[2]
+    if position_bias is not None:
+        added = position_bias if added is None else added + position_bias
+    mask, diagonal, window = pattern
+    if diagonal is not None and diagonal != 0 and not 0 < queries + diagonal <= keys:
+        mask, diagonal, window = pattern.dense(queries, keys, query.device), None, None
+    if added is not None:
+        mask = added if mask is None else added.where(mask, -math.inf)
+    if diagonal is not None and diagonal != 0 and queries + diagonal < keys:
+        # No query sees the keys past the last one's diagonal. Without them, the alignment is bottom right.
+        seen = queries + diagonal
+        key, value, mask = key[:, :, :seen], value[:, :, :seen], None if mask is None else mask[..., :seen]
+    output = attention(
+        query,
+        key,
+        value,
+        mask,
+        dropout,
+        diagonal is not None,
+        scale=scaling,
+        enable_gqa=True,
+        align="top_left" if diagonal == 0 else "bottom_right",
+        window=window,
+        softcap=softcap,
+        sinks=s_aux,
+    )
+    return output.transpose(1, 2).contiguous(), None
+
+
+def _understood(mask: Tensor | None, queries: int, keys: int) -> tuple[Pattern, Tensor | None]:
+    """Splits a model's mask into the keys that it keeps, and what it adds to their scores."""
+    if isinstance(mask, LazyMask):
+        if mask.is_described() and mask.shape[2] == queries and mask.shape[3] == keys:
+            return mask.pattern, None
+        mask = mask.materialized()
+    if mask is None:
+        return Pattern(), None
+    if not isinstance(mask, Tensor) or mask.dim() != 4 or not (mask.is_floating_point() or mask.dtype == torch.bool):
+        found = f"{mask.dtype} of shape {tuple(mask.shape)}" if isinstance(mask, Tensor) else type(mask).__name__
+        raise NotImplementedError(f"{NAME} needs a floating or boolean attention_mask of 4 dims, not {found}")
+    return (Pattern(), mask) if mask.is_floating_point() else (Pattern(mask), None)
+
+
+def _declares_causal(module: torch.nn.Module, is_causal: bool | None) -> bool | None:
+    return getattr(module, "is_causal", None) if is_causal is None else is_causal
+
+
+def _warn_if_packed(boundaries: Tensor, query: Tensor) -> None:
+    """For a plainly causal mask: the caller has given boundaries inside its rows, and transformers has ignored them."""
+    batch, _, queries, _ = query.shape
+    if not torch.compiler.is_compiling() and boundaries.numel() > batch + 1 and (boundaries % queries).any():
+        warnings.warn(
+            f"{NAME}: as in eager attention, cu_seq_lens_q does not keep packed sequences apart. Transformers does that"
+            " from position_ids that restart, if use_cache is False and there is no attention_mask.",
+            stacklevel=2,
+        )
+
+
+def _same_sequence(query: Tensor, key: Tensor, query_ends: Tensor, key_ends: Tensor | None) -> Tensor:
+    """The mask that keeps packed sequences apart. The boundaries count the tokens of the flattened batch."""
+    if key_ends is None:
+        raise NotImplementedError(f"{NAME} supports cu_seq_lens_q only with cu_seq_lens_k")
+    of_query, of_key = (
+        torch.bucketize(torch.arange(len(x) * x.shape[2], device=x.device), ends.to(x.device), right=True)
+        for x, ends in ((query, query_ends), (key, key_ends))
+    )
+    return of_query.view(len(query), 1, -1, 1) == of_key.view(len(key), 1, 1, -1)

@@ -1,0 +1,72 @@
+"""The next-token loss of transformers' language models."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from softfuse.ops.checks import check_tensor
+from softfuse.ops.logits import cross_entropy
+
+
+def causal_lm_loss(
+    logits: Tensor,
+    labels: Tensor | None,
+    vocab_size: int | None = None,
+    num_items_in_batch: Tensor | int | None = None,
+    ignore_index: int = -100,
+    shift_labels: Tensor | None = None,
+    *,
+    weight: Tensor | None = None,
+    reduction: str | None = None,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    softcap: float | None = None,
+    inplace_backward: bool = False,
+    group: "torch.distributed.ProcessGroup | None" = None,
+    vocab_start: int | None = None,
+    **kwargs: Any,
+) -> Tensor:
+    """The stock next-token loss, with no float32 copy of the logits: `model.loss_function = causal_lm_loss`.
+
+    The labels are shifted, unless `shift_labels` holds them so already. The loss is the mean over the labels that are
+    not ignored, or their sum over `num_items_in_batch`. The keyword-only options are those of `cross_entropy`; bind
+    them with `functools.partial`. Models pass their own keyword arguments on, which are ignored as by the stock loss.
+    """
+    name = "causal_lm_loss"
+    check_tensor(name, "logits", logits)
+    argument, targets = ("labels", labels) if shift_labels is None else ("shift_labels", shift_labels)
+    check_tensor(name, argument, targets)
+    assert targets is not None
+    if num_items_in_batch is not None and reduction not in (None, "sum"):
+        raise ValueError(f"{name}: num_items_in_batch divides the sum, so reduction cannot be {reduction!r}")
+    if logits.dim() < 2 or (group is None and vocab_size not in (None, logits.shape[-1])):
+        raise ValueError(
+            f"{name}: logits must have shape (..., tokens, {vocab_size or 'V'}), not {tuple(logits.shape)}"
+        )
+    if targets.dim() == 0 or targets.numel() != math.prod(logits.shape[:-1]):
+        shapes = f"{tuple(targets.shape)}, but logits has {tuple(logits.shape)}"
+        raise ValueError(f"{name}: {argument} needs one entry for each token, and has shape {shapes}")
+    if shift_labels is None:
+        targets = torch.nn.functional.pad(targets, (0, 1), value=ignore_index)[..., 1:]
+    targets = targets.to(logits.device).reshape(logits.shape[:-1])
+
+    if reduction is None:
+        reduction = "mean" if num_items_in_batch is None else "sum"
+    loss = cross_entropy(
+        logits.movedim(-1, 1),
+        targets,
+        weight,
+        ignore_index=ignore_index,
+        reduction=reduction,
+        label_smoothing=label_smoothing,
+        z_loss=z_loss,
+        softcap=softcap,
+        inplace_backward=inplace_backward,
+        group=group,
+        vocab_start=vocab_start,
+    )
+    if num_items_in_batch is None:
+        return loss
+    return loss / (num_items_in_batch.to(loss.device) if isinstance(num_items_in_batch, Tensor) else num_items_in_batch)

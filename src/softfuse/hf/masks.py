@@ -1,0 +1,132 @@
+"""Eager attention's mask, held as a description until something reads its values."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+
+class Pattern(NamedTuple):
+    """Query i attends to key j if `keep[..., i, j]` and `i + diagonal - window < j <= i + diagonal`.
+
+    A field that is None sets no condition. `keep` is boolean with four dims, and broadcasts against the scores.
+    """
+
+    keep: Tensor | None = None
+    diagonal: int | None = None
+    window: int | None = None
+
+    def dense(self, queries: int, keys: int, device: torch.device) -> Tensor:
+        """All three conditions as one boolean mask."""
+        keep = torch.ones((1, 1, queries, keys), dtype=torch.bool, device=device)
+        if self.diagonal is not None:
+            keep = keep.tril(self.diagonal)
+            keep = keep if self.window is None else keep.triu(self.diagonal - self.window + 1)
+        return keep if self.keep is None else keep & self.keep
+
+
+class LazyMask(Tensor):
+    """The additive (batch, 1, queries, keys) mask of eager attention: 0 where `pattern` keeps a key, else `finfo.min`.
+
+    A model may use it as it would use that tensor. Its shape, a slice of its queries or keys, and a move to another
+    device or dtype need no values. Any other operation builds the values and runs on them, so a model that edits its
+    mask, or has attention of its own, computes what it does under eager attention.
+    """
+
+    pattern: Pattern
+    origin: "tuple[LazyMask, Callable[[Tensor], Tensor]] | None"
+    """The mask that this one was derived from, and the operation that derives it."""
+    built: Tensor | None
+
+    @staticmethod
+    def of(pattern: Pattern, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> "LazyMask":
+        # The storage is a single NaN, so code that bypasses `__torch_function__` cannot give a plausible result.
+        mask = torch.full((), torch.nan, dtype=dtype, device=device).expand(shape).as_subclass(LazyMask)
+        mask.pattern, mask.origin, mask.built = pattern, None, None
+        return mask
+
+    def is_described(self) -> bool:
+        """Whether `pattern` can be trusted. Once the values are built, the model may have changed them in place."""
+        return self.built is None and (self.origin is None or self.origin[0].is_described())
+
+    def materialized(self) -> Tensor:
+        if self.built is None and self.origin is not None:
+            self.built = self.origin[1](self.origin[0].materialized())
+        elif self.built is None:
+            keep = self.pattern.dense(self.shape[2], self.shape[3], self.device).expand(self.shape)
+            zeros = torch.zeros((), dtype=self.dtype, device=self.device)
+            self.built = torch.where(keep, zeros, torch.finfo(self.dtype).min)
+        return self.built
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _METADATA or _is_compiler_looking():
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs)
+        if func in _DERIVATIONS and isinstance(args[0], LazyMask) and args[0].is_described():
+            mask, *rest = args
+            derived = _DERIVATIONS[func](mask, *rest, **kwargs)
+            if derived is not None:
+                if derived is not mask:
+                    derived.origin = (mask, lambda values: func(values, *rest, **kwargs))
+                return derived
+        args, kwargs = tree_map_only(LazyMask, LazyMask.materialized, (args, kwargs))
+        return func(*args, **kwargs)
+
+
+def _is_compiler_looking() -> bool:
+    """Whether torch.compile is inspecting its own input, as opposed to tracing the model's use of it."""
+    return not torch.compiler.is_dynamo_compiling() and torch._guards.CompileContext.try_get() is not None
+
+
+def _sliced(mask: LazyMask, index: Any) -> LazyMask | None:
+    """Serves `mask[:, :, a:b, c:d]` in any spelling, and gives None for every other index."""
+    spans = list(index) if isinstance(index, tuple) else [index]
+    whole = [slice(None)] * 4
+    spans = [*whole[: 5 - len(spans)], *spans[1:]] if spans and spans[0] is ... else spans + whole[len(spans) :]
+    if len(spans) != 4 or not all(isinstance(span, slice) and span.step is None for span in spans):
+        return None
+    bounds = [span.indices(size)[:2] for span, size in zip(spans, mask.shape, strict=True)]
+    shape = tuple(max(stop - start, 0) for start, stop in bounds)
+    keep, diagonal, window = mask.pattern
+    if shape[:2] != mask.shape[:2] or 0 in shape:
+        return None
+    for dim in (2, 3):
+        if keep is not None and keep.shape[dim] != 1:
+            keep = keep.narrow(dim, bounds[dim][0], shape[dim])
+    if diagonal is not None:
+        diagonal = diagonal + bounds[2][0] - bounds[3][0]
+    return LazyMask.of(Pattern(keep, diagonal, window), shape, mask.dtype, mask.device)
+
+
+def _moved(mask: LazyMask, *args: Any, **kwargs: Any) -> LazyMask | None:
+    """Serves `mask.to(...)` for a floating dtype, as a model that spans several devices or precisions calls it."""
+    before = torch.empty((0, 0, 0, 0), dtype=mask.dtype, device=mask.device)
+    after = before.to(*args, **kwargs)
+    if after is before:
+        return mask
+    if not after.is_floating_point() or kwargs.get("copy"):
+        return None
+    keep, diagonal, window = mask.pattern
+    pattern = Pattern(None if keep is None else keep.to(after.device), diagonal, window)
+    return LazyMask.of(pattern, mask.shape, after.dtype, after.device)
+
+
+def _same(mask: LazyMask, **options: Any) -> LazyMask:
+    return mask
+
+
+_DERIVATIONS: dict[Any, Callable[..., LazyMask | None]] = {
+    Tensor.__getitem__: _sliced,
+    Tensor.to: _moved,
+    Tensor.contiguous: _same,
+    Tensor.detach: _same,
+}
+_PROPERTIES = ("shape", "ndim", "dtype", "device", "layout", "requires_grad", "is_cpu", "is_cuda", "is_meta")
+_METADATA = {
+    *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
+    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, torch.is_floating_point),
+}
