@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+TINY = torch.finfo(torch.float32).tiny
+"""The smallest normal float32. The kernels may take anything smaller for zero."""
 MAX_FACTOR = 2.0**120
 """As in cuda/kernels/transform.cuh."""
 
@@ -50,6 +52,15 @@ class Options(NamedTuple):
         """Positive, so that it can wait until the maximum has been subtracted."""
         size = abs(self.scale) if self.softcap is None and self.scale != 0 else 1.0
         return min(max(size / self.temperature, 1 / MAX_FACTOR), MAX_FACTOR)
+
+    @property
+    def float32_objection(self) -> str | None:
+        """Why float32 arithmetic would lose an option, so that the reference has to work in float64."""
+        if 0 < self.eps < TINY:
+            return "eps is below the range of float32"
+        if self.softcap is not None and self.scale and not (self.softcap >= TINY and abs(self.inner) >= TINY):
+            return "softcap, or scale / softcap, is below the range of float32"
+        return None
 
     def diagonal(self, queries: int, keys: int) -> int:
         """Query i keeps the first i + diagonal keys."""

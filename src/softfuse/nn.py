@@ -1,18 +1,21 @@
-"""The operations as modules."""
+"""The operations as modules. Those with the name of one in `torch.nn` are subclasses of it."""
 
 import torch
 from torch import Tensor
 
 from softfuse.ops import logits, rows
 from softfuse.ops.checks import check_eps, check_number
+from softfuse.ops.spellings import current_reduction
 
 __all__ = ["CrossEntropyLoss", "LogSoftmax", "RMSSoftmax", "Softmax"]
 
-_LOSS_DEFAULTS = dict(logits.cross_entropy.__kwdefaults__ or {})
+_LOSS_DEFAULTS = {"ignore_index": -100, "reduction": "mean", "label_smoothing": 0.0} | (
+    logits.cross_entropy.__kwdefaults__ or {}
+)
 
 
 class _AlongDim(torch.nn.Module):
-    def __init__(self, dim: int = -1, dtype: torch.dtype | None = None) -> None:
+    def __init__(self, dim: int | None = -1, dtype: torch.dtype | None = None) -> None:
         super().__init__()
         self.dim = dim
         self.dtype = dtype
@@ -21,14 +24,14 @@ class _AlongDim(torch.nn.Module):
         return f"dim={self.dim}" + (f", dtype={self.dtype}" if self.dtype else "")
 
 
-class Softmax(_AlongDim):
+class Softmax(_AlongDim, torch.nn.Softmax):
     """`softfuse.softmax`, in place of `torch.nn.Softmax`."""
 
     def forward(self, input: Tensor) -> Tensor:
         return rows.softmax(input, self.dim, self.dtype)
 
 
-class LogSoftmax(_AlongDim):
+class LogSoftmax(_AlongDim, torch.nn.LogSoftmax):
     """`softfuse.log_softmax`, in place of `torch.nn.LogSoftmax`."""
 
     def forward(self, input: Tensor) -> Tensor:
@@ -37,6 +40,8 @@ class LogSoftmax(_AlongDim):
 
 class RMSSoftmax(_AlongDim):
     """`softfuse.rms_softmax`. It has no parameters."""
+
+    dim: int
 
     def __init__(self, dim: int = -1, dtype: torch.dtype | None = None, *, eps: float = 1e-5) -> None:
         super().__init__(dim, dtype)
@@ -49,31 +54,27 @@ class RMSSoftmax(_AlongDim):
         return f"{super().extra_repr()}, eps={self.eps}"
 
 
-class CrossEntropyLoss(torch.nn.Module):
+class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
     """`softfuse.cross_entropy`, in place of `torch.nn.CrossEntropyLoss`. As there, `weight` is a buffer."""
-
-    weight: Tensor | None
 
     def __init__(
         self,
         weight: Tensor | None = None,
-        *,
+        size_average: bool | None = None,
         ignore_index: int = -100,
+        reduce: bool | None = None,
         reduction: str = "mean",
         label_smoothing: float = 0.0,
+        *,
         z_loss: float = 0.0,
         softcap: float | None = None,
         inplace_backward: bool = False,
         group: "torch.distributed.ProcessGroup | None" = None,
         vocab_start: int | None = None,
     ) -> None:
-        super().__init__()
-        name = "CrossEntropyLoss"
+        name, reduction = "CrossEntropyLoss", current_reduction(size_average, reduce, reduction)
         logits.check_loss_options(name, ignore_index, reduction, label_smoothing, z_loss, inplace_backward)
-        self.register_buffer("weight", weight)
-        self.ignore_index = ignore_index
-        self.reduction = reduction
-        self.label_smoothing = label_smoothing
+        super().__init__(weight, ignore_index=ignore_index, reduction=reduction, label_smoothing=label_smoothing)
         self.z_loss = z_loss
         self.softcap = None if softcap is None else check_number(name, "softcap", softcap, "positive")
         self.inplace_backward = inplace_backward

@@ -17,6 +17,7 @@ from softfuse.call import PLAIN, Call, Options
 from softfuse.cpu import arrays
 from softfuse.ops import backends, checks
 from softfuse.ops.settings import current
+from softfuse.reference import arrays as formulas
 
 __all__ = ["log_softmax", "logsumexp", "rms_softmax", "softmax"]
 
@@ -40,18 +41,34 @@ def rms_softmax(x: ArrayLike, axis: Axis = None, *, eps: float = 1e-5) -> Array:
     return _normalise("rms_softmax", x, axis, Options(eps=checks.check_eps("rms_softmax", eps)))
 
 
-def logsumexp(a: ArrayLike, axis: Axis = None, *, keepdims: bool = False) -> Any:
-    """`log(sum(exp(a)))` over `axis`: an array, or a NumPy scalar if no axis is left."""
+def logsumexp(
+    a: ArrayLike, axis: Axis = None, b: ArrayLike | None = None, keepdims: bool = False, return_sign: bool = False
+) -> Any:
+    """`log(sum(b * exp(a)))` over `axis`: an array, or a NumPy scalar if no axis is left.
+
+    A negative sum gives NaN. With `return_sign`, the result is the logarithm of the sum's size, and the sum's sign.
+    """
     if is_dynamo_compiling():
-        return _untraced(logsumexp, a, axis, keepdims=keepdims)
+        return _untraced(logsumexp, a, axis, b, keepdims, return_sign)
     name = "logsumexp"
-    if not isinstance(keepdims, int | np.bool_ | np.integer):
-        raise TypeError(f"{name}: keepdims must be a bool, not {type(keepdims).__name__}")
-    a, dtype = _check_array(name, "a", a)
-    a = a if a.ndim else a.reshape(1)
-    axes = _check_axes(name, axis, a.ndim)
-    result = _reduce(a if arrays.can_read(a) else a.astype(dtype), axes, dtype)
-    return (result if keepdims else result.squeeze(axes))[()]
+    for argument, flag in (("keepdims", keepdims), ("return_sign", return_sign)):
+        if flag is not None and not isinstance(flag, int | np.bool_ | np.integer):
+            raise TypeError(f"{name}: {argument} must be a bool, not {type(flag).__name__}")
+    array, dtype = _check_array(name, "a", a)
+    if b is not None or dtype.itemsize > _FLOAT64.itemsize:
+        array, weights, dtype = _check_weights(a, array, 1 if b is None else b)
+        axes = _check_axes(name, axis, array.ndim)
+        backends.allow_fallback(name, "no kernel takes b or long doubles", current.settings)
+        size, sign = formulas.signed_logsumexp(array, weights, axes)
+        results = [size, sign] if return_sign else [np.where(sign < 0, np.nan, size)]
+    else:
+        array = array if array.ndim else array.reshape(1)
+        axes = _check_axes(name, axis, array.ndim)
+        results = [size := _reduce(array if arrays.can_read(array) else array.astype(dtype), axes, dtype)]
+        if return_sign:
+            results.append(np.where(np.isnan(size), size, size > -np.inf))
+    results = [(each if keepdims else each.squeeze(axes)).astype(dtype, copy=False)[()] for each in results]
+    return tuple(results) if return_sign else results[0]
 
 
 @torch._disable_dynamo  # type: ignore[attr-defined]
@@ -65,7 +82,10 @@ def _normalise(name: str, given: ArrayLike, axis: Axis, options: Options) -> Arr
         return _untraced(_normalise, name, given, axis, options)  # type: ignore[no-any-return]
     x, dtype = _check_array(name, "x", given)
     axes, out = _check_axes(name, axis, x.ndim), np.empty_like(x, dtype)
-    if not (arrays.can_read(x) and _run(name, x, out, axes, options)):
+    if dtype.itemsize > _FLOAT64.itemsize:
+        backends.allow_fallback(name, "no kernel takes long doubles", current.settings)
+        out[...] = formulas.normalise(name, x, axes, options.eps)
+    elif not (arrays.can_read(x) and _run(name, x, out, axes, options)):
         # The values go into the result first, laid out so that the axes merge, and are normalised there.
         del out
         order = [*(d for d in range(x.ndim) if d not in axes), *axes]
@@ -87,7 +107,7 @@ def _reduce(a: Array, axes: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
 def _run(name: str, x: Array, out: Array, axes: tuple[int, ...], options: Options) -> bool:
     """False if the axes cannot be seen as one."""
     settings = current.settings
-    refusal = backends.refusal("cpu", f"{name} of arrays", settings)
+    refusal = backends.refusal("cpu", f"{name} of arrays", settings) or options.float32_objection
     merged = backends.attempt(
         name, settings, refusal, lambda: arrays.run(name, x, out, axes, options, settings.invariant)
     )
@@ -116,9 +136,21 @@ def _check_array(name: str, argument: str, given: ArrayLike) -> tuple[Array, np.
             raise kind(f"{name}: {argument} cannot be made an array: {error}") from error
     if array.dtype.kind in "biu":
         return array, _FLOAT64
-    if array.dtype.kind != "f" or array.itemsize > _FLOAT64.itemsize:
-        raise TypeError(f"{name}: {argument} must hold integers, or real floats of up to 64 bits, not {array.dtype}")
+    if array.dtype.kind != "f":
+        raise TypeError(f"{name}: {argument} must hold integers or real floats, not {array.dtype}")
     return array, array.dtype if array.dtype.isnative else array.dtype.newbyteorder()
+
+
+def _check_weights(a: ArrayLike, array: Array, b: ArrayLike) -> tuple[Array, Array, np.dtype[Any]]:
+    """`array`, which is `a`, and `b`, broadcast together; and the result's dtype, which a Python number leaves open."""
+    weights = _check_array("logsumexp", "b", b)[0]
+    pairs = ((a, array), (b, weights))
+    dtype = np.result_type(*(given if isinstance(given, int | float) else held for given, held in pairs))
+    try:
+        array, weights = np.broadcast_arrays(np.atleast_1d(array), weights)
+    except ValueError as error:
+        raise ValueError(f"logsumexp: b of shape {weights.shape} does not broadcast with a of {array.shape}") from error
+    return array, weights, dtype if dtype.kind == "f" else _FLOAT64
 
 
 def _check_axes(name: str, axis: Axis, rank: int) -> tuple[int, ...]:

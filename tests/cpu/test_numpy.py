@@ -125,7 +125,7 @@ def test_eps():
 @pytest.mark.parametrize(
     ("name", "arguments", "error", "message"),
     [
-        ("softmax", {"x": [1j]}, TypeError, "x must hold integers, or real floats .* not complex128"),
+        ("softmax", {"x": [1j]}, TypeError, "x must hold integers or real floats, not complex128"),
         ("softmax", {"x": ["1"]}, TypeError, "x must hold"),
         ("softmax", {"x": None}, TypeError, "x must hold"),
         ("softmax", {"x": [[1], [1, 2]]}, ValueError, "x cannot be made an array"),

@@ -11,6 +11,7 @@ import torch
 from softfuse.call import Options
 from softfuse.common.errors import Unavailable, Unsupported
 from softfuse.cuda import compile, source
+from softfuse.cuda.contexts import Contexts, checked
 from softfuse.cuda.launcher import Launcher, launch_config
 from softfuse.cuda.plan import Kernel, Plan
 from softfuse.cuda.schedule import Device
@@ -20,13 +21,6 @@ MAX_CLUSTER = 16
 PORTABLE_CLUSTER = 8
 EARLY_START_DRIVER = 12030
 """The first that can capture such a launch in a graph."""
-
-
-def checked(result: tuple[Any, ...], doing: str) -> Any:
-    """The value of a driver call, which comes after its status."""
-    if result[0]:
-        raise Unavailable(f"the CUDA driver failed to {doing}: {result[0].name}")
-    return result[-1]
 
 
 class Gpu:
@@ -40,14 +34,15 @@ class Gpu:
         try:
             from cuda.bindings import driver
         except ImportError as error:
-            raise Unavailable(f"cuda-bindings cannot be imported ({error}); torch's CUDA wheels bring it") from error
+            package = f"cuda-bindings=={str(torch.version.cuda).partition('.')[0]}.*"
+            raise Unavailable(f"cuda-bindings cannot be imported ({error}); run `pip install '{package}'`") from error
         compile.version()
 
         self.driver: Any = driver
         self.index = index
         checked(driver.cuInit(0), "start")
         handle = checked(driver.cuDeviceGet(index), "find the device")
-        self._context = checked(driver.cuDevicePrimaryCtxRetain(handle), "open the device")
+        self.contexts = Contexts(driver, index)
         self._functions: dict[Kernel, list[Any]] = {}
         self._lock = threading.Lock()
         version = checked(driver.cuDriverGetVersion(), "give its version")
@@ -75,12 +70,12 @@ class Gpu:
             if cluster > 1 and not self._can_place(functions[0], plan):
                 self.device = replace(self.device, max_cluster=min(self.device.max_cluster, cluster // 2))
                 return None
-        return Launcher(self.driver, self.index, self.current, functions, plan, options, self._starts_early)
+        return Launcher(self.contexts, functions, plan, options, self._starts_early)
 
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:
         """Surrounds every use of `load_module` and `find`."""
-        with self._lock, self.current(), self._outside_capture():
+        with self._lock, self.contexts.primary(), self._outside_capture():
             yield
 
     def load_module(self, cubin: bytes) -> Any:
@@ -114,15 +109,6 @@ class Gpu:
         config = launch_config(self.driver, schedule.cluster, schedule.threads, plan.shared_bytes, 0)
         status, clusters = self.driver.cuOccupancyMaxActiveClusters(function, config)
         return not status and bool(clusters)
-
-    @contextlib.contextmanager
-    def current(self) -> Iterator[None]:
-        """A new thread has no context, and a tensor need not be on the current device."""
-        checked(self.driver.cuCtxPushCurrent(self._context), "select the device")
-        try:
-            yield
-        finally:
-            self.driver.cuCtxPopCurrent()
 
     @contextlib.contextmanager
     def _outside_capture(self) -> Iterator[None]:

@@ -4,7 +4,6 @@ import ctypes
 import functools
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from torch import Tensor
 from softfuse.call import Options, Unary
 from softfuse.common.layout import View
 from softfuse.cuda import source
+from softfuse.cuda.contexts import Contexts
 from softfuse.cuda.plan import Plan
 
 MAX_ARGUMENT_BYTES = 4096
@@ -58,15 +58,14 @@ def starts_early(plan: Plan, step: int, stream: int) -> bool:
 class Launcher:
     def __init__(
         self,
-        driver: Any,
-        index: int,
-        on_device: Callable[[], AbstractContextManager[None]],
+        contexts: Contexts,
         functions: Sequence[Any],
         plan: Plan,
         options: Options,
         can_start_early: bool,
     ) -> None:
-        self._launch, self._index, self._on_device, self._plan = driver.cuLaunchKernelEx, index, on_device, plan
+        driver = contexts.driver
+        self._launch, self._index, self._contexts, self._plan = driver.cuLaunchKernelEx, contexts.index, contexts, plan
         layout, self._rest = source.arguments(plan, options)
         self._pack = layout.pack_into
         block = (plan.kernel.schedule.threads, plan.shared_bytes)
@@ -79,21 +78,20 @@ class Launcher:
             (function, functools.lru_cache(MAX_STREAMS)(functools.partial(config, step)))
             for step, function in enumerate(functions)
         ]
-        self._get_context = driver.cuCtxGetCurrent
-        with on_device():
-            self._context = int(self._get_context()[1])
+        self._get_context, self._primary = driver.cuCtxGetCurrent, contexts.primary_address
 
     def __call__(self, *addresses: float) -> None:
-        if int(self._get_context()[1]) != self._context:
-            with self._on_device():
-                return self(*addresses)
+        is_primary = int(self._get_context()[1]) == self._primary
         buffer, table = _parameters.both
         self._pack(buffer, 0, *addresses, self._rest)
         stream = torch._C._cuda_getCurrentRawStream(self._index)
         for function, config_for in self._steps:
-            (status,) = self._launch(config_for(stream), function, table, 0)
-            if status:
-                raise RuntimeError(f"softfuse could not launch {self._plan.kernel.operation.name}: {status.name}")
+            if not is_primary or self._launch(config_for(stream), function, table, 0)[0]:
+                send = functools.partial(self._send, function, config_for, table)
+                self._contexts.launch(self._plan.kernel.operation.name, send)
+
+    def _send(self, function: Any, config_for: Callable[[int], Any], table: int, stream: int) -> Any:
+        return self._launch(config_for(stream), function, table, 0)[0]
 
     def unary(self, shape: tuple[int, ...], dtype: torch.dtype, general: Unary) -> Unary:
         """`general`, made faster for a single launch on the current device."""

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from softfuse.cuda import compile, engine, source
-from softfuse.cuda.driver import Gpu, checked
+from softfuse.cuda.contexts import checked
+from softfuse.cuda.driver import Gpu
 from softfuse.cuda.launcher import MAX_STREAMS, launch_config
 from softfuse.cuda.plan import MAX_BLOCKS
 
@@ -81,7 +82,7 @@ class _OnGpu:
         gpu, function = self._gpu, self._function(kernel)
         if shared_bytes > gpu.device.shared_bytes:
             return 0
-        with gpu.current():
+        with gpu.contexts.primary():
             query = gpu.driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(function, self._threads, shared_bytes)
         each: int = checked(query, "work out the occupancy")
         return each * int(torch.cuda.get_device_properties(gpu.index).multi_processor_count)
@@ -102,16 +103,12 @@ class _OnGpu:
                 config.attrs, config.numAttrs = [attribute], 1
             return config
 
-        with gpu.current():
-            context = int(get_context()[1])
+        def on(stream: int) -> Any:
+            return send(config_for(stream), function, ctypes.addressof(table), 0)[0]
 
         def run() -> None:
-            if int(get_context()[1]) != context:
-                with gpu.current():
-                    return self.bind(launch)()  # Calling `run` would make a cycle, which holds on to the tensors.
-            (status,) = send(config_for(get_stream(gpu.index)), function, ctypes.addressof(table), 0)
-            if status:
-                raise RuntimeError(f"softfuse could not launch {launch.kernel}: {status.name}")
+            if int(get_context()[1]) != gpu.contexts.primary_address or on(get_stream(gpu.index)):
+                gpu.contexts.launch(launch.kernel, on)
 
         return run
 

@@ -11,10 +11,12 @@ from torch import Tensor
 from softfuse.attending import Attending
 from softfuse.call import Tensors
 from softfuse.ops import attention_checks as shared
-from softfuse.ops import checks, shortcut
+from softfuse.ops import backends, checks, contexts, shortcut
 from softfuse.ops.attention_family import ATTENTION, remember
 from softfuse.ops.settings import current
+from softfuse.ops.spellings import as_float
 from softfuse.ops.transforms import ALIGNMENTS, broadcasts
+from softfuse.reference import stock
 
 NAME = "attention"
 
@@ -70,9 +72,12 @@ def attention(
 
 @torch.fx.wrap
 def _attention(known: shortcut.Key | None, given: Tensors, *arguments: Any) -> Tensor | Attended:
-    call, tensors, rows = check_attention(*arguments)
     query, key, value, *_, return_lse = arguments
     settings = current.settings
+    if checks.has_torch_only_layout(query) and arguments[8:] == ("top_left", None, None, None, False):
+        backends.allow_fallback(NAME, "the kernels need dense tensors", settings)
+        return stock.scaled_dot_product_attention(*arguments[:6], scale=arguments[6], enable_gqa=arguments[7])
+    call, tensors, rows = check_attention(*arguments)
     if call.dropout and not return_lse and _torch_has(call, tensors) and settings.backend in (None, "reference"):
         return _by_torch(call, tensors).reshape(*rows, value.shape[-1])
     if call.dropout:
@@ -106,7 +111,7 @@ def check_attention(
     for argument, flag in (("is_causal", is_causal), ("enable_gqa", enable_gqa), ("return_lse", return_lse)):
         checks.check_flag(NAME, argument, flag)
     checks.check_choice(NAME, "align", align, ALIGNMENTS)
-    dropout_p = checks.check_number(NAME, "dropout_p", checks.unwrapped(dropout_p), "zero or positive")
+    dropout_p = checks.check_number(NAME, "dropout_p", as_float(dropout_p), "zero or positive")
     if dropout_p > 1:
         raise ValueError(f"{NAME}: dropout_p must be at most 1, not {dropout_p}")
     bias: Any = attn_mask if type(attn_mask) is not Tensor and _is_causal_bias(attn_mask) else None
@@ -122,9 +127,9 @@ def check_attention(
         checks.check_tensor(NAME, role, tensor)
         if tensor.dim() < 2:
             raise RuntimeError(f"{NAME}: {role} must have shape (..., tokens, dim), not {tuple(tensor.shape)}")
-    if torch._C._is_any_autocast_enabled():
-        tensors = {role: _autocast(tensor) for role, tensor in tensors.items()}
-        attn_mask = _autocast(attn_mask) if dropout_p and isinstance(attn_mask, Tensor) else attn_mask
+    if (lower := contexts.autocast_dtype(query)) is not None:
+        tensors = {role: _autocast(tensor, lower) for role, tensor in tensors.items()}
+        attn_mask = _autocast(attn_mask, lower) if dropout_p and isinstance(attn_mask, Tensor) else attn_mask
     shared.check_alike(NAME, tensors)
     if key.shape[-1] != query.shape[-1]:
         raise RuntimeError(f"{NAME}: query has head dim {query.shape[-1]}, but key has {key.shape[-1]}")
@@ -150,11 +155,8 @@ def _is_causal_bias(mask: object) -> bool:
     return bias is not None and isinstance(mask, bias.CausalBias)
 
 
-def _autocast(tensor: Tensor) -> Tensor:
-    device = tensor.device.type
-    if device == "meta" or not torch.is_autocast_enabled(device) or tensor.dtype not in checks.FLOATS[:3]:
-        return tensor
-    return tensor.to(torch.get_autocast_dtype(device))
+def _autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor.to(dtype) if tensor.dtype in checks.FLOATS[:3] else tensor
 
 
 def _batch(tensors: Tensors) -> list[int]:
@@ -221,6 +223,4 @@ def _by_torch(call: Attending, tensors: Tensors) -> Tensor:
     query, key, value, mask = tensors["query"], tensors["key"], tensors["value"], tensors.get("mask")
     options = (call.dropout, call.causal is not None)
     grouped = bool(query.shape[1] != key.shape[1])
-    return torch.nn.functional.scaled_dot_product_attention(
-        query, key, value, mask, *options, scale=call.scale, enable_gqa=grouped
-    )
+    return stock.scaled_dot_product_attention(query, key, value, mask, *options, scale=call.scale, enable_gqa=grouped)

@@ -6,6 +6,7 @@ from torch import Tensor
 from softfuse.attending import Attending
 from softfuse.call import Tensors
 from softfuse.ops import checks
+from softfuse.ops.spellings import as_float
 
 
 def present(**tensors: Tensor | None) -> Tensors:
@@ -14,7 +15,7 @@ def present(**tensors: Tensor | None) -> Tensors:
 
 def check_options(name: str, scale: float | None, softcap: float | None, window: int | None) -> Attending:
     if scale is not None:
-        scale = checks.check_number(name, "scale", checks.unwrapped(scale))
+        scale = checks.check_number(name, "scale", as_float(scale))
     if softcap is not None:
         softcap = checks.check_number(name, "softcap", softcap, "positive")
     if window is not None:

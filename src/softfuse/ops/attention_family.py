@@ -11,7 +11,8 @@ from torch.autograd import forward_ad
 from softfuse import reference
 from softfuse.attending import RESULTS, Attending, empty_results
 from softfuse.call import Tensors
-from softfuse.ops import backends, contexts, shortcut
+from softfuse.common.errors import Unavailable
+from softfuse.ops import backends, checks, contexts, flops, shortcut
 from softfuse.ops.recomputed import recomputed
 from softfuse.ops.routing import Family, Route
 from softfuse.ops.settings import Settings, current
@@ -44,7 +45,10 @@ class _Attention(Family[Attending, Plan, list[Tensor]]):
     def fallback(self, call: Attending, tensors: Tensors, settings: Settings) -> list[Tensor]:
         results = empty_results(call, tensors)
         if not results[0].is_meta:
-            found = (reference.attend_one_by_one if settings.invariant else reference.attend)(call, tensors)
+            if settings.invariant:
+                found = reference.attend_one_by_one(call, _trimmed(tensors))
+            else:
+                found = reference.attend(call, _unexpanded(call, _trimmed(tensors)))
             for result, values in zip(results, found, strict=False):
                 result.copy_(values)
             for state in results[len(found) :]:
@@ -55,7 +59,7 @@ class _Attention(Family[Attending, Plan, list[Tensor]]):
         # Left to itself, reverse mode would keep every probability.
         reverse_only = torch._C._are_functorch_transforms_active() and forward_ad._current_level < 0
         if call.name != "attention" or call.wanted or not reverse_only or not contexts.allows_functions():
-            return reference.attend(call, tensors)
+            return reference.attend(call, _trimmed(tensors))
         roles = tuple(tensors)
         floating = " ".join(role for role in roles if tensors[role].is_floating_point())
         gradient = partial(_attend, call._replace(wanted=floating), (*roles, "grad", "grad_lse"))
@@ -85,6 +89,17 @@ class _Attention(Family[Attending, Plan, list[Tensor]]):
         inputs, roles, *options, backend, invariant = arguments
         return Attending(name, *options), dict(zip(roles.split(), inputs, strict=True)), Settings(backend, invariant)
 
+    def compute(self, call: Attending, tensors: Tensors, settings: Settings, out: Tensor | None = None) -> list[Tensor]:
+        try:
+            return super().compute(call, tensors, settings, out)
+        except Unavailable:  # Triton compiles at the first launch. Now `prepare` knows of the failure, and refuses.
+            return super().compute(call, tensors, settings, out)
+
+    def _closed(self, call: Attending, tensors: Tensors, settings: Settings, out: Tensor | None) -> list[Tensor]:
+        if not torch.compiler.is_compiling() and torch._C._len_torch_dispatch_stack():
+            flops.tell_counters()
+        return super()._closed(call, tensors, settings, out)
+
     def select(self, call: Attending, tensors: Tensors, settings: Settings, out: Tensor | None = None) -> Plan | str:
         if call.wanted and call.name == "merge_attention":  # Whichever backend is forced.
             return "the gradient of a merge is a torch formula"
@@ -93,6 +108,24 @@ class _Attention(Family[Attending, Plan, list[Tensor]]):
 
 def _attend(call: Attending, roles: Sequence[str], *inputs: Tensor) -> list[Tensor]:
     return reference.attend(call, dict(zip(roles, inputs, strict=True)))
+
+
+def _trimmed(tensors: Tensors) -> Tensors:
+    """Without the columns of a block table that no sequence reaches, if the lengths can be read without a wait."""
+    if "table" not in tensors or not contexts.can_look(tensors["lengths"]):
+        return tensors
+    longest = int(max(checks.extremes(tensors["lengths"])[1], 0))
+    return {**tensors, "table": tensors["table"][:, : -(-longest // tensors["key"].shape[2])]}
+
+
+def _unexpanded(call: Attending, tensors: Tensors) -> Tensors:
+    """Keys and values that are expanded over sequences or heads, with size 1 there, so that nothing copies them."""
+    tensors = dict(tensors)
+    for role in ("key", "value") if call.name == "attention" else ():
+        for dim in (0, 1):
+            if tensors[role].stride(dim) == 0 and tensors[role].shape[dim] > 1 and role not in call.wanted.split():
+                tensors[role] = tensors[role].narrow(dim, 0, 1)
+    return tensors
 
 
 def _learns_mask(tensors: Tensors) -> str | None:

@@ -6,11 +6,13 @@ import operator
 from collections.abc import Sequence
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from softfuse.call import Call, Tensors
-from softfuse.ops.contexts import can_look
+from softfuse.ops.contexts import autocast_dtype, can_look, check_allocated
+from softfuse.ops.spellings import implicit_dim
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
@@ -18,15 +20,17 @@ MAX_NUMBER = torch.finfo(torch.float32).max
 
 
 def normalisation(
-    name: str, input: Tensor, dim: int, dtype: torch.dtype | None, out: Tensor | None
+    name: str, input: Tensor, dim: int | None, dtype: torch.dtype | None, out: Tensor | None
 ) -> tuple[Call, Tensor]:
     """For results of the input's shape. The input comes back in that dtype, or in one that widens to it exactly."""
     check_tensor(name, "input", input)
-    dim = _check_dim(name, dim, input.dim())
+    dim = check_dim(name, dim, input.dim())
     if dtype is None:
         dtype = _autocast_dtype(input) if out is None else input.dtype
         if dtype not in FLOATS:
             raise NotImplementedError(f"{name}: input has dtype {dtype}; pass floating-point values, or a dtype")
+    elif dtype is float:  # type: ignore[comparison-overlap]
+        dtype = torch.float64
     elif not isinstance(dtype, torch.dtype):
         raise TypeError(f"{name}: dtype must be a torch.dtype, not {type(dtype).__name__}")
     elif dtype not in FLOATS:
@@ -34,14 +38,17 @@ def normalisation(
     return Call(name, dim, dtype), _castable(input, dtype)
 
 
-def reduction(name: str, input: Tensor, dim: int | Sequence[int], keepdim: bool) -> tuple[Call, Tensor, list[int]]:
+def reduction(
+    name: str, input: Tensor, dim: int | Sequence[int] | None, keepdim: bool, out: Tensor | None = None
+) -> tuple[Call, Tensor, list[int]]:
     """A call over one dim, its input, and the shape to give its result."""
     check_tensor(name, "input", input)
     check_flag(name, "keepdim", keepdim)
     rank = input.dim()
-    dims = sorted(_check_dim(name, d, rank) for d in (dim if isinstance(dim, tuple | list) else (dim,)))
-    if not dims:
+    named = () if dim is None else dim if isinstance(dim, tuple | list) else (dim,)
+    if not named and dim is not None and rank and not keepdim:  # Torch takes () for every dim in the other cases.
         raise RuntimeError(f"{name}: dim must name at least one dimension")
+    dims = sorted(_check_index(name, d, rank) for d in named) or list(range(max(rank, 1)))
     if len(set(dims)) < len(dims):
         raise RuntimeError(f"{name}: dim names a dimension more than once: {dim}")
     shape = [1 if d in dims else size for d, size in enumerate(input.shape) if keepdim or d not in dims]
@@ -49,6 +56,12 @@ def reduction(name: str, input: Tensor, dim: int | Sequence[int], keepdim: bool)
     dtype = _autocast_dtype(input) if input.is_floating_point() or input.is_complex() else torch.get_default_dtype()
     if dtype not in FLOATS and not dtype.is_complex:
         raise NotImplementedError(f"{name}: input has dtype {dtype}, which has no arithmetic")
+    if out is not None:
+        check_beside(name, "out", out, "input", input)
+        if not (out.dtype.is_complex or (out.dtype in FLOATS and not dtype.is_complex)):
+            raise RuntimeError(f"{name}: out has dtype {out.dtype}, which cannot hold a result of {dtype}")
+        dtype = torch.promote_types(input.dtype, out.dtype)
+        dtype = dtype if input.is_floating_point() else torch.promote_types(dtype, torch.float32)
     input = _castable(input, dtype)
     if len(dims) == 1:
         return Call(name, dims[0], dtype), input, shape
@@ -95,7 +108,7 @@ def unwrapped(value: Any) -> Any:
 
 
 def check_flag(name: str, argument: str, value: bool) -> None:
-    if not isinstance(value, bool):
+    if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name}: {argument} must be a bool, not {type(value).__name__}")
 
 
@@ -166,25 +179,32 @@ def check_tensor(name: str, argument: str, value: object) -> None:
     if value.layout != torch.strided or value.is_nested:
         kind = "a nested tensor" if value.is_nested else f"a tensor with layout {value.layout}"
         raise NotImplementedError(f"{name}: {argument} must be a dense tensor, not {kind}")
+    check_allocated(name, argument, value)
 
 
-def _check_dim(name: str, dim: int, rank: int) -> int:
+def has_torch_only_layout(value: object) -> bool:
+    """Whether it is a tensor that is not dense, but that torch's own softmax or attention may take."""
+    return isinstance(value, Tensor) and (value.is_nested or value.is_mkldnn)
+
+
+def check_dim(name: str, dim: int | None, rank: int) -> int:
+    return _check_index(name, implicit_dim(name, rank) if dim is None and name != "rms_softmax" else dim, rank)
+
+
+def _check_index(name: str, dim: Any, rank: int) -> int:
     if type(dim) is not int and (isinstance(dim, bool) or not hasattr(dim, "__index__")):
         raise TypeError(f"{name}: dim must be an int, not {type(dim).__name__}")
-    dim = operator.index(dim)  # Under torch.compile this also turns a symbolic dim into a constant.
+    index = operator.index(dim)  # Under torch.compile this also turns a symbolic dim into a constant.
     limit = max(rank, 1)
-    if not -limit <= dim < limit:
-        raise IndexError(f"{name}: dim {dim} is out of range for a {rank}-d input (from {-limit} to {limit - 1})")
-    return dim % limit
+    if not -limit <= index < limit:
+        raise IndexError(f"{name}: dim {index} is out of range for a {rank}-d input (from {-limit} to {limit - 1})")
+    return index % limit
 
 
 def _autocast_dtype(input: Tensor) -> torch.dtype:
     """Autocast runs these operations in float32, except on a CPU."""
-    if input.dtype in (torch.float16, torch.bfloat16) and torch._C._is_any_autocast_enabled():
-        device = input.device.type
-        if device not in ("cpu", "meta") and torch.is_autocast_enabled(device):
-            return torch.float32
-    return input.dtype
+    widens = input.dtype in (torch.float16, torch.bfloat16) and not input.is_cpu and autocast_dtype(input) is not None
+    return torch.float32 if widens else input.dtype
 
 
 def _castable(input: Tensor, dtype: torch.dtype) -> Tensor:

@@ -82,6 +82,21 @@ def can_look(tensor: Tensor) -> bool:
     return tensor.device.type == "cpu" and is_direct(tensor)
 
 
+def check_allocated(name: str, argument: str, tensor: Tensor) -> None:
+    """FSDP frees a tensor's storage and keeps the tensor. Its address is then null plus its offset."""
+    if torch.compiler.is_compiling() or type(tensor) not in PLAIN_TYPES or not torch._C._has_storage(tensor):
+        return
+    is_null = (tensor.is_cuda or tensor.is_cpu) and tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize
+    if is_null and tensor.numel() and not (tensor._is_zerotensor() or torch._is_functional_tensor(tensor)):
+        raise RuntimeError(f"{name}: {argument} has shape {tuple(tensor.shape)}, but its storage has been freed")
+
+
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    """The lower precision of autocast on the tensor's device, or None where autocast is off."""
+    device = tensor.device.type
+    return torch.get_autocast_dtype(device) if device != "meta" and torch.is_autocast_enabled(device) else None
+
+
 def has_saved_tensor_hooks() -> bool:
     """As under activation checkpointing. Autograd does not check the version of what passes through them."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None  # type: ignore[attr-defined]

@@ -14,7 +14,7 @@ from softfuse.common import traffic
 from softfuse.cpu import engine as cpu
 from softfuse.cpu.plan import Schedule
 from softfuse.cuda.plan import Plan
-from softfuse.ops import attention, backends, checks, decoding, logits, rows, sampling, shards
+from softfuse.ops import attention, backends, decoding, logits, rows, sampling, shards, spellings
 from softfuse.ops.attention_family import ATTENTION
 from softfuse.ops.out import check_out
 from softfuse.ops.row_family import ROWS
@@ -25,8 +25,12 @@ from softfuse.triton import traffic as tiled_traffic
 
 
 def _check_logsumexp(**arguments: Any) -> tuple[Call, Tensors]:
-    call, held, _ = checks.reduction("logsumexp", **arguments)
+    call, held, _ = rows.check_logsumexp(**arguments)
     return call, {"input": held}
+
+
+def _check_cross_entropy(size_average: Any, reduce: Any, reduction: str, **others: Any) -> tuple[Call, Tensors]:
+    return logits.check_cross_entropy(reduction=spellings.current_reduction(size_average, reduce, reduction), **others)
 
 
 _CHECKS: dict[Callable[..., Any], Callable[..., tuple[Call, Tensors]]] = {
@@ -34,7 +38,7 @@ _CHECKS: dict[Callable[..., Any], Callable[..., tuple[Call, Tensors]]] = {
     rows.log_softmax: partial(rows.check_softmax, "log_softmax"),
     rows.logsumexp: _check_logsumexp,
     rows.rms_softmax: rows.check_rms_softmax,
-    logits.cross_entropy: logits.check_cross_entropy,
+    logits.cross_entropy: _check_cross_entropy,
     logits.token_logprobs: logits.check_token_logprobs,
 }
 _ATTENTION_CHECKS: dict[Callable[..., Any], Callable[..., tuple[Attending, Tensors, Any]]] = {
@@ -108,6 +112,8 @@ def explain(op: Callable[..., Any] | str, *args: Any, **kwargs: Any) -> Explanat
     if function is None:
         names = ", ".join(function.__name__ for function in known)
         raise ValueError(f"explain: op must be one of softfuse's {names}, not {op!r}")
+    if hasattr(function, "__wrapped__"):
+        args, kwargs = spellings.respell(function.__name__, *args, **kwargs)
     bound = inspect.signature(function).bind(*args, **kwargs)
     bound.apply_defaults()
     if function in _ATTENTION_CHECKS:
@@ -116,8 +122,8 @@ def explain(op: Callable[..., Any] | str, *args: Any, **kwargs: Any) -> Explanat
         return _explain_sample(bound.arguments)
     input, out = next(iter(bound.arguments.values())), bound.arguments.get("out")
     call, tensors = _CHECKS[function](**bound.arguments)
-    if out is not None:
-        check_out(call, tensors, input, out)
+    if out is not None and (function is rows.logsumexp or not check_out(call, tensors, input, out)):
+        out = None  # The result is copied into it.
     held, settings = tensors["input"], current.settings
     if "probabilities" in tensors:
         call, tensors = (

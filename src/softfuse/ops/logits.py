@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from softfuse.call import Call, Tensors
-from softfuse.ops import checks, contexts, repeats, rows, shards, transforms
+from softfuse.ops import checks, contexts, repeats, rows, shards, sums, transforms
 from softfuse.ops.reduction import reduced
+from softfuse.ops.settings import current
+from softfuse.ops.spellings import as_float, as_int, current_reduction
 from softfuse.reference import transform
 
 REDUCTIONS = ("mean", "sum", "none")
@@ -22,10 +24,12 @@ def cross_entropy(
     input: Tensor,
     target: Tensor,
     weight: Tensor | None = None,
-    *,
+    size_average: bool | None = None,
     ignore_index: int = -100,
+    reduce: bool | None = None,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
+    *,
     z_loss: float = 0.0,
     softcap: float | None = None,
     inplace_backward: bool = False,
@@ -40,6 +44,7 @@ def cross_entropy(
     The ranks of `group` hold consecutive slices of the classes, while `target` and `weight` are whole. `vocab_start`,
     this rank's first class, is learnt on the first call unless it is given.
     """
+    reduction = current_reduction(size_average, reduce, reduction)
     options = (ignore_index, reduction, label_smoothing, z_loss, softcap, inplace_backward, group, vocab_start)
     return _cross_entropy(input, target, weight, *options)
 
@@ -67,14 +72,14 @@ def check_loss_options(
 ) -> dict[str, Any]:
     checks.check_choice(name, "reduction", reduction, REDUCTIONS)
     checks.check_flag(name, "inplace_backward", inplace_backward)
-    smoothing = checks.check_number(name, "label_smoothing", checks.unwrapped(label_smoothing))
+    smoothing = checks.check_number(name, "label_smoothing", as_float(label_smoothing))
     if not 0.0 <= smoothing <= 1.0:
         raise ValueError(f"{name}: label_smoothing must be between 0 and 1, not {smoothing}")
     return {
-        "ignore_index": checks.check_integer(name, "ignore_index", checks.unwrapped(ignore_index)),
+        "ignore_index": checks.check_integer(name, "ignore_index", as_int(ignore_index)),
         "label_smoothing": smoothing,
         "z_loss": checks.check_number(name, "z_loss", z_loss, "zero or positive"),
-        "inplace_backward": inplace_backward,
+        "inplace_backward": bool(inplace_backward),
     }
 
 
@@ -116,6 +121,8 @@ def check_cross_entropy(
     call = call._replace(options=call.options._replace(**options, **_check_group(name, group, vocab_start)))
     tensors["probabilities" if soft else "token"] = target
     if weight is not None:
+        if soft and isinstance(weight, Tensor) and not weight.is_complex():  # Here torch takes integers too.
+            weight = weight.to(dtype)
         tensors["weight"] = _check_weight(call, weight, input, sharded=group is not None)
     if soft:
         return call, tensors
@@ -152,7 +159,10 @@ def _cross_entropy(input: Tensor, target: Tensor, *options: Any) -> Tensor:
     _weight, _ignore_index, reduction, *_ = options
     if isinstance(target, Tensor) and target.is_floating_point():
         soft = _soft_losses(*check_cross_entropy(input, target, *options))
-        return soft if reduction == "none" else soft.sum() if reduction == "sum" else soft.mean()
+        if reduction == "none":
+            return soft
+        total = sums.total(soft.flatten(), [0]).sum()
+        return total if reduction == "sum" else total / soft.numel()
     given = {"input": input, "token": target}
     call, record = repeats.forward(
         "cross_entropy", options, given, lambda: check_cross_entropy(input, target, *options)
@@ -177,7 +187,8 @@ def _soft_losses(call: Call, tensors: Tensors) -> Tensor:
     if options.label_smoothing:
         aims = aims * (1 - options.label_smoothing) + options.label_smoothing / max(input.shape[dim], 1)
     logprobs = rows.log_softmax(input, dim, call.dtype, softcap=options.softcap)
-    losses = -(logprobs * (aims * tensors["weight"] if "weight" in tensors else aims)).sum(dim)
+    terms = logprobs * (aims * tensors["weight"] if "weight" in tensors else aims)
+    losses = -(sums.pairwise(terms, dim) if current.settings.invariant else sums.total(terms, [dim])).squeeze(dim)
     if options.z_loss:
         losses = losses + options.z_loss * rows.logsumexp(transform.capped(call, input.to(call.dtype)), dim).square()
     return losses

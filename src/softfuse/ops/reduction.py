@@ -7,7 +7,7 @@ from torch import Tensor
 
 from softfuse.call import Call
 from softfuse.cuda import engine as cuda
-from softfuse.ops import backends, contexts
+from softfuse.ops import backends, contexts, sums
 from softfuse.ops.row_family import is_fused
 from softfuse.ops.settings import current
 
@@ -24,15 +24,18 @@ def reduced(record: Tensor, dim: int, reduction: str) -> Tensor:
 
 def _reduce(record: Tensor, dim: int, reduction: str) -> tuple[Tensor, Tensor | None]:
     """The loss, and what a mean was divided by."""
+    if reduction != "none" and sums.is_threaded(record):
+        loss, weight = (sums.pairwise(record.select(dim, field).flatten(), 0)[0] for field in (0, 1))
+        return (loss.clone(), None) if reduction == "sum" else (loss / weight.detach(), weight.detach())
     if reduction != "mean":
         losses = record.select(dim, 0)
         return losses.sum() if reduction == "sum" else losses.clone(), None
     if totals := _mean_by_kernel(record, dim):
         return totals
     both, rows = record.narrow(dim, 0, 2), [d for d in range(record.dim()) if d != dim]
-    sums = both.sum(rows) if rows else both
-    weight = sums.detach()[1]
-    return sums[0] / weight, weight
+    both = both.sum(rows) if rows else both
+    weight = both.detach()[1]
+    return both[0] / weight, weight
 
 
 def _mean_by_kernel(record: Tensor, dim: int) -> tuple[Tensor, Tensor] | None:

@@ -45,7 +45,8 @@ def two_fields(name: str, options: tuple[object, ...], given: Tensors, check: _C
                 return fields[0].data, fields[1].data  # To autograd these are not views, so either may be changed.
 
             shortcut.keep(key, given.values(), _checked(apart, call, tensors))
-    return record.select(-1, 0).clone(), record.select(-1, 1).clone()
+    # DTensor gives a wrong gradient for a `select` along a negative dim.
+    return record.select(call.dim, 0).clone(), record.select(call.dim, 1).clone()
 
 
 def _kernel(call: Call, tensors: Tensors, given: Tensors, out: Tensor | None = None) -> RowKernel | None:

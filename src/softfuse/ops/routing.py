@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from softfuse.call import Tensors
+from softfuse.common.recording import is_exporting
 from softfuse.ops import backends, contexts
 from softfuse.ops.settings import Settings
 
@@ -61,7 +62,8 @@ class Family(ABC, Generic[C, K, R]):
 
     def prefers_formula(self, call: C, tensors: Tensors, settings: Settings) -> str | None:
         """Why a forward pass is better left open to autograd and compilers, though nothing has to look inside it."""
-        return None
+        is_portable = settings.backend == "reference" and not settings.invariant and is_exporting()
+        return "an export under use_backend('reference') holds only torch's own operations" if is_portable else None
 
     @abstractmethod
     def missing_gradient(self, call: C, tensors: Tensors) -> str | None:
@@ -96,6 +98,8 @@ class Family(ABC, Generic[C, K, R]):
 
     def compute(self, call: C, tensors: Tensors, settings: Settings, out: Tensor | None = None) -> R:
         """The end of the direct route and of the operator's, where the tensors have real memory."""
+        for role, tensor in tensors.items():  # A backward pass, or an exported graph, has checked nothing.
+            contexts.check_allocated(call.name, role, tensor)
         tensors = {role: tensor.clone() if contexts.is_lazy(tensor) else tensor for role, tensor in tensors.items()}
         out = None if out is None or contexts.is_lazy(out) else out
         kernel = self.select(call, tensors, settings, out)

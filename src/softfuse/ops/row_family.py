@@ -9,7 +9,7 @@ from torch import Tensor
 
 from softfuse.call import Call, Options, Tensors, Unary
 from softfuse.common.operations import OPERATIONS
-from softfuse.ops import backends, contexts, overlap, shards, signatures
+from softfuse.ops import backends, contexts, in_place, shards, signatures, sums
 from softfuse.ops.backends import RowKernel
 from softfuse.ops.routing import Family, Route
 from softfuse.ops.settings import Settings
@@ -25,7 +25,7 @@ class _Rows(Family[Call, RowKernel, Tensor]):
     fallback = staticmethod(backends.row_reference)
 
     def objection(self, call: Call, tensors: Tensors, settings: Settings) -> str | None:
-        return backends.row_objection(call.name, tensors, settings)
+        return backends.row_objection(call.name, tensors, settings) or call.options.float32_objection
 
     def launch(self, kernel: RowKernel, call: Call, tensors: Tensors, out: Tensor | None) -> Tensor:
         return kernel(tensors, out)
@@ -148,8 +148,8 @@ class _Fused(torch.autograd.Function):
 
 def _input_gradient(call: Call, tensors: Tensors, settings: Settings) -> Tensor:
     logits = tensors["input"]
-    in_place = call.options.inplace_backward and contexts.is_direct(logits) and not overlap.overlaps_itself(logits)
-    return ROWS.backward(call, tensors, settings, logits.detach() if in_place else None)
+    overwrites = call.options.inplace_backward and in_place.may_overwrite(logits)
+    return ROWS.backward(call, tensors, settings, logits.detach() if overwrites else None)
 
 
 def _mask_gradient(call: Call, tensors: Tensors, settings: Settings) -> Tensor:
@@ -158,4 +158,5 @@ def _mask_gradient(call: Call, tensors: Tensors, settings: Settings) -> Tensor:
     dtype = mask.dtype if mask.shape == grad.shape else torch.promote_types(mask.dtype, torch.float32)
     call = Call(call.name, call.dim, torch.promote_types(dtype, call.dtype), Options(causal=call.options.causal))
     needed = {role: tensor for role, tensor in tensors.items() if role not in ("logits", "temperatures")}
-    return ROWS.backward(call, needed, settings).sum_to_size(mask.shape).to(mask.dtype)
+    broadcast = [dim for dim, size in enumerate(mask.shape) if size != grad.shape[dim]]
+    return sums.total(ROWS.backward(call, needed, settings), broadcast).to(mask.dtype)

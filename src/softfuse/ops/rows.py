@@ -7,19 +7,22 @@ import torch
 from torch import Tensor
 
 from softfuse.call import Call, Options, Tensors
-from softfuse.ops import checks, repeats, transforms
-from softfuse.ops.out import check_out
+from softfuse.ops import backends, checks, repeats, transforms
+from softfuse.ops.out import check_out, check_reduced_out, copied
 from softfuse.ops.row_family import ROWS, unary
 from softfuse.ops.settings import current
 from softfuse.ops.shortcut import remember, repeat
+from softfuse.ops.spellings import with_torch_spellings
+from softfuse.reference import stock
 
 _ONE, _TOP_LEFT = 1.0, "top_left"
 """Defaults that are told by identity, which costs the plain call least."""
 
 
+@with_torch_spellings
 def softmax(
     input: Tensor,
-    dim: int = -1,
+    dim: int | None = -1,
     dtype: torch.dtype | None = None,
     *,
     scale: float = _ONE,
@@ -40,16 +43,13 @@ def softmax(
 
     `dtype=torch.float32` widens a 16-bit input inside the kernel. `out=input` works in place.
     """
-    if scale is temperature is _ONE and out is mask is lengths is softcap is None and is_causal is False:
-        result = repeat("softmax", input, dim, dtype) if align is _TOP_LEFT else None
-        if result is not None:
-            return result
     return _softmax("softmax", input, dim, dtype, scale, softcap, temperature, mask, is_causal, align, lengths, out)
 
 
+@with_torch_spellings
 def log_softmax(
     input: Tensor,
-    dim: int = -1,
+    dim: int | None = -1,
     dtype: torch.dtype | None = None,
     *,
     scale: float = _ONE,
@@ -62,10 +62,6 @@ def log_softmax(
     out: Tensor | None = None,
 ) -> Tensor:
     """The logarithm of `softmax`, exact where that underflows: a drop-in for `torch.log_softmax`."""
-    if scale is temperature is _ONE and out is mask is lengths is softcap is None and is_causal is False:
-        result = repeat("log_softmax", input, dim, dtype) if align is _TOP_LEFT else None
-        if result is not None:
-            return result
     return _softmax("log_softmax", input, dim, dtype, scale, softcap, temperature, mask, is_causal, align, lengths, out)
 
 
@@ -78,16 +74,19 @@ def rms_softmax(
     return _rms_softmax(input, dim, dtype, eps, out) if result is None else result
 
 
-def logsumexp(input: Tensor, dim: int | Sequence[int] = -1, keepdim: bool = False) -> Tensor:
-    """`log(sum(exp(input)))` over one dim or several: a drop-in for `torch.logsumexp`."""
-    result = repeat("logsumexp", input, dim, keepdim) if type(keepdim) is bool else None
-    return _logsumexp(input, dim, keepdim) if result is None else result
+@with_torch_spellings
+def logsumexp(
+    input: Tensor, dim: int | Sequence[int] | None = -1, keepdim: bool = False, *, out: Tensor | None = None
+) -> Tensor:
+    """`log(sum(exp(input)))` over one dim, several, or all for None: a drop-in for `torch.logsumexp`."""
+    result = repeat("logsumexp", input, dim, keepdim or None) if type(keepdim) is bool and out is None else None
+    return _logsumexp(input, dim, keepdim, out) if result is None else result
 
 
 def check_softmax(
     name: str,
     input: Tensor,
-    dim: int,
+    dim: int | None,
     dtype: torch.dtype | None,
     scale: float,
     softcap: float | None,
@@ -112,16 +111,27 @@ def check_rms_softmax(
     return call._replace(options=Options(eps=checks.check_eps("rms_softmax", eps))), {"input": held}
 
 
+def check_logsumexp(
+    input: Tensor, dim: int | Sequence[int] | None, keepdim: bool, out: Tensor | None
+) -> tuple[Call, Tensor, list[int]]:
+    call, held, shape = checks.reduction("logsumexp", input, dim, keepdim, out)
+    if out is not None:
+        check_reduced_out(call, input, shape, out)
+    return call, held, shape
+
+
 @torch.fx.wrap
-def _softmax(name: str, input: Tensor, dim: int, *rest: Any) -> Tensor:
+def _softmax(name: str, input: Tensor, dim: int | None, *rest: Any) -> Tensor:
     dtype, scale, softcap, temperature, mask, is_causal, align, lengths, out = rest
     alone = out is mask is lengths is None and not isinstance(temperature, Tensor)
-    option: object = dtype  # With every default, the caller has tried `repeat` already.
-    if alone and not _are_defaults(scale, softcap, temperature, is_causal, align):
-        option = (rest, tuple(map(type, rest)))  # With the types, a bad argument cannot pass for a good one.
-        result = repeat(name, input, dim, option)
-        if result is not None:
-            return result
+    plain = alone and _are_defaults(scale, softcap, temperature, is_causal, align)
+    # With the types, a bad argument cannot pass for a good one.
+    option = (rest, tuple(map(type, rest))) if alone and not plain else dtype
+    if alone and (result := repeat(name, input, dim, option)) is not None:
+        return result
+    if plain and checks.has_torch_only_layout(input):
+        backends.allow_fallback(name, "the kernels need a dense tensor", current.settings)
+        return getattr(stock, name)(input, checks.check_dim(name, dim, input.dim()), dtype)  # type: ignore[no-any-return]
     if not alone and out is None:
         return _with_tensors(name, input, dim, *rest)
     call, tensors = check_softmax(name, input, dim, *rest)
@@ -132,7 +142,7 @@ def _softmax(name: str, input: Tensor, dim: int, *rest: Any) -> Tensor:
     return _first_time(call, tensors["input"], input.shape, input, dim, option)
 
 
-def _with_tensors(name: str, input: Tensor, dim: int, *rest: Any) -> Tensor:
+def _with_tensors(name: str, input: Tensor, dim: int | None, *rest: Any) -> Tensor:
     dtype, scale, softcap, temperature, mask, is_causal, align, lengths, _ = rest
     given = {"input": input}
     if mask is not None:
@@ -146,7 +156,6 @@ def _with_tensors(name: str, input: Tensor, dim: int, *rest: Any) -> Tensor:
 
 
 def _are_defaults(scale: object, softcap: object, temperature: object, is_causal: object, align: object) -> bool:
-    """`softmax` and `log_softmax` spell this out, to save the plain call a frame."""
     return scale is temperature is _ONE and softcap is None and is_causal is False and align is _TOP_LEFT
 
 
@@ -159,9 +168,11 @@ def _rms_softmax(input: Tensor, dim: int, dtype: torch.dtype | None, eps: float,
 
 
 @torch.fx.wrap
-def _logsumexp(input: Tensor, dim: int | Sequence[int], keepdim: bool) -> Tensor:
-    call, held, shape = checks.reduction("logsumexp", input, dim, keepdim)
-    return _first_time(call, held, shape, input, dim, keepdim)
+def _logsumexp(input: Tensor, dim: int | Sequence[int] | None, keepdim: bool, out: Tensor | None) -> Tensor:
+    call, held, shape = check_logsumexp(input, dim, keepdim, out)
+    if out is not None:
+        return copied(ROWS.forward(call, {"input": held}, current.settings).view(shape), out)
+    return _first_time(call, held, shape, input, dim, keepdim or None)
 
 
 def _first_time(call: Call, held: Tensor, shape: Sequence[int], input: Tensor, dim: object, option: object) -> Tensor:
@@ -179,4 +190,4 @@ def _write(call: Call, tensors: Tensors, input: Tensor, out: Tensor) -> Tensor:
         result = ROWS.compute(call, tensors, current.settings, out)
     else:
         result = ROWS.forward(call, tensors, current.settings)
-    return out if result is out else out.copy_(result)
+    return out if result is out else copied(result, out)

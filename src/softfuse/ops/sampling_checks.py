@@ -7,13 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from softfuse.call import Call, Request, Tensors
+from softfuse.call import TINY, Call, Request, Tensors
 from softfuse.ops import checks, contexts, transforms
 
 NAME = "sample"
 MAX_WIDTH = 2**30
 """A row's weights are added up in 62 bits, of which this leaves each at least 31."""
-TINY = torch.finfo(torch.float32).tiny
 RANGES: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "temperature": ("zero or positive, and finite in float32", lambda x: (x >= 0) & (x <= checks.MAX_NUMBER)),
     "top_p": ("above 0 and at most 1", lambda x: (x > 0) & (x <= 1)),
@@ -73,9 +72,7 @@ def _check_tensor(role: str, value: Tensor) -> Tensor:
         raise TypeError(f"{NAME}: {role} must hold real numbers, not {value.dtype}")
     if contexts.can_look(value):
         check_range(role, value)
-    if value.dtype == torch.float64:
-        value = value.where(value <= 0, value.clamp(min=TINY))
-    return value if value.is_floating_point() and value.itemsize <= 4 else value.float()
+    return transforms.narrowed(value)
 
 
 def check_range(role: str, value: Tensor) -> None:

@@ -24,6 +24,7 @@ MAX_VARIANTS = 8
 # before. The keys include the thread's: autocast, inference mode, tracers and torch.func.
 _Guard = getattr(torch._C._dynamo.guards, "TensorGuards", None)
 _dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_autocast_on = torch._C._is_any_autocast_enabled
 _known: dict[Key, list[tuple[Callable[..., bool], Callable[..., Any]]]] = {}
 _VALUES = frozenset((type(None), bool, int, float, str, torch.dtype))
 _PLAIN = frozenset(PLAIN_TYPES)
@@ -34,8 +35,9 @@ def repeat(name: str, input: Tensor, dim: object, option: object = None) -> Tens
     if is_dynamo_compiling() or type(dim) is not int or forward_ad._current_level >= 0 or _dispatch_modes():
         return None
     try:
-        address = input.data_ptr() if type(input) is Tensor else 0
-        variants = _known.get((name, dim, option, input.shape, address & 15, current.settings), ()) if address else ()
+        if type(input) is not Tensor or (address := input.data_ptr()) == input.storage_offset() * input.itemsize:
+            return None  # The address of a freed tensor is its offset.
+        variants = _known.get((name, dim, option, input.shape, address & 15, current.settings), ())
     except (RuntimeError, TypeError):  # A tensor with no address or shape, or an argument that cannot be hashed.
         return None
     for matches, run in variants:
@@ -57,10 +59,15 @@ def key_of(name: str, options: tuple[object, ...], tensors: dict[str, Any]) -> K
     if not _VALUES.issuperset(kinds) or not _PLAIN.issuperset(map(type, tensors.values())):
         return None
     try:
-        places = [(role, tensor.shape, tensor.data_ptr() & 15) for role, tensor in tensors.items()]
+        places = [
+            (role, x.shape, (address := x.data_ptr()) & 15, address == x.storage_offset() * x.itemsize)
+            for role, x in tensors.items()
+        ]
     except RuntimeError:
         return None
-    return name, options, kinds, current.settings, torch.is_grad_enabled(), *places
+    # The guard sees whether autocast is on, but not its dtype. Only these two kinds of device have kernels.
+    casts = _is_autocast_on() and (torch.get_autocast_dtype("cuda"), torch.get_autocast_dtype("cpu"))
+    return name, options, kinds, current.settings, torch.is_grad_enabled(), casts, *places
 
 
 def find(key: Key | None, tensors: dict[str, Any]) -> Callable[..., Any] | None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from softfuse.call import Call, Options, Tensors
+from softfuse.call import TINY, Call, Options, Tensors
 from softfuse.ops import checks
 from softfuse.ops.contexts import can_look
 from softfuse.reference import transform
@@ -69,8 +69,15 @@ def _temperatures(call: Call, input: Tensor, temperature: Tensor) -> Tensor:
     shaped = per_row(call, "temperature", temperature, input)
     if can_look(temperature):
         check_positive(name, temperature)
-    fits_as_it_is = temperature.is_floating_point() and temperature.itemsize <= 4
-    return shaped if fits_as_it_is else shaped.to(torch.promote_types(call.dtype, torch.float32))
+    is_wide = call.dtype == torch.float64 and temperature.dtype not in checks.FLOATS[:3]
+    return shaped.double() if is_wide else narrowed(shaped)
+
+
+def narrowed(setting: Tensor) -> Tensor:
+    """In a floating dtype of at most 32 bits, in which a value that is not zero does not round to zero."""
+    if setting.dtype == torch.float64:
+        setting = setting.where(~(setting.abs() < TINY), setting.detach().sign() * TINY)
+    return setting if setting.is_floating_point() and setting.itemsize <= 4 else setting.float()
 
 
 def check_positive(name: str, temperature: Tensor) -> None:

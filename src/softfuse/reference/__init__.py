@@ -30,7 +30,7 @@ FORMULAS: dict[str, Callable[[Call, Tensors], Tensor]] = {
 
 def run(call: Call, tensors: Tensors) -> Tensor:
     """The formula in float32 or wider, as a contiguous tensor of the call's dtype."""
-    wide = torch.promote_types(call.dtype, torch.float32)
+    wide = torch.promote_types(call.dtype, torch.float64 if call.options.float32_objection else torch.float32)
     if "mask" in tensors:
         wide = torch.promote_types(wide, tensors["mask"].dtype)
     widened = {role: t.to(wide) if t.is_floating_point() or t.is_complex() else t for role, t in tensors.items()}

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from softfuse.attending import Attending
 from softfuse.call import Tensors
+from softfuse.common.recording import is_recording
 from softfuse.reference.state import weigh
 
 SLAB_SCORES = 2**22
@@ -46,6 +47,12 @@ def denominator(top: Tensor, total: Tensor) -> tuple[Tensor, Tensor]:
     is_empty = total == 0
     total = total.masked_fill(total.isinf(), math.nan).masked_fill(is_empty, 1.0)
     return total, (top + total.log()).masked_fill(is_empty, -math.inf)
+
+
+def scale_of(call: Attending, query: Tensor) -> Any:
+    """Under torch.jit.trace a size is a tensor, and the default scale has to follow it."""
+    dim = query.shape[-1]
+    return dim.double().rsqrt() if call.scale is None and isinstance(dim, Tensor) else call.scale_for(dim)
 
 
 def capped(call: Attending, scores: Tensor) -> tuple[Tensor, Tensor | float]:
@@ -105,7 +112,7 @@ def backward(call: Attending, tensors: Tensors) -> list[Tensor]:
             q = query[:, :, rows]  # A query that keeps no key may hold anything.
             add("key", columns, whole, _by_key_head(ds, key).mT @ _by_key_head(q.where(q.isfinite(), 0.0), key))
         if "value" in wanted:
-            add("value", columns, whole, _by_key_head(slab.after_dropout(p), key).mT @ _by_key_head(do, key))
+            add("value", columns, whole, _by_key_head(slab.after_dropout(p), value).mT @ _by_key_head(do, value))
         if "mask" in wanted:
             add("mask", rows, columns, dz)
         if "sinks" in wanted and sink is not None:
@@ -117,38 +124,45 @@ def _prepared(call: Attending, tensors: Tensors) -> Tensors:
     """Zero times a dropped NaN would be NaN. Such keys become zeros, and "unsound" spoils the rows that keep them."""
     if call.causal is None and "mask" not in tensors:
         return tensors
-    key, value = tensors["key"], tensors["value"]
-    sound = key.isfinite().all(-1, keepdim=True) & value.isfinite().all(-1, keepdim=True)
-    unsound = ~sound.mT.repeat_interleave(tensors["query"].shape[1] // key.shape[1], 1)
-    return {**tensors, "key": key.where(sound, 0.0), "value": value.where(sound, 0.0), "unsound": unsound}
+    tensors, heads, flags = dict(tensors), tensors["query"].shape[1], []
+    for role in ("key", "value"):
+        sound = tensors[role].isfinite().all(-1, keepdim=True)
+        tensors[role] = tensors[role].where(sound, 0.0)
+        flags.append(sound.transpose(2, 3).repeat_interleave(heads // sound.shape[1], 1))
+    return {**tensors, "unsound": ~(flags[0] & flags[1])}
 
 
 def _slabs(call: Attending, tensors: Tensors) -> Iterator[_Slab]:
     """The last queries first: their slab is the largest, so the others fit in the memory that it frees."""
     (batch, heads, queries, _), keys = tensors["query"].shape, tensors["key"].shape[2]
+    if is_recording():
+        yield _slab(call, tensors, slice(0, queries), slice(0, keys))
+        return
     low, high = call.band(queries, keys)
     room = SLAB_SCORES if tensors["query"].is_cpu else GPU_SLAB_SCORES
     step = max(room // max(batch * heads * keys, 1), MIN_SLAB_QUERIES)
     for first in reversed(range(0, max(queries, 1), step)):
         stop = min(first + step, queries)
         start = min(max(first + low, 0), keys)
-        yield _slab(call, tensors, slice(first, stop), slice(start, min(max(stop + high, start), keys)), (low, high))
+        yield _slab(call, tensors, slice(first, stop), slice(start, min(max(stop + high, start), keys)))
 
 
-def _slab(call: Attending, tensors: Tensors, rows: slice, columns: slice, band: tuple[int, int]) -> _Slab:
+def _slab(call: Attending, tensors: Tensors, rows: slice, columns: slice) -> _Slab:
     query, keep, survival = tensors["query"], None, None
-    scale = call.scale_for(query.shape[-1])
+    scale = scale_of(call, query)
     logits, slope = capped(call, grouped(query[:, :, rows], tensors["key"][:, :, columns].mT) * scale)
     if call.causal is not None:
         i, j = (torch.arange(span.start, span.stop, device=query.device) for span in (rows, columns))
-        keep = (j >= i[:, None] + band[0]) & (j <= i[:, None] + band[1])
+        behind = i[:, None] - j + (tensors["key"].shape[2] - query.shape[2] if call.causal == "bottom_right" else 0)
+        keep = behind >= 0 if call.window is None else (behind >= 0) & (behind < call.window)
     if "mask" in tensors:
-        mask = _window(tensors["mask"], rows, columns)
+        mask = tensors["mask"] if is_recording() else _window(tensors["mask"], rows, columns)
         if mask.is_floating_point():
             logits, mask = logits + mask.to(logits.dtype), mask != -math.inf
         keep = mask if keep is None else keep & mask
     if keep is not None:
         logits = logits.masked_fill(tensors["unsound"][..., columns], math.nan).where(keep, -math.inf)
+        logits = logits.contiguous()  # They have taken the mask's strides, on which the order of a sum depends.
     if call.dropout:
         draws = _scrambled(tensors["query_noise"][:, :, rows] ^ tensors["key_noise"][..., columns])
         survival = (draws >= round(call.dropout * 2**32)).to(logits.dtype) / (1 - call.dropout or 1)
@@ -178,5 +192,10 @@ def _by_key_head(x: Tensor, key: Tensor) -> Tensor:
 
 
 def grouped(x: Tensor, shared: Tensor) -> Tensor:
-    """`x @ shared`, without repeating `shared` for each head."""
-    return (_by_key_head(x, shared) @ shared).reshape(*x.shape[:-1], shared.shape[-1])
+    """`x @ shared`, without repeating `shared` for each head, or for each sequence if it has only one."""
+    rows = _by_key_head(x, shared)
+    if is_recording() or shared.shape[0] == x.shape[0]:
+        product = rows @ shared
+    else:
+        product = torch.einsum("bhrc,hcn->bhrn", rows, shared[0])
+    return product.reshape(*x.shape[:-1], shared.shape[-1])

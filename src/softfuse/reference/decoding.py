@@ -8,6 +8,7 @@ from torch import Tensor
 
 from softfuse.attending import Attending, parts_of
 from softfuse.call import Tensors
+from softfuse.common.recording import is_recording
 from softfuse.reference import attention
 from softfuse.reference.state import weigh
 
@@ -18,31 +19,36 @@ SLAB_VALUES = 2**24
 
 def paged(call: Attending, tensors: Tensors, wide: torch.dtype) -> list[Tensor]:
     """Slabs are all of one size and are added in order, so that a wider table only adds zeros."""
-    query, table, lengths = tensors["query"].to(wide), tensors["table"], tensors["lengths"].long()[:, None]
+    query, table, lengths = tensors["query"].contiguous().to(wide), tensors["table"], tensors["lengths"].long()[:, None]
     (batch, width), (pages, key_heads, page, dim) = table.shape, tensors["key"].shape
-    step = max(min(SLAB_TOKENS, SLAB_VALUES // max(batch * key_heads * dim, 1)), 1)
-    positions = torch.arange(max(-(-width * page // step), 1) * step, device=table.device)
-    numbers = torch.nn.functional.pad(table.long(), (0, 1), value=-1)[:, (positions // page).clamp(max=width)]
+    span = width * page if call.window is None or is_recording() else min(width * page, call.window)
+    if is_recording():
+        step, count = span + 1, 1
+    else:
+        step = max(min(SLAB_TOKENS, SLAB_VALUES // max(batch * key_heads * dim, 1)), 1)
+        count = max(-(-span // step), 1)
+    firsts = torch.zeros_like(lengths) if call.window is None else lengths.clamp(min=call.window) - call.window
+    positions = firsts.clamp(max=width * page) + torch.arange(count * step, device=table.device)
+    numbers = torch.nn.functional.pad(table.long(), (0, 1), value=-1).gather(1, (positions // page).clamp(max=width))
     keep = positions < lengths
-    if call.window is not None:
-        keep = keep & (positions >= lengths.clamp(min=0) - call.window)
     known = (numbers >= 0) & (numbers < pages)
     spoilt = (lengths > width * page) | (keep & ~known).any(1, keepdim=True)
     numbers, keep = numbers.where(known, 0), keep & known
 
+    spans = [slice(i * step, (i + 1) * step) for i in range(count)]
+
     def slabs(cache: Tensor) -> Iterator[Tensor]:
         cache = cache if pages else cache.new_zeros((1, *cache.shape[1:]))
-        for first in range(0, len(positions), step):
-            at = slice(first, first + step)
-            gathered = cache[numbers[:, at], :, positions[at] % page].where(keep[:, at, None, None], 0.0)
-            yield gathered.transpose(1, 2).to(wide)
+        for at in spans:
+            gathered = cache[numbers[:, at], :, positions[:, at] % page].where(keep[:, at, None, None], 0.0)
+            yield gathered.transpose(1, 2).contiguous().to(wide)  # The order of a product depends on the strides.
 
     logits = torch.cat([attention.grouped(query, keys.mT) for keys in slabs(tensors["key"])], -1)
-    logits = attention.capped(call, logits * call.scale_for(dim))[0].where(keep[:, None, None], -math.inf)
+    logits = attention.capped(call, logits * attention.scale_of(call, query))[0].where(keep[:, None, None], -math.inf)
     top, every_weight = weigh(attention.with_sinks(logits, tensors.get("sinks")), -1)[:2]
-    (*parts, total), weighted = every_weight.split(step, -1), query.new_zeros(())
-    for part, values in zip(parts, slabs(tensors["value"]), strict=True):
-        weights = part.contiguous()  # The order of a sum depends on the strides.
+    total, weighted = every_weight[..., -1:], query.new_zeros(())
+    for at, values in zip(spans, slabs(tensors["value"]), strict=True):
+        weights = every_weight[..., at].contiguous()
         total, weighted = total + weights.sum(-1, keepdim=True), weighted + attention.grouped(weights, values)
     total, lse = attention.denominator(top, total.masked_fill(spoilt[..., None, None], math.nan))
     return [weighted / total, lse[..., 0]]
@@ -53,7 +59,7 @@ def _weighed(tensors: Tensors) -> tuple[list[Tensor], tuple[Tensor, ...], Tensor
     stacks = parts_of(tensors)
     shares, lse, _ = attention.softmax(torch.cat([lses for _, lses in stacks]).movedim(0, -1))
     outputs = [outputs.masked_fill(lses.isneginf()[..., None], 0.0) for outputs, lses in stacks]
-    return outputs, shares.movedim(-1, 0)[..., None].split([len(each) for each in outputs]), lse[..., 0]
+    return outputs, shares.movedim(-1, 0)[..., None].split([each.shape[0] for each in outputs]), lse[..., 0]
 
 
 def merge(call: Attending, tensors: Tensors) -> list[Tensor]:

@@ -3,11 +3,10 @@
 import math
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from softfuse.call import PLAIN, Call, Tensors
-from softfuse.reference import transform
+from softfuse.reference import stock, transform
 from softfuse.reference.state import origin, weigh
 from softfuse.reference.transform import has_empty_rows
 
@@ -17,14 +16,14 @@ def softmax(call: Call, tensors: Tensors) -> Tensor:
 
 
 def log_softmax(call: Call, tensors: Tensors) -> Tensor:
-    return _normalised(torch.log_softmax, -math.inf, call, tensors)
+    return _normalised(stock.log_softmax, -math.inf, call, tensors)
 
 
 def logsumexp(call: Call, tensors: Tensors) -> Tensor:
     """Keeps `dim`. Torch's own gradient is exp(x - result), which loses the sum beside a large maximum."""
     x, dim = tensors["input"], call.dim
     if has_empty_rows(x, dim) or x.is_complex():
-        return torch.logsumexp(x, dim, keepdim=True)
+        return stock.logsumexp(x, dim, keepdim=True)
     top, weights, _ = weigh(x, dim)
     return weights.sum(dim, keepdim=True).log() + top
 
@@ -96,5 +95,5 @@ def _inverse_rms(x: Tensor, dim: int, eps: float) -> Tensor:
 
 def _softmax(x: Tensor, dim: int) -> Tensor:
     """On a CPU, torch adds up a long row one value after another. Its `sum` is more exact."""
-    y = torch.softmax(x, dim)
+    y = stock.softmax(x, dim)
     return y / y.sum(dim, keepdim=True) if x.is_cpu else y

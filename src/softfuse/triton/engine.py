@@ -23,6 +23,8 @@ INTERPRETED = Card(multiprocessors=8, is_hopper=True)
 
 _cards: Memo[Card] = Memo()
 _programs: Memo[Program] = Memo()
+_failures: dict[tuple[object, ...], str] = {}
+"""Why Triton could not compile, by `_family`."""
 
 
 def objection(call: Attending, tensors: Tensors, forced: bool) -> str | None:
@@ -51,17 +53,18 @@ def prepare(call: Attending, tensors: Tensors, invariant: bool) -> Plan:
         raise Unsupported(f"the kernels take head dims up to {limit}, not {dim}")
     if length > MAX_LENGTH:
         raise Unsupported(f"the kernels take up to {MAX_LENGTH:,} tokens, not {length:,}")
+    if _failures and (failure := _failures.get(_family(call, tensors))):
+        raise Unavailable(failure)
     return plan(call, tensors, _open(first.device), invariant)
 
 
 def run(call: Attending, tensors: Tensors, chosen: Plan, out: Tensor | None = None) -> list[Tensor]:
-    if chosen.kind == "backward":
-        return _gradients(call, tensors, chosen)
-    results = empty_results(call, tensors)
-    results[0] = results[0] if out is None else out
-    operands = tensors | dict(zip(RESULTS, results, strict=False))
-    program(call, operands, chosen)(operands)
-    return results
+    """Raises `Unavailable` if Triton cannot compile. From then on, `prepare` refuses such calls."""
+    try:
+        return _gradients(call, tensors, chosen) if chosen.kind == "backward" else _results(call, tensors, chosen, out)
+    except Unavailable as error:
+        _failures[_family(call, tensors)] = str(error)
+        raise
 
 
 def program(call: Attending, operands: Tensors, chosen: Plan) -> Program:
@@ -80,6 +83,30 @@ def program(call: Attending, operands: Tensors, chosen: Plan) -> Program:
 
 def forget() -> None:
     _programs.clear()
+    _failures.clear()
+
+
+def _family(call: Attending, tensors: Tensors) -> tuple[object, ...]:
+    """The same for a forward pass and its backward pass, whose kernel cannot follow the reference's forward pass."""
+    first = next(iter(tensors.values()))
+    return call.name, first.device, first.dtype, first.shape[-1]
+
+
+def _results(call: Attending, tensors: Tensors, chosen: Plan, out: Tensor | None) -> list[Tensor]:
+    results = empty_results(call, tensors)
+    results[0] = results[0] if out is None else out
+    operands = tensors | dict(zip(RESULTS, results, strict=False))
+    launches = program(call, operands, chosen)
+    if out is None or launches.is_compiled or out.data_ptr() != tensors["query"].data_ptr():
+        launches(operands)
+        return results
+    query = out.clone()  # One launch may overwrite the query, and the next one then fail to compile.
+    try:
+        launches(operands)
+    except Unavailable:
+        out.copy_(query)
+        raise
+    return results
 
 
 def _gradients(call: Attending, tensors: Tensors, chosen: Plan) -> list[Tensor]:
@@ -117,7 +144,8 @@ def _describe(device: torch.device) -> Card:
     except Exception as error:  # Import and build errors differ from version to version.
         cause = str(error).partition("\n")[0]
         raise Unavailable(
-            f"Triton cannot be loaded ({cause}); torch's CUDA wheels bring it, and it needs a C compiler"
+            f"Triton cannot be loaded ({cause}); it needs `pip install triton` (on Windows, `triton-windows`)"
+            " and a C compiler"
         ) from error
     if device.type == "cuda":
         return Card(properties.multi_processor_count, properties.major == 9)

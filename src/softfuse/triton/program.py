@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from softfuse.call import Tensors
+from softfuse.common.errors import Unavailable
 from softfuse.triton.arguments import UNBOUND, Operand
 from softfuse.triton.tuning import Tiles
 
@@ -38,8 +39,12 @@ class Program:
         self._compiled: list[Callable[..., None] | None] = [None] * len(self.launches)
         self._release()
 
+    @property
+    def is_compiled(self) -> bool:
+        return all(self._compiled)
+
     def __call__(self, tensors: Tensors) -> None:
-        """Only the address of each tensor counts."""
+        """Only the address of each tensor counts. Raises `Unavailable` if Triton cannot compile a launch."""
         if self.device.type == "cuda":
             if torch._C._cuda_getDevice() != self.device.index:
                 with torch.cuda.device(self.device):
@@ -55,13 +60,21 @@ class Program:
                     if compiled:
                         compiled(*launch.arguments)
                     else:
-                        self._compiled[i] = first_run(launch._replace(arguments=_with_tensors(launch.arguments)))
+                        self._compiled[i] = _compile(launch._replace(arguments=_with_tensors(launch.arguments)))
             finally:
                 self._release()
 
     def _release(self) -> None:
         for operand in (*self.operands.values(), *self.scratch):
             operand.tensor = UNBOUND
+
+
+def _compile(launch: Launch) -> Callable[..., None] | None:
+    try:
+        return first_run(launch)
+    except Exception as error:  # The compiler's passes, ptxas and the C compiler each raise their own kind.
+        cause = str(error).strip().rpartition("\n")[2]
+        raise Unavailable(f"Triton failed on an attention kernel ({type(error).__name__}: {cause})") from error
 
 
 def first_run(launch: Launch) -> Callable[..., None] | None:

@@ -1,0 +1,23 @@
+"""What `FlopCounterMode` counts for attention: the full products, as it does for torch's own attention."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+
+def tell_counters() -> None:
+    """Gives the formula to the counters that are running. Their module, which has a registry, imports Triton."""
+    for mode in _get_current_dispatch_mode_stack():
+        registry = getattr(getattr(mode, "counter", None), "flop_registry", {})
+        for operator in (torch.ops.softfuse.attention, torch.ops.softfuse.paged_attention):
+            registry.setdefault(operator, _flops)
+
+
+def _flops(inputs: list[Tensor], roles: str, *options: Any, **results: Any) -> int:
+    """A block table counts as full. A backward pass computes the scores again."""
+    shapes = {role: tensor.shape for role, tensor in zip(roles.split(), inputs, strict=True)}
+    (batch, heads, queries, dim), (_, _, keys, value_dim) = shapes["query"], shapes["value"]
+    scores = batch * heads * queries * keys * (shapes["table"][1] if "table" in shapes else 1)
+    return 2 * scores * (3 * dim + 2 * value_dim if "grad" in shapes else dim + value_dim)
