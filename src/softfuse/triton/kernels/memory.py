@@ -70,4 +70,4 @@ def is_finite(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def has_non_finite(tile: tl.tensor) -> tl.tensor:
-    return ~is_finite(tl.sum(tl.sum(tile, 1), 0))
+    return ~is_finite(tl.sum(tile))
