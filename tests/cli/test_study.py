@@ -141,6 +141,30 @@ def test_without_a_gpu_the_shipped_runs_are_shown_with_their_cards(command, no_g
 
 
 @pytest.mark.parametrize(
+    "change",
+    [
+        lambda text: "\ufeff" + text.replace("\n", "\r\n"),
+        lambda text: text + "\n \n",
+        lambda text: text.replace("\n", "\n,,,,,,,,,,,\n", 2),
+        lambda text: text.replace(",", " , ").replace("\n", ",\n"),
+    ],
+    ids=["byte-order mark and CRLF", "blank lines", "empty rows", "padding and a trailing comma"],
+)
+def test_samples_that_a_spreadsheet_or_an_editor_has_saved(change):
+    folder = shutil.copytree(runs.SHIPPED[0], Path("run"), copy_function=shutil.copyfile)
+    table, record = folder / "samples.csv", folder / "run.json"
+    table.write_bytes(change(table.read_text()).encode())
+    record.write_text(record.read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert runs.load(folder) == runs.load(runs.SHIPPED[0])
+
+
+def test_samples_in_another_encoding(refusal):
+    table = shutil.copytree(runs.SHIPPED[0], Path("run"), copy_function=shutil.copyfile) / "samples.csv"
+    table.write_text(table.read_text(), encoding="utf-16")
+    assert "samples.csv is damaged: 'utf-8' codec can't decode" in refusal("study", "--show", "run")
+
+
+@pytest.mark.parametrize(
     ("file", "change", "complaint"),
     [
         ("samples.csv", lambda text: text[: text.rindex("\n", 0, -1) + 1], "do not give the summaries"),
@@ -149,12 +173,15 @@ def test_without_a_gpu_the_shipped_runs_are_shown_with_their_cards(command, no_g
         ("samples.csv", lambda text: text.replace("local3", "=cmd()", 1), "name is not one that a study has"),
         ("samples.csv", lambda text: text + "evicted,1,copy,,,graph,0,0,nan,,,\n", "event must be"),
         ("samples.csv", lambda text: text + "warm,1,copy,,,graph,0,0,1.0,,,\n", "one_call does not go with"),
+        ("samples.csv", lambda text: text.replace(",", ";"), "not 'phase;rows;"),
+        ("samples.csv", lambda text: text + 'evicted,1,copy,,,graph,0,0,"1,5",,,\n', "event must be a number"),
+        ("samples.csv", lambda text: text + "evicted,1,copy,,,graph,0,0,1.5,,,,remark\n", "13 cells"),
         ("run.json", lambda text: text[:500], "not JSON"),
         ("run.json", lambda text: text.replace('"version": 1', '"version": 2'), "format version 2"),
         ("run.json", lambda text: text.replace('"family": "local"', '"family": []'), "family cannot be []"),
         ("run.json", lambda text: json.dumps(json.loads(text) | {"entries": []}), "1 to 16 row counts"),
     ],
-    ids=range(10),
+    ids=range(13),
 )
 def test_a_malformed_run(refusal, file, change, complaint):
     path = shutil.copytree(runs.SHIPPED[0], Path("run"), copy_function=shutil.copyfile) / file

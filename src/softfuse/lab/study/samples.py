@@ -38,7 +38,8 @@ class Sample:
     def __post_init__(self) -> None:
         # A spreadsheet takes none of these names for a formula.
         if self.phase not in PHASES or self.launch not in LAUNCHES or not re.fullmatch(r"[a-z]\w{0,39}", self.variant):
-            raise ValueError("the phase, the launch or the variant's name is not one that a study has")
+            found = ", ".join(f"{name!r:.44}" for name in (self.phase, self.launch, self.variant))
+            raise ValueError(f"the phase, the launch or the variant's name is not one that a study has: {found}")
         for number, clock in enumerate(WARM_CLOCKS):
             if (getattr(self, clock) is None) == (number == 0 or self.phase == "warm"):
                 raise ValueError(f"{clock} does not go with the phase {self.phase}")
@@ -92,18 +93,35 @@ def to_csv(samples: Iterable[Sample]) -> bytes:
 
 
 def from_csv(content: bytes) -> list[Sample]:
-    lines = csv.reader(io.StringIO(content.decode(errors="replace"), newline=""))
+    """Ignores what spreadsheets and editors add: a byte-order mark, empty rows, trailing commas and padding."""
+    lines = csv.reader(io.StringIO(content.decode("utf-8-sig"), newline=""), skipinitialspace=True)
+    rows = filter(None, map(_trimmed, lines))
     try:
-        if next(lines, None) != COLUMNS:
-            raise ValueError(f"the columns must be {','.join(COLUMNS)}")
-        return [_sample(cells) for cells in lines]
+        if (header := next(rows, [])) != COLUMNS:
+            raise ValueError(f"the columns must be {','.join(COLUMNS)}, not {','.join(header)!r:.120}")
+        return [_sample(cells) for cells in rows]
     except (ValueError, csv.Error) as error:
-        raise ValueError(f"line {max(lines.line_num, 1)}: {error!s:.120}") from error
+        raise ValueError(f"line {max(lines.line_num, 1)}: {error!s:.240}") from error
+
+
+def _trimmed(cells: Sequence[str]) -> list[str]:
+    """Without the empty cells past the last column. A row that holds nothing has no cells."""
+    stripped = [cell.strip() for cell in cells]
+    if not any(stripped):
+        return []
+    return stripped if any(stripped[len(COLUMNS) :]) else stripped[: len(COLUMNS)]
 
 
 def _sample(cells: Sequence[str]) -> Sample:
     if len(cells) != len(COLUMNS):
         raise ValueError(f"it has {len(cells)} cells, not {len(COLUMNS)}")
     typed = zip(COLUMNS, _TYPES, cells, strict=True)
-    values: list[Any] = [None if name in _OPTIONAL and not cell else kind(cell) for name, kind, cell in typed]
-    return Sample(*values)
+    return Sample(*(_value(name, kind, cell) for name, kind, cell in typed))
+
+
+def _value(name: str, kind: type, cell: str) -> Any:
+    try:
+        return None if name in _OPTIONAL and not cell else kind(cell)
+    except ValueError:
+        wanted = "a whole number in digits alone" if kind is int else "a number such as 1234.5"
+        raise ValueError(f"{name} must be {wanted}, not {cell!r:.40}") from None
