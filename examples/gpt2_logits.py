@@ -10,6 +10,7 @@ and the values lie far below zero.
 """
 
 import argparse
+import os
 import pickle
 import sys
 from pathlib import Path
@@ -59,11 +60,15 @@ def report(logits: Tensor, tokens: Tensor) -> bool:
     return passed
 
 
+def path(text: str) -> Path:
+    return Path(os.path.expanduser(text))
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     files = parser.add_mutually_exclusive_group()
-    files.add_argument("--save", type=Path, metavar="FILE", help="write the logits to a new file")
-    files.add_argument("--load", type=Path, metavar="FILE", help="read saved logits, and run no model")
+    files.add_argument("--save", type=path, metavar="FILE", help="write the logits to a new file")
+    files.add_argument("--load", type=path, metavar="FILE", help="read saved logits, and run no model")
     options = parser.parse_args()
     if options.save and options.save.exists():
         parser.error(f"--save {options.save} exists already")

@@ -20,6 +20,7 @@ def test_saved_logits_need_no_model_and_are_never_overwritten(tmp_path, monkeypa
     monkeypatch.setattr("sys.argv", ["example", "--save", str(path)])
     with pytest.raises(SystemExit):
         EXAMPLE["main"]()
-    monkeypatch.setattr("sys.argv", ["example", "--load", str(path)])
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr("sys.argv", ["example", "--load=~/logits.pt"])
     assert EXAMPLE["main"]() == 0
     assert "perplexity 100.00" in capsys.readouterr().out

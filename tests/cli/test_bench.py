@@ -1,7 +1,9 @@
 import argparse
+import datetime
 import errno
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -23,6 +25,44 @@ def test_bench_prints_a_table_and_saves_a_run_that_shows_the_same(capsys):
     assert [list(result.measurements) for result in runs.load(path).results] == [["copy", "softfuse", "torch"]] * 2
     assert cli.main(["bench", "--show", str(path)]) == 0
     assert capsys.readouterr().out == printed.rpartition("Saved")[0]
+
+
+def test_runs_in_the_same_second_each_get_a_name(command, monkeypatch):
+    """The second starts while the first is measuring, and the third after both have ended."""
+    moment, measure = datetime.datetime(2030, 1, 2, 3, 4, 5, tzinfo=datetime.UTC), bench.measure
+    clock = SimpleNamespace(UTC=datetime.UTC, datetime=SimpleNamespace(now=lambda zone: moment))
+    monkeypatch.setattr(cli.measuring, "datetime", clock)
+
+    def beside_another(*arguments):
+        monkeypatch.setattr(bench, "measure", measure)
+        command(*SMALL, "--op", "logsumexp")
+        return measure(*arguments)
+
+    monkeypatch.setattr(bench, "measure", beside_another)
+    assert command(*SMALL).endswith("030405-2.json")
+    command(*SMALL, "--op", "log_softmax")
+    assert {path.name: runs.load(path).results[0].case.operation for path in Path().iterdir()} == {
+        "softfuse-bench-20300102-030405.json": "logsumexp",
+        "softfuse-bench-20300102-030405-2.json": "softmax",
+        "softfuse-bench-20300102-030405-3.json": "log_softmax",
+    }
+
+
+def test_a_current_folder_that_cannot_be_written(refusal, tmp_path, monkeypatch):
+    (tmp_path / "gone").mkdir()
+    monkeypatch.chdir(tmp_path / "gone")
+    (tmp_path / "gone").rmdir()
+    assert "cannot be saved in the current folder" in refusal(*SMALL)
+
+
+def test_a_tilde_is_the_home_folder(command, tmp_path, monkeypatch):
+    home = tmp_path / "home"
+    home.mkdir()
+    monkeypatch.setenv("HOME", str(home))
+    command(*SMALL, "--output=~/run.json")
+    command("bench", "--show=~/run.json", "--plot=~/run.png")
+    assert (home / "run.json").exists()
+    assert (home / "run.png").exists()
 
 
 def test_a_fallback_is_owned_up_to(command):

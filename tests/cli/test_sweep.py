@@ -44,6 +44,17 @@ def test_the_summary_counts_losses_to_peers_and_not_to_the_copy(command, saved):
     assert "Share of copy, in the 2 large cases: lowest 0.250, geometric mean 0.500" in printed
 
 
+@pytest.mark.parametrize(("name", "start"), [("map.svg", b"<?xml"), ("map.PDF", b"%PDF"), ("map", b"\x89PNG")])
+def test_the_suffix_chooses_the_format_of_the_plot(command, saved, name, start):
+    command("bench", "--show", saved, "--plot", name)
+    assert Path(name).read_bytes().startswith(start)
+
+
+def test_an_unknown_format_is_refused(refusal, saved):
+    assert "--plot cannot write .docx files" in refusal("bench", "--show", saved, "--plot", "map.docx")
+    assert not Path("map.docx").exists()
+
+
 def test_the_heat_map_has_wins_in_blue_and_losses_in_red(command, refusal, saved):
     command("bench", "--show", saved, "--plot", "map.png")
     content = Path("map.png").read_bytes()

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import torch
 from rich.console import Console
@@ -22,6 +21,7 @@ from softfuse.lab.contenders import PEERS, Contender
 SUMMARY = "check against float64, then time beside a copy and the peers"
 QUICK_SECONDS = 32
 """With no options, peers that compile slowly start no new case after this long, so the run ends within a minute."""
+PLOT_FORMATS = (".png", ".svg", ".pdf", ".eps", ".jpg", ".jpeg", ".tif", ".tiff", ".webp")
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -37,9 +37,10 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--overheads", action="store_true", default=None, help=overheads)
     add("--jobs", type=shared.whole_number(64), help="processes that compile at once, and share the GPU; default: 1")
     add("--device", help="cpu, cuda or cuda:N; default: the GPU if there is one")
-    add("--output", type=Path, metavar="FILE", help="a new file; default: softfuse-bench-<time>.json")
-    add("--show", type=Path, metavar="FILE", help="print a saved run, and measure nothing")
-    add("--plot", type=Path, metavar="FILE", help="with --show: also draw the run as a heat map, in a new PNG file")
+    add("--output", type=shared.path, metavar="FILE", help="a new file; default: softfuse-bench-<time>.json")
+    add("--show", type=shared.path, metavar="FILE", help="print a saved run, and measure nothing")
+    plot = f"with --show: also draw the run as a heat map, in a new file of {', '.join(PLOT_FORMATS)}"
+    add("--plot", type=shared.path, metavar="FILE", help=plot)
 
 
 def _shape(text: str) -> tuple[int, ...]:
@@ -93,9 +94,11 @@ def _show(options: argparse.Namespace, console: Console) -> None:
     if options.plot:
         from softfuse.lab import heat_map
 
-        path = shared.new_path(options.plot, "--plot")
+        path, suffix = shared.new_path(options.plot, "--plot"), options.plot.suffix.lower() or ".png"
+        if suffix not in PLOT_FORMATS:
+            raise UsageError(f"--plot cannot write {suffix} files; end the name with one of {', '.join(PLOT_FORMATS)}")
         with shared.blaming_the_user("--plot "):
-            store.write_new(path, heat_map.png(saved))
+            store.write_new(path, heat_map.image(saved, suffix.removeprefix(".")))
     console.print(*report.render(saved), sep="\n")
 
 

@@ -28,8 +28,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--widths", type=width, nargs="*", action="extend", metavar="N", help=sweep)
     add("--counters", action="store_true", default=None, help="also count DRAM bytes, with Nsight Compute's ncu")
     add("--device", help="cuda or cuda:N; default: the first GPU")
-    add("--output", type=Path, metavar="FOLDER", help="a new one, for the run and its plots")
-    add("--show", type=Path, metavar="RUN", help="print a saved run, and measure nothing")
+    add("--output", type=shared.path, metavar="FOLDER", help="a new one, for the run and its plots")
+    add("--show", type=shared.path, metavar="RUN", help="print a saved run, and measure nothing")
 
 
 def run(options: argparse.Namespace, console: Console) -> int:

@@ -5,6 +5,7 @@ import contextlib
 import datetime
 import shlex
 import sys
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -13,7 +14,7 @@ import torch
 from rich.console import Console, RenderableType
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from softfuse.cli.options import device, given, new_path, refuse_beside_show, why_no_kernels
+from softfuse.cli.options import UsageError, device, given, new_path, refuse_beside_show, why_no_kernels
 from softfuse.lab import info, store
 
 T = TypeVar("T")
@@ -24,7 +25,12 @@ class Measuring(Generic[T]):
 
     def __init__(self, options: argparse.Namespace, where: torch.device, items: Sequence[T], suffix: str = "") -> None:
         now = datetime.datetime.now(datetime.UTC)
-        self._path = new_path(options.output or Path(f"softfuse-{options.command}-{now:%Y%m%d-%H%M%S}{suffix}"))
+        self._output: Path | None = options.output
+        self._stem, self._suffix = f"softfuse-{options.command}-{now:%Y%m%d-%H%M%S}", suffix
+        if self._output:
+            new_path(self._output)
+        else:
+            _check_current_folder()
         command = shlex.join(["softfuse", *options.arguments])
         self.header = (now.isoformat(timespec="seconds"), command, info.machine(where))
         """The first fields of every saved run."""
@@ -49,10 +55,24 @@ class Measuring(Generic[T]):
         finally:
             if self.done:
                 try:  # Neither a closed terminal nor a full disk loses both.
-                    save(self._path)
+                    path = self._save(save)
                 finally:
                     console.print(*render(), sep="\n")
-                console.print(f"Saved {self.done} of {len(self._items)} {noun} to {self._path}", soft_wrap=True)
+                console.print(f"Saved {self.done} of {len(self._items)} {noun} to {path}", soft_wrap=True)
+
+    def _save(self, save: Callable[[Path], None]) -> Path:
+        """Runs that start in the same second share a default name, so the later ones get -2, -3 and so on."""
+        path, number = self._output or Path(self._stem + self._suffix), 1
+        while True:
+            try:
+                save(path)
+                return path
+            except store.NameTaken as taken:
+                if self._output:
+                    raise
+                store.discard(taken.draft)
+                number += 1
+                path = Path(f"{self._stem}-{number}{self._suffix}")
 
     def each(self, describe: Callable[[T], str]) -> Iterator[T]:
         for item in self._items:
@@ -64,6 +84,13 @@ class Measuring(Generic[T]):
 
     def say(self, text: str) -> None:
         self._progress.update(self._task, completed=self.done, description=text, refresh=True)
+
+
+def _check_current_folder() -> None:
+    try:
+        tempfile.TemporaryFile(dir=".").close()
+    except OSError as error:
+        raise UsageError(f"the run cannot be saved in the current folder ({error.strerror}); give --output") from error
 
 
 def add_plots(folder: Path, plots: Mapping[str, bytes]) -> None:

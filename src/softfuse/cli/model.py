@@ -4,7 +4,6 @@ import argparse
 import importlib
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import torch
 from rich.console import Console
@@ -27,8 +26,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--batch", type=whole_number(4096), help=f"sequences in a training step; default: {TRAINING_BATCH}")
     add("--tokens", type=whole_number(2**17, 2), help="in a sequence, and in a context; default: 2048, or 16 on a CPU")
     add("--device", help="cpu, cuda or cuda:N; default: the GPU if there is one")
-    add("--output", type=Path, metavar="FILE", help="a new file; default: softfuse-model-<time>.json")
-    add("--show", type=Path, metavar="FILE", help="print a saved run, and measure nothing")
+    add("--output", type=shared.path, metavar="FILE", help="a new file; default: softfuse-model-<time>.json")
+    add("--show", type=shared.path, metavar="FILE", help="print a saved run, and measure nothing")
 
 
 def run(options: argparse.Namespace, console: Console) -> int:

@@ -35,6 +35,11 @@ def whole_number(most: int, least: int = 1, step: int = 1) -> Callable[[str], in
     return parse
 
 
+def path(text: str) -> Path:
+    """Expands a tilde, which a shell leaves alone in `--output=~/run`."""
+    return Path(os.path.expanduser(text))
+
+
 def given(options: argparse.Namespace, *names: str) -> str:
     """Those of the options that the user set, for a message."""
     return ", ".join(f"--{name}" for name in names if getattr(options, name) is not None)

@@ -32,9 +32,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=whole_number(2**32 - 1, 0), help="of the order of turns; default: a new one")
     add("--details", action="store_true", help="also print tiles, set-up times, registers and occupancy")
     add("--device", help="cuda or cuda:N; default: the first GPU")
-    add("--output", type=Path, metavar="FOLDER", help="a new one, for the run and its plots")
+    add("--output", type=shared.path, metavar="FOLDER", help="a new one, for the run and its plots")
     together = "report on saved runs together, and measure nothing"
-    add("--show", type=Path, nargs="+", action="extend", metavar="RUN", help=together)
+    add("--show", type=shared.path, nargs="+", action="extend", metavar="RUN", help=together)
 
 
 def run(options: argparse.Namespace, console: Console) -> int:

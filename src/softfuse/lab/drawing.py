@@ -24,12 +24,16 @@ _STYLE = {
 
 
 def png(draw: Callable[[Figure], None], size: tuple[float, float]) -> bytes:
-    """`size` is in inches."""
+    return image(draw, size, "png")
+
+
+def image(draw: Callable[[Figure], None], size: tuple[float, float], format: str) -> bytes:
+    """`size` is in inches, and `format` is one of matplotlib's, such as "svg"."""
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         figure, content = Figure(size, dpi=120), io.BytesIO()
         draw(figure)
-        figure.savefig(content, format="png")
+        figure.savefig(content, format=format)
     return content.getvalue()
 
 

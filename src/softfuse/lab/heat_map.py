@@ -19,6 +19,10 @@ CELL_INCHES = (0.33, 0.21)
 
 
 def png(run: Run) -> bytes:
+    return image(run, "png")
+
+
+def image(run: Run, format: str) -> bytes:
     matrices = [result for result in run.results if result.case.is_matrix]
     most = max((math.prod(result.case.shape) for result in matrices), default=0)
 
@@ -54,7 +58,7 @@ def png(run: Run) -> bytes:
         every[-1].set_xlabel("width")
 
     size = (4 + CELL_INCHES[0] * max(len(widths), 10), 0.6 + 1.1 * len(panels) + CELL_INCHES[1] * sum(heights))
-    return drawing.png(draw, size)
+    return drawing.image(draw, size, format)
 
 
 def _line(case: Case, is_large: bool) -> str:

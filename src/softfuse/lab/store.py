@@ -22,6 +22,15 @@ SHIPPED = Path(__file__).with_name("results")
 """The runs that come with the package."""
 
 
+class NameTaken(FileExistsError):
+    """Something else has the name that `write_new` was given."""
+
+    def __init__(self, message: str, draft: Path) -> None:
+        super().__init__(message)
+        self.draft = draft
+        """Where the content is instead."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Format(Generic[T]):
     name: str
@@ -92,12 +101,17 @@ def write_new(path: Path, content: bytes | Mapping[str, bytes]) -> None:
             for name, part in content.items():
                 _write(draft / name, part)
     except BaseException:
-        shutil.rmtree(draft) if draft.is_dir() else draft.unlink(missing_ok=True)
+        discard(draft)
         raise
     try:
         _rename_if_free(draft, path)
     except OSError as error:
-        raise type(error)(f"{path} cannot be made ({error.strerror}), so its content is in {draft}") from error
+        message = f"{path} cannot be made ({error.strerror}), so its content is in {draft}"
+        raise (NameTaken(message, draft) if os.path.lexists(path) else type(error)(message)) from error
+
+
+def discard(draft: Path) -> None:
+    shutil.rmtree(draft) if draft.is_dir() else draft.unlink(missing_ok=True)
 
 
 def _write(path: Path, content: bytes) -> None:
