@@ -59,7 +59,8 @@ struct Block {
 
 struct TransactionBarrier {
   int delivered;  // counts up to zero
-  int mark;
+  short mark;
+  bool written_by_peer;
 };
 
 struct Delivery {
@@ -285,7 +286,10 @@ void barrier_set_up(void* barrier) { *static_cast<TransactionBarrier*>(barrier) 
 
 void barrier_expect(void* barrier, unsigned bytes) { set_up(barrier)->delivered += NOT_TOLD - bytes; }
 
-void barrier_wait(void* barrier) { wait_until(set_up(barrier)->delivered, 0); }
+void barrier_wait(void* barrier, bool cluster_scope) {
+  wait_until(set_up(barrier)->delivered, 0);
+  require(cluster_scope || !set_up(barrier)->written_by_peer, "a wait at CTA scope for a message from another block");
+}
 
 void bulk_load(void* shared, const void* global, unsigned bytes, void* barrier) {
   char* to = static_cast<char*>(shared);
@@ -301,6 +305,7 @@ void send(int rank, void* slot, const void* bits, int bytes, void* barrier) {
   require(rank >= 0 && rank < launch->cluster, "a message to a block outside the cluster");
   const auto far = [&](void* near) { return blocks[rank].shared.data() + (static_cast<char*>(near) - block().shared.data()); };
   Delivery message{rank, bytes, far(slot), nullptr, {}, set_up(far(barrier))};
+  message.barrier->written_by_peer = true;
   std::memcpy(message.payload, bits, bytes);
   in_flight.push_back(message);
 }

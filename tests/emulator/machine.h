@@ -37,7 +37,7 @@ char* dynamic_shared();
 
 void barrier_set_up(void* barrier);
 void barrier_expect(void* barrier, unsigned bytes);
-void barrier_wait(void* barrier);
+void barrier_wait(void* barrier, bool cluster_scope);
 void bulk_load(void* shared, const void* global, unsigned bytes, void* barrier);
 void send(int rank, void* slot, const void* bits, int bytes, void* barrier);
 

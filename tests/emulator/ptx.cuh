@@ -133,7 +133,8 @@ using machine::sync_block;
 
 inline void barrier_set_up(Barrier& barrier) { machine::barrier_set_up(&barrier); }
 inline void barrier_expect(Barrier& barrier, u32 bytes) { machine::barrier_expect(&barrier, bytes); }
-inline void barrier_wait(Barrier& barrier) { machine::barrier_wait(&barrier); }
+inline void barrier_wait(Barrier& barrier) { machine::barrier_wait(&barrier, false); }
+inline void barrier_wait_for_peers(Barrier& barrier) { machine::barrier_wait(&barrier, true); }
 inline void publish_to_copies() {}
 inline void publish_to_cluster() {}
 

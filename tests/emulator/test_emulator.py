@@ -10,7 +10,8 @@ from emulator import Fault
 BUGS = {
     "no block barrier": ("block", "teams.cuh", "sync_block();", "", "relative error"),
     "no wait for the cluster": ("cluster", "teams.cuh", "if (round == 0) cluster_wait();", "", "before it was set up"),
-    "no wait for messages": ("cluster", "teams.cuh", "barrier_wait(mailbox.full[round]);", "", "exited"),
+    "no wait for messages": ("cluster", "teams.cuh", "barrier_wait_for_peers(mailbox.full[round]);", "", "exited"),
+    "too narrow a wait": ("cluster", "teams.cuh", "barrier_wait_for_peers(", "barrier_wait(", "CTA scope"),
     "a lost message": ("cluster", "teams.cuh", "if (to < CLUSTER)", "if (to < CLUSTER - 1)", "deadlock"),
     "no wait for a copy": ("shared", "holders.cuh", "if (!arrived)", "if (false)", "exited"),
     "a read past the row": ("warp", "memory.cuh", "kept - body : 0", "kept - body + 1 : 0", "outside the"),

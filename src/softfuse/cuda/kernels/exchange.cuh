@@ -49,7 +49,7 @@ template <int BYTES, int MAX_ROUNDS> class Exchange {
     if constexpr (CLUSTER > 1) {
       Barrier& full = block_shared<Mailbox>().full[round];
       if (thread_index() == 0) barrier_expect(full, CLUSTER * COUNT * sizeof(T));
-      barrier_wait(full);
+      barrier_wait_for_peers(full);
     } else {
       sync_block();
     }

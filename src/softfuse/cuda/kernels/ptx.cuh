@@ -240,17 +240,37 @@ DEVICE void barrier_expect(Barrier& barrier, u32 bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes) : "memory");
 }
 
-DEVICE void barrier_wait(Barrier& barrier) {
-  asm volatile(
-      "{ .reg .pred open;\n"
-      "RETRY: mbarrier.try_wait.parity.shared::cta.b64 open, [%0], 0;\n"
-      "@!open bra RETRY; }" ::"r"(shared_address(&barrier))
-      : "memory");
+#define WAIT_FOR_PHASE(ordering, barrier)                                                     \
+  asm volatile("{ .reg .pred open;\n"                                                         \
+               "RETRY: mbarrier.try_wait.parity" ordering ".shared::cta.b64 open, [%0], 0;\n" \
+               "@!open bra RETRY; }" ::"r"(shared_address(&barrier))                          \
+               : "memory")
+
+// Waits for this block's own `bulk_load`s, which an acquire at CTA scope makes visible.
+DEVICE void barrier_wait(Barrier& barrier) { WAIT_FOR_PHASE("", barrier); }
+
+// Waits for what other blocks `send`. Their st.async releases at cluster scope, so this acquires at that scope. A full
+// acquire also invalidates the L1 cache, which a fence on shared memory alone avoids. That fence needs NVRTC 12.8.
+DEVICE void barrier_wait_for_peers(Barrier& barrier) {
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+  WAIT_FOR_PHASE(".relaxed.cluster", barrier);
+  asm volatile("fence.acquire.sync_restrict::shared::cluster.cluster;" ::: "memory");
+#else
+  WAIT_FOR_PHASE(".acquire.cluster", barrier);
+#endif
 }
 
-// Starts a copy to shared memory. The addresses and the size are multiples of 16.
+// On sm_120, a TMA load to .shared::cluster compiles to a call into the driver. NVRTC 12.6 has no other form, but nor
+// does it compile for sm_100 or later.
+#if __CUDA_ARCH__ >= 1000
+#define OWN_SHARED ".shared::cta"
+#else
+#define OWN_SHARED ".shared::cluster"
+#endif
+
+// Starts a copy to this block's shared memory. The addresses and the size are multiples of 16.
 DEVICE void bulk_load(void* shared, const void* global, u32 bytes, Barrier& barrier) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+  asm volatile("cp.async.bulk" OWN_SHARED ".global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
                    shared_address(shared)),
                "l"(global), "r"(bytes), "r"(shared_address(&barrier))
                : "memory");

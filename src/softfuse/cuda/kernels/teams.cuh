@@ -98,7 +98,7 @@ class ClusterTeam {
       const int to = first + thread / COLUMNS % COURIERS;
       if (to < CLUSTER) send(to, slot, to_slot(state), mailbox.full[round]);
     }
-    barrier_wait(mailbox.full[round]);
+    barrier_wait_for_peers(mailbox.full[round]);
     return join_slots<State>(mailbox.slots[round], rate...);
   }
 };
