@@ -9,10 +9,11 @@ from unittest import mock
 import numpy
 import pytest
 import torch
+from emulator import AMPERE, HOPPER
 
 import softfuse
 from softfuse.cuda import compile, engine, tuning
-from softfuse.cuda.schedule import Schedule
+from softfuse.cuda.schedule import Device, Schedule
 from softfuse.lab import accuracy
 from softfuse.ops import shortcut
 from softfuse.ops.settings import use_schedule
@@ -22,6 +23,18 @@ DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 THOROUGH = bool(os.environ.get("SOFTFUSE_THOROUGH"))
 thorough = partial(pytest.param, marks=pytest.mark.thorough)
 INF, NAN = float("inf"), float("nan")
+
+# A card of each architecture that the kernels are compiled for, with its own limits.
+CARDS = {
+    card.architecture: card
+    for card in (
+        AMPERE,
+        Device("RTX 4090", (8, 9), 101_376, 1, 72 * 2**20, 1e12, 128 * 1536),
+        HOPPER,
+        Device("B200", (10, 0), 232_448, 16, 126 * 2**20, 8e12, 148 * 2048),
+        Device("RTX 5090", (12, 0), 101_376, 8, 96 * 2**20, 1.8e12, 170 * 1536),
+    )
+}
 
 # A small instance of each way to own a row, and a width that leaves its last threads or blocks short.
 SCHEDULES = {
@@ -164,14 +177,19 @@ def release(version):
     return tuple(map(int, version.split(".")[:2]))
 
 
-def assert_no_spills(text, headers, architecture, kernels):
+def assert_compiles_cleanly(text, headers, architecture, kernels, dynamic_bytes=0, may_spill=False):
+    """No kernel spills, outgrows the card's shared memory, or has an instruction that becomes a call to the driver."""
     # Beside a driver, newer compilers keep a cache of their own, and report nothing for what they find in it.
     has_cache = release(compile.version()) >= (12, 9)
     with mock.patch.object(compile, "OPTIONS", compile.OPTIONS + ("--no-cache",) * has_cache):
-        log = compile.compile_text(text, headers, architecture).log
+        cubin, log = compile.compile_text(text, headers, architecture)
     spills = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores", log)
-    assert spills == [("0", "0")] * kernels, f"{text}\n{log}"
+    assert len(spills) == kernels, log
+    assert may_spill or spills == [("0", "0")] * kernels, f"{text}\n{log}"
     assert "warning" not in log
+    assert re.findall(rb"__cuda_syscall\w*", cubin) == []
+    static_bytes = max(map(int, re.findall(r"(\d+) bytes smem", log)), default=0)
+    assert static_bytes + dynamic_bytes <= CARDS[architecture].shared_bytes
 
 
 @contextlib.contextmanager

@@ -55,17 +55,23 @@ def call_everything(dtype, dim, variant):
         output, lse = softfuse.attention(q, k, v, mask, is_causal=True, return_lse=True, **extras)
         output.backward(q)
         with torch.no_grad():
+            softfuse.merge_attention([output, output], [lse, lse])
             if mask is None:
-                softfuse.merge_attention([output, output], [lse, lse])
                 softfuse.paged_attention(q[:, :, 0], cache, cache, table, table[:, 0])
             else:
                 softfuse.attention(q[:, :, :1], k, v, mask[:1], **extras)
 
 
 def describe(kernel):
-    ptx = kernel.asm["ptx"]
-    instructions = [name for name in ("wgmma", "cp.async.bulk.tensor", "cp.async.cg", "mma.sync") if name in ptx]
-    print(json.dumps({"name": kernel.name, "shared": kernel.metadata.shared, "instructions": instructions}))
+    instructions = ("wgmma", "tcgen05.mma", "mma.sync", "cp.async.bulk.tensor", "cp.async.cg")
+    facts = {
+        "name": kernel.name,
+        "shared": kernel.metadata.shared,
+        "tensor_memory": kernel.metadata.tmem_size or 0,
+        "calls_driver": b"__cuda_syscall" in kernel.asm["cubin"],
+        "instructions": [name for name in instructions if name in kernel.asm["ptx"]],
+    }
+    print(json.dumps(facts))
 
 
 if __name__ == "__main__":

@@ -7,31 +7,47 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import THOROUGH
+from support import CARDS, THOROUGH
 
 pytest.importorskip("triton")
 
-SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
-"""Cards of capability 8.6, 8.9 and 12.0 take the tiles of 8.0, and have the least."""
+TILED = {"softfuse_attention", "softfuse_attention_queries", "softfuse_attention_keys"}
+DECODING = {"softfuse_decode", "softfuse_decode_merge"}
+UNTILED = {"softfuse_merge_attention", "softfuse_mask_spans"}
+# The matrix instructions of each architecture, and the asynchronous copies that feed them.
+INSTRUCTIONS = dict.fromkeys(CARDS, ("mma.sync", "cp.async.cg")) | {
+    "sm_90": ("wgmma", "cp.async.bulk.tensor"),
+    "sm_100": ("tcgen05.mma", "cp.async.cg"),
+}
+TENSOR_MEMORY_COLUMNS = 512
+"""Of sm_100."""
+# A variant takes about 15 seconds. Cards other than Hopper share their tiles, so the sample spreads them over those.
+SAMPLE = {
+    "sm_80": ["bfloat16:256:plain", "float32:64:boolean"],
+    "sm_89": ["float16:128:boolean", "float32:128:plain"],
+    "sm_90": ["bfloat16:128:long", "float32:256:boolean"],
+    "sm_100": ["bfloat16:128:plain", "float32:128:boolean"],
+    "sm_120": ["bfloat16:64:boolean", "float32:256:plain"],
+}
 EVERY_VARIANT = [
     f"{dtype}:{dim}:{variant}"
     for dtype, variants in (("bfloat16", ("long", "boolean", "everything")), ("float32", ("plain", "everything")))
     for variant in variants
     for dim in (64, 128, 256)
 ]
-SAMPLE = {80: ["bfloat16:128:plain"], 90: ["bfloat16:128:long"]}
 
 
-@pytest.mark.parametrize("capability", SHARED_BYTES)
-def test_the_kernels_compile_and_fit_shared_memory(capability, tmp_path):
-    variants = EVERY_VARIANT if THOROUGH else SAMPLE[capability]
-    command = [sys.executable, str(Path(__file__).with_name("offline.py")), str(capability), *variants]
+@pytest.mark.parametrize("architecture", CARDS)
+def test_the_kernels_compile_and_fit_the_card(architecture, tmp_path):
+    variants = SAMPLE[architecture] + EVERY_VARIANT * THOROUGH
+    command = [sys.executable, Path(__file__).with_name("offline.py"), architecture.removeprefix("sm_"), *variants]
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0, done.stderr[-4000:]
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
-    assert len({kernel["name"] for kernel in kernels}) >= 6
-    assert [kernel for kernel in kernels if kernel["shared"] > SHARED_BYTES[capability]] == []
-    # The first are the forward and backward kernels of 16-bit values: matrix instructions, fed by asynchronous copies.
-    expected = {"wgmma", "cp.async.bulk.tensor"} if capability == 90 else {"mma.sync", "cp.async.cg"}
-    assert all(expected <= set(kernel["instructions"]) for kernel in kernels[:3])
+    assert {kernel["name"] for kernel in kernels} == TILED | DECODING | UNTILED
+    assert [kernel for kernel in kernels if kernel["shared"] > CARDS[architecture].shared_bytes] == []
+    assert [kernel for kernel in kernels if kernel["tensor_memory"] > TENSOR_MEMORY_COLUMNS] == []
+    assert [kernel for kernel in kernels if kernel["calls_driver"]] == []
+    of_16_bits = [kernel for kernel in kernels if kernel["name"] in TILED][: len(TILED)]
+    assert all(set(INSTRUCTIONS[architecture]) <= set(kernel["instructions"]) for kernel in of_16_bits), of_16_bits

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import NAMES, assert_right, assert_right_gradient, logits
+from support import NAMES, assert_right, assert_right_gradient, logits, thorough
 
 import softfuse
 from softfuse.cpu import routines
@@ -158,6 +158,40 @@ def test_without_numba_the_reference_serves_with_one_warning(cold, monkeypatch):
             assert_right_gradient(name, logits(3, 64))
         assert softfuse.numpy.softmax(np.zeros(4)).tolist() == [0.25] * 4
     assert ["Numba" in str(warning.message) for warning in caught] == [True]
+
+
+INTERRUPTING = """
+import os, signal, sys, tempfile
+from softfuse.cpu import routines
+
+def interrupt(event, arguments):
+    if event == "import" and arguments[0] == module and not done:
+        done.append(module)
+        signal.raise_signal(signal.SIGINT)
+
+module, done = {module!r}, []
+sys.addaudithook(interrupt)
+with tempfile.TemporaryDirectory() as os.environ["SOFTFUSE_CACHE_DIR"]:
+    for _ in range(2):
+        try:
+            print(bool(routines.address("rescale", "float32")))
+        except KeyboardInterrupt:
+            print("interrupted")
+        except RuntimeError as error:
+            print(error)
+"""
+
+
+@pytest.mark.parametrize(
+    "module",
+    [
+        "numba.core.typing.templates",
+        thorough("numba.cpython.numbers"),  # Numba imports it in its first compilation.
+        thorough("llvmlite.binding.targets"),
+    ],
+)
+def test_the_call_after_ctrl_c_gets_a_kernel(module):
+    assert in_a_new_process(INTERRUPTING.format(module=module)) == ["interrupted", "True"]
 
 
 def test_a_processor_without_float16_instructions(monkeypatch):

@@ -12,11 +12,10 @@ _reported: set[Path | None] = set()
 
 
 def directory() -> Path | None:
-    """None for an account that has no home and names no other place."""
-    if chosen := os.environ.get("SOFTFUSE_CACHE_DIR"):
-        return Path(chosen)
+    """None if the place is in a home directory that is unknown."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "softfuse")
     try:
-        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "softfuse"
+        return Path(os.environ.get("SOFTFUSE_CACHE_DIR") or default).expanduser()
     except RuntimeError:
         return None
 

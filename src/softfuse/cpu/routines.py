@@ -15,6 +15,7 @@ from typing import Any
 from softfuse.call import MAX_FACTOR
 from softfuse.common import cache
 from softfuse.common.errors import Unavailable
+from softfuse.common.loading import loading
 
 SYMBOL = "softfuse_routine"
 
@@ -41,10 +42,8 @@ def converts_float16() -> bool:
 
 @functools.cache
 def _llvm() -> Any:
-    try:
+    with loading("llvmlite", "`pip install numba` brings it"):
         from llvmlite import binding
-    except (ImportError, OSError) as error:
-        raise Unavailable(f"llvmlite cannot be loaded ({error}); `pip install numba` brings it") from error
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     return binding
@@ -90,12 +89,11 @@ def _compile(name: str, real: str) -> bytes:
     collects = gc.isenabled()
     gc.disable()  # Numba makes so many objects that the collector would visit all of torch's, again and again.
     try:
-        from softfuse.cpu.kernels.build import build
+        # Numba may be missing, or too old for the NumPy beside it.
+        with loading("Numba", "try `pip install --upgrade numba`", "cannot compile the CPU kernels"):
+            from softfuse.cpu.kernels.build import build
 
-        text, symbol = build(name, real)
-    except Exception as error:  # Numba may be missing, or too old for the NumPy beside it.
-        cause = str(error).strip().partition("\n")[0]
-        raise Unavailable(f"Numba cannot compile the CPU kernels ({type(error).__name__}: {cause})") from error
+            text, symbol = build(name, real)
     finally:
         if collects:
             gc.enable()

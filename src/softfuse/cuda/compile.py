@@ -4,14 +4,19 @@ import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import torch
+
 from softfuse.common import cache
 from softfuse.common.errors import Unavailable
+from softfuse.common.loading import loading
 from softfuse.cuda.plan import Kernel
 from softfuse.cuda.source import headers, source
 
 # With no contraction, a product is fused only where the source says fmaf. That keeps `(x - max) * scale`
 # exact, and keeps the variants of a kernel for different alignments in agreement to the last bit.
 OPTIONS = ("--std=c++17", "--device-as-default-execution-space", "--fmad=false", "--ptxas-options=-v")
+TEGRA = {87, 101}
+"""The architectures of Jetson Orin and Thor. Binary compatibility between minor versions does not cover them."""
 
 
 class Compiled(NamedTuple):
@@ -20,21 +25,39 @@ class Compiled(NamedTuple):
     """The assembler's report of registers and spills."""
 
 
+def install_advice() -> str:
+    """How to get cuda-bindings and NVRTC for torch's version of CUDA. Not all of torch's CUDA wheels bring them."""
+    major = (torch.version.cuda or "13").partition(".")[0]
+    compiler = "nvidia-cuda-nvrtc-cu12" if major == "12" else f'"nvidia-cuda-nvrtc=={major}.*"'
+    return f'run `pip install "cuda-bindings=={major}.*" {compiler}`'
+
+
 @functools.cache
 def _nvrtc() -> Any:
-    try:
+    with loading("the NVRTC compiler", install_advice()):
         from cuda.bindings import nvrtc
 
         nvrtc.nvrtcVersion()
-    except Exception as error:  # The loader's errors differ from version to version.
-        cause = str(error).partition("\n")[0]
-        raise Unavailable(f"the NVRTC compiler cannot be loaded ({cause}); torch's CUDA wheels bring it") from error
     return nvrtc
 
 
 def version() -> str:
     _, major, minor = _nvrtc().nvrtcVersion()
     return f"{major}.{minor}"
+
+
+def target(architecture: str) -> str:
+    """The newest architecture that NVRTC knows and whose code a card of `architecture` runs.
+
+    A card runs the code of any earlier minor version of its major version. If there is none, or the name has a suffix
+    as sm_90a has, the result is `architecture` itself.
+    """
+    number = architecture.removeprefix("sm_")
+    _, supported = _nvrtc().nvrtcGetSupportedArchs()
+    if not number.isdigit() or int(number) in supported:
+        return architecture
+    compatible = set(supported).intersection(range(int(number) // 10 * 10, int(number))) - TEGRA
+    return f"sm_{max(compatible, default=number)}"
 
 
 def cubin(kernel: Kernel, architecture: str) -> bytes:
@@ -52,7 +75,7 @@ def compile_kernel(kernel: Kernel, architecture: str) -> Compiled:
 
 
 def compile_text(text: str, included: Mapping[str, str], architecture: str) -> Compiled:
-    nvrtc = _nvrtc()
+    nvrtc, architecture = _nvrtc(), target(architecture)
     names = [name.encode() for name in included]
     texts = [header.encode() for header in included.values()]
     options = [option.encode() for option in (*OPTIONS, f"--gpu-architecture={architecture}")]

@@ -35,11 +35,18 @@ def no_terms(row: Row) -> Sum:
 
 @inline
 def add(terms: Sum, term: Vector, i: int) -> Sum:
+    """Every 16 terms, Knuth's TwoSum folds the recent terms into the earlier ones.
+
+    A short row beside longer ones is padded with zeros, and so takes more folds than it would alone. They leave its
+    total as it is only because the rounding error is exact, whichever addend is larger. Fast2Sum's would not be.
+    """
     recent, earlier = terms[0] + term, terms[1]
     if i & 15 != 15:
         return recent, earlier
     both = earlier + recent
-    return where(both - both == 0.0, recent - (both - earlier), 0.0), both
+    of_recent = both - earlier
+    error = (recent - of_recent) + (earlier - (both - of_recent))
+    return where(error == error, error, 0.0), both
 
 
 @inline

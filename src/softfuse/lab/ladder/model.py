@@ -10,7 +10,7 @@ FLOPS_PER_VALUE = 4
 """Subtract, exponentiate, add and divide. A comparison is no FLOP, and work that a rung repeats earns nothing."""
 LIBRARY_NOTE = (
     "reads a row twice, and so moves 1.5 times these bytes, if the row is too long to stay on chip: "
-    "over about 3.4 MiB on Hopper, or 128 KiB without clusters"
+    "over about 3.4 MiB on Hopper and sm_100, 1 MiB on sm_120, or 128 KiB without clusters"
 )
 
 
