@@ -1,7 +1,9 @@
 """Attention functions with transformers' calling convention."""
 
+import inspect
 import math
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,6 +21,7 @@ HARMLESS = frozenset(
         *("use_cache", "cache_position", "logits_to_keep", "seq_idx", "token_type_ids", "mm_token_type_ids"),
         *("return_dict", "output_hidden_states", "output_router_logits"),
         *("labels", "shift_labels", "num_items_in_batch", "ignore_index"),
+        *("label_smoothing", "z_loss", "inplace_backward"),
     )
 )
 """Arguments that are known to have no effect on eager attention. Any other argument that is not None is refused."""
@@ -47,6 +50,14 @@ def like_eager(
     if pattern.diagonal is not None and kwargs.get("cu_seq_lens_q") is not None:
         _warn_if_packed(kwargs["cu_seq_lens_q"], query)
     return _attend(module, query, key, value, pattern, added, dropout if module.training else 0.0, scaling, **kwargs)
+
+
+def in_place_of(eager: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
+    """`like_eager`, for a layer whose eager function is known. An option which that function lacks is refused."""
+    for option in ("softcap", "position_bias"):
+        if kwargs.get(option) is not None and not _takes(eager, option):
+            raise NotImplementedError(f"{NAME} was given {option}, which this model's eager attention does not take")
+    return like_eager(*args, **kwargs)
 
 
 def attention_forward(
@@ -155,6 +166,12 @@ def _understood(mask: Tensor | None, queries: int, keys: int) -> tuple[Pattern, 
         found = f"{mask.dtype} of shape {tuple(mask.shape)}" if isinstance(mask, Tensor) else type(mask).__name__
         raise NotImplementedError(f"{NAME} needs a floating or boolean attention_mask of 4 dims, not {found}")
     return (Pattern(), mask) if mask.is_floating_point() else (Pattern(mask), None)
+
+
+def _takes(function: Callable[..., Any], name: str) -> bool:
+    """Every layer asks in every step, so the slow `inspect.signature` serves only wrapped functions."""
+    names = getattr(getattr(function, "__code__", None), "co_varnames", ())
+    return name in names or name in inspect.signature(function).parameters
 
 
 def _declares_causal(module: torch.nn.Module, is_causal: bool | None) -> bool | None:

@@ -95,4 +95,6 @@ def _allows_subclasses() -> bool:
     """Exporters, tracers and torch.func replace tensors with their own kinds, which cannot also be a `LazyMask`."""
     if torch.compiler.is_dynamo_compiling():
         return not torch.compiler.is_exporting()
-    return not (torch._C._is_tracing() or torch._C._are_functorch_transforms_active()) and type(torch.empty(0)) is Tensor
+    return (
+        not (torch._C._is_tracing() or torch._C._are_functorch_transforms_active()) and type(torch.empty(0)) is Tensor
+    )

@@ -71,7 +71,9 @@ class LazyMask(Tensor):
             derived = _DERIVATIONS[func](mask, *rest, **kwargs)
             if derived is not None:
                 if derived is not mask:
-                    derived.origin = (mask, lambda values: func(values, *rest, **kwargs))
+                    # A slice is a view, which shares later edits with its mask. A move is a copy, which does not.
+                    source = mask if func is Tensor.__getitem__ else _unshared(mask)
+                    derived.origin = (source, lambda values: func(values, *rest, **kwargs))
                 return derived
         args, kwargs = tree_map_only(LazyMask, LazyMask.materialized, (args, kwargs))
         return func(*args, **kwargs)
@@ -115,18 +117,26 @@ def _moved(mask: LazyMask, *args: Any, **kwargs: Any) -> LazyMask | None:
     return LazyMask.of(pattern, mask.shape, after.dtype, after.device)
 
 
-def _same(mask: LazyMask, **options: Any) -> LazyMask:
-    return mask
+def _unshared(mask: LazyMask) -> LazyMask:
+    copy = LazyMask.of(mask.pattern, mask.shape, mask.dtype, mask.device)
+    copy.origin = None if mask.origin is None else (_unshared(mask.origin[0]), mask.origin[1])
+    return copy
+
+
+def _contiguous(mask: LazyMask, **options: Any) -> LazyMask | None:
+    """A whole mask is contiguous already. Whether a slice would be copied is left to its values."""
+    return mask if mask.origin is None and not options else None
 
 
 _DERIVATIONS: dict[Any, Callable[..., LazyMask | None]] = {
     Tensor.__getitem__: _sliced,
     Tensor.to: _moved,
-    Tensor.contiguous: _same,
-    Tensor.detach: _same,
+    Tensor.contiguous: _contiguous,
+    Tensor.detach: lambda mask: mask,
 }
 _PROPERTIES = ("shape", "ndim", "dtype", "device", "layout", "requires_grad", "is_cpu", "is_cuda", "is_meta")
 _METADATA = {
     *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
-    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, torch.is_floating_point),
+    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.get_device, Tensor.is_floating_point, torch.is_floating_point),
+    Tensor.requires_grad.__set__,  # type: ignore[attr-defined]  # Reentrant checkpointing sets it on every input.
 }

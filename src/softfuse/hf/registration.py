@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from softfuse.hf.attention import NAME, like_eager
+from softfuse.hf.attention import NAME, in_place_of, like_eager
 
 
 def register() -> None:
@@ -18,9 +18,27 @@ def register() -> None:
 
     AttentionInterface.register("softfuse", like_eager)
     AttentionMaskInterface.register("softfuse", create_mask)
-    choose = getattr(PreTrainedModel, "get_correct_attn_implementation", None)
-    if choose and not hasattr(choose, "refuses_for_softfuse"):
-        PreTrainedModel.get_correct_attn_implementation = _with_refusals(choose)
+    _wrap(AttentionInterface, "get_interface", _with_eager_function)
+    _wrap(PreTrainedModel, "get_correct_attn_implementation", _with_refusals)
+
+
+def _wrap(owner: type, name: str, wrapper: Callable[[Any], Any]) -> None:
+    """Wraps a method once, if this release of transformers has it."""
+    method = getattr(owner, name, None)
+    if method and not hasattr(method, "wrapped_by_softfuse"):
+        wrapped = functools.wraps(method)(wrapper(method))
+        wrapped.wrapped_by_softfuse = True  # type: ignore[attr-defined]
+        setattr(owner, name, wrapped)
+
+
+def _with_eager_function(look_up: Callable[..., Any]) -> Callable[..., Any]:
+    """A layer names its eager function as the default of its lookup, which is the only place to learn it."""
+
+    def found(table: Any, attn_implementation: str, default: Callable[..., Any] | None) -> Any:
+        function = look_up(table, attn_implementation, default)
+        return functools.partial(in_place_of, default) if function is like_eager and default else function
+
+    return found
 
 
 def _with_refusals(choose: Callable[..., str]) -> Callable[..., str]:
@@ -30,7 +48,6 @@ def _with_refusals(choose: Callable[..., str]) -> Callable[..., str]:
     This changes only the error: a model that never looks our name up is not affected.
     """
 
-    @functools.wraps(choose)
     def checked(model: Any, *args: Any, **kwargs: Any) -> str:
         chosen = choose(model, *args, **kwargs)
         if chosen == "softfuse":
@@ -40,7 +57,6 @@ def _with_refusals(choose: Callable[..., str]) -> Callable[..., str]:
                     table.setdefault("softfuse", _refuse)
         return chosen
 
-    checked.refuses_for_softfuse = True  # type: ignore[attr-defined]
     return checked
 
 
