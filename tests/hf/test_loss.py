@@ -1,11 +1,17 @@
+"""`causal_lm_loss`."""
+
+import functools
+
 import pytest
 import torch
+import transformers
+from hf.inputs import tokens
+from hf.models import Family
+from hf.observing import relative_error
 from support import logits
 
 import softfuse
 from softfuse.hf import causal_lm_loss
-
-transformers = pytest.importorskip("transformers")
 
 TEXTS = ["The river had risen in the night, and by morning the road was under water.", "Cut two onions into slices."]
 
@@ -73,6 +79,51 @@ def test_every_argument_means_what_it_does_in_transformers(any_backend, dtype):
         torch.testing.assert_close(causal_lm_loss(**arguments), ForCausalLMLoss(**arguments))
 
 
+def by_the_formula(x, labels, weight=None, reduction="mean", label_smoothing=0.0, z_loss=0.0, softcap=None, **_):
+    x, labels = x[:, :-1].double().transpose(1, 2), labels[:, 1:]
+    x = x if softcap is None else softcap * torch.tanh(x / softcap)
+    weight = None if weight is None else weight.double()
+    loss = torch.nn.functional.cross_entropy(x, labels, weight, reduction=reduction, label_smoothing=label_smoothing)
+    return loss + z_loss * x.logsumexp(1)[labels != -100].square().mean()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"label_smoothing": 0.3},
+        {"z_loss": 0.1},
+        {"softcap": 2.0},
+        {"weight": torch.linspace(0.1, 2, 64)},
+        {"reduction": "sum"},
+        {"inplace_backward": True},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_the_options_of_cross_entropy_are_applied(any_backend, options):
+    leaf, labels = (3 * torch.randn(2, 5, 64)).to(any_backend).requires_grad_(), torch.randint(64, (2, 5))
+    labels[0, 2] = -100
+    labels, options = labels.to(any_backend), {k: v.to(leaf) if k == "weight" else v for k, v in options.items()}
+    ours, exact = causal_lm_loss(leaf.clone(), labels, 64, **options), by_the_formula(leaf, labels, **options)
+    grads = [torch.autograd.grad(loss, leaf)[0] for loss in (ours, exact)]
+    assert relative_error([ours, grads[0]], [exact, grads[1]]) < 1e-5
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_inplace_backward_writes_the_gradient_over_the_logits(device, inplace):
+    leaf, labels = torch.randn(2, 5, 64, device=device, requires_grad=True), torch.randint(64, (2, 5))
+    x = leaf.clone()
+    causal_lm_loss(x, labels, inplace_backward=inplace).backward()
+    assert torch.equal(x, leaf.grad if inplace else leaf)
+
+
+def test_options_reach_the_loss_from_a_model_on_softfuse_attention():
+    model, ids = Family("llama", "causal").get("softfuse"), tokens(2, 9)
+    model.loss_function = functools.partial(causal_lm_loss, softcap=2.0)
+    output = model(ids, labels=ids, label_smoothing=0.3, z_loss=0.1)
+    exact = by_the_formula(output.logits, ids, softcap=2.0, label_smoothing=0.3, z_loss=0.1)
+    assert relative_error([output.loss], [exact]) < 1e-6
+
+
 def test_bad_arguments_are_named():
     x, labels = torch.zeros(2, 5, 64), torch.zeros(2, 5, dtype=torch.int64)
     with pytest.raises(ValueError, match=r"logits must have shape \(..., tokens, 32\)"):
@@ -81,3 +132,5 @@ def test_bad_arguments_are_named():
         causal_lm_loss(x, labels, 64, shift_labels=labels[:, 1:])
     with pytest.raises(TypeError, match="labels must be a Tensor"):
         causal_lm_loss(x, None, 64)
+    with pytest.raises(ValueError, match="num_items_in_batch divides the sum, so reduction cannot be 'mean'"):
+        causal_lm_loss(x, labels, 64, 7, reduction="mean")

@@ -1,153 +1,165 @@
-"""`attn_implementation="softfuse"`, and the example that generates from a paged cache."""
+"""Tiny models on `attn_implementation="softfuse"`, against eager attention in float64."""
 
+import functools
 import importlib
-import runpy
-from pathlib import Path
 
 import pytest
 import torch
-from attending import exact, inputs
+import transformers
+from hf import scenarios
+from hf.inputs import call, noise, tokens
+from hf.models import Family
+from hf.observing import attention_calls, is_dense, relative_error
 
 import softfuse
-from softfuse.hf import attention_forward
-from softfuse.lab import accuracy
 
-transformers = pytest.importorskip("transformers")
+pytestmark = pytest.mark.usefixtures("eager_in_float64")
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "paged_generation.py"
-SIZES = {"vocab_size": 99, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "head_dim": 16}
-SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 1, "initializer_range": 0.3}
-SIZES |= {"pad_token_id": 0, "bos_token_id": None, "eos_token_id": None}
-KINDS = {
-    "llama": {},
-    "gemma2": {"sliding_window": 4, "attn_logit_softcapping": 0.5},
-    "gpt_oss": {
-        "sliding_window": 4,
-        "num_local_experts": 2,
-        "num_experts_per_tok": 1,
-        "experts_implementation": "eager",
-    },
-}
+TRL_PACKING = {"shape": (2, 6), "ends": (0, 3, 6, 8, 12, 12, 12)}
+SHARED_KEYS = {"num_kv_shared_layers": 2}
 
 
-def random_model(kind, device):
-    softfuse.hf.register()
-    config = transformers.AutoConfig.for_model(kind, **SIZES, **KINDS[kind])
-    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="softfuse").to(device).eval()
+def assert_like_eager(family, run, device="cpu", variant="stock"):
+    """Returns the calls that reached `softfuse.attention`, of which there must be some."""
+    eager = family.get("eager")
+    eager.set_experts_implementation("eager")  # The grouped product has no float64.
+    inputs = scenarios.Inputs(eager.to("cpu", torch.float32))
+    with torch.no_grad():
+        expected = run(eager.to(device, torch.float64), inputs)
+        with attention_calls() as calls:
+            found = run(family.get("softfuse", variant).to(device), inputs)
+    assert calls
+    assert relative_error(found, expected) < 1e-4
+    return calls
 
 
-def beside_eager(model, function):
-    ours = function()
-    model.set_attn_implementation("eager")
-    return ours, function()
-
-
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt_oss"])
 @pytest.mark.parametrize("padding", [0, 3])
-def test_logits_and_gradients(triton_device, triton_launches, kind, padding):
-    model, tokens = random_model(kind, triton_device), torch.randint(1, 99, (2, 9), device=triton_device)
-    tokens[1, :padding] = 0
+def test_logits_and_gradients_on_the_kernels(triton_device, triton_launches, kind, padding):
+    ids = tokens(2, 9).to(triton_device)
+    ids[1, :padding] = 0
 
-    def step():
-        logits = model(tokens, attention_mask=tokens > 0).logits[tokens > 0]
+    @torch.enable_grad()
+    def step(model, _):
+        logits = model(ids, attention_mask=ids > 0).logits[ids > 0]
         return logits, *torch.autograd.grad(logits.square().sum(), list(model.parameters()))
 
-    for ours, eager in zip(*beside_eager(model, step), strict=True):
-        assert (ours - eager).norm() <= 1e-4 * eager.norm() + 1e-6
+    calls = assert_like_eager(Family(kind, "causal"), step, triton_device)
     assert len(triton_launches) == 2 * 3
+    assert [call["window"] for call in calls] == [None if kind == "llama" else 4, None]
+    assert [getattr(call["attn_mask"], "shape", None) for call in calls] == [(2, 1, 1, 9) if padding else None] * 2
 
 
 @pytest.mark.parametrize(
-    ("kind", "cache", "padding"), [("llama", "static", 0), ("llama", "dynamic", 3), ("gemma2", "static", 3)]
+    ("kind", "scenario"), [("llama", "static cache"), ("llama", "padded steps"), ("gemma2", "padded static cache")]
 )
-def test_generation(triton_device, kind, cache, padding):
-    model, tokens = random_model(kind, triton_device), torch.randint(1, 99, (2, 6), device=triton_device)
-    tokens[1, :padding] = 0
-    options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True, "disable_compile": True}
-    ours, eager = beside_eager(
-        model, lambda: model.generate(tokens, attention_mask=tokens > 0, cache_implementation=cache, **options).logits
-    )
-    torch.testing.assert_close(ours, eager, rtol=1e-4, atol=1e-4)
+def test_generation_on_the_kernels(triton_device, triton_launches, kind, scenario):
+    calls = assert_like_eager(Family(kind, "causal"), scenarios.SCENARIOS[scenario], triton_device)
+    assert len(triton_launches) >= len(calls)
+    assert not any(map(is_dense, calls))
 
 
-@pytest.mark.parametrize("kind", ["t5", "umt5"])
-def test_an_encoder_decoder_with_position_biases(kind):
-    softfuse.hf.register()
-    config = transformers.AutoConfig.for_model(
-        kind, vocab_size=99, d_model=16, d_kv=8, d_ff=16, num_layers=1, num_heads=2
-    )
-    tokens = torch.randint(1, 99, (2, 7)).tril(4)
+def test_beam_search():
+    def search(model, inputs):
+        ids = tokens(2, 6).tril(4).flip(1)
+        options = {"num_beams": 2, "max_new_tokens": 6, "output_logits": True, "return_dict_in_generate": True}
+        return model.generate(ids, attention_mask=ids > 0, **options).logits
 
-    def logits(implementation):
-        torch.manual_seed(0)
-        model = transformers.AutoModelForSeq2SeqLM.from_config(config, attn_implementation=implementation).eval()
-        return model(tokens, attention_mask=tokens > 0, decoder_input_ids=tokens[:, :3]).logits
-
-    torch.testing.assert_close(logits("softfuse"), logits("eager"))
+    assert_like_eager(Family("mistral", "causal"), search)
 
 
-def test_a_window_and_packed_sequences_without_a_mask():
-    q, k, v = inputs("cpu", 7, 7, dtype=torch.float64)
-    ends, module = torch.tensor([0, 3, 7]), torch.nn.Module()
-    apart = torch.block_diag(torch.ones(3, 3), torch.ones(4, 4)).bool()
-    for query, given, truth in (
-        (q, {"sliding_window": 2}, {"window": 2}),
-        (q[:, :, -1:], {"sliding_window": 2}, {"window": 2, "align": "bottom_right"}),
-        (q, {"cu_seq_lens_q": ends, "cu_seq_lens_k": ends}, {"attn_mask": apart, "is_causal": True}),
-    ):
-        output = attention_forward(module, query, k, v, None, **given)[0].transpose(1, 2)
-        assert accuracy.norm_error(output, exact(query, k, v, **truth)[0]) < 1e-13
+@pytest.mark.parametrize("variant", ["subclassed_model", "subclassed_layers"])
+def test_subclasses_in_a_users_file(attention_device, variant):
+    family = Family("llama", "causal")
+    calls = assert_like_eager(family, scenarios.plain, attention_device, variant)
+    assert [(call["is_causal"], call["attn_mask"]) for call in calls] == [(True, None)] * 2
+    model = family.get("softfuse", variant)
+    parts = [model, model.config] if variant == "subclassed_model" else [model.model.layers[0].self_attn]
+    assert all(type(part).__module__.startswith("users_file") for part in parts)
 
 
-@pytest.mark.parametrize(
-    "given",
-    [{"indices": torch.zeros(1)}, {"output_attentions": True}, {"sliding_window": 2, "is_causal": False}],
-    ids=lambda given: next(iter(given)),
-)
-def test_what_would_change_the_result_raises(given):
-    with pytest.raises(NotImplementedError, match=next(iter(given))):
-        attention_forward(torch.nn.Module(), *inputs("cpu", 7, 7), None, **given)
+@pytest.mark.parametrize("scenario", ["logits to keep", "static cache", "prompt lookup"])
+def test_a_model_that_cuts_its_queries(attention_device, scenario):
+    family = Family("gemma4_text", "causal", **SHARED_KEYS)
+    assert not any(map(is_dense, assert_like_eager(family, scenarios.SCENARIOS[scenario], attention_device)))
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt_oss"])
-def test_the_example_generates_the_stock_tokens_on_the_kernels(triton_device, triton_launches, monkeypatch, kind):
-    monkeypatch.setattr(softfuse, "sample", softfuse.use_backend("reference")(softfuse.sample))
-    example, model = runpy.run_path(str(EXAMPLE)), random_model(kind, triton_device)
-    model.set_attn_implementation("eager")
-    prompts = [list(range(1, 16)), [5]]
-    stock = [example["generate_by_stock"](model, prompt, 4) for prompt in prompts]
-    assert example["generate"](model, prompts, 4) == stock
-    kernels = [launch.kernel.fn.__name__ for launch in triton_launches]
-    assert kernels == ["softfuse_attention"] * 2 + ["softfuse_decode"] * 8
+def test_cross_attention_that_declares_nothing_is_not_causal(attention_device):
+    family = Family("mllama", "causal")
+    for implementation in ("eager", "softfuse"):
+        gates = [x for name, x in family.get(implementation).named_parameters() if name.endswith("_gate")]
+        assert [gate.detach().fill_(1) for gate in gates]
+
+    def run(model, inputs):
+        return [call(model, **inputs.plain, cross_attention_states=noise(2, 7, 64), use_cache=False).logits]
+
+    calls = assert_like_eager(family, run, attention_device)
+    assert {(call["key"].shape[2], call["is_causal"]) for call in calls} == {(12, True), (7, False)}
 
 
-def test_a_seeded_prompt_gets_the_same_text_in_any_batch():
-    generate, model = runpy.run_path(str(EXAMPLE))["generate"], random_model("llama", "cpu")
-    alone = generate(model, [[5]], 6, temperature=2.0, seed=1)[0]
-    assert alone == generate(model, [[1, 2, 3], [5]], 6, temperature=2.0, seed=1)[1] != generate(model, [[5]], 6)[0]
+def test_the_boundaries_of_the_text_do_not_cut_an_image(attention_device):
+    calls = assert_like_eager(Family("qwen2_vl", "image-text"), scenarios.packed_image, attention_device)
+    assert {call["key"].shape[2] for call in calls} == {16, 10}
 
 
-def test_the_example_with_a_real_model(monkeypatch, capsys):
-    monkeypatch.setattr("sys.argv", ["example", "--model", "distilbert/distilgpt2", "--tokens", "5"])
-    try:
-        transformers.AutoConfig.from_pretrained("distilbert/distilgpt2")
-    except OSError as error:
-        pytest.skip(f"distilgpt2 cannot be fetched: {error}")
-    assert runpy.run_path(str(EXAMPLE))["main"]() == 0
-    assert capsys.readouterr().out.count("[the same as the stock model]") == 2
+def test_a_packed_batch_gets_the_loss_of_its_sequences_alone(attention_device):
+    family, ids = Family("llama", "causal"), tokens(2, 6)
+    packing = scenarios.packing(family.get("eager"), **TRL_PACKING)
+    batch = {"input_ids": ids, "labels": ids.masked_fill(packing["position_ids"] == 0, -100), "use_cache": False}
+    with attention_calls() as calls:
+        ours = call(family.get("softfuse").to(attention_device), **batch, **packing).loss.cpu()
+    sdpa, eager = call(family.get("sdpa"), **batch, **packing).loss, family.get("eager").double()
+    alone = sum(eager(x, labels=x, num_items_in_batch=8).loss for x in ids.view(1, 12).split([3, 3, 2, 4], 1))
+    assert len(calls) == 2
+    assert relative_error([ours, ours], [sdpa, alone]) < 1e-5
 
 
-@pytest.mark.parametrize("kind", ["bloom", "splinter", "doge"])
-def test_a_model_written_for_eager_attention_is_right_or_refused(kind):
-    softfuse.hf.register()
-    sizes = {"vocab_size": 99, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = transformers.AutoConfig.for_model(kind, **sizes, initializer_range=0.3)
-    model, tokens = transformers.AutoModel.from_config(config, attn_implementation="softfuse"), torch.arange(8)[None]
-    if kind == "bloom":
-        with pytest.raises(NotImplementedError, match="the models of BloomConfig have their own attention"):
-            model(tokens)
-    else:
-        torch.testing.assert_close(*beside_eager(model, lambda: model.eval()(tokens)[0]))
+def test_boundaries_that_transformers_ignores_are_ignored_with_a_warning():
+    with pytest.warns(UserWarning, match="cu_seq_lens_q does not keep packed sequences apart"):
+        assert_like_eager(Family("llama", "causal"), functools.partial(scenarios.packed, use_cache=True))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradient_checkpointing(attention_device, reentrant):
+    def step(model, inputs):
+        enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
+        enable({"use_reentrant": reentrant})
+        model.train()
+        with torch.enable_grad():
+            scenarios.padded(model, inputs, "left")[0].square().sum().backward()
+        return [x.grad for x in model.parameters()]
+
+    calls = assert_like_eager(Family("gemma2", "causal"), step, attention_device)
+    assert len(calls) == 2 * 2
+    assert not any(map(is_dense, calls))
+
+
+def test_what_padded_queries_give_does_not_reach_real_tokens():
+    family, ids, mask = Family("llama", "causal"), tokens(1, 8), torch.arange(8)[None] >= 3
+    with attention_calls() as calls:
+        padded = family.get("softfuse")(ids, attention_mask=mask, position_ids=mask.cumsum(1) - 1).logits
+    assert not softfuse.attention(**calls[0])[:, :, :3].any()
+    assert relative_error([padded[:, 3:]], [family.get("eager").double()(ids[:, 3:]).logits]) < 1e-5
+
+
+@pytest.mark.parametrize("boolean", [False, True])
+def test_a_mask_of_four_dims_from_the_caller(boolean):
+    """A boolean one keeps the keys that are True, as in sdpa. Eager attention would add it as ones and zeros."""
+    family, keep = Family("llama", "causal"), (torch.rand(2, 1, 12, 12) < 0.5) | torch.eye(12, dtype=torch.bool)
+
+    def run(model, inputs):
+        mask = keep if boolean and model is not family.get("eager") else keep.float().log()
+        return [call(model, **inputs.plain, attention_mask=mask).logits]
+
+    assert_like_eager(family, run)
+
+
+def test_a_model_with_attention_of_its_own_runs_that():
+    family, ids = Family("bloom", "causal"), tokens(2, 8).tril(5).flip(1)
+    with attention_calls() as calls:
+        ours, eager = (family.get(name)(ids, attention_mask=ids > 0).logits for name in ("softfuse", "eager"))
+    assert not calls
+    assert torch.equal(ours, eager)
 
 
 @pytest.mark.parametrize("kind", ["falcon", "gptj", "git"])
@@ -163,9 +175,25 @@ def test_a_model_with_a_table_of_attention_classes_is_refused(kind):
         transformers.AutoModel.from_config(config, attn_implementation="eager")
 
 
-def test_a_model_compiles_whole(triton_device):
-    model, tokens = random_model("llama", triton_device), torch.randint(1, 99, (1, 5), device=triton_device)
-    torch.compiler.reset()
-    with torch.no_grad():
-        compiled = torch.compile(model, fullgraph=True, backend="eager")(tokens, attention_mask=tokens > 0).logits
-        torch.testing.assert_close(compiled, model(tokens).logits, rtol=1e-4, atol=1e-4)
+@pytest.mark.skipif("inkling2_text" not in transformers.CONFIG_MAPPING, reason="this transformers has no Inkling 2")
+def test_a_sink_for_each_query_is_refused():
+    with pytest.raises(NotImplementedError, match='attn_implementation="softfuse" does not know the argument sinks'):
+        Family("inkling2_text", "causal").get("softfuse")(tokens(2, 8))
+
+
+@pytest.mark.parametrize(
+    "given",
+    [{"novelty": 1}, {"output_attentions": True}, {"softcap": 1.0}, {"position_bias": torch.ones(8, 8).triu()}],
+    ids=lambda given: next(iter(given)),
+)
+def test_an_argument_that_may_change_the_result_is_refused(given):
+    """Llama hands them all to its attention function, and its eager attention has no softcap and no bias."""
+    with pytest.raises(NotImplementedError, match=f'attn_implementation="softfuse".* {next(iter(given))}'):
+        Family("llama", "causal").get("softfuse")(tokens(2, 8), **given)
+
+
+def test_a_causal_layer_without_a_mask_is_refused():
+    model = Family("llama", "causal").get("softfuse").model
+    states = noise(1, 5, 64)
+    with pytest.raises(NotImplementedError, match="LlamaAttention says that it is causal, but passes no mask"):
+        model.layers[0](states, position_embeddings=model.rotary_emb(states, torch.arange(5)[None]))

@@ -1,0 +1,17 @@
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+collect_ignore_glob = [] if find_spec("transformers") else ["*.py"]
+
+
+@pytest.fixture
+def eager_in_float64(monkeypatch):
+    """Eager attention asks for a float32 softmax, which would round a float64 model's scores and overflow its mask."""
+    softmax = torch.nn.functional.softmax
+
+    def unrounded(x, *args, dtype=None, **kwargs):
+        return softmax(x, *args, dtype=None if x.dtype == torch.float64 else dtype, **kwargs)
+
+    monkeypatch.setattr(torch.nn.functional, "softmax", unrounded)

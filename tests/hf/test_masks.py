@@ -1,0 +1,140 @@
+"""Whatever a model does with a `LazyMask`, it gets what it would from eager attention's mask."""
+
+import copy
+
+import pytest
+import torch
+from attending import exact, inputs
+from hf.observing import attention_calls, is_dense
+from transformers import masking_utils as stock
+
+from softfuse.hf.attention import like_eager
+from softfuse.hf.mask_function import create_mask
+from softfuse.lab import accuracy
+
+MIN = torch.finfo(torch.float64).min
+PADDING = torch.arange(9) >= torch.tensor([[0], [2]])
+WINDOW = {"mask_function": stock.sliding_window_causal_mask_function(3), "local_size": 3}
+DESCRIBED = {
+    "causal": {},
+    "padded": {"attention_mask": PADDING},
+    "window": WINDOW | {"attention_mask": PADDING},
+    "after a cache": {"q_length": 6, "q_offset": 3},
+    "static cache": {"q_length": 6, "q_offset": torch.tensor(1), "attention_mask": PADDING[:, :7]},
+    "sliding cache": WINDOW | {"q_length": 7, "q_offset": 12, "kv_offset": 10},
+    "bidirectional": {"mask_function": stock.bidirectional_mask_function, "attention_mask": PADDING},
+}
+DENSE = {
+    "chunks": {"mask_function": stock.chunked_causal_mask_function(3, torch.tensor([0, 0])), "local_size": 3},
+    "another window": WINDOW | {"local_size": 4},
+}
+each_mask = pytest.mark.parametrize("kind", DESCRIBED | DENSE)
+
+
+def both(kind):
+    options = {"batch_size": 2, "q_length": 9, "kv_length": 9, "dtype": torch.float64} | (DESCRIBED | DENSE)[kind]
+    return create_mask(**options), stock.eager_mask(**options)
+
+
+def assert_attends_alike(ours, eager):
+    """Compares the queries that keep a key, and then the values. Returns whether the call had a dense mask."""
+    q, k, v = inputs("cpu", *eager.shape[2:], dtype=torch.float64, batch=len(eager))
+    with attention_calls() as calls:
+        output = like_eager(torch.nn.Module(), q, k, v, ours)[0]
+    real = (eager > -1e4).any(-1)[:, 0]
+    assert accuracy.norm_error(output[real], exact(q, k, v, eager.double())[0].transpose(1, 2)[real]) < 1e-13
+    assert ours.dtype == eager.dtype
+    assert torch.equal(ours, eager)
+    return is_dense(calls[0])
+
+
+FREE = {
+    "nothing": lambda mask: mask,
+    "last queries": lambda mask: mask[:, :, -4:],
+    "first queries": lambda mask: mask[..., :4, :],
+    "first keys": lambda mask: mask[..., :8],
+    "twice": lambda mask: mask[:, :, 1:, 1:][..., 2:5, :],
+    "float32": lambda mask: mask.to(torch.float32),
+    "unchanged": lambda mask: mask.to("cpu").contiguous().detach(),
+}
+
+
+@each_mask
+@pytest.mark.parametrize("use", FREE)
+def test_slices_and_moves_need_no_dense_mask(kind, use):
+    dense = assert_attends_alike(*map(FREE[use], both(kind)))
+    # Without the last key, the last query is past the keys, which neither alignment can state.
+    assert dense == (kind in DENSE) or use == "first keys"
+
+
+def edited(mask):
+    mask[:, :, :, 3] = 0
+    return mask
+
+
+def edited_through_a_slice(mask):
+    mask[:, :, :4].zero_()
+    return mask
+
+
+def slice_of_one_edited_later(mask):
+    part = mask[:, :, 2:]
+    edited(mask)
+    return part
+
+
+def copy_of_one_edited_later(mask):
+    other = mask.to(torch.float32)
+    edited(mask)
+    return other
+
+
+def original_of_edited_copies(mask):
+    for other in (mask[..., 1:].contiguous(), mask.to(torch.float32), mask.clone()):
+        edited(other)
+    return mask
+
+
+def edited_through_numpy(mask):
+    mask.numpy()[..., 3] = 0
+    return mask
+
+
+def written_as_an_output(mask):
+    torch.clamp(mask, min=-1, out=mask)
+    return mask
+
+
+COSTLY = {
+    "added to": lambda mask: mask + torch.linspace(0, 1, 9),
+    "joined": lambda mask: torch.cat([mask, mask[..., :2]], -1),
+    "filled": lambda mask: mask.masked_fill(torch.arange(9) == 4, MIN),
+    "one row": lambda mask: mask[1:],
+    "every other query": lambda mask: mask[:, :, ::2],
+    "chosen queries": lambda mask: mask[:, :, torch.tensor([4, 2])],
+    "late keys": lambda mask: mask[..., 4:],
+    "copied": copy.deepcopy,
+}
+EDITS = [edited, edited_through_a_slice, slice_of_one_edited_later, copy_of_one_edited_later]
+EDITS += [original_of_edited_copies, edited_through_numpy, written_as_an_output]
+COSTLY |= {edit.__name__: edit for edit in EDITS}
+
+
+@pytest.mark.parametrize("use", COSTLY)
+def test_any_other_use_gives_eagers_values(use):
+    for kind in DESCRIBED | DENSE:
+        assert_attends_alike(*map(COSTLY[use], both(kind)))
+
+
+def test_a_change_to_the_callers_padding_comes_too_late():
+    padding = PADDING.clone()
+    masks = [make(2, 9, 9, attention_mask=padding, dtype=torch.float64) for make in (create_mask, stock.eager_mask)]
+    padding.fill_(True)
+    assert_attends_alike(*masks)
+
+
+def test_a_long_causal_mask_takes_no_memory():
+    mask = create_mask(4, 2**20, 2**20)[:, :, 5:].to(torch.bfloat16)
+    assert (mask.shape, mask.dim(), mask.dtype, mask.get_device()) == ((4, 1, 2**20 - 5, 2**20), 4, torch.bfloat16, -1)
+    assert mask.pattern == (None, 5, None)
+    assert mask.is_described()

@@ -1,0 +1,105 @@
+"""Compares `attn_implementation="softfuse"` with eager attention, for one model type."""
+
+import contextlib
+import traceback
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from hf.models import Family, tasks_of
+from hf.observing import attention_calls, is_needlessly_dense, relative_error
+from hf.scenarios import SCENARIOS, VARIANTS, Inapplicable, Inputs
+
+AGREES, REFUSED, WRONG, CRASHED, NOT_RUN = "agrees", "refused", "WRONG", "CRASHED", "not run"
+TOLERANCE = 2e-4
+
+
+class Result(NamedTuple):
+    task: str
+    scenario: str
+    verdict: str
+    detail: str = ""
+    reached: bool = False
+    """Whether `softfuse.attention` was called."""
+    dense: bool = False
+    """Whether any such call had a mask of queries × keys that only states causality and padding."""
+
+
+def results_of(kind, device="cpu", announce=lambda task, scenario, implementation: None):
+    """Yields a result for each task and each scenario that applies. `announce` hears what is about to run."""
+    for task in tasks_of(kind):
+        announce(task, "build", "eager")
+        try:
+            family = Family(kind, task)
+            inputs = Inputs(family.get("eager"))  # On a GPU, a guess that is out of range would end the process.
+        except Exception as error:
+            yield Result(task, "build", NOT_RUN, _described(error))
+            continue
+        verdicts = {}
+        for name in SCENARIOS:
+
+            def run(implementation, variant, family=family, inputs=inputs, task=task, name=name):
+                announce(task, name, implementation)
+                return _run(SCENARIOS[name], family.get(implementation, variant).to(device), inputs)
+
+            with contextlib.suppress(Inapplicable):
+                result = Result(task, name, *_judge(run, VARIANTS.get(name, "stock")))
+                stock_agrees = verdicts.get("plain") == verdicts.get("right-padded", AGREES) == AGREES
+                if name.startswith("subclassed") and result.verdict == REFUSED and stock_agrees:
+                    result = result._replace(verdict=WRONG, detail=f"only the subclass is refused: {result.detail}")
+                verdicts[name] = result.verdict
+                yield result
+
+
+def outcome(results):
+    """What a model type's results come to. "no attention" means none that calls softfuse."""
+    verdicts = {result.verdict for result in results}
+    if WRONG in verdicts or CRASHED in verdicts:
+        return "wrong" if WRONG in verdicts else "crashed"
+    reached = any(result.reached and result.verdict == AGREES for result in results)
+    if REFUSED in verdicts:
+        return "refused in some" if reached else "refused in all"
+    if AGREES in verdicts:
+        return "agree" if reached else "no attention"
+    return "could not be built"
+
+
+def _run(scenario, model, inputs):
+    for module in model.modules():
+        if getattr(module, "rope_deltas", None) is not None:  # Qwen2-VL and its kin remember their last image.
+            module.rope_deltas = None
+    torch.manual_seed(0)
+    with torch.no_grad():
+        return scenario(model, inputs)
+
+
+def _judge(run, variant):
+    try:
+        expected = run("eager", "stock")
+    except Inapplicable:
+        raise
+    except Exception as error:
+        return NOT_RUN, _described(error)
+    if not any(x.any() for x in expected) or any(x.isnan().any() or x.isposinf().any() for x in expected):
+        return NOT_RUN, "eager's results are all zero, or not finite"
+
+    with attention_calls() as calls:
+        try:
+            error = relative_error(run("softfuse", variant), expected)
+            verdict, detail = AGREES if error <= TOLERANCE else WRONG, f"error {error:.2g}"
+        except Exception as error:
+            refused = isinstance(error, NotImplementedError) and 'attn_implementation="softfuse"' in str(error)
+            verdict, detail = (REFUSED, str(error)) if refused else (CRASHED, _described(error))
+    if verdict in (WRONG, CRASHED):
+        try:
+            if relative_error(run("eager", variant), expected) > TOLERANCE / 10:
+                return NOT_RUN, "eager does not repeat its own results"
+        except Exception as error:
+            return NOT_RUN, _described(error)
+    return verdict, detail, bool(calls), any(map(is_needlessly_dense, calls))
+
+
+def _described(error):
+    place = traceback.extract_tb(error.__traceback__)
+    place = next((frame for frame in reversed(place) if "torch" not in Path(frame.filename).parts), place[-1])
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]} ({Path(place.filename).name}:{place.lineno})"
