@@ -266,7 +266,7 @@ def test_16_bit_input_is_never_copied(shape, dim, monkeypatch):
         (lambda x, t: softfuse.softmax(x, temperature=t), 1.0, NAN, ValueError),
         (lambda x, t: softfuse.token_logprobs(x, t), 8, 9, IndexError),
         (lambda x, t: softfuse.cross_entropy(x, t), -100, -1, IndexError),
-        (lambda x, t: softfuse.sample(x, top_p=t), 1.0, 0.0, ValueError),
+        (lambda x, t: softfuse.sample(x, top_p=t), 1.0, -0.5, ValueError),
     ],
 )
 @pytest.mark.parametrize("rows", [2, 50])

@@ -1,4 +1,4 @@
-"""A sharded vocabulary, on real processes that talk through gloo over loopback."""
+"""A sharded vocabulary, and DTensors, on real processes that talk through gloo over loopback."""
 
 import os
 import subprocess
@@ -51,6 +51,11 @@ def test_nccl_with_one_rank(tmp_path, builds, kernel_device):
         [[HERE / "rank.py", 0, 1, tmp_path / "store", "nccl", kernel_device, builds]], NCCL_SOCKET_IFNAME="lo"
     )
     assert "all passed" in output
+
+
+def test_dtensors(tmp_path):
+    outputs = run_ranks([[HERE / "dtensor_rank.py", rank, tmp_path / "store"] for rank in range(2)])
+    assert all(output.endswith("all passed\n") for output in outputs)
 
 
 def test_the_example():

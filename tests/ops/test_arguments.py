@@ -83,7 +83,7 @@ def test_numpy_integers_are_dims():
 
 X = torch.zeros(2, 64)
 BAD_CALLS = [
-    *((name, (X, dim), "dim") for name in DROP_INS for dim in (2, -3, 1.0, "1", True, None)),
+    *((name, (X, dim), "dim") for name in DROP_INS for dim in (2, -3, 1.0, "1", True)),
     *((name, (value, 0), "input") for name in DROP_INS for value in ([1.0], np.zeros(3), None)),
     *((name, (X.to(dtype), 0), "input") for name in DROP_INS[:2] for dtype in (torch.int64, torch.bool, torch.cfloat)),
     *((name, (X, 0, dtype), "dtype") for name in DROP_INS[:2] for dtype in (torch.int32, "float32")),
@@ -101,8 +101,8 @@ def test_bad_arguments_raise_what_torch_raises(emulate, name, arguments, culprit
     softfuse.softmax(X, 1)  # A remembered call must not let 1.0 or True through.
     with pytest.raises((TypeError, IndexError, RuntimeError)) as theirs:
         getattr(torch, name)(*arguments)
-    # Torch takes a string or None for the name of a dim, where its version has named tensors.
-    expected = TypeError if isinstance(arguments[1], str | None) else theirs.type
+    # Torch takes a string for the name of a dim, where its version has named tensors.
+    expected = TypeError if isinstance(arguments[1], str) else theirs.type
     with pytest.raises(expected, match=f"^{name}: {culprit} "):
         getattr(softfuse, name)(*arguments)
 

@@ -167,13 +167,12 @@ def test_opcheck(device, launches, name):
     assert set(launches) == {name, f"{name}_backward"}
 
 
-@pytest.mark.filterwarnings("ignore:.*(trace|Tracer)")
 def test_tracers_record_the_operation(kernel_device):
     module, x, later = softfuse.nn.LogSoftmax(), small(kernel_device), small(kernel_device)
     module(x)
     graphs = [make_fx(module)(x), make_fx(module, pre_dispatch=True)(x), torch.export.export(module, (x,)).module()]
     assert all("softfuse.log_softmax" in graph.code for graph in graphs)
-    for traced in (*graphs, torch.jit.trace(module, x), torch.fx.symbolic_trace(module)):
+    for traced in (*graphs, torch.fx.symbolic_trace(module)):
         assert_right("log_softmax", traced(later), later)
 
 

@@ -132,6 +132,15 @@ def test_top_p_stops_where_the_sum_reaches_it(any_backend):
     assert (weights / found.logprobs.exp()).tolist() == pytest.approx(totals, rel=1e-6)
 
 
+@pytest.mark.parametrize("top_p", [0, 1e-50, torch.zeros(7), torch.full((7,), 1e-50, dtype=torch.float64)], ids=str)
+def test_a_top_p_of_zero_keeps_the_largest(any_backend, top_p):
+    x = torch.randn(7, 1003, device=any_backend)
+    for top_k in (None, 40):
+        found = softfuse.sample(x, top_k=top_k, top_p=top_p.to(any_backend) if torch.is_tensor(top_p) else top_p)
+        assert torch.equal(found.tokens, x.argmax(-1))
+        assert found.logprobs.abs().max() < 1e-6
+
+
 def test_greedy_takes_the_first_maximum(any_backend):
     x = torch.zeros(3, 1003, device=any_backend)
     x[0, [1002, 40, 700]], x[1, 1002], x[2, 5:] = 2.0, 1e-45, -0.0
@@ -173,7 +182,7 @@ def test_a_setting_out_of_range_on_a_gpu_gives_minus_one(any_backend, monkeypatc
     x = logits(3, 1003, device=any_backend)
     for name, good, bad in (
         ("temperature", 1, (-1, INF, NAN)),
-        ("top_p", 1, (0, 1.5, NAN)),
+        ("top_p", 1, (-0.5, 1.5, NAN)),
         ("min_p", 0, (-1, 2, NAN)),
     ):
         for value in bad:
@@ -339,8 +348,8 @@ def test_the_log_probability_has_a_gradient_through_the_formula():
         ({"temperature": None}, TypeError, "temperature must be a number"),
         ({"temperature": torch.tensor([1, -2.0])}, ValueError, "temperature must be .* but holds -2"),
         ({"temperature": torch.tensor(1e300, dtype=torch.float64)}, ValueError, "finite in float32, but holds 1e"),
-        ({"top_p": 0}, ValueError, "top_p must be above 0 and at most 1"),
-        ({"top_p": 1.01}, ValueError, "top_p must be above 0 and at most 1"),
+        ({"top_p": -1e-50}, ValueError, "top_p must be from 0 to 1"),
+        ({"top_p": 1.01}, ValueError, "top_p must be from 0 to 1"),
         ({"top_p": torch.ones(3)}, RuntimeError, "top_p must have one value for each row"),
         ({"min_p": NAN}, ValueError, "min_p must be"),
         ({"top_k": 2.0}, TypeError, "top_k must be an int"),

@@ -1,6 +1,6 @@
 """The CUDA context of a launch. Kernels are loaded in the primary context, but a caller may have made another current.
 
-Each context has its own default stream, so a launch that left the caller's context would not wait for the caller's work.
+Each context has its own default stream, so a launch outside the caller's context would not wait for the caller's work.
 """
 
 import contextlib

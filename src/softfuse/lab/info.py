@@ -12,7 +12,7 @@ import softfuse
 from softfuse.common import cache
 from softfuse.common.errors import Unavailable
 from softfuse.cuda import compile
-from softfuse.cuda.driver import checked
+from softfuse.cuda.contexts import checked
 from softfuse.lab import accuracy
 from softfuse.lab.contenders import PEERS
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from softfuse.cuda.driver import checked
+from softfuse.cuda.contexts import checked
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from softfuse.ops.attention_family import ATTENTION, remember
 from softfuse.ops.settings import current
 from softfuse.ops.spellings import as_float
 from softfuse.ops.transforms import ALIGNMENTS, broadcasts
-from softfuse.reference import stock
+from softfuse.reference import factories, stock
 
 NAME = "attention"
 
@@ -76,14 +76,15 @@ def _attention(known: shortcut.Key | None, given: Tensors, *arguments: Any) -> T
     settings = current.settings
     if checks.has_torch_only_layout(query) and arguments[8:] == ("top_left", None, None, None, False):
         backends.allow_fallback(NAME, "the kernels need dense tensors", settings)
-        return stock.scaled_dot_product_attention(*arguments[:6], scale=arguments[6], enable_gqa=arguments[7])
+        options = dict(zip(("attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa"), arguments[3:8], strict=True))
+        return stock.scaled_dot_product_attention(query, key, value, **options)
     call, tensors, rows = check_attention(*arguments)
     if call.dropout and not return_lse and _torch_has(call, tensors) and settings.backend in (None, "reference"):
         return _by_torch(call, tensors).reshape(*rows, value.shape[-1])
     if call.dropout:
         (batch, heads, queries, _), keys = tensors["query"].shape, key.shape[-2]
         for role, shape in (("query_noise", (queries, 1)), ("key_noise", (1, keys))):
-            tensors[role] = torch.randint(2**32, (batch, heads, *shape), device=query.device)
+            tensors[role] = factories.randint(query, 2**32, (batch, heads, *shape))
     results = ATTENTION.forward(call, tensors, settings)
     output, lse = results[:2]
     if len(rows) != 3:

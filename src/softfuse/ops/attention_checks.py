@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from softfuse.attending import Attending
-from softfuse.call import Tensors
+from softfuse.call import TINY, Tensors
 from softfuse.ops import checks
 from softfuse.ops.spellings import as_float
 
@@ -17,7 +17,7 @@ def check_options(name: str, scale: float | None, softcap: float | None, window:
     if scale is not None:
         scale = checks.check_number(name, "scale", as_float(scale))
     if softcap is not None:
-        softcap = checks.check_number(name, "softcap", softcap, "positive")
+        softcap = max(checks.check_number(name, "softcap", softcap, "positive"), TINY)  # Any such cap makes scores equal.
     if window is not None:
         window = checks.check_varying_integer(name, "window", window)
         if window < 1:

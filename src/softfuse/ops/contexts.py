@@ -4,11 +4,10 @@ from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
-PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+from softfuse.common.subclasses import PLAIN_TYPES, wraps_its_data
+
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 
 
@@ -43,11 +42,6 @@ def allows_functions() -> bool:
         return False
     stack = torch._C._functorch.get_interpreter_stack() or ()
     return all(each.key() != torch._C._functorch.TransformType.Functionalize for each in stack)
-
-
-def wraps_its_data(kind: type[Tensor]) -> bool:
-    known = kind in PLAIN_TYPES or kind in (FakeTensor, FunctionalTensor)
-    return not known and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def needs_operator(tensor: Tensor) -> bool:

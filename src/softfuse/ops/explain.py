@@ -122,7 +122,7 @@ def explain(op: Callable[..., Any] | str, *args: Any, **kwargs: Any) -> Explanat
         return _explain_sample(bound.arguments)
     input, out = next(iter(bound.arguments.values())), bound.arguments.get("out")
     call, tensors = _CHECKS[function](**bound.arguments)
-    if out is not None and (function is rows.logsumexp or not check_out(call, tensors, input, out)):
+    if out is not None and (call.name == "logsumexp" or not check_out(call, tensors, input, out)):
         out = None  # The result is copied into it.
     held, settings = tensors["input"], current.settings
     if "probabilities" in tensors:

@@ -129,7 +129,7 @@ def check_cross_entropy(
     if weight is not None:
         if contexts.wants_gradient([weight]):
             raise RuntimeError(f"{name}: with class indices there is no gradient for weight; pass weight.detach()")
-        tensors["token_weight"] = tensors["weight"].take(target.long().clamp(0, max(len(weight) - 1, 0)))
+        tensors["token_weight"] = tensors["weight"].take(target.long().clamp(0, max(weight.numel() - 1, 0)))
     if group is None:
         checks.check_classes(call, tensors, input.shape[dim])
     return call, tensors
@@ -161,7 +161,7 @@ def _cross_entropy(input: Tensor, target: Tensor, *options: Any) -> Tensor:
         soft = _soft_losses(*check_cross_entropy(input, target, *options))
         if reduction == "none":
             return soft
-        total = sums.total(soft.flatten(), [0]).sum()
+        total = sums.total(soft, range(soft.dim())).sum()
         return total if reduction == "sum" else total / soft.numel()
     given = {"input": input, "token": target}
     call, record = repeats.forward(
@@ -213,10 +213,10 @@ def _check_weight(call: Call, weight: Tensor, input: Tensor, sharded: bool) -> T
     checks.check_companion(name, "weight", weight, input)
     if weight.dtype not in checks.FLOATS:
         raise TypeError(f"{name}: weight must be floating, not {weight.dtype}")
-    if weight.dim() != 1 or (len(weight) < max(classes, 1) if sharded else len(weight) != classes):
+    if weight.dim() != 1 or (weight.numel() < max(classes, 1) if sharded else weight.numel() != classes):
         expected = "each class of the whole vocabulary" if sharded else f"each of {classes} classes"
         raise RuntimeError(f"{name}: weight must have one entry for {expected}, not shape {tuple(weight.shape)}")
-    return weight.to(call.dtype).view([len(weight) if d == call.dim else 1 for d in range(input.dim())])
+    return weight.to(call.dtype).view([weight.numel() if d == call.dim else 1 for d in range(input.dim())])
 
 
 def _check_group(name: str, group: object, vocab_start: int | None) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from softfuse.call import Call, Options, Tensors, Unary
 from softfuse.common.operations import OPERATIONS
+from softfuse.common.subclasses import wraps_its_data
 from softfuse.ops import backends, contexts, in_place, shards, signatures, sums
 from softfuse.ops.backends import RowKernel
 from softfuse.ops.routing import Family, Route
@@ -41,7 +42,7 @@ class _Rows(Family[Call, RowKernel, Tensor]):
 
     def prefers_formula(self, call: Call, tensors: Tensors, settings: Settings) -> str | None:
         input = tensors["input"]
-        if settings.invariant and contexts.wraps_its_data(type(input)):
+        if settings.invariant and wraps_its_data(type(input)):
             kind = type(input).__name__
             raise RuntimeError(
                 f"{call.name}: batch_invariant() cannot hold for input of type {kind}; pass a plain tensor"

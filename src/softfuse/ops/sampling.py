@@ -13,7 +13,10 @@ from softfuse.ops.backends import RowKernel
 from softfuse.ops.routing import Family
 from softfuse.ops.sampling_checks import NAME, RANGES, check_generator, check_integer, check_range, check_sample
 from softfuse.ops.settings import Settings, current
+from softfuse.reference import factories
 from softfuse.reference import sampling as reference
+
+SEEDS = 2**62
 
 
 class Sampled(NamedTuple):
@@ -50,17 +53,11 @@ def sample(
 
     request, tensors = check_sample(logits, temperature, top_k, top_p, min_p, seed, position, generator)
     if seed is None:
-        tensors["seed"] = _random_seeds((*logits.shape[:-1], 1), logits.device, generator)
+        tensors["seed"] = factories.randint(logits, SEEDS, (*logits.shape[:-1], 1), generator)
     tokens, logprobs = SAMPLING.forward(request, tensors, current.settings)
     if known and (kernel := SAMPLING.repeatable(request, tensors, current.settings, given)):
         shortcut.keep(known, given.values(), _repeated(kernel, request, given, seed is None))
     return Sampled(tokens, logprobs)
-
-
-def _random_seeds(shape: tuple[int, ...], device: torch.device, generator: torch.Generator | None) -> Tensor:
-    if generator is None:  # Compilers know only this form.
-        return torch.randint(2**62, shape, device=device)
-    return torch.randint(2**62, shape, device=device, generator=generator)
 
 
 class _Sampling(Family[Request, RowKernel, tuple[Tensor, Tensor]]):
@@ -121,7 +118,7 @@ def _repeated(kernel: RowKernel, request: Request, given: Tensors, is_unseeded: 
             check_range(role, given[role])
         if is_unseeded:
             check_generator(generator, device)
-            given["seed"] = _random_seeds(shape, device, generator)
+            given["seed"] = factories.randint(given["input"], SEEDS, shape, generator)
         seed = 0 if seed is None else check_integer("seed", seed)
         position = 0 if position is None else check_integer("position", position)
         given["drawn"] = tokens = new_tokens()

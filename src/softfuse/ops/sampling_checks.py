@@ -15,7 +15,7 @@ MAX_WIDTH = 2**30
 """A row's weights are added up in 62 bits, of which this leaves each at least 31."""
 RANGES: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "temperature": ("zero or positive, and finite in float32", lambda x: (x >= 0) & (x <= checks.MAX_NUMBER)),
-    "top_p": ("above 0 and at most 1", lambda x: (x > 0) & (x <= 1)),
+    "top_p": ("from 0 to 1", lambda x: (x >= 0) & (x <= 1)),
     "min_p": ("from 0 to 1", lambda x: (x >= 0) & (x <= 1)),
 }
 

@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 
 from softfuse.call import Unary
 from softfuse.common.memo import MAX_REMEMBERED
-from softfuse.ops.contexts import PLAIN_TYPES
+from softfuse.common.subclasses import PLAIN_TYPES
 from softfuse.ops.settings import current
 
 Key = tuple[object, ...]

@@ -14,6 +14,8 @@ from softfuse.ops.contexts import can_look
 from softfuse.reference import transform
 
 ALIGNMENTS = ("top_left", "bottom_right")
+MAX_APART = 2.0**30
+"""A scale further from 1 is divided into a tensor of temperatures in float64, as float32 might hold only their ratio."""
 
 
 def scaled(
@@ -25,7 +27,11 @@ def scaled(
         softcap = checks.check_number(name, "softcap", softcap, "positive")
     temperature = beside(temperature, input)
     if isinstance(temperature, Tensor):
-        tensors["temperatures"], temperature = _temperatures(call, input, temperature), 1.0
+        temperatures, temperature = _temperatures(call, input, temperature), 1.0
+        if softcap is None and scale and not 1 / MAX_APART <= abs(scale) <= MAX_APART:
+            temperatures, scale = temperatures.double() / abs(scale), math.copysign(1.0, scale)
+        is_wide = call.dtype == torch.float64 and temperatures.dtype not in checks.FLOATS[:3]
+        tensors["temperatures"] = temperatures.double() if is_wide else narrowed(temperatures)
     temperature = checks.check_number(name, "temperature", temperature, "positive")
     return Call(name, call.dim, call.dtype, Options(scale=scale, softcap=softcap, temperature=temperature)), tensors
 
@@ -69,8 +75,7 @@ def _temperatures(call: Call, input: Tensor, temperature: Tensor) -> Tensor:
     shaped = per_row(call, "temperature", temperature, input)
     if can_look(temperature):
         check_positive(name, temperature)
-    is_wide = call.dtype == torch.float64 and temperature.dtype not in checks.FLOATS[:3]
-    return shaped.double() if is_wide else narrowed(shaped)
+    return shaped
 
 
 def narrowed(setting: Tensor) -> Tensor:
@@ -92,7 +97,7 @@ def _lengths(call: Call, input: Tensor, lengths: Tensor | int) -> Tensor:
         if isinstance(lengths, bool) or not isinstance(lengths, (int, numbers.Integral, torch.SymInt)):
             raise TypeError(f"{name}: lengths must be an int or a Tensor, not {type(lengths).__name__}")
         lengths = checks.check_varying_integer(name, "lengths", lengths)
-        lengths = torch.full((), lengths, dtype=torch.int64, device=input.device)
+        lengths = input.new_full((), lengths, dtype=torch.int64)
     checks.check_companion(name, "lengths", lengths, input)
     if lengths.dtype not in checks.INTEGERS:
         raise TypeError(f"{name}: lengths must hold integers, not {lengths.dtype}")

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch import Tensor
 from softfuse.attending import Attending
 from softfuse.call import Tensors
 from softfuse.common.recording import is_recording
+from softfuse.reference import factories
 from softfuse.reference.state import weigh
 
 SLAB_SCORES = 2**22
@@ -49,10 +50,11 @@ def denominator(top: Tensor, total: Tensor) -> tuple[Tensor, Tensor]:
     return total, (top + total.log()).masked_fill(is_empty, -math.inf)
 
 
-def scale_of(call: Attending, query: Tensor) -> Any:
-    """Under torch.jit.trace a size is a tensor, and the default scale has to follow it."""
-    dim = query.shape[-1]
-    return dim.double().rsqrt() if call.scale is None and isinstance(dim, Tensor) else call.scale_for(dim)
+def scale_of(call: Attending, query: Tensor) -> Tensor | float:
+    """A recorded graph computes the default scale, so that it follows the head dim."""
+    if call.scale is None and is_recording():
+        return query.new_ones((query.shape[-1],)).sum().clamp(min=1).rsqrt()
+    return call.scale_for(query.shape[-1])
 
 
 def capped(call: Attending, scores: Tensor) -> tuple[Tensor, Tensor | float]:
@@ -152,7 +154,7 @@ def _slab(call: Attending, tensors: Tensors, rows: slice, columns: slice) -> _Sl
     scale = scale_of(call, query)
     logits, slope = capped(call, grouped(query[:, :, rows], tensors["key"][:, :, columns].mT) * scale)
     if call.causal is not None:
-        i, j = (torch.arange(span.start, span.stop, device=query.device) for span in (rows, columns))
+        i, j = (factories.arange(query, span.stop - span.start) + span.start for span in (rows, columns))
         behind = i[:, None] - j + (tensors["key"].shape[2] - query.shape[2] if call.causal == "bottom_right" else 0)
         keep = behind >= 0 if call.window is None else (behind >= 0) & (behind < call.window)
     if "mask" in tensors:
@@ -172,8 +174,8 @@ def _slab(call: Attending, tensors: Tensors, rows: slice, columns: slice) -> _Sl
 def _scrambled(bits: Tensor) -> Tensor:
     """A 32-bit hash. With it, the backward pass draws the same dropout from a seed for each query and each key."""
     for multiplier in (0x21F0AAAD, 0x735A2D97):
-        bits = (bits ^ (bits >> 15)) * multiplier & 0xFFFFFFFF
-    return bits ^ (bits >> 15)
+        bits = (bits ^ bits.bitwise_right_shift(15)) * multiplier & 0xFFFFFFFF
+    return bits ^ bits.bitwise_right_shift(15)
 
 
 def _window(tensor: Tensor, rows: slice, columns: slice) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 from softfuse.attending import Attending, parts_of
 from softfuse.call import Tensors
 from softfuse.common.recording import is_recording
-from softfuse.reference import attention
+from softfuse.reference import attention, factories
 from softfuse.reference.state import weigh
 
 SLAB_TOKENS = 512
@@ -28,7 +28,7 @@ def paged(call: Attending, tensors: Tensors, wide: torch.dtype) -> list[Tensor]:
         step = max(min(SLAB_TOKENS, SLAB_VALUES // max(batch * key_heads * dim, 1)), 1)
         count = max(-(-span // step), 1)
     firsts = torch.zeros_like(lengths) if call.window is None else lengths.clamp(min=call.window) - call.window
-    positions = firsts.clamp(max=width * page) + torch.arange(count * step, device=table.device)
+    positions = firsts.clamp(max=width * page) + factories.arange(table, count * step)
     numbers = torch.nn.functional.pad(table.long(), (0, 1), value=-1).gather(1, (positions // page).clamp(max=width))
     keep = positions < lengths
     known = (numbers >= 0) & (numbers < pages)

@@ -42,7 +42,7 @@ def state(call: Call, tensors: Tensors) -> Tensor:
 
 def merged(call: Call, tensors: Tensors, states: Tensor) -> Tensor:
     """From the states of a row's slices, stacked on a new first dim. Without smoothing, a loss needs three fields."""
-    tops, sums, picked, *rest = states.split(1, call.dim + 1)
+    tops, sums, picked, *rest = _fields(states, call.dim + 1)
     top, weights, power = weigh(tops, 0, transform.factor(call, tensors, tops))
     if not _is_loss(call):
         rest = [weights * (rest[0] + sums * power.clamp(min=LEAST_POWER))]
@@ -53,7 +53,7 @@ def merged(call: Call, tensors: Tensors, states: Tensor) -> Tensor:
 
 def record(call: Call, tensors: Tensors, whole: Tensor, classes: int | Tensor) -> Tensor:
     """From the state of a whole row, of `classes` logits."""
-    top, total, picked, *rest = whole.split(1, call.dim)
+    top, total, picked, *rest = _fields(whole, call.dim)
     token, options = tensors["token"], call.options
     stray = torch.zeros_like(total).where((token >= 0) & (token < classes), math.nan)
     valid = 1 + _unless_ignored(call, tensors, stray)
@@ -79,10 +79,8 @@ def record(call: Call, tensors: Tensors, whole: Tensor, classes: int | Tensor) -
 def backward(call: Call, tensors: Tensors) -> Tensor:
     dim, options, token = call.dim, call.options, tensors["token"]
     x = _unless_ignored(call, tensors, tensors["input"])
-    grad = _unless_ignored(call, tensors, tensors["grad"]).split(1, dim)
-    first, second, top, log_sum, *rest = (tensors["record"] if "record" in tensors else forward(call, tensors)).split(
-        1, dim
-    )
+    grad = _fields(_unless_ignored(call, tensors, tensors["grad"]), dim)
+    first, second, top, log_sum, *rest = _fields(tensors["record"] if "record" in tensors else forward(call, tensors), dim)
     log_p = times(transform.capped(call, x) - top, transform.factor(call, tensors, x)) - log_sum
     is_token = transform.positions(x, dim) == token
     if _is_loss(call):
@@ -93,6 +91,11 @@ def backward(call: Call, tensors: Tensors) -> Tensor:
         pull = (grad[0] + grad[1] * (log_p.clamp(min=LEAST_POWER) + second)).masked_fill(first.isnan(), math.nan)
         dz = grad[0].where(is_token, 0.0) - log_p.exp() * pull
     return _unless_ignored(call, tensors, transform.backward(call, tensors, x, dz, None))
+
+
+def _fields(x: Tensor, dim: int) -> list[Tensor]:
+    """As `split`, whose backward pass gives an unused field plain zeros, which a DTensor refuses."""
+    return [x.narrow(dim, i, 1) for i in range(x.shape[dim])]
 
 
 def _is_loss(call: Call) -> bool:

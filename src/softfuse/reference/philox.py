@@ -8,11 +8,11 @@ _WORD = 0xFFFFFFFF
 
 def block(key: Tensor, counter: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Four 32-bit words from the 64 bits of each argument. All are int64, whose products wrap around."""
-    k0, k1, c0, c1 = key & _WORD, key >> 32 & _WORD, counter & _WORD, counter >> 32 & _WORD
+    k0, k1, c0, c1 = key & _WORD, _high(key), counter & _WORD, _high(counter)
     c2 = c3 = torch.zeros_like(c0)
     for _ in range(10):
         a, b = c0 * 0xD2511F53, c2 * 0xCD9E8D57
-        c0, c1, c2, c3 = (b >> 32 ^ c1 ^ k0) & _WORD, b & _WORD, (a >> 32 ^ c3 ^ k1) & _WORD, a & _WORD
+        c0, c1, c2, c3 = (_high(b) ^ c1 ^ k0) & _WORD, b & _WORD, (_high(a) ^ c3 ^ k1) & _WORD, a & _WORD
         k0, k1 = k0 + 0x9E3779B9, k1 + 0xBB67AE85
     return c0, c1, c2, c3
 
@@ -20,4 +20,9 @@ def block(key: Tensor, counter: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]
 def uniform(key: Tensor, counter: Tensor) -> Tensor:
     """The first 53 bits, as a float64 in [0, 1)."""
     high, low, _, _ = block(key, counter)
-    return (high << 21 | low >> 11).double() * 2.0**-53
+    return (high * 2**21 | low.bitwise_right_shift(11)).double() * 2.0**-53
+
+
+def _high(bits: Tensor) -> Tensor:
+    """The upper word. On a DTensor, the operators `>>` and `<<` return their input unchanged."""
+    return bits.bitwise_right_shift(32) & _WORD

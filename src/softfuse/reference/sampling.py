@@ -15,17 +15,13 @@ def sample(request: Request, tensors: Tensors) -> tuple[Tensor, Tensor]:
     result_dtype = torch.promote_types(logits.dtype, torch.float32)
 
     def setting(role: str, dtype: torch.dtype) -> Tensor:
-        given = (
-            tensors[role]
-            if role in tensors
-            else torch.full((), getattr(request, role), dtype=dtype, device=logits.device)
-        )
+        given = tensors[role] if role in tensors else logits.new_full((), getattr(request, role), dtype=dtype)
         return given.to(dtype).expand(*logits.shape[:-1], 1)
 
     temperature, top_p, min_p = (setting(role, torch.float64) for role in ("temperature", "top_p", "min_p"))
     x = logits.double() if logits.shape[-1] else logits.new_full(temperature.shape, -math.inf, dtype=torch.float64)
     sound = x.detach().amax(-1, keepdim=True).isfinite() & (temperature >= 0) & temperature.isfinite()
-    sound = sound & (top_p > 0) & (top_p <= 1) & (min_p >= 0) & (min_p <= 1)
+    sound = sound & (top_p >= 0) & (top_p <= 1) & (min_p >= 0) & (min_p <= 1)
     x, is_greedy = x.where(sound, 0.0), temperature == 0
     gaps = x - x.detach().amax(-1, keepdim=True)
     scale = temperature.where(sound & ~is_greedy, 1.0).reciprocal().clamp(1 / MAX_FACTOR, MAX_FACTOR)
@@ -56,4 +52,5 @@ def _floor(x: Tensor, z: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
 def _running_sums(weights: Tensor) -> Tensor:
     """In fixed point, as the kernel's are: torch adds floats in an order that depends on the batch."""
     width_bits = (weights.new_zeros(()) + weights.shape[-1] + 0.5).log2().ceil()
-    return (weights * (62 - width_bits).exp2()).long().cumsum(-1)
+    # A DTensor adds up each shard by itself if the dim is negative.
+    return (weights * (62 - width_bits).exp2()).long().cumsum(weights.dim() - 1)

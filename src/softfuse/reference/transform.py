@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from softfuse.call import MAX_FACTOR, Call, Tensors
+from softfuse.reference import factories
 from softfuse.reference.state import origin, times
 
 
@@ -16,7 +17,7 @@ def has_empty_rows(x: Tensor, dim: int) -> bool:
 
 def positions(x: Tensor, dim: int) -> Tensor:
     shape = [size if d == dim else 1 for d, size in enumerate(x.shape)]
-    return torch.arange(x.shape[dim] if x.dim() else 1, device=x.device).view(shape)
+    return factories.arange(x, x.shape[dim] if x.dim() else 1).view(shape)
 
 
 def causal_lengths(call: Call, x: Tensor) -> Tensor:

@@ -87,7 +87,7 @@ def _find_cut(row: Row) -> None:
     cut, top = flat(field(row, CUT)), first_lane(largest(row, highest(row, field(row, MAXIMA), row.tiles)))
     row.top_k, row.top_p = _integer_setting(row, TOP_K, row.top_k), _setting(row, TOP_P, row.top_p)
     cut[TOP], cut[SCALE], cut[FLOOR] = top, min(max(1.0 / abs(row.temperature), 1 / MAX_FACTOR), MAX_FACTOR), LOWEST
-    in_range = (0.0 <= row.temperature < INF) & (0.0 < row.top_p <= 1.0) & (0.0 <= row.min_p <= 1.0)
+    in_range = (0.0 <= row.temperature < INF) & (0.0 <= row.top_p <= 1.0) & (0.0 <= row.min_p <= 1.0)
     if not in_range or abs(top) == INF:
         cut[FLOOR] = NAN
     elif row.temperature == 0.0:

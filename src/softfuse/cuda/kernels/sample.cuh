@@ -30,7 +30,7 @@ DEVICE Request request_of(const RowMemory& memory, Request request) {
 }
 
 DEVICE bool is_in_range(const Request& r) {
-  return r.temperature >= 0.f && r.temperature < INF && r.top_p > 0.f && r.top_p <= 1.f && r.min_p >= 0.f && r.min_p <= 1.f;
+  return r.temperature >= 0.f && r.temperature < INF && r.top_p >= 0.f && r.top_p <= 1.f && r.min_p >= 0.f && r.min_p <= 1.f;
 }
 
 struct alignas(16) Extremes {
