@@ -59,6 +59,21 @@ def test_autocast_gives_torchs_dtype(attention_device):
     assert all(map(torch.equal, (output, lse), expected))
 
 
+def test_a_repeated_call_follows_the_dtype_of_autocast(attention_device):
+    tensors = inputs(attention_device, 5, 5, heads=(1, 1))
+    for dtype in (torch.float16, torch.float16, torch.bfloat16, torch.float16):
+        with torch.autocast(attention_device.type, dtype):
+            assert attention(*tensors).dtype == dtype
+
+
+@pytest.mark.filterwarnings("ignore:.*(mps|MPS)")
+def test_autocast_on_apple_gpus():
+    with torch._subclasses.FakeTensorMode(), torch.autocast("mps", torch.float16):
+        x = torch.empty(1, 1, 4, 8, device="mps")
+        assert attention(x, x, x).dtype == torch.float16
+        assert softfuse.softmax(torch.empty(4, 8, dtype=torch.float16, device="mps")).dtype == torch.float32
+
+
 def zeros(*shape, **options):
     return torch.zeros(shape, **options)
 

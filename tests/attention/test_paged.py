@@ -115,6 +115,14 @@ def test_batch_invariance(attention_device):
     assert torch.equal(bits(together[4:]), bits(alone))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=short)
+def test_the_references_bits_do_not_depend_on_strides(dtype):
+    arguments = paged("cpu", [70, 1, 300], dim=64, dtype=dtype)
+    strided = [x.mT.contiguous().mT if x.dim() > 1 else x for x in arguments]
+    with softfuse.batch_invariant():
+        assert torch.equal(bits(softfuse.paged_attention(*strided)), bits(softfuse.paged_attention(*arguments)))
+
+
 def test_gradients_come_from_the_formula():
     q, k, v, table, lengths = paged("cpu", [5, 0, 2], 2, 3, torch.float64, (2, 1))
     leaves = [x.nan_to_num().requires_grad_() for x in (q, k, v)]

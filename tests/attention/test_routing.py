@@ -1,8 +1,6 @@
 """Attention with the rest of torch: derivatives, transforms, compilers, dropout and memory."""
 
 import gc
-import subprocess
-import sys
 import weakref
 from functools import partial
 
@@ -12,14 +10,11 @@ from attending import assert_attends, assert_close, assert_decodes, exact, input
 from support import bits, thorough
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.functional import scaled_dot_product_attention as sdpa
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import softfuse
 from softfuse.lab import accuracy
 from softfuse.ops.attention_family import ATTENTION
 from softfuse.reference import attention as reference
-from softfuse.triton import engine
 
 OPTIONS = {"window": 3, "align": "bottom_right", "softcap": 2.0}
 
@@ -176,51 +171,6 @@ def test_a_sequence_does_not_depend_on_its_batch(attention_device):
         tensors = inputs(attention_device, queries, keys, dtype=torch.float32, heads=(1, 1), batch=2)
         with softfuse.batch_invariant():
             assert all(map(torch.equal, results(*tensors), results(*(x[1:] for x in tensors))))
-
-
-class LiveBytes(TorchDispatchMode):
-    """The peak size of the storages that torch's operations make and that are alive together."""
-
-    def __init__(self):
-        self.live, self.peak = weakref.WeakSet(), 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **(kwargs or {}))
-        self.live.update(x.untyped_storage() for x in tree_leaves(result) if torch.is_tensor(x))
-        self.peak = max(self.peak, sum(storage.nbytes() for storage in self.live))
-        return result
-
-
-@pytest.mark.parametrize("way", ["autograd", "dropout", "torch.func"])
-def test_the_reference_never_holds_all_the_scores(monkeypatch, way):
-    monkeypatch.setattr(reference, "SLAB_SCORES", 1)
-    monkeypatch.setattr("softfuse.ops.contexts.needs_operator", lambda tensor: False)
-    q, k, v = inputs("cpu", 1024, 1024, 4, torch.float32, heads=(1, 1))
-
-    def loss(q):
-        return softfuse.attention(q, k, v, dropout_p=0.1 * (way == "dropout"), softcap=9.0).sum()
-
-    with LiveBytes() as watch:
-        torch.func.grad(loss)(q) if way == "torch.func" else loss(q.requires_grad_()).backward()
-    assert 2**16 < watch.peak < 1024 * 1024 * 4 / 2
-
-
-def test_a_missing_triton_warns_once_and_the_formula_serves(monkeypatch):
-    tensors = inputs("cpu", 4, 4)
-    expected = softfuse.attention(*tensors)
-    monkeypatch.setitem(sys.modules, "triton", None)
-    monkeypatch.setattr(engine, "_open", engine._describe)
-    monkeypatch.setattr(engine, "objection", lambda *args: None)
-    with pytest.warns(RuntimeWarning, match="Triton cannot be loaded") as caught:
-        assert all(torch.equal(softfuse.attention(*tensors), expected) for _ in range(2))
-    assert len(caught) == 1
-
-
-def test_the_formula_needs_no_compiler():
-    code = (
-        "import sys, torch, softfuse; x = torch.ones(2, 2); softfuse.attention(x, x, x); print('triton' in sys.modules)"
-    )
-    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "False\n"
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """softfuse.numpy, against SciPy."""
 
+import inspect
 import itertools
 import random
 import tracemalloc
@@ -65,6 +66,38 @@ def test_lists_scalars_and_odd_memory(name):
         assert_right(name, x)
     assert_right(name, records["score"], dtype=np.float32)
     assert_right(name, np.frombuffer(b"\0" + records["score"].tobytes(), np.float32, offset=1), dtype=np.float32)
+
+
+@pytest.mark.parametrize("name", NAMES[:3])
+def test_the_signature_is_scipys(name):
+    ours, theirs = (inspect.signature(getattr(module, name)).parameters.values() for module in (fused, scipy.special))
+    assert [(each.name, each.kind, each.default) for each in ours] == [(p.name, p.kind, p.default) for p in theirs]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.longdouble, np.int64])
+@pytest.mark.parametrize("return_sign", [False, np.True_])
+def test_weights_and_signs(dtype, return_sign):
+    numbers = np.random.default_rng(0)
+    a, b = (3 * numbers.normal(size=(2, 4, 6))).astype(dtype)
+    for weights, axis, keepdims in itertools.product((None, 2, -0.5, b, b[0], abs(b)[:, None]), (None, 0, -1), (0, 1)):
+        with np.errstate(all="ignore"):
+            theirs = scipy.special.logsumexp(a, axis, weights, bool(keepdims), return_sign)
+        ours = fused.logsumexp(a, axis, weights, keepdims, return_sign)
+        np.testing.assert_allclose(ours, theirs, 2e-5 if dtype == np.float32 else 1e-12, strict=True)
+
+
+def test_weights_that_drop_or_cancel_terms():
+    assert fused.logsumexp([np.inf, np.nan, 1.0], b=[0, 0, 2]) == pytest.approx(1 + np.log(2))
+    assert fused.logsumexp([1.0, 1.0], b=[1, -1], return_sign=True) == (-np.inf, 0)
+    assert fused.logsumexp([1000.0, 0.0], b=[-1, 1], return_sign=True) == (1000, -1)
+    assert fused.logsumexp([0, -40], b=1) == pytest.approx(4.248354255291589e-18, rel=1e-15, abs=0)
+
+
+@pytest.mark.parametrize("name", NAMES[:3])
+def test_long_doubles_keep_their_precision(name):
+    x = np.random.default_rng(0).normal(size=(3, 7)).astype(np.longdouble)
+    rtol = 16 * np.finfo(np.longdouble).eps
+    np.testing.assert_allclose(getattr(fused, name)(x, 1), getattr(scipy.special, name)(x, 1), rtol, strict=True)
 
 
 def test_empty_arrays():
@@ -135,6 +168,7 @@ def test_eps():
         ("softmax", {"x": [1], "axis": 0.0}, TypeError, "axis must be an int"),
         ("softmax", {"x": [1], "axis": False}, TypeError, "axis must be an int"),
         ("logsumexp", {"a": [1], "keepdims": "yes"}, TypeError, "keepdims must be a bool"),
+        ("logsumexp", {"a": [1, 2], "b": [1, 2, 3]}, ValueError, r"b of shape \(3,\) does not broadcast"),
         ("rms_softmax", {"x": [1], "eps": -1}, ValueError, "eps must be"),
     ],
 )

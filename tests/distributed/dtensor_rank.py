@@ -25,7 +25,9 @@ def check(example, dim, label):
     """Every tensor that has `dim` is sharded along it."""
     torch.manual_seed(0)
     whole = example.inputs()
-    parts = [distribute_tensor(x, MESH, [Shard(dim) if dim < x.dim() and x.shape[dim] > 1 else Replicate()]) for x in whole]
+    parts = [
+        distribute_tensor(x, MESH, [Shard(dim) if dim < x.dim() and x.shape[dim] > 1 else Replicate()]) for x in whole
+    ]
     leaves = [[x.requires_grad_() for x in each if x.is_floating_point()] for each in (parts, whole)]
     found, exact = example.results(*parts), example.exact(*whole)
     assert all(isinstance(each, DTensor) for each in found), label

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import pytest
 import torch
-from support import DTYPES, INF, NAMES, THOROUGH, logits, thorough
+from support import DTYPES, INF, NAMES, THOROUGH, exact_loss, logits, thorough
 
 import softfuse
 from softfuse.ops.settings import current
@@ -136,6 +136,27 @@ def test_random_calls(any_kernels, name):
         options = {key: value.to(any_kernels) if key == "weight" else value for key, value in case.options.items()}
         case = replace(case.changed(lambda tensor: tensor.to(any_kernels)), options=options)
         check(case, chance, invariant, f"seed {seed}, width {width}, {dtype}, {[*case.rows, *options]}")
+
+
+def test_sums_over_rows_do_not_depend_on_the_threads():
+    x, tokens, weight = torch.randn(100_000, 5), torch.randint(5, (100_000,)), torch.rand(5)
+    mask, aims = torch.zeros(1, 1, requires_grad=True), x.flip(0).softmax(1)
+    wide, wide_aims = x.view(1, -1), aims.view(1, -1)
+
+    def sums():
+        for reduction in ("sum", "mean"):
+            yield softfuse.cross_entropy(x, tokens, reduction=reduction)
+            yield softfuse.cross_entropy(x, tokens, weight, reduction=reduction, label_smoothing=0.1)
+            yield softfuse.cross_entropy(x, aims, reduction=reduction)
+        yield softfuse.cross_entropy(wide, wide_aims, reduction="none")
+        yield from torch.autograd.grad(softfuse.log_softmax(x, mask=mask), mask, aims)
+
+    torch.set_num_threads(1)
+    expected = list(sums())
+    assert expected[0].item() == pytest.approx(exact_loss(x, tokens, reduction="sum").item(), rel=1e-6)
+    for threads in (2, 3, 4):
+        torch.set_num_threads(threads)
+        assert_same(list(sums()), expected, f"{threads} threads")
 
 
 @pytest.mark.parametrize("name", ["softmax", "log_softmax"])

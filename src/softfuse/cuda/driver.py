@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from softfuse.call import Options
-from softfuse.common.errors import Unavailable, Unsupported
+from softfuse.common.errors import Unsupported
+from softfuse.common.loading import loading
 from softfuse.cuda import compile, source
 from softfuse.cuda.contexts import Contexts, checked
 from softfuse.cuda.launcher import Launcher, launch_config
@@ -31,11 +32,8 @@ class Gpu:
         capability = (properties.major, properties.minor)
         if capability < MIN_CAPABILITY:
             raise Unsupported(f"the kernels need compute capability 8.0, and {properties.name} has {capability}")
-        try:
+        with loading("cuda-bindings", compile.install_advice()):
             from cuda.bindings import driver
-        except ImportError as error:
-            package = f"cuda-bindings=={str(torch.version.cuda).partition('.')[0]}.*"
-            raise Unavailable(f"cuda-bindings cannot be imported ({error}); run `pip install '{package}'`") from error
         compile.version()
 
         self.driver: Any = driver

@@ -80,7 +80,9 @@ def backward(call: Call, tensors: Tensors) -> Tensor:
     dim, options, token = call.dim, call.options, tensors["token"]
     x = _unless_ignored(call, tensors, tensors["input"])
     grad = _fields(_unless_ignored(call, tensors, tensors["grad"]), dim)
-    first, second, top, log_sum, *rest = _fields(tensors["record"] if "record" in tensors else forward(call, tensors), dim)
+    first, second, top, log_sum, *rest = _fields(
+        tensors["record"] if "record" in tensors else forward(call, tensors), dim
+    )
     log_p = times(transform.capped(call, x) - top, transform.factor(call, tensors, x)) - log_sum
     is_token = transform.positions(x, dim) == token
     if _is_loss(call):
