@@ -82,7 +82,7 @@ def test_links(page):
 
 
 def test_imports_point_the_way_that_the_architecture_says():
-    layers = [{"common"}, {"cuda", "triton", "cpu", "reference"}, {"ops"}, {"lab"}, {"cli"}]
+    layers = [{"common"}, {"cuda", "triton", "cpu", "reference"}, {"ops"}, {"hf"}, {"lab"}, {"cli"}]
     level = {name: number for number, layer in enumerate(layers) for name in layer}
     package, seen = Path(softfuse.__file__).parent, set()
     for file in package.glob("*/**/*.py"):

@@ -1,12 +1,13 @@
 """Compares `attn_implementation="softfuse"` with eager attention on tiny models of every type in transformers.
 
-    python tests/hf/sweep.py [model types] [--jobs N] [--device cuda] [--output results.jsonl]
+    python tests/hf/sweep.py [model types] [--jobs N] [--device cuda] [--output results.jsonl [--resume]]
 
 The exit status is 1 if any result is wrong, or if softfuse fails without a clear refusal where eager attention runs.
 """
 
 import argparse
 import collections
+import contextlib
 import gc
 import json
 import multiprocessing
@@ -26,7 +27,6 @@ from hf.models import model_types
 from hf.verdicts import AGREES, CRASHED, NOT_RUN, REFUSED, WRONG, Result, outcome, results_of
 
 OUTCOMES = ("agree", "refused in some", "refused in all", "wrong", "crashed", "no attention", "could not be built")
-DENSE = "had a dense mask in a plainly causal call"
 MEMORY = 4 << 30
 """The address space that one model may add to that of its process."""
 
@@ -36,15 +36,25 @@ def _work(pipe, device, seconds):
     torch.set_num_threads(1)
     torch.backends.cudnn.allow_tf32 = False
     warnings.simplefilter("ignore")
+    warnings.filterwarnings("error", "softfuse falls back")  # A kernel that fails must not pass as the reference.
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+
+    def announce(*step):
+        # A fault on a GPU spoils the process. Ending here blames the step that caused it, and not the next one.
+        try:
+            torch.ones(1, device=device).item()
+        except RuntimeError:
+            os._exit(1)
+        pipe.send(step)
+
     while kind := pipe.recv():
         signal.alarm(seconds)  # It has no handler, so it also ends a call that never returns to Python.
         if device == "cpu" and (sizes := Path("/proc/self/statm")).exists():  # CUDA reserves far more than it uses.
             limit = int(sizes.read_text().split()[0]) * resource.getpagesize() + MEMORY
             resource.setrlimit(resource.RLIMIT_AS, (limit, resource.getrlimit(resource.RLIMIT_AS)[1]))
-        for result in results_of(kind, device, announce=lambda *step: pipe.send(step)):
+        for result in results_of(kind, device, announce):
             pipe.send(result)
-        torch.ones(1, device=device).item()  # After a failed assertion on a GPU, this ends the process.
+        announce("", "end", "eager")
         signal.alarm(0)
         pipe.send(None)
         gc.collect()
@@ -80,6 +90,9 @@ def in_workers(kinds, jobs, device, seconds):
                 idle.append((pipe, process))
             del running[pipe]
             yield kind, results
+    for pipe, process in idle:
+        pipe.send(None)
+        process.join()
 
 
 def _show(kind, results, verdicts):
@@ -92,38 +105,69 @@ def _show(kind, results, verdicts):
         print(f"{verdict:8} {kind} ({task}) [{', '.join(scenarios)}]: {detail}", flush=True)
 
 
+def _saved(file, setup):
+    """The latest results of each type in a file of this setup. An interrupted run may have left half a line."""
+    found = {}
+    for line in file.read_text().splitlines() if file.exists() else ():
+        with contextlib.suppress(json.JSONDecodeError):
+            record = json.loads(line)
+            if record["setup"] != setup:
+                raise SystemExit(f"{file} holds the results of {record['setup']}, not of {setup}")
+            found[record["type"]] = [Result(**result) for result in record["results"]]
+    return found
+
+
+def _summarize(found, setup):
+    kinds = collections.defaultdict(list)
+    for kind, results in sorted(found.items()):
+        kinds[outcome(results)].append(kind)
+    dense = [kind for kind, results in sorted(found.items()) if any(result.dense for result in results)]
+    totals = collections.Counter(result.verdict for results in found.values() for result in results)
+    print(f"\n{len(found)} model types, with {setup}:")
+    for name in OUTCOMES:
+        print(f"{len(kinds[name]):5} {name}", "" if name == "agree" else " ".join(kinds[name]), sep="  ")
+    print(f"Of all those, {len(dense)} had a dense mask in a plainly causal call:", *dense)
+    print("Scenarios:", ", ".join(f"{count} {verdict}" for verdict, count in totals.most_common()))
+    return totals
+
+
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("types", nargs="*", help="all of them by default")
     parser.add_argument("--jobs", type=int, default=1, help="models at a time, each on one thread")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--output", type=Path, default=Path(os.devnull), help="gets a line of JSON for each type")
-    parser.add_argument("--seconds", type=int, default=120, help="the time limit of each type")
+    parser.add_argument("--output", type=Path, help="gets a line of JSON for each type")
+    parser.add_argument(
+        "--resume", action="store_true", help="keep what --output holds, and run the named types or the missing ones"
+    )
+    parser.add_argument("--seconds", type=int, default=300, help="the time limit of each type")
     parser.add_argument("--verbose", action="store_true", help="also show what agrees, and what was not run")
     options = parser.parse_args(arguments)
     if unknown := set(options.types) - set(model_types()):
         parser.error(f"transformers {transformers.__version__} has no {', '.join(sorted(unknown))}")
     if options.jobs < 1 or options.seconds < 1:
         parser.error("--jobs and --seconds must be positive")
+    if options.resume and not options.output:
+        parser.error("--resume needs --output")
+    try:
+        torch.ones(1, device=options.device)
+    except (RuntimeError, AssertionError) as error:
+        parser.error(f"--device {options.device}: {error}")
 
     os.environ["HF_HUB_OFFLINE"] = "1"  # For the workers: some default configs name a checkpoint.
-    kinds, totals = collections.defaultdict(list), collections.Counter()
+    setup = f"transformers {transformers.__version__} and torch {torch.__version__} on {options.device}"
+    found = _saved(options.output, setup) if options.resume else {}
+    kinds = options.types or [kind for kind in model_types() if kind not in found]
     shown = (WRONG, CRASHED, REFUSED, *((AGREES, NOT_RUN) if options.verbose else ()))
-    with options.output.open("w") as file:
-        for kind, results in in_workers(options.types or model_types(), options.jobs, options.device, options.seconds):
+    with open(options.output or os.devnull, "a" if options.resume else "w") as file:
+        if options.resume:
+            print(file=file)  # This ends any half line.
+        for kind, results in in_workers(kinds, options.jobs, options.device, options.seconds):
             _show(kind, results, shown)
-            kinds[outcome(results)].append(kind)
-            if any(result.dense for result in results):
-                kinds[DENSE].append(kind)
-            totals.update(result.verdict for result in results)
-            record = {"type": kind, "outcome": outcome(results)}
+            found[kind] = results
+            record = {"type": kind, "setup": setup, "outcome": outcome(results)}
             print(json.dumps(record | {"results": [result._asdict() for result in results]}), file=file, flush=True)
-
-    print(f"\nModel types of transformers {transformers.__version__}:")
-    for name in OUTCOMES:
-        print(f"{len(kinds[name]):5} {name}", "" if name == "agree" else " ".join(sorted(kinds[name])), sep="  ")
-    print(f"Of all those, {len(kinds[DENSE])} {DENSE}:", *sorted(kinds[DENSE]))
-    print("Scenarios:", ", ".join(f"{count} {verdict}" for verdict, count in totals.most_common()))
+    totals = _summarize(found, setup)
     return int(bool(totals[WRONG] or totals[CRASHED]))
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import masking_utils as stock
 from transformers.utils.import_utils import is_tracing
 
+from softfuse.common.recording import is_exporting
 from softfuse.hf.masks import LazyMask, Pattern
 
 
@@ -94,7 +95,7 @@ def _captured(function: FunctionType) -> tuple[Any, ...]:
 def _allows_subclasses() -> bool:
     """Exporters, tracers and torch.func replace tensors with their own kinds, which cannot also be a `LazyMask`."""
     if torch.compiler.is_dynamo_compiling():
-        return not torch.compiler.is_exporting()
+        return not is_exporting()
     return (
         not (torch._C._is_tracing() or torch._C._are_functorch_transforms_active()) and type(torch.empty(0)) is Tensor
     )
