@@ -10,7 +10,7 @@ import re
 import sys
 from pathlib import Path
 
-from hf.overrides import OVERRIDES
+from hf.overrides import AFTER_SHRINKING, BEFORE_SHRINKING
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 
 WIDTH, HEADS, HEAD, VOCABULARY, WINDOW = 64, 4, 16, 256, 4
@@ -32,6 +32,8 @@ SIZES = (
     (r"^(n_group|topk_group|n_groups|mamba_n_groups|first_k_dense_replace|num_dense_layers)$|_layer_offset$", 1),
     (r"_layer_period$|every_n_layers$|^(cross_layer_interval|full_attention_interval)$", 2),
     (r"(d_state|state_size)$|^(mamba_)?chunk_size$|^index_topk$", 8),
+    (r"^upsample_groups$", WIDTH),
+    (r"^(num_queries|num_quantizers)$", 8),
     (r"^mm_tokens_per_image$", 4),
     (r"^num_position_embeddings$|^num_patches$", 16),
     (r"(_size|_dims?|channels?|width|rank|units|_ff|_mlp|_per_layer_input)$|^(dim|dff|d_\w+|n_embd|dim_\w+)$", WIDTH),
@@ -46,7 +48,7 @@ TOKEN = r"token_(id|index)$|_(start|end|newline|patch|bos|eos|pad)_id$|^(pad|bos
 
 
 def tiny_config(kind, **changes):
-    return _shrunk(CONFIG_MAPPING[kind](**OVERRIDES.get(f"{kind}:default", {})), {}, changes)
+    return _shrunk(CONFIG_MAPPING[kind](**copy.deepcopy(BEFORE_SHRINKING.get(kind, {}))), {}, changes)
 
 
 def _shrunk(config, tokens, changes):
@@ -61,7 +63,7 @@ def _shrunk(config, tokens, changes):
         else:
             values[name] = _small(name, copy.deepcopy(value), tokens)
     _fit_together(values, config)
-    return type(config)(**values | copy.deepcopy(OVERRIDES.get(config.model_type, {})) | changes)
+    return type(config)(**values | copy.deepcopy(AFTER_SHRINKING.get(config.model_type, {})) | changes)
 
 
 def _small(name, value, tokens):
@@ -73,13 +75,13 @@ def _small(name, value, tokens):
         if value is None:
             return 0 if re.match("pad|decoder_start", name) else None
         return value if value < ORDINARY_TOKENS.start else tokens.setdefault(value, VOCABULARY - 1 - len(tokens))
+    if name == "head_dim" and value is None:
+        return HEAD
     if name == "attn_logit_softcapping" and value:
         return 1.0
     if name == "depths" and isinstance(value, list | tuple):
         return type(value)(min(each, 2) for each in value)
-    if name in ("conv_dim", "tdnn_dim", "intermediate_size", "moe_intermediate_size") and isinstance(
-        value, list | tuple
-    ):
+    if re.fullmatch("(conv|tdnn)_dim|(moe_)?intermediate_size", name) and isinstance(value, list | tuple):
         return type(value)(min(each, WIDTH) for each in value)
     if type(value) is int:
         for pattern, most in SIZES:

@@ -62,7 +62,7 @@ def _images(model, rows):
     image, patch_values = (colours, *size), colours * patch * patch
     for grid in {"image_grid_thw", "grid_thw"} & set(takes):
         name = "pixel_values" if "pixel_values" in takes else "hidden_states"
-        frames = setting(config, "temporal_patch_size", default=1)
+        frames = setting(config, "temporal_patch_size", "patch_temporal", default=1)
         for shape in ((frames * patch_values,), (patch_values,), (colours, patch, patch)):
             yield {name: noise(rows * 16, *shape), grid: torch.tensor([[1, 4, 4]] * rows)}
     if "aspect_ratio_ids" in takes:
@@ -97,8 +97,10 @@ def _signals(model, rows):
     names = "num_mel_bins", "feature_projection_input_dim", "input_feat_per_channel", "input_feat_size", "feature_size"
     bins, frames = setting(config, *names, default=80), 2 * setting(config, "max_source_positions", default=32)
     if "input_features" in takes:
-        yield {"input_features": noise(rows, bins, frames)}
-        yield {"input_features": noise(rows, frames, bins)}
+        for shape in ((bins, frames), (frames, bins)):
+            yield {"input_features": noise(rows, *shape)}
+            if "input_features_mask" in takes:
+                yield {"input_features": noise(rows, *shape), "input_features_mask": torch.ones(rows, frames).long()}
     if "input_values" in takes:
         for shape in ((4000,), (1, 8000), (2, 8000), (setting(config, "max_length", default=frames), bins)):
             yield {"input_values": noise(rows, *shape)}
@@ -127,6 +129,9 @@ def plain_inputs(model):
     text = {"input_ids": tokens(ROWS, LENGTH)} if "input_ids" in takes else {}
     decoder = {"decoder_input_ids": tokens(ROWS, DECODER_LENGTH, seed=1)} if "decoder_input_ids" in takes else {}
 
+    if "qformer_input_ids" in takes:
+        text["qformer_input_ids"] = tokens(ROWS, 5, seed=2)
+
     def candidates():
         text_first = model.main_input_name == "input_ids"
         if text and text_first:
@@ -135,6 +140,8 @@ def plain_inputs(model):
             yield text | media | decoder
             if text:
                 yield media | decoder
+        if text and "bbox" in takes:
+            yield text | decoder | {"bbox": torch.zeros(ROWS, LENGTH, 4)}
         if text and not text_first:
             yield text | decoder
         if not text and "inputs_embeds" in takes:

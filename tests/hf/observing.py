@@ -13,15 +13,18 @@ SIGNATURE = inspect.signature(softfuse.attention)
 
 
 @contextlib.contextmanager
-def attention_calls():
-    """Gives a list that gets the arguments, by name, of each call that the hook makes of `softfuse.attention`."""
+def attention_calls(spoil=lambda output: output):
+    """Gives a list that gets the arguments, by name, of each call that the hook makes of `softfuse.attention`.
+
+    The hook receives each result through `spoil`.
+    """
     calls = []
 
     def spy(*args, **kwargs):
         arguments = SIGNATURE.bind(*args, **kwargs)
         arguments.apply_defaults()
         calls.append(arguments.arguments)
-        return softfuse.attention(*args, **kwargs)
+        return spoil(softfuse.attention(*args, **kwargs))
 
     with mock.patch("softfuse.hf.attention.attention", spy):
         yield calls

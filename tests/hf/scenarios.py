@@ -114,7 +114,7 @@ def steps(model, inputs, side=None):
 
 
 def _generated(model, arguments, **options):
-    _require(model.can_generate())
+    _require(model.can_generate() and {"cache", "past_key_values"} & set(parameters_of(model)))
     options = {"max_new_tokens": 3, "do_sample": False, "num_beams": 1, "eos_token_id": None} | options
     options |= {"output_logits": True, "return_dict_in_generate": True, "disable_compile": True}
     if model.config.is_encoder_decoder and model.generation_config.decoder_start_token_id is None:

@@ -26,7 +26,8 @@ import transformers
 from hf.models import model_types
 from hf.verdicts import AGREES, CRASHED, NOT_RUN, REFUSED, WRONG, Result, outcome, results_of
 
-OUTCOMES = ("agree", "refused in some", "refused in all", "wrong", "crashed", "no attention", "could not be built")
+OUTCOMES = ("agree", "agree with sdpa", "refused in some", "refused in all", "wrong", "crashed")
+OUTCOMES += ("never call the hook", "cannot run under eager")
 MEMORY = 4 << 30
 """The address space that one model may add to that of its process."""
 
@@ -120,7 +121,7 @@ def _saved(file, setup):
 def _summarize(found, setup):
     kinds = collections.defaultdict(list)
     for kind, results in sorted(found.items()):
-        kinds[outcome(results)].append(kind)
+        kinds[outcome(kind, results)].append(kind)
     dense = [kind for kind, results in sorted(found.items()) if any(result.dense for result in results)]
     totals = collections.Counter(result.verdict for results in found.values() for result in results)
     print(f"\n{len(found)} model types, with {setup}:")
@@ -165,7 +166,7 @@ def main(arguments=None):
         for kind, results in in_workers(kinds, options.jobs, options.device, options.seconds):
             _show(kind, results, shown)
             found[kind] = results
-            record = {"type": kind, "setup": setup, "outcome": outcome(results)}
+            record = {"type": kind, "setup": setup, "outcome": outcome(kind, results)}
             print(json.dumps(record | {"results": [result._asdict() for result in results]}), file=file, flush=True)
     totals = _summarize(found, setup)
     return int(bool(totals[WRONG] or totals[CRASHED]))

@@ -12,6 +12,9 @@ from hf.scenarios import SCENARIOS, VARIANTS, Inapplicable, Inputs
 
 AGREES, REFUSED, WRONG, CRASHED, NOT_RUN = "agrees", "refused", "WRONG", "CRASHED", "not run"
 TOLERANCE = 2e-4
+BOOLEAN_MASKS = {"seamless_m4t_v2"}
+"""These make a boolean mask, which their eager attention adds to the scores as ones and zeros, so that it hides no key.
+softfuse reads it as sdpa does, and they are compared with sdpa."""
 
 
 class Result(NamedTuple):
@@ -20,7 +23,7 @@ class Result(NamedTuple):
     verdict: str
     detail: str = ""
     reached: bool = False
-    """Whether `softfuse.attention` was called."""
+    """Whether this is its task's first result that agrees, and that changes when `softfuse.attention` is spoiled."""
     dense: bool = False
     """Whether any such call had a mask of queries × keys that only states causality and padding."""
 
@@ -35,15 +38,18 @@ def results_of(kind, device="cpu", announce=lambda task, scenario, implementatio
         except Exception as error:
             yield Result(task, "build", NOT_RUN, _described(error))
             continue
-        verdicts = {}
+        verdicts, reached = {}, False
         for name in SCENARIOS:
 
             def run(implementation, variant, family=family, inputs=inputs, task=task, name=name):
                 announce(task, name, implementation)
+                if implementation == "eager" and kind in BOOLEAN_MASKS:
+                    implementation = "sdpa"
                 return _run(SCENARIOS[name], family.get(implementation, variant).to(device), inputs)
 
             with contextlib.suppress(Inapplicable):
-                result = Result(task, name, *_judge(run, VARIANTS.get(name, "stock")))
+                result = Result(task, name, *_judge(run, VARIANTS.get(name, "stock"), prove=not reached))
+                reached |= result.reached
                 stock_agrees = verdicts.get("plain") == verdicts.get("right-padded", AGREES) == AGREES
                 if name.startswith("subclassed") and result.verdict == REFUSED and stock_agrees:
                     result = result._replace(verdict=WRONG, detail=f"only the subclass is refused: {result.detail}")
@@ -51,8 +57,8 @@ def results_of(kind, device="cpu", announce=lambda task, scenario, implementatio
                 yield result
 
 
-def outcome(results):
-    """What a model type's results come to. "no attention" means none that calls softfuse."""
+def outcome(kind, results):
+    """What a model type's results come to. It agrees only if softfuse's attention shaped a result that agrees."""
     verdicts = {result.verdict for result in results}
     if WRONG in verdicts or CRASHED in verdicts:
         return "wrong" if WRONG in verdicts else "crashed"
@@ -60,8 +66,8 @@ def outcome(results):
     if REFUSED in verdicts:
         return "refused in some" if reached else "refused in all"
     if AGREES in verdicts:
-        return "agree" if reached else "no attention"
-    return "could not be built"
+        return "never call the hook" if not reached else "agree with sdpa" if kind in BOOLEAN_MASKS else "agree"
+    return "cannot run under eager"
 
 
 def _run(scenario, model, inputs):
@@ -73,7 +79,7 @@ def _run(scenario, model, inputs):
         return scenario(model, inputs)
 
 
-def _judge(run, variant):
+def _judge(run, variant, prove):
     try:
         expected = run("eager", "stock")
     except Inapplicable:
@@ -96,7 +102,17 @@ def _judge(run, variant):
                 return NOT_RUN, "eager does not repeat its own results"
         except Exception as error:
             return NOT_RUN, _described(error)
-    return verdict, detail, bool(calls), any(map(is_needlessly_dense, calls))
+    reached = prove and verdict == AGREES and bool(calls) and _depends_on_attention(run, variant, expected)
+    return verdict, detail, reached, any(map(is_needlessly_dense, calls))
+
+
+def _depends_on_attention(run, variant, expected):
+    """A gate at zero, or results that skip a layer, would let any attention agree."""
+    with attention_calls(spoil=lambda output: output.flip(-1)):
+        try:
+            return relative_error(run("softfuse", variant), expected) > 10 * TOLERANCE
+        except Exception:  # Generation can take another course, which the model may reject.
+            return False
 
 
 def _described(error):

@@ -2,10 +2,12 @@
 
 import torch
 
+_HAS_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
+
 
 def is_exporting() -> bool:
-    """In torch 2.11, `torch.compiler.is_exporting()` is also True under torch.compile."""
-    return torch.compiler._is_exporting_flag
+    """In torch 2.11, `torch.compiler.is_exporting()` is also True under torch.compile, but the flag behind it is not."""
+    return torch.compiler._is_exporting_flag if _HAS_FLAG else torch.compiler.is_exporting()  # type: ignore[attr-defined,no-any-return,unused-ignore]
 
 
 def is_recording() -> bool:
