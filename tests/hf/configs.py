@@ -33,7 +33,7 @@ SIZES = (
     (r"_layer_period$|every_n_layers$|^(cross_layer_interval|full_attention_interval)$", 2),
     (r"(d_state|state_size)$|^(mamba_)?chunk_size$|^index_topk$", 8),
     (r"^upsample_groups$", WIDTH),
-    (r"^(num_queries|num_quantizers)$", 8),
+    (r"^(num_queries|num_quantizers)$", 4),
     (r"^mm_tokens_per_image$", 4),
     (r"^num_position_embeddings$|^num_patches$", 16),
     (r"(_size|_dims?|channels?|width|rank|units|_ff|_mlp|_per_layer_input)$|^(dim|dff|d_\w+|n_embd|dim_\w+)$", WIDTH),
@@ -96,7 +96,7 @@ def _keep_one_layer_of_each_kind(values, config):
     depths = [name for name in depths if not re.search(NOT_DEPTH, name)]
     main = config.attribute_map.get("num_hidden_layers", "num_hidden_layers")
     main = main if main in depths else max(depths, key=values.get, default=None)
-    if main is None or "depths" in values:
+    if main is None or "depths" in values or "encoder_in_channels" in values:
         return
     count = values[main]
     lists = {name: value for name, value in values.items() if isinstance(value, list | tuple)}

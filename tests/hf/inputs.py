@@ -87,6 +87,8 @@ def _images(model, rows):
     for name in ("pixel_values", "pixel_values_images", "pixel_values_videos"):
         for stack in ((), (1,), (frames,)) if name in takes else ():
             yield {name: noise(rows, *stack, *image)}
+            if "image_attention_mask" in takes and stack == (1,):
+                yield {name: noise(rows, 1, *image), "image_attention_mask": torch.ones(rows, LENGTH, 1).long()}
             if "image_sizes" in takes:
                 yield {name: noise(rows, *stack, *image), "image_sizes": torch.tensor([size] * rows)}
 

@@ -20,7 +20,7 @@ TASKS = {
     "causal": (auto.AutoModelForCausalLM, auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
     "base": (auto.AutoModel, auto.MODEL_MAPPING_NAMES),
 }
-MOST_PARAMETERS = 60_000_000
+MOST_PARAMETERS = 110_000_000
 _files = itertools.count()
 
 

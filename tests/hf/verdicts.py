@@ -12,9 +12,11 @@ from hf.scenarios import SCENARIOS, VARIANTS, Inapplicable, Inputs
 
 AGREES, REFUSED, WRONG, CRASHED, NOT_RUN = "agrees", "refused", "WRONG", "CRASHED", "not run"
 TOLERANCE = 2e-4
-BOOLEAN_MASKS = {"seamless_m4t_v2"}
-"""These make a boolean mask, which their eager attention adds to the scores as ones and zeros, so that it hides no key.
-softfuse reads it as sdpa does, and they are compared with sdpa."""
+LIKE_SDPA = {
+    "seamless_m4t_v2": "Its speech encoder makes a boolean mask, which eager attention adds as ones and zeros.",
+    "diffusion_gemma": "Its decoder reads the padded positions of the prompt, whose queries have no key.",
+}
+"""Eager's results for these types depend on how it adds a mask. softfuse follows sdpa there, and is compared with it."""
 
 
 class Result(NamedTuple):
@@ -43,7 +45,7 @@ def results_of(kind, device="cpu", announce=lambda task, scenario, implementatio
 
             def run(implementation, variant, family=family, inputs=inputs, task=task, name=name):
                 announce(task, name, implementation)
-                if implementation == "eager" and kind in BOOLEAN_MASKS:
+                if implementation == "eager" and kind in LIKE_SDPA:
                     implementation = "sdpa"
                 return _run(SCENARIOS[name], family.get(implementation, variant).to(device), inputs)
 
@@ -66,7 +68,7 @@ def outcome(kind, results):
     if REFUSED in verdicts:
         return "refused in some" if reached else "refused in all"
     if AGREES in verdicts:
-        return "never call the hook" if not reached else "agree with sdpa" if kind in BOOLEAN_MASKS else "agree"
+        return "never call the hook" if not reached else "agree with sdpa" if kind in LIKE_SDPA else "agree"
     return "cannot run under eager"
 
 
