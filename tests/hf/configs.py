@@ -96,7 +96,7 @@ def _keep_one_layer_of_each_kind(values, config):
     depths = [name for name in depths if not re.search(NOT_DEPTH, name)]
     main = config.attribute_map.get("num_hidden_layers", "num_hidden_layers")
     main = main if main in depths else max(depths, key=values.get, default=None)
-    if main is None or "depths" in values or "encoder_in_channels" in values:
+    if main is None or "depths" in values:
         return
     count = values[main]
     lists = {name: value for name, value in values.items() if isinstance(value, list | tuple)}

@@ -42,10 +42,12 @@ AFTER_SHRINKING = {
     "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 4},
     "dory": {
         **{"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1, "num_hidden_layers": 4},
+        "initializer_range": 1.0,  # It divides the queries' scale, and would make the softmax one-hot.
         "layer_types": ["sliding_attention", "full_attention"] * 2,
     },
     "hrm_text": {"num_hidden_layers": 2, "num_layers_per_stack": None},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 10000.0, "clip_qkv": 8.0}},
+    **_each("blt_local_encoder blt_local_decoder", hidden_size_global=64),
     "blt": {"encoder_hash_byte_group_vocab": 256, "num_hidden_layers": 2},
     "longcat_flash": {"qk_head_dim": 24},
     "mistral4": {"qk_nope_head_dim": 8, "head_dim": 16},

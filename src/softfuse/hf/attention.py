@@ -25,6 +25,8 @@ HARMLESS = frozenset(
     )
 )
 """Arguments that are known to have no effect on eager attention. Any other argument that is not None is refused."""
+OPTIONS = frozenset(("softcap", "s_aux", "position_bias", "output_attentions"))
+"""The arguments that `_attend` acts on."""
 
 
 def like_eager(
@@ -40,6 +42,7 @@ def like_eager(
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     """The function that `register` installs. As in eager attention, the mask alone says which keys a query sees."""
+    _refuse_unknown(module, kwargs)
     queries, keys = query.shape[-2], key.shape[-2]
     if attention_mask is None and queries > 1 and _declares_causal(module, is_causal):
         raise NotImplementedError(
@@ -80,6 +83,7 @@ def attention_forward(
     A mask, where there is one, already holds causality and the window. Without one, self-attention is causal unless
     `is_causal` or the module's attribute of that name says otherwise.
     """
+    _refuse_unknown(module, kwargs)
     queries, keys = query.shape[-2], key.shape[-2]
     pattern, added = _understood(attention_mask, queries, keys)
     declared = _declares_causal(module, is_causal)
@@ -110,14 +114,8 @@ def _attend(
     s_aux: Tensor | None = None,
     position_bias: Tensor | None = None,
     output_attentions: bool | None = None,
-    **others: Any,
+    **harmless: Any,
 ) -> tuple[Tensor, None]:
-    for argument, given in others.items():
-        if given is not None and argument not in HARMLESS:
-            raise NotImplementedError(
-                f"{NAME} does not know the argument {argument}, which {type(module).__name__} passes and which may"
-                " change the result; use another implementation for this model"
-            )
     if output_attentions is None:
         output_attentions = getattr(getattr(module, "config", None), "output_attentions", False)
     if output_attentions:
@@ -152,6 +150,15 @@ def _attend(
         sinks=s_aux,
     )
     return output.transpose(1, 2).contiguous(), None
+
+
+def _refuse_unknown(module: torch.nn.Module, arguments: dict[str, Any]) -> None:
+    for name, given in arguments.items():
+        if given is not None and name not in HARMLESS and name not in OPTIONS:
+            raise NotImplementedError(
+                f"{NAME} does not know the argument {name}, which {type(module).__name__} passes and which may"
+                " change the result; use another implementation for this model"
+            )
 
 
 def _understood(mask: Tensor | None, queries: int, keys: int) -> tuple[Pattern, Tensor | None]:
