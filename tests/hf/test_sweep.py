@@ -1,0 +1,151 @@
+"""A sample of the sweep over transformers' models, and planted faults that the sweep must report."""
+
+import json
+from unittest import mock
+
+import pytest
+import torch
+from hf import sweep
+from hf.models import model_types
+from hf.scenarios import SCENARIOS
+from hf.verdicts import AGREES, CRASHED, WRONG, outcome, results_of
+
+from softfuse.hf import attention as hook
+from softfuse.hf.masks import Pattern
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*cu_seq_lens_q does not keep packed sequences apart")
+
+TEXT = {"plain", "left-padded", "steps", "padded static cache", "prompt lookup", "logits to keep", "packed batch"}
+SAMPLE = {
+    "llama": TEXT | {"checkpointed gradients", "switched", "subclassed model", "subclassed layers"},
+    "gemma2": TEXT,
+    "gemma4_text": TEXT,
+    "gpt_oss": TEXT,
+    "deepseek_v3": TEXT,
+    "llama4_text": TEXT,
+    "doge": {"plain", "left-padded", "steps"},
+    "bert": {"right-padded", "padded encoder states"},
+    "modernbert": {"plain", "right-padded"},
+    "umt5": {"plain", "padded decoder", "padded steps"},
+    "whisper": {"plain", "steps", "static cache"},
+    "vit": {"plain", "gradients"},
+    "gemma3": {"image", "generated from image"},
+    "qwen2_vl": {"image", "packed image", "packed with planes"},
+    "mllama": {"image", "generated from image"},
+}
+"""Types that agree, with scenarios that must be among those that ran."""
+OTHERS = {
+    "seamless_m4t_v2": "agree with sdpa",
+    "deepseek_v32": "refused in all",
+    "git": "refused in all",
+    "bloom": "never call the hook",
+}
+
+
+def swept(kind):
+    if kind not in model_types():
+        pytest.skip(f"this release of transformers has no {kind}")
+    return list(results_of(kind))
+
+
+def scenarios_with(verdict, results):
+    return {result.scenario for result in results if result.verdict == verdict}
+
+
+@pytest.mark.parametrize("kind", SAMPLE)
+def test_a_model_agrees_with_eager_attention(kind):
+    results = swept(kind)
+    assert outcome(kind, results) == "agree", [result for result in results if result.verdict != AGREES]
+    assert scenarios_with(AGREES, results) >= SAMPLE[kind]
+    assert not [result for result in results if result.dense]
+
+
+@pytest.mark.parametrize("kind", OTHERS)
+def test_a_model_that_is_counted_apart(kind):
+    assert outcome(kind, swept(kind)) == OTHERS[kind]
+
+
+def plant_in_patterns(monkeypatch, change):
+    understood = hook._understood
+
+    def changed(mask, queries, keys):
+        pattern, added = understood(mask, queries, keys)
+        return change(pattern, queries, keys), added
+
+    monkeypatch.setattr(hook, "_understood", changed)
+
+
+FAULTS = {
+    "no causality": ("llama", lambda pattern, *_: pattern._replace(diagonal=None), "plain"),
+    "no padding": ("llama", lambda pattern, *_: pattern._replace(keep=None), "left-padded"),
+    "no packing": (
+        "llama",
+        lambda pattern, *_: Pattern(None, 0) if pattern.diagonal is None else pattern,
+        "packed batch",
+    ),
+    "no window": ("mistral", lambda pattern, *_: pattern._replace(window=None), "plain"),
+    "always top left": ("llama", lambda pattern, *_: pattern._replace(diagonal=0), "steps"),
+    "causal cross-attention": ("bart", lambda pattern, *_: pattern._replace(diagonal=pattern.diagonal or 0), "plain"),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_planted_fault_is_found(monkeypatch, fault):
+    kind, change, scenario = FAULTS[fault]
+    plant_in_patterns(monkeypatch, change)
+    results = swept(kind)
+    assert outcome(kind, results) == "wrong"
+    assert scenario in scenarios_with(WRONG, results)
+
+
+@pytest.mark.parametrize(("kind", "option"), [("gemma2", "softcap"), ("gpt_oss", "sinks")])
+def test_a_dropped_option_is_found(monkeypatch, kind, option):
+    attention = hook.attention
+    monkeypatch.setattr("softfuse.attention", lambda *args, **kwargs: attention(*args, **kwargs | {option: None}))
+    assert "plain" in scenarios_with(WRONG, swept(kind))
+
+
+def test_an_error_that_does_not_name_the_hook_is_no_refusal(monkeypatch):
+    monkeypatch.setattr(hook, "_attend", mock.Mock(side_effect=NotImplementedError("unclear")))
+    results = swept("vit")
+    assert (outcome("vit", results), {result.verdict for result in results}) == ("crashed", {CRASHED})
+
+
+def test_a_needless_dense_mask_is_found(monkeypatch):
+    plant_in_patterns(monkeypatch, lambda pattern, queries, keys: Pattern(pattern.dense(queries, keys, "cpu")))
+    results = swept("llama")
+    assert outcome("llama", results) == "agree"
+    assert {"plain", "left-padded"} <= {result.scenario for result in results if result.dense}
+
+
+def test_a_model_whose_results_ignore_attention_does_not_count_as_agreeing(monkeypatch):
+    @torch.no_grad()
+    def silence(model):
+        for layer in model.model.layers:
+            layer.self_attn.o_proj.weight.zero_()
+
+    monkeypatch.setattr("hf.models._randomize", silence)
+    monkeypatch.setattr("hf.verdicts.SCENARIOS", {"plain": SCENARIOS["plain"]})
+    assert outcome("llama", swept("llama")) == "never call the hook"
+
+
+def test_the_command_resumes_and_fails_on_a_wrong_result(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    file = tmp_path / "results.jsonl"
+    assert sweep.main(["vit", "--output", str(file)]) == 0
+    record = json.loads(file.read_text())
+    assert (record["type"], record["outcome"]) == ("vit", "agree")
+
+    record["type"], record["results"][0]["verdict"] = "deit", WRONG
+    file.write_text(f'{file.read_text()}{json.dumps(record)}\n{{"type": "interru')
+    monkeypatch.setattr(sweep, "model_types", lambda: ["vit", "deit", "bert"])
+    monkeypatch.setattr(sweep, "in_workers", mock.Mock(return_value=[("bert", [])]))
+    capsys.readouterr()
+    assert sweep.main(["--output", str(file), "--resume"]) == 1
+    assert sweep.in_workers.call_args.args[0] == ["bert"]
+    assert "1 wrong  deit" in capsys.readouterr().out
+    assert json.loads(file.read_text().splitlines()[-1])["type"] == "bert"
+
+    file.write_text(json.dumps(record | {"setup": "another release"}))
+    with pytest.raises(SystemExit, match="holds the results of another release"):
+        sweep.main(["--output", str(file), "--resume"])
