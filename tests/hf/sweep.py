@@ -24,9 +24,9 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import torch
 import transformers
 from hf.models import model_types
-from hf.verdicts import AGREES, CRASHED, NOT_RUN, REFUSED, WRONG, Result, outcome, results_of
+from hf.verdicts import AGREES, CRASHED, LIKE_SDPA, NOT_RUN, REFUSED, WRONG, Result, outcome, results_of
 
-OUTCOMES = ("agree", "agree with sdpa", "refused in some", "refused in all", "wrong", "crashed")
+OUTCOMES = ("agree", "differ as sdpa does", "refused in some", "refused in all", "wrong", "crashed")
 OUTCOMES += ("never call the hook", "cannot run under eager")
 MEMORY = 4 << 30
 """The address space that one model may add to that of its process."""
@@ -103,7 +103,7 @@ def _show(kind, results, verdicts):
         if result.verdict in verdicts:
             lines[result.verdict, result.task, result.detail].append(result.scenario)
     for (verdict, task, detail), scenarios in lines.items():
-        print(f"{verdict:8} {kind} ({task}) [{', '.join(scenarios)}]: {detail}", flush=True)
+        print(f"{verdict:9} {kind} ({task}) [{', '.join(scenarios)}]: {detail}", flush=True)
 
 
 def _saved(file, setup):
@@ -121,7 +121,7 @@ def _saved(file, setup):
 def _summarize(found, setup):
     kinds = collections.defaultdict(list)
     for kind, results in sorted(found.items()):
-        kinds[outcome(kind, results)].append(kind)
+        kinds[outcome(results)].append(kind)
     dense = [kind for kind, results in sorted(found.items()) if any(result.dense for result in results)]
     totals = collections.Counter(result.verdict for results in found.values() for result in results)
     print(f"\n{len(found)} model types, with {setup}:")
@@ -159,14 +159,14 @@ def main(arguments=None):
     setup = f"transformers {transformers.__version__} and torch {torch.__version__} on {options.device}"
     found = _saved(options.output, setup) if options.resume else {}
     kinds = options.types or [kind for kind in model_types() if kind not in found]
-    shown = (WRONG, CRASHED, REFUSED, *((AGREES, NOT_RUN) if options.verbose else ()))
+    shown = (WRONG, CRASHED, REFUSED, LIKE_SDPA, *((AGREES, NOT_RUN) if options.verbose else ()))
     with open(options.output or os.devnull, "a" if options.resume else "w") as file:
         if options.resume:
             print(file=file)  # This ends any half line.
         for kind, results in in_workers(kinds, options.jobs, options.device, options.seconds):
             _show(kind, results, shown)
             found[kind] = results
-            record = {"type": kind, "setup": setup, "outcome": outcome(kind, results)}
+            record = {"type": kind, "setup": setup, "outcome": outcome(results)}
             print(json.dumps(record | {"results": [result._asdict() for result in results]}), file=file, flush=True)
     totals = _summarize(found, setup)
     return int(bool(totals[WRONG] or totals[CRASHED]))

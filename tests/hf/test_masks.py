@@ -121,9 +121,36 @@ COSTLY |= {edit.__name__: edit for edit in EDITS}
 
 
 @pytest.mark.parametrize("use", COSTLY)
-def test_any_other_use_gives_eagers_values(use):
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_any_other_use_gives_eagers_values(use, mode):
     for kind in DESCRIBED | DENSE:
-        assert_attends_alike(*map(COSTLY[use], both(kind)))
+        with mode():
+            assert_attends_alike(*map(COSTLY[use], both(kind)))
+
+
+@pytest.mark.parametrize("use", ["nothing", "last queries", "float32"])
+def test_a_checkpointed_layer_runs_again_after_the_mask_was_read(attention_device, use):
+    """DeepSeek-V4 passes the mask on in some layers, and extends it in later ones."""
+    mask = create_mask(2, 9, 9, dtype=torch.float32 if use != "float32" else torch.bfloat16, device=attention_device)
+    q, k, v = inputs(attention_device, FREE[use](mask).shape[2], 9, dtype=torch.float32, batch=2)
+
+    def layer(q):
+        return like_eager(torch.nn.Module(), q, k, v, FREE[use](mask))[0]
+
+    (expected,) = torch.autograd.grad(layer(q.requires_grad_()).square().sum(), q)
+    output = torch.utils.checkpoint.checkpoint(layer, q, use_reentrant=False)
+    torch.cat([mask, mask], -1)
+    assert torch.equal(torch.autograd.grad(output.square().sum(), q)[0], expected)
+
+
+def test_a_learned_bias_of_zeros_that_is_added_in_place_gets_its_gradient():
+    q, k, v = inputs("cpu", 9, 9, dtype=torch.float64, batch=2)
+    bias, gradients = torch.zeros(9, dtype=torch.float64, requires_grad=True), []
+    for mask in both("causal"):
+        mask.add_(bias)
+        gradients += torch.autograd.grad(like_eager(torch.nn.Module(), q, k, v, mask)[0].square().sum(), bias)
+    assert gradients[0].any()
+    assert torch.equal(*gradients)
 
 
 def test_a_change_to_the_callers_padding_comes_too_late():

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from hf import scenarios
-from hf.inputs import call, noise, tokens
+from hf.inputs import call, moved, noise, tokens
 from hf.models import Family
 from hf.observing import attention_calls, is_dense, relative_error
 
@@ -114,6 +114,19 @@ def test_a_packed_batch_gets_the_loss_of_its_sequences_alone(attention_device):
     assert relative_error([ours, ours], [sdpa, alone]) < 1e-5
 
 
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+@pytest.mark.parametrize("boundaries", [False, True])
+@pytest.mark.filterwarnings("error:.*cu_seq_lens_q")
+def test_a_packed_sequence_depends_on_no_other(attention_device, kind, boundaries):
+    model = Family(kind, "causal").get("softfuse").to(attention_device).train()
+    embeddings = noise(2, 6, 64).to(attention_device).requires_grad_()
+    packing = moved(model, scenarios.packing(model, **TRL_PACKING, boundaries=boundaries))
+    logits = model(inputs_embeds=embeddings, **packing, use_cache=False).logits.flatten(0, 1)
+    for start, stop in ((3, 6), (8, 12)):
+        (gradient,) = torch.autograd.grad(logits[start:stop].square().sum(), embeddings, retain_graph=True)
+        assert gradient.flatten(0, 1).any(1).nonzero().flatten().tolist() == list(range(start, stop))
+
+
 def test_boundaries_that_transformers_ignores_are_ignored_with_a_warning():
     with pytest.warns(UserWarning, match="cu_seq_lens_q does not keep packed sequences apart"):
         assert_like_eager(Family("llama", "causal"), functools.partial(scenarios.packed, use_cache=True))
@@ -152,6 +165,12 @@ def test_a_mask_of_four_dims_from_the_caller(boolean):
         return [call(model, **inputs.plain, attention_mask=mask).logits]
 
     assert_like_eager(family, run)
+
+
+def test_a_query_without_keys_gives_zeros_as_in_sdpa():
+    family, ids, mask = Family("llama", "causal"), tokens(1, 8), torch.arange(8)[None] >= 3
+    ours, sdpa, eager = (family.get(name)(ids, attention_mask=mask).logits for name in ("softfuse", "sdpa", "eager"))
+    assert relative_error([ours], [sdpa]) < 1e-5 < 0.1 < relative_error([ours], [eager])
 
 
 def test_a_model_with_attention_of_its_own_runs_that():

@@ -35,7 +35,8 @@ SAMPLE = {
 }
 """Types that agree, with scenarios that must be among those that ran."""
 OTHERS = {
-    "seamless_m4t_v2": "agree with sdpa",
+    "grounding-dino": "differ as sdpa does",
+    "blt": "differ as sdpa does",
     "deepseek_v32": "refused in all",
     "git": "refused in all",
     "bloom": "never call the hook",
@@ -55,14 +56,14 @@ def scenarios_with(verdict, results):
 @pytest.mark.parametrize("kind", SAMPLE)
 def test_a_model_agrees_with_eager_attention(kind):
     results = swept(kind)
-    assert outcome(kind, results) == "agree", [result for result in results if result.verdict != AGREES]
+    assert outcome(results) == "agree", [result for result in results if result.verdict != AGREES]
     assert scenarios_with(AGREES, results) >= SAMPLE[kind]
     assert not [result for result in results if result.dense]
 
 
 @pytest.mark.parametrize("kind", OTHERS)
 def test_a_model_that_is_counted_apart(kind):
-    assert outcome(kind, swept(kind)) == OTHERS[kind]
+    assert outcome(swept(kind)) == OTHERS[kind]
 
 
 def plant_in_patterns(monkeypatch, change):
@@ -94,7 +95,7 @@ def test_a_planted_fault_is_found(monkeypatch, fault):
     kind, change, scenario = FAULTS[fault]
     plant_in_patterns(monkeypatch, change)
     results = swept(kind)
-    assert outcome(kind, results) == "wrong"
+    assert outcome(results) == "wrong"
     assert scenario in scenarios_with(WRONG, results)
 
 
@@ -108,13 +109,13 @@ def test_a_dropped_option_is_found(monkeypatch, kind, option):
 def test_an_error_that_does_not_name_the_hook_is_no_refusal(monkeypatch):
     monkeypatch.setattr(hook, "_attend", mock.Mock(side_effect=NotImplementedError("unclear")))
     results = swept("vit")
-    assert (outcome("vit", results), {result.verdict for result in results}) == ("crashed", {CRASHED})
+    assert (outcome(results), {result.verdict for result in results}) == ("crashed", {CRASHED})
 
 
 def test_a_needless_dense_mask_is_found(monkeypatch):
     plant_in_patterns(monkeypatch, lambda pattern, queries, keys: Pattern(pattern.dense(queries, keys, "cpu")))
     results = swept("llama")
-    assert outcome("llama", results) == "agree"
+    assert outcome(results) == "agree"
     assert {"plain", "left-padded"} <= {result.scenario for result in results if result.dense}
 
 
@@ -126,7 +127,7 @@ def test_a_model_whose_results_ignore_attention_does_not_count_as_agreeing(monke
 
     monkeypatch.setattr("hf.models._randomize", silence)
     monkeypatch.setattr("hf.verdicts.SCENARIOS", {"plain": SCENARIOS["plain"]})
-    assert outcome("llama", swept("llama")) == "never call the hook"
+    assert outcome(swept("llama")) == "never call the hook"
 
 
 def test_the_command_resumes_and_fails_on_a_wrong_result(tmp_path, monkeypatch, capsys):

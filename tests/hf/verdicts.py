@@ -6,17 +6,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from hf.conventions import CONVENTIONS
 from hf.models import Family, tasks_of
 from hf.observing import attention_calls, is_needlessly_dense, relative_error
 from hf.scenarios import SCENARIOS, VARIANTS, Inapplicable, Inputs
 
 AGREES, REFUSED, WRONG, CRASHED, NOT_RUN = "agrees", "refused", "WRONG", "CRASHED", "not run"
+LIKE_SDPA = "like sdpa"
+"""The result differs from eager attention's, and one of `CONVENTIONS` accounts for the whole difference."""
 TOLERANCE = 2e-4
-LIKE_SDPA = {
-    "seamless_m4t_v2": "Its speech encoder makes a boolean mask, which eager attention adds as ones and zeros.",
-    "diffusion_gemma": "Its decoder reads the padded positions of the prompt, whose queries have no key.",
-}
-"""Eager's results for these types depend on how it adds a mask. softfuse follows sdpa there, and is compared with it."""
 
 
 class Result(NamedTuple):
@@ -45,8 +43,6 @@ def results_of(kind, device="cpu", announce=lambda task, scenario, implementatio
 
             def run(implementation, variant, family=family, inputs=inputs, task=task, name=name):
                 announce(task, name, implementation)
-                if implementation == "eager" and kind in LIKE_SDPA:
-                    implementation = "sdpa"
                 return _run(SCENARIOS[name], family.get(implementation, variant).to(device), inputs)
 
             with contextlib.suppress(Inapplicable):
@@ -59,7 +55,7 @@ def results_of(kind, device="cpu", announce=lambda task, scenario, implementatio
                 yield result
 
 
-def outcome(kind, results):
+def outcome(results):
     """What a model type's results come to. It agrees only if softfuse's attention shaped a result that agrees."""
     verdicts = {result.verdict for result in results}
     if WRONG in verdicts or CRASHED in verdicts:
@@ -67,8 +63,10 @@ def outcome(kind, results):
     reached = any(result.reached and result.verdict == AGREES for result in results)
     if REFUSED in verdicts:
         return "refused in some" if reached else "refused in all"
+    if LIKE_SDPA in verdicts:
+        return "differ as sdpa does"
     if AGREES in verdicts:
-        return "never call the hook" if not reached else "agree with sdpa" if kind in LIKE_SDPA else "agree"
+        return "agree" if reached else "never call the hook"
     return "cannot run under eager"
 
 
@@ -98,6 +96,11 @@ def _judge(run, variant, prove):
         except Exception as error:
             refused = isinstance(error, NotImplementedError) and 'attn_implementation="softfuse"' in str(error)
             verdict, detail = (REFUSED, str(error)) if refused else (CRASHED, _described(error))
+    if verdict == WRONG:
+        for reason, imitating_eager in CONVENTIONS.items():
+            with imitating_eager():
+                if relative_error(run("softfuse", variant), expected) <= TOLERANCE:
+                    return LIKE_SDPA, reason
     if verdict in (WRONG, CRASHED):
         try:
             if relative_error(run("eager", variant), expected) > TOLERANCE / 10:

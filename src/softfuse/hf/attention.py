@@ -19,7 +19,7 @@ HARMLESS = frozenset(
         *("position_ids", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "deterministic"),
         # A model hands its own keyword arguments down to every layer. These are meant for its other parts.
         *("use_cache", "cache_position", "logits_to_keep", "seq_idx", "token_type_ids", "mm_token_type_ids"),
-        *("grid_thw", "return_dict", "output_hidden_states", "output_router_logits"),
+        *("input_ids", "grid_thw", "return_dict", "output_hidden_states", "output_router_logits"),
         *("labels", "shift_labels", "num_items_in_batch", "ignore_index"),
         *("label_smoothing", "z_loss", "inplace_backward"),
     )

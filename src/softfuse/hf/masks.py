@@ -49,7 +49,13 @@ class LazyMask(Tensor):
 
     def is_described(self) -> bool:
         """Whether `pattern` can be trusted. Once the values are built, the model may have changed them in place."""
-        return self.built is None and (self.origin is None or self.origin[0].is_described())
+        if self.built is None:
+            return self.origin is None or self.origin[0].is_described()
+        # Checkpointing needs a layer to save the same tensors when it runs again, after later layers have read the mask.
+        # Only then is it worth waiting for the device to compare the values.
+        if not torch.is_grad_enabled() or self.built.requires_grad or not _can_wait_for(self.built):
+            return False
+        return torch.equal(self.built, _unshared(self).materialized())
 
     def materialized(self) -> Tensor:
         if self.built is None and self.origin is not None:
@@ -77,6 +83,12 @@ class LazyMask(Tensor):
                 return derived
         args, kwargs = tree_map_only(LazyMask, LazyMask.materialized, (args, kwargs))
         return func(*args, **kwargs)
+
+
+def _can_wait_for(values: Tensor) -> bool:
+    if torch.compiler.is_compiling() or values.is_meta:
+        return False
+    return not (values.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 def _is_compiler_looking() -> bool:
