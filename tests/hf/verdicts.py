@@ -6,11 +6,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from hf.conventions import CONVENTIONS
 from hf.models import Family, tasks_of
 from hf.observing import attention_calls, is_needlessly_dense, relative_error
 from hf.scenarios import SCENARIOS, VARIANTS, Inapplicable, Inputs
 
 AGREES, REFUSED, WRONG, CRASHED, NOT_RUN = "agrees", "refused", "WRONG", "CRASHED", "not run"
+LIKE_SDPA = "like sdpa"
+"""The result differs from eager attention's, and one of `CONVENTIONS` accounts for the whole difference."""
 TOLERANCE = 2e-4
 
 
@@ -20,7 +23,7 @@ class Result(NamedTuple):
     verdict: str
     detail: str = ""
     reached: bool = False
-    """Whether `softfuse.attention` was called."""
+    """Whether this is its task's first result that agrees, and that changes when `softfuse.attention` is spoiled."""
     dense: bool = False
     """Whether any such call had a mask of queries × keys that only states causality and padding."""
 
@@ -35,7 +38,7 @@ def results_of(kind, device="cpu", announce=lambda task, scenario, implementatio
         except Exception as error:
             yield Result(task, "build", NOT_RUN, _described(error))
             continue
-        verdicts = {}
+        verdicts, reached = {}, False
         for name in SCENARIOS:
 
             def run(implementation, variant, family=family, inputs=inputs, task=task, name=name):
@@ -43,7 +46,8 @@ def results_of(kind, device="cpu", announce=lambda task, scenario, implementatio
                 return _run(SCENARIOS[name], family.get(implementation, variant).to(device), inputs)
 
             with contextlib.suppress(Inapplicable):
-                result = Result(task, name, *_judge(run, VARIANTS.get(name, "stock")))
+                result = Result(task, name, *_judge(run, VARIANTS.get(name, "stock"), prove=not reached))
+                reached |= result.reached
                 stock_agrees = verdicts.get("plain") == verdicts.get("right-padded", AGREES) == AGREES
                 if name.startswith("subclassed") and result.verdict == REFUSED and stock_agrees:
                     result = result._replace(verdict=WRONG, detail=f"only the subclass is refused: {result.detail}")
@@ -52,16 +56,18 @@ def results_of(kind, device="cpu", announce=lambda task, scenario, implementatio
 
 
 def outcome(results):
-    """What a model type's results come to. "no attention" means none that calls softfuse."""
+    """What a model type's results come to. It agrees only if softfuse's attention shaped a result that agrees."""
     verdicts = {result.verdict for result in results}
     if WRONG in verdicts or CRASHED in verdicts:
         return "wrong" if WRONG in verdicts else "crashed"
     reached = any(result.reached and result.verdict == AGREES for result in results)
     if REFUSED in verdicts:
         return "refused in some" if reached else "refused in all"
+    if LIKE_SDPA in verdicts:
+        return "differ as sdpa does"
     if AGREES in verdicts:
-        return "agree" if reached else "no attention"
-    return "could not be built"
+        return "agree" if reached else "never call the hook"
+    return "cannot run under eager"
 
 
 def _run(scenario, model, inputs):
@@ -73,7 +79,7 @@ def _run(scenario, model, inputs):
         return scenario(model, inputs)
 
 
-def _judge(run, variant):
+def _judge(run, variant, prove):
     try:
         expected = run("eager", "stock")
     except Inapplicable:
@@ -90,13 +96,28 @@ def _judge(run, variant):
         except Exception as error:
             refused = isinstance(error, NotImplementedError) and 'attn_implementation="softfuse"' in str(error)
             verdict, detail = (REFUSED, str(error)) if refused else (CRASHED, _described(error))
+    if verdict == WRONG:
+        for reason, imitating_eager in CONVENTIONS.items():
+            with imitating_eager():
+                if relative_error(run("softfuse", variant), expected) <= TOLERANCE:
+                    return LIKE_SDPA, reason
     if verdict in (WRONG, CRASHED):
         try:
             if relative_error(run("eager", variant), expected) > TOLERANCE / 10:
                 return NOT_RUN, "eager does not repeat its own results"
         except Exception as error:
             return NOT_RUN, _described(error)
-    return verdict, detail, bool(calls), any(map(is_needlessly_dense, calls))
+    reached = prove and verdict == AGREES and bool(calls) and _depends_on_attention(run, variant, expected)
+    return verdict, detail, reached, any(map(is_needlessly_dense, calls))
+
+
+def _depends_on_attention(run, variant, expected):
+    """A gate at zero, or results that skip a layer, would let any attention agree."""
+    with attention_calls(spoil=lambda output: output.flip(-1)):
+        try:
+            return relative_error(run("softfuse", variant), expected) > 10 * TOLERANCE
+        except Exception:  # Generation can take another course, which the model may reject.
+            return False
 
 
 def _described(error):
