@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import warnings
 
 import pytest
 import torch
@@ -35,7 +36,7 @@ def test_the_formula_needs_no_compiler():
 def failing(triton_device, monkeypatch):
     """Triton is chosen but not forced, and its compiler fails from a given launch on."""
     monkeypatch.setattr(engine, "objection", lambda *args: None)
-    monkeypatch.setattr(current, "settings", Settings())
+    current.settings = Settings()  # The `use_backend` block of `triton_device` restores the settings.
     monkeypatch.setattr(backends, "_reported", set())
     attempts, run = [], program.first_run
 
@@ -56,9 +57,11 @@ def failing(triton_device, monkeypatch):
 def test_a_failed_compilation_warns_once_and_the_formula_serves(triton_device, failing, successes):
     attempts = failing(successes)
     with pytest.warns(RuntimeWarning, match="PassManager::run failed") as caught:
-        for _ in range(2):
-            assert_attends(*inputs(triton_device, 5, 9), is_causal=True)
-    assert (len(caught), len(attempts)) == (1, successes + 1)
+        assert_attends(*inputs(triton_device, 5, 9), is_causal=True)
+    assert len(caught) == 1
+    with warnings.catch_warnings(action="error", category=RuntimeWarning):
+        assert_attends(*inputs(triton_device, 5, 9), is_causal=True)
+    assert len(attempts) == successes + 1
     with softfuse.use_backend("triton"), pytest.raises(RuntimeError, match="PassManager::run failed"):
         softfuse.attention(*inputs(triton_device, 5, 9), enable_gqa=True)
 

@@ -38,7 +38,8 @@ def check(example, dim, label):
 def random_calls():
     query, key, value = (distribute_tensor(x, MESH, [Shard(0)]) for x in EXAMPLES["attention"].inputs())
     dropped = attend(query, key, torch.ones_like(value), dropout_p=0.5, softcap=5.0).full_tensor()
-    assert 0.8 < dropped.mean() < 1.2 and dropped.std() > 0.1
+    assert 0.8 < dropped.mean() < 1.2
+    assert dropped.std() > 0.1
     logits = distribute_tensor(torch.zeros(400, 4), MESH, [Shard(0)])
     assert softfuse.sample(logits).tokens.full_tensor().bincount().min() > 50
 

@@ -6,7 +6,7 @@ _HAS_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
 
 
 def is_exporting() -> bool:
-    """In torch 2.11, `torch.compiler.is_exporting()` is also True under torch.compile, but the flag behind it is not."""
+    """In torch 2.11, `torch.compiler.is_exporting()` is also True under torch.compile, but its flag is not."""
     return torch.compiler._is_exporting_flag if _HAS_FLAG else torch.compiler.is_exporting()  # type: ignore[attr-defined,no-any-return,unused-ignore]
 
 

@@ -17,9 +17,8 @@ def check_options(name: str, scale: float | None, softcap: float | None, window:
     if scale is not None:
         scale = checks.check_number(name, "scale", as_float(scale))
     if softcap is not None:
-        softcap = max(
-            checks.check_number(name, "softcap", softcap, "positive"), TINY
-        )  # Any such cap makes scores equal.
+        # Every cap below float32's range makes the scores equal, so one stands for all.
+        softcap = max(checks.check_number(name, "softcap", softcap, "positive"), TINY)
     if window is not None:
         window = checks.check_varying_integer(name, "window", window)
         if window < 1:

@@ -15,7 +15,7 @@ from softfuse.reference import transform
 
 ALIGNMENTS = ("top_left", "bottom_right")
 MAX_APART = 2.0**30
-"""A scale further from 1 is divided into a tensor of temperatures in float64, as float32 might hold only their ratio."""
+"""A scale further from 1 is divided into a tensor of temperatures in float64: float32 may hold only their ratio."""
 
 
 def scaled(

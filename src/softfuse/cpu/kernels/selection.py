@@ -151,7 +151,7 @@ def search(row: Row, slot: int, fill: float) -> None:
             weight = _weight(row, listed, floor)
             # All the values below this one together weigh less than what top-p leaves out.
             power = first_lane(log(full(row, 0.5 * (1.0 - row.top_p) * weight / row.width)))
-            need = max(row.top_p * weight, 0.5)  # The maximum weighs 1, and is kept even by a top_p of 0.
+            need = max(row.top_p * weight, np.float64(0.5))  # The maximum weighs 1, and is kept even by a top_p of 0.
             floor = max(floor, numbers[TOP] + power / numbers[SCALE])
         if step == 1 or listed == UNLISTED:
             listed = _shortlist(row, floor)
