@@ -1,7 +1,7 @@
 """The two cases in which softfuse reads a mask as sdpa does, and eager attention gives an artefact of adding it.
 
-Each context makes the hook imitate eager attention in one case, and changes nothing else. A model that agrees with eager
-attention only inside it differs for that reason alone.
+Each context makes the hook imitate eager attention in one case, and changes nothing else. A model that agrees with
+eager attention only inside it differs for that reason alone.
 """
 
 from unittest import mock

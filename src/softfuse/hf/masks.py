@@ -51,7 +51,7 @@ class LazyMask(Tensor):
         """Whether `pattern` can be trusted. Once the values are built, the model may have changed them in place."""
         if self.built is None:
             return self.origin is None or self.origin[0].is_described()
-        # Checkpointing needs a layer to save the same tensors when it runs again, after later layers have read the mask.
+        # Checkpointing needs a layer to save the same tensors when it runs again, after later layers read the mask.
         # Only then is it worth waiting for the device to compare the values.
         if not torch.is_grad_enabled() or self.built.requires_grad or not _can_wait_for(self.built):
             return False
