@@ -64,13 +64,13 @@ def test_a_run_is_saved_and_shown(command, refusal):
 @pytest.mark.parametrize(
     ("kind", "case", "owner", "name"),
     [
-        (steps.Training, Case("training", 2, 5), softfuse.hf, "cross_entropy"),
+        (steps.Training, Case("training", 2, 5), softfuse.hf.loss, "cross_entropy"),
         (steps.Decode, Case("decode", 2, 5), softfuse, "sample"),
     ],
 )
 def test_each_contender_runs_what_it_says_on_the_same_input(model, monkeypatch, kind, case, owner, name):
     step, weights = kind(model, case), [x.clone() for x in model.parameters()]
-    fused, attended = spy(monkeypatch, owner, name), spy(monkeypatch, softfuse.hf, "attention")
+    fused, attended = spy(monkeypatch, owner, name), spy(monkeypatch, softfuse.hf.attention, "attention")
     stock = spy(monkeypatch, torch.nn.functional, "scaled_dot_product_attention")
     for contender, counts in zip(step.contenders[::-1], [(1, 1, 0), (2, 1, 1), (2, 1, 2)], strict=True):
         step.choose(contender)
@@ -83,8 +83,8 @@ def test_each_contender_runs_what_it_says_on_the_same_input(model, monkeypatch, 
 @pytest.mark.parametrize(
     ("owner", "name", "change", "notes"),
     [
-        (softfuse.hf, "attention", lambda x: x * 1.1, [None, None, "wrong"] * 3),
-        (softfuse.hf, "cross_entropy", lambda x: x + 0.1, [None, "wrong", "wrong"] + [None] * 6),
+        (softfuse.hf.attention, "attention", lambda x: x * 1.1, [None, None, "wrong"] * 3),
+        (softfuse.hf.loss, "cross_entropy", lambda x: x + 0.1, [None, "wrong", "wrong"] + [None] * 6),
         (
             softfuse,
             "sample",
@@ -128,7 +128,7 @@ def test_graphs_get_no_mask_and_a_failed_one_costs_only_its_own_time(model, monk
     monkeypatch.setattr(timing, "side_stream", contextlib.nullcontext)
     monkeypatch.setattr(timing, "event_time", lambda call, repeats: 7.0)
     monkeypatch.setattr("transformers.masking_utils.is_tracing", lambda *_: True)  # As during a capture.
-    attended = spy(monkeypatch, softfuse.hf, "attention")
+    attended = spy(monkeypatch, softfuse.hf.attention, "attention")
     measure.add_gpu_times(step, result)
     stock, *others = result.measurements.values()
     assert (stock.note, len(stock.wall_microseconds)) == ("no GPU time: failed: RuntimeError cannot capture", 2)

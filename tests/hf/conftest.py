@@ -15,3 +15,9 @@ def eager_in_float64(monkeypatch):
         return softmax(x, *args, dtype=None if x.dtype == torch.float64 else dtype, **kwargs)
 
     monkeypatch.setattr(torch.nn.functional, "softmax", unrounded)
+
+
+@pytest.fixture(autouse=True)
+def _exact_convolutions(monkeypatch):
+    """On a GPU, an image's patches would be embedded in TF32, whose error hides that of attention."""
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)

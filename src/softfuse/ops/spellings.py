@@ -17,7 +17,13 @@ F = TypeVar("F", bound=Callable[..., Tensor])
 ALIASES = {"x": "input", "a": "input", "x1": "input", "axis": "dim", "keepdims": "keepdim"}
 """NumPy's names, which torch's argument parser takes for its own."""
 _UNUSUAL = frozenset((*ALIASES, "_stacklevel"))
-_UNSET: Any = object()
+
+
+class _Unset:
+    """A missing argument is told by its type: torch.compile in torch 2.11 cannot apply `is` to a symbolic dim."""
+
+
+_UNSET: Any = _Unset()
 
 
 def with_torch_spellings(function: F) -> F:
@@ -30,13 +36,13 @@ def with_torch_spellings(function: F) -> F:
     @functools.wraps(function)
     def entry(input: Any = _UNSET, dim: Any = _UNSET, *rest: Any, **options: Any) -> Tensor:
         if not rest and not options:
-            result = repeat(name, input, -1 if dim is _UNSET else dim)
+            result = repeat(name, input, -1 if type(dim) is _Unset else dim)
             if result is not None:
                 return result
-        if rest or input is _UNSET or not _UNUSUAL.isdisjoint(options):
+        if rest or type(input) is _Unset or not _UNUSUAL.isdisjoint(options):
             arguments, options = respell(name, input, dim, *rest, **options)
             return function(*arguments, **options)
-        return function(input, -1 if dim is _UNSET else dim, **options)
+        return function(input, -1 if type(dim) is _Unset else dim, **options)
 
     return cast(F, entry)
 
@@ -52,13 +58,13 @@ def respell(
             rest = rest[1:]
     options["input"], options["dim"] = input, dim
     for alias in [alias for alias in options if alias in ALIASES]:
-        if options.get(ALIASES[alias], _UNSET) is not _UNSET:
+        if type(options.get(ALIASES[alias], _UNSET)) is not _Unset:
             raise TypeError(f"{name}: {ALIASES[alias]} is given twice, once as {alias}")
         options[ALIASES[alias]] = options.pop(alias)
     input, dim = options.pop("input"), options.pop("dim")
-    if input is _UNSET:
+    if type(input) is _Unset:
         raise TypeError(f"{name}: input is missing")
-    return (input, -1 if dim is _UNSET else dim, *rest), options
+    return (input, -1 if type(dim) is _Unset else dim, *rest), options
 
 
 def implicit_dim(name: str, rank: int) -> int:
