@@ -99,10 +99,10 @@ def test_a_planted_fault_is_found(monkeypatch, fault):
     assert scenario in scenarios_with(WRONG, results)
 
 
-@pytest.mark.parametrize(("kind", "option"), [("gemma2", "softcap"), ("gpt_oss", "sinks")])
+@pytest.mark.parametrize(("kind", "option"), [("gemma2", "softcap"), ("gpt_oss", "s_aux")])
 def test_a_dropped_option_is_found(monkeypatch, kind, option):
-    attention = hook.attention
-    monkeypatch.setattr("softfuse.attention", lambda *args, **kwargs: attention(*args, **kwargs | {option: None}))
+    attend = hook._attend
+    monkeypatch.setattr(hook, "_attend", lambda *args, **kwargs: attend(*args, **kwargs | {option: None}))
     assert "plain" in scenarios_with(WRONG, swept(kind))
 
 
