@@ -1,6 +1,7 @@
 """Compares `attn_implementation="softfuse"` with eager attention, for one model type."""
 
 import contextlib
+import itertools
 import traceback
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from hf.conventions import CONVENTIONS
 from hf.models import Family, tasks_of
 from hf.observing import attention_calls, is_needlessly_dense, relative_error
 from hf.scenarios import SCENARIOS, VARIANTS, Inapplicable, Inputs
+from torch.nn import Module
 
 AGREES, REFUSED, WRONG, CRASHED, NOT_RUN = "agrees", "refused", "WRONG", "CRASHED", "not run"
 LIKE_SDPA = "like sdpa"
@@ -41,9 +43,9 @@ def results_of(kind, device="cpu", announce=lambda task, scenario, implementatio
         verdicts, reached = {}, False
         for name in SCENARIOS:
 
-            def run(implementation, variant, family=family, inputs=inputs, task=task, name=name):
+            def run(implementation, variant, cast=Module.float, family=family, inputs=inputs, task=task, name=name):
                 announce(task, name, implementation)
-                return _run(SCENARIOS[name], family.get(implementation, variant).to(device), inputs)
+                return _run(SCENARIOS[name], cast(family.get(implementation, variant)).to(device), inputs)
 
             with contextlib.suppress(Inapplicable):
                 result = Result(task, name, *_judge(run, VARIANTS.get(name, "stock"), prove=not reached))
@@ -96,12 +98,8 @@ def _judge(run, variant, prove):
         except Exception as error:
             refused = isinstance(error, NotImplementedError) and 'attn_implementation="softfuse"' in str(error)
             verdict, detail = (REFUSED, str(error)) if refused else (CRASHED, _described(error))
-    if verdict == WRONG:
-        for reason, imitating_eager in CONVENTIONS.items():
-            with imitating_eager():
-                # Grounding DINO amplifies float32's rounding past the tolerance.
-                if relative_error(run("softfuse", variant), expected) <= max(TOLERANCE, min(error, 1) / 100):
-                    return LIKE_SDPA, reason
+    if verdict == WRONG and (reason := _convention_that_explains(run, variant)):
+        return LIKE_SDPA, reason
     if verdict in (WRONG, CRASHED):
         try:
             if relative_error(run("eager", variant), expected) > TOLERANCE / 10:
@@ -110,6 +108,15 @@ def _judge(run, variant, prove):
             return NOT_RUN, _described(error)
     reached = prove and verdict == AGREES and bool(calls) and _depends_on_attention(run, variant, expected)
     return verdict, detail, reached, any(map(is_needlessly_dense, calls))
+
+
+def _convention_that_explains(run, variant):
+    """Grounding DINO amplifies float32's rounding past the tolerance. Many other models cannot run in float64."""
+    for cast, (reason, imitating_eager) in itertools.product((Module.float, Module.double), CONVENTIONS.items()):
+        with imitating_eager(), contextlib.suppress(RuntimeError):
+            if relative_error(run("softfuse", variant, cast), run("eager", "stock", cast)) <= TOLERANCE:
+                return reason
+    return None
 
 
 def _depends_on_attention(run, variant, expected):
