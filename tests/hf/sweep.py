@@ -60,6 +60,7 @@ def _work(pipe, device, seconds):
         pipe.send(None)
         gc.collect()
         gc.freeze()
+    gc.unfreeze()  # Otherwise Triton reports its own objects as leaked.
 
 
 def in_workers(kinds, jobs, device, seconds):
