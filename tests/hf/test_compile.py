@@ -5,6 +5,7 @@ import torch
 from hf.inputs import tokens
 from hf.models import Family
 from hf.observing import relative_error
+from hf.scenarios import packing
 from transformers import CompileConfig
 
 pytestmark = pytest.mark.usefixtures("eager_in_float64")
@@ -47,6 +48,14 @@ def test_one_whole_graph_serves_every_length(triton_device, triton_launches, kin
         assert_same_logits(compiled, eager, batch(length, triton_device, padding))
     assert len(graphs) == 1
     assert len(triton_launches) == 2 * 2
+
+
+@torch.no_grad()
+def test_a_whole_graph_warns_of_boundaries_that_transformers_ignores():
+    (model, eager), arguments = pair("llama", "cpu"), batch(6, "cpu", padding=0)
+    arguments |= packing(model, (2, 6), (0, 3, 6, 12)) | {"use_cache": True}
+    with pytest.warns(UserWarning, match="cu_seq_lens_q does not keep packed sequences apart"):
+        assert_same_logits(torch.compile(model, fullgraph=True, backend="eager"), eager, arguments)
 
 
 @each_kind

@@ -12,6 +12,7 @@ from hf.models import Family
 from hf.observing import attention_calls, is_dense, relative_error
 
 import softfuse
+from softfuse.hf.attention import HARMLESS, like_eager
 
 pytestmark = pytest.mark.usefixtures("eager_in_float64")
 
@@ -209,6 +210,28 @@ def test_an_argument_that_may_change_the_result_is_refused(given):
     """Llama hands them all to its attention function, and its eager attention has no softcap and no bias."""
     with pytest.raises(NotImplementedError, match=f'attn_implementation="softfuse".* {next(iter(given))}'):
         Family("llama", "causal").get("softfuse")(tokens(2, 8), **given)
+
+
+def test_an_argument_that_the_user_calls_harmless_is_ignored():
+    family, ids = Family("llama", "causal"), tokens(2, 8)
+    with pytest.raises(NotImplementedError, match=r"register\(harmless=\['sample_id'\]\)"):
+        family.get("softfuse")(ids, sample_id=3)
+    for unclear in ("sample_id", None, ["sample_id", 3]):
+        with pytest.raises(TypeError, match="harmless must be a list of argument names"):
+            softfuse.hf.register(harmless=unclear)
+    softfuse.hf.register(harmless=["sample_id"])
+    try:
+        assert_like_eager(family, lambda model, _: [model(ids, sample_id=3).logits])
+    finally:
+        HARMLESS.remove("sample_id")
+
+
+def test_a_window_over_a_cache_without_a_mask_is_refused():
+    q, kv = noise(1, 2, 1, 8), noise(1, 2, 5, 8)
+    with pytest.raises(NotImplementedError, match=r"passes no mask.*attention_forward"):
+        like_eager(torch.nn.Module(), q, kv, kv, is_causal=True, sliding_window=4)
+    output, _ = like_eager(torch.nn.Module(), q, kv, kv, is_causal=True, sliding_window=5)
+    assert torch.equal(output.transpose(1, 2), softfuse.attention(q, kv, kv))
 
 
 def test_a_causal_layer_without_a_mask_is_refused():

@@ -13,17 +13,15 @@ from softfuse.hf.masks import LazyMask, Pattern
 from softfuse.ops.attention import attention
 
 NAME = 'attn_implementation="softfuse"'
-HARMLESS = frozenset(
-    (
-        # The mask states these for eager attention. They are there for FlashAttention, which takes no mask.
-        *("position_ids", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "deterministic"),
-        # A model hands its own keyword arguments down to every layer. These are meant for its other parts.
-        *("use_cache", "cache_position", "logits_to_keep", "seq_idx", "token_type_ids", "mm_token_type_ids"),
-        *("input_ids", "grid_thw", "return_dict", "output_hidden_states", "output_router_logits"),
-        *("labels", "shift_labels", "num_items_in_batch", "ignore_index"),
-        *("label_smoothing", "z_loss", "inplace_backward"),
-    )
-)
+HARMLESS = {
+    # The mask states these for eager attention. They are there for FlashAttention, which takes no mask.
+    *("position_ids", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "deterministic"),
+    # A model hands its own keyword arguments down to every layer. These are meant for its other parts.
+    *("use_cache", "cache_position", "logits_to_keep", "seq_idx", "token_type_ids", "mm_token_type_ids"),
+    *("input_ids", "grid_thw", "return_dict", "output_hidden_states", "output_router_logits"),
+    *("labels", "shift_labels", "num_items_in_batch", "ignore_index"),
+    *("label_smoothing", "z_loss", "inplace_backward"),
+}
 """Arguments that are known to have no effect on eager attention. Any other argument that is not None is refused."""
 OPTIONS = frozenset(("softcap", "s_aux", "position_bias", "output_attentions"))
 """The arguments that `_attend` acts on."""
@@ -44,10 +42,12 @@ def like_eager(
     """The function that `register` installs. As in eager attention, the mask alone says which keys a query sees."""
     _refuse_unknown(module, kwargs)
     queries, keys = query.shape[-2], key.shape[-2]
-    if attention_mask is None and queries > 1 and _declares_causal(module, is_causal):
+    would_hide_keys = queries > 1 or (sliding_window is not None and sliding_window < keys)
+    if attention_mask is None and would_hide_keys and _declares_causal(module, is_causal):
         raise NotImplementedError(
             f"{NAME}: {type(module).__name__} says that it is causal, but passes no mask. Eager attention would not be"
-            ' causal here and "sdpa" would, so choose one of those, or make the mask with create_causal_mask'
+            " causal here and other implementations would. Make the mask with create_causal_mask, or have the layer"
+            " call softfuse.hf.attention_forward, which obeys is_causal and sliding_window"
         )
     pattern, added = _understood(attention_mask, queries, keys)
     if pattern.diagonal is not None and kwargs.get("cu_seq_lens_q") is not None:
@@ -157,7 +157,8 @@ def _refuse_unknown(module: torch.nn.Module, arguments: dict[str, Any]) -> None:
         if given is not None and name not in HARMLESS and name not in OPTIONS:
             raise NotImplementedError(
                 f"{NAME} does not know the argument {name}, which {type(module).__name__} passes and which may"
-                " change the result; use another implementation for this model"
+                f" change the result. If it has no effect on attention, say so with register(harmless=[{name!r}]);"
+                " otherwise use another implementation for this model"
             )
 
 
@@ -188,12 +189,16 @@ def _declares_causal(module: torch.nn.Module, is_causal: bool | None) -> bool | 
 def _warn_if_packed(boundaries: Tensor, query: Tensor) -> None:
     """For a plainly causal mask: the caller has given boundaries inside its rows, and transformers has ignored them."""
     batch, _, queries, _ = query.shape
-    if not torch.compiler.is_compiling() and boundaries.numel() > batch + 1 and (boundaries % queries).any():
-        warnings.warn(
-            f"{NAME}: as in eager attention, cu_seq_lens_q does not keep packed sequences apart. Transformers does that"
-            " from position_ids that restart, if use_cache is False and there is no attention_mask.",
-            stacklevel=2,
-        )
+    if boundaries.numel() > batch + 1 and (torch.compiler.is_compiling() or (boundaries % queries).any()):
+        warn_of_ignored_boundaries()
+
+
+def warn_of_ignored_boundaries() -> None:
+    warnings.warn(
+        f"{NAME}: as in eager attention, cu_seq_lens_q does not keep packed sequences apart. Transformers does that"
+        " from position_ids that restart, if use_cache is False and there is no attention_mask.",
+        stacklevel=2,
+    )
 
 
 def _same_sequence(query: Tensor, key: Tensor, query_ends: Tensor, key_ends: Tensor | None) -> Tensor:

@@ -2,20 +2,30 @@
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import torch
 
-from softfuse.hf.attention import NAME, in_place_of, like_eager
+from softfuse.hf.attention import HARMLESS, NAME, in_place_of, like_eager, warn_of_ignored_boundaries
 
 
-def register() -> None:
-    """Enables `attn_implementation="softfuse"`."""
+def register(*, harmless: Iterable[str] = ()) -> None:
+    """Enables `attn_implementation="softfuse"`.
+
+    `harmless` names further keyword arguments that reach the attention layers but have no effect on attention. They are
+    ignored from now on, in every model. Any other unknown argument is refused.
+    """
     from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
     from softfuse.hf.mask_function import create_mask
 
+    names = list(harmless) if isinstance(harmless, Iterable) and not isinstance(harmless, str) else None
+    if names is None or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"register: harmless must be a list of argument names, not {harmless!r}")
+    HARMLESS.update(names)
+    # torch.compile then warns while it traces, without a graph break. The mark imports dynamo, so it is no decorator.
+    torch.compiler.assume_constant_result(warn_of_ignored_boundaries)  # type: ignore[no-untyped-call]
     AttentionInterface.register("softfuse", like_eager)
     AttentionMaskInterface.register("softfuse", create_mask)
     _wrap(AttentionInterface, "get_interface", _with_eager_function)
