@@ -36,7 +36,8 @@ def test_torchs_causal_biases():
     from torch.nn.attention import bias
 
     q, k, v = inputs("cpu", 3, 5, dtype=torch.float32, heads=(1, 1))
-    for mask in (bias.causal_lower_right(3, 5), bias.causal_upper_left(3, 5)):
+    for_other_lengths = (bias.causal_upper_left(2, 9), bias.causal_lower_right(4, 4))
+    for mask in (*for_other_lengths, bias.causal_upper_left(3, 5), bias.causal_lower_right(3, 5)):
         torch.testing.assert_close(attention(q, k, v, mask), sdpa(q, k, v, mask))
     with pytest.raises(RuntimeError, match=r"attn_mask is for \(3, 5\) tokens, not \(2, 5\)"):
         attention(q[:, :, :2], k, v, mask)

@@ -173,6 +173,19 @@ def test_nested_tensors_go_to_torch():
         softfuse.softmax(nested)
 
 
+@pytest.mark.filterwarnings("ignore:.*MaskedTensor")
+def test_masked_tensors_go_to_torch():
+    masked = torch.masked.masked_tensor(X, X > -1)
+    assert torch.equal(softfuse.softmax(masked, 1).to_tensor(0), F.softmax(masked, 1).to_tensor(0))
+
+
+def test_a_float64_weight_widens_a_loss_on_probabilities():
+    arguments = (X, X.flip(0).softmax(1), torch.rand(X.shape[1], dtype=torch.float64))
+    ours, theirs = softfuse.cross_entropy(*arguments), F.cross_entropy(*arguments)
+    assert ours.dtype == theirs.dtype == torch.float64
+    torch.testing.assert_close(ours, F.cross_entropy(*(x.double() for x in arguments)))
+
+
 @pytest.fixture
 def replace_torchs(monkeypatch):
     def replace():

@@ -31,6 +31,18 @@ def test_a_freed_argument_raises_on_the_first_call_and_on_a_repeat(example, offs
                 example.results(*tensors)
 
 
+@pytest.mark.parametrize("example", EXAMPLES.values(), ids=EXAMPLES)
+def test_a_freed_tensor_subclass_raises(example):
+    class Tagged(torch.Tensor):
+        pass
+
+    first, *others = example.inputs("cuda" if torch.cuda.is_available() else "cpu")
+    tagged = first.clone().as_subclass(Tagged)
+    free(tagged)
+    with pytest.raises(RuntimeError, match=r"its storage has been freed|for storage of size 0"):
+        example.results(tagged, *others)
+
+
 @pytest.mark.parametrize("name", ["softmax", "log_softmax", "logsumexp", "rms_softmax"])
 def test_a_freed_out_or_saved_tensor_raises(any_kernels, name):
     function, x = getattr(softfuse, name), logits(3, 64, device=any_kernels)
@@ -70,6 +82,14 @@ def test_a_refilled_leaf_accumulates_both_gradients(any_kernels, seen_as):
     assert_agree([buffer.grad], [sum(exact_gradient(batch, tokens) for batch in batches)])
 
 
+def test_a_refilled_buffer_does_not_become_the_gradient_of_a_leaf_that_was_added_to_it(any_kernels):
+    buffer, bias = torch.empty(4, 64, device=any_kernels), torch.zeros(4, 64, device=any_kernels, requires_grad=True)
+    batches, tokens = torch.randn(2, 4, 64).to(any_kernels), torch.arange(4, device=any_kernels)
+    for batch in batches:
+        softfuse.cross_entropy(buffer.detach().copy_(batch).add_(bias), tokens, inplace_backward=True).backward()
+    assert_agree([bias.grad], [sum(exact_gradient(batch, tokens) for batch in batches)])
+
+
 @pytest.mark.parametrize("parts", [lambda x: x.chunk(2), lambda x: (x[:2], x[2:])], ids=["chunks", "slices"])
 def test_losses_of_disjoint_views(any_kernels, parts):
     leaf, tokens = torch.randn(4, 64).to(any_kernels).requires_grad_(), torch.arange(2, device=any_kernels)
@@ -78,8 +98,9 @@ def test_losses_of_disjoint_views(any_kernels, parts):
 
 
 @pytest.mark.parametrize("seen_as", [lambda x: x, lambda x: x.view(-1, 64), lambda x: x[:-1]], ids=range(3))
-def test_logits_that_nothing_else_needs_are_still_overwritten(any_kernels, seen_as):
+@pytest.mark.parametrize("made", [lambda x: x * 1, lambda x: (x * 2).div_(2)], ids=["new", "scaled in place"])
+def test_logits_that_nothing_else_needs_are_still_overwritten(any_kernels, seen_as, made):
     leaf = torch.randn(4, 64).to(any_kernels).requires_grad_()
-    x, tokens = leaf * 1, torch.arange(len(seen_as(leaf)), device=any_kernels)
+    x, tokens = made(leaf), torch.arange(len(seen_as(leaf)), device=any_kernels)
     softfuse.cross_entropy(seen_as(x), tokens, inplace_backward=True).backward()
     assert_agree([seen_as(x), seen_as(leaf.grad)], [exact_gradient(seen_as(leaf), tokens)] * 2)

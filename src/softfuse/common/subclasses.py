@@ -8,6 +8,9 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
+def holds_its_data(kind: type[Tensor]) -> bool:
+    return kind in PLAIN_TYPES or kind.__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
 def wraps_its_data(kind: type[Tensor]) -> bool:
-    known = kind in PLAIN_TYPES or kind in (FakeTensor, FunctionalTensor)
-    return not known and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return kind not in (FakeTensor, FunctionalTensor) and not holds_its_data(kind)

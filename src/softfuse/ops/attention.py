@@ -119,7 +119,9 @@ def check_attention(
     if bias is not None:
         if is_causal:
             raise ValueError(f"{NAME}: attn_mask is a causal bias, so is_causal must be False")
-        attn_mask, is_causal, align = None, True, "top_left" if bias.variant.name == "UPPER_LEFT" else "bottom_right"
+        if bias.variant.name == "UPPER_LEFT" or bias.seq_len_q == bias.seq_len_kv:
+            bias = None  # Torch takes these as is_causal=True, whatever lengths they were made for.
+        attn_mask, is_causal, align = None, True, "top_left" if bias is None else "bottom_right"
     causal = align if is_causal or window is not None else None
     call = shared.check_options(NAME, scale, softcap, window)._replace(causal=causal, dropout=dropout_p)
 

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from torch import Tensor
+from torch.masked import MaskedTensor
 
 from softfuse.call import Call, Tensors
 from softfuse.ops.contexts import autocast_dtype, can_look, check_allocated
@@ -184,7 +185,7 @@ def check_tensor(name: str, argument: str, value: object) -> None:
 
 def has_torch_only_layout(value: object) -> bool:
     """Whether it is a tensor that is not dense, but that torch's own softmax or attention may take."""
-    return isinstance(value, Tensor) and (value.is_nested or value.is_mkldnn)
+    return isinstance(value, Tensor) and (value.is_nested or value.is_mkldnn or type(value) is MaskedTensor)
 
 
 def check_dim(name: str, dim: int | None, rank: int) -> int:

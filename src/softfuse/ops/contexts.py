@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from softfuse.common.subclasses import PLAIN_TYPES, wraps_its_data
+from softfuse.common.subclasses import PLAIN_TYPES, holds_its_data, wraps_its_data
 
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 
@@ -78,7 +78,7 @@ def can_look(tensor: Tensor) -> bool:
 
 def check_allocated(name: str, argument: str, tensor: Tensor) -> None:
     """FSDP frees a tensor's storage and keeps the tensor. Its address is then null plus its offset."""
-    if torch.compiler.is_compiling() or type(tensor) not in PLAIN_TYPES or not torch._C._has_storage(tensor):
+    if torch.compiler.is_compiling() or not holds_its_data(type(tensor)) or not torch._C._has_storage(tensor):
         return
     is_null = (tensor.is_cuda or tensor.is_cpu) and tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize
     if is_null and tensor.numel() and not (tensor._is_zerotensor() or torch._is_functional_tensor(tensor)):

@@ -6,24 +6,25 @@ from torch.autograd.graph import get_gradient_edge
 
 from softfuse.ops import contexts, overlap
 
-OWN_REFERENCES = 3
-"""The storage of a view is held by the view, by its base, and by the Python object through which we ask."""
-
 
 def may_overwrite(logits: Tensor) -> bool:
     """For the logits that a backward pass has unpacked."""
     if not contexts.is_direct(logits) or overlap.overlaps_itself(logits):
         return False
     base = logits if logits._base is None else logits._base
-    return not _has_siblings(logits, base) and not _accumulates(logits if logits.is_leaf else base)
-
-
-def _has_siblings(logits: Tensor, base: Tensor) -> bool:
-    """Views share one version counter, so autograd would refuse another view although its values are intact."""
-    if logits.numel() >= base.numel():
+    # Views share one version counter, so autograd would refuse a sibling although its values are intact.
+    is_part = logits.numel() < base.numel()
+    # Logits computed in place may live in a buffer of the caller's, which could then become some leaf's `.grad`.
+    is_refilled = not base.is_leaf and base._version > 0
+    if (is_part or is_refilled) and _shares_its_storage(logits):
         return False
+    return not _accumulates(logits if logits.is_leaf else base)
+
+
+def _shares_its_storage(logits: Tensor) -> bool:
     storage = logits.untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata) > OWN_REFERENCES
+    own_references = 2 if logits._base is None else 3  # The logits, their base, and `storage` itself.
+    return torch._C._storage_Use_Count(storage._cdata) > own_references
 
 
 def _accumulates(owner: Tensor) -> bool:

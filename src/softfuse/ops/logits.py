@@ -108,6 +108,7 @@ def check_cross_entropy(
         raise RuntimeError(f"{name}: ignore_index needs class indices as target, not probabilities")
     if soft:
         dtype = torch.promote_types(dtype, target.dtype)
+        dtype = torch.float64 if isinstance(weight, Tensor) and weight.dtype == torch.float64 else dtype
     else:
         target = _check_tokens(
             name, "target", target.squeeze(0) if input.dim() == target.dim() == 1 else target, input, dim
