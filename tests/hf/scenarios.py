@@ -6,6 +6,7 @@ A scenario raises `Inapplicable` where the model has no such use.
 import contextlib
 import functools
 import itertools
+import traceback
 from collections.abc import Mapping
 from unittest import mock
 
@@ -197,11 +198,19 @@ def checkpointed_gradients(model, inputs):
     layers = [layer for layer in model.modules() if isinstance(layer, GradientCheckpointingLayer)]
     _require(layers and model.supports_gradient_checkpointing)
     with contextlib.ExitStack() as stack:
-        checkpoint = functools.partial(torch.utils.checkpoint.checkpoint, use_reentrant=False)
         for layer in layers:
-            state = {"training": True, "gradient_checkpointing": True, "_gradient_checkpointing_func": checkpoint}
+            state = {"training": True, "gradient_checkpointing": True, "_gradient_checkpointing_func": _checkpoint}
             stack.enter_context(mock.patch.dict(vars(layer), state))
         return gradients(model, inputs)
+
+
+def _checkpoint(*args, **kwargs):
+    try:
+        return torch.utils.checkpoint.checkpoint(*args, use_reentrant=False, **kwargs)
+    except Exception as error:
+        # Torch 2.11 keeps its saved-tensor hooks active for as long as the failed call's frames hold their locals.
+        traceback.clear_frames(error.__traceback__)
+        raise
 
 
 def plain_and_padded(model, inputs):

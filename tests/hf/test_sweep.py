@@ -12,6 +12,7 @@ from hf.verdicts import AGREES, CRASHED, WRONG, outcome, results_of
 
 from softfuse.hf import attention as hook
 from softfuse.hf.masks import Pattern
+from softfuse.ops.contexts import has_saved_tensor_hooks
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*cu_seq_lens_q does not keep packed sequences apart")
 
@@ -22,7 +23,7 @@ SAMPLE = {
     "gemma4_text": TEXT,
     "gpt_oss": TEXT,
     "deepseek_v3": TEXT,
-    "llama4_text": TEXT,
+    "llama4_text": TEXT - {"padded static cache"},  # In transformers 5.17, that fails under eager attention too.
     "doge": {"plain", "left-padded", "steps"},
     "bert": {"right-padded", "padded encoder states"},
     "modernbert": {"plain", "right-padded"},
@@ -110,6 +111,7 @@ def test_an_error_that_does_not_name_the_hook_is_no_refusal(monkeypatch):
     monkeypatch.setattr(hook, "_attend", mock.Mock(side_effect=NotImplementedError("unclear")))
     results = swept("vit")
     assert (outcome(results), {result.verdict for result in results}) == ("crashed", {CRASHED})
+    assert not has_saved_tensor_hooks()
 
 
 def test_a_needless_dense_mask_is_found(monkeypatch):
