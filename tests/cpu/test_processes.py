@@ -170,6 +170,7 @@ def interrupt(event, arguments):
         signal.raise_signal(signal.SIGINT)
 
 module, done = {module!r}, []
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts with it ignored.
 sys.addaudithook(interrupt)
 with tempfile.TemporaryDirectory() as os.environ["SOFTFUSE_CACHE_DIR"]:
     for _ in range(2):
