@@ -26,25 +26,23 @@ class LiveBytes(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("way", ["autograd", "dropout", "torch.func"])
-def test_the_reference_never_holds_all_the_scores(monkeypatch, way):
-    monkeypatch.setattr(reference, "SLAB_SCORES", 1)
-    monkeypatch.setattr("softfuse.ops.contexts.needs_operator", lambda tensor: False)
-    q, k, v = inputs("cpu", 1024, 1024, 4, torch.float32, heads=(1, 1))
-
-    def loss(q):
-        return softfuse.attention(q, k, v, dropout_p=0.1 * (way == "dropout"), softcap=9.0).sum()
-
-    with LiveBytes() as watch:
-        torch.func.grad(loss)(q) if way == "torch.func" else loss(q.requires_grad_()).backward()
-    assert 2**16 < watch.peak < 1024 * 1024 * 4 / 2
-
-
 def peak_of(monkeypatch, function, *arguments, **options):
     monkeypatch.setattr("softfuse.ops.contexts.needs_operator", lambda tensor: False)
     with LiveBytes() as watch:
         function(*arguments, **options)
     return watch.peak
+
+
+@pytest.mark.parametrize("way", ["autograd", "dropout", "torch.func"])
+def test_the_reference_never_holds_all_the_scores(monkeypatch, way):
+    monkeypatch.setattr(reference, "SLAB_SCORES", 1)
+    q, k, v = inputs("cpu", 1024, 1024, 4, torch.float32, heads=(1, 1))
+
+    def loss(q):
+        return softfuse.attention(q, k, v, dropout_p=0.1 * (way == "dropout"), softcap=9.0).sum()
+
+    step = torch.func.grad(loss) if way == "torch.func" else lambda q: loss(q.requires_grad_()).backward()
+    assert 2**16 < peak_of(monkeypatch, step, q) < 1024 * 1024 * 4 / 2
 
 
 @pytest.mark.parametrize(("lengths", "window"), [([20] * 8, None), ([20, 30_000], 20)])
