@@ -22,7 +22,7 @@ HARMLESS = {
     *("labels", "shift_labels", "num_items_in_batch", "ignore_index"),
     *("label_smoothing", "z_loss", "inplace_backward"),
 }
-"""Arguments that are known to have no effect on eager attention. Any other argument that is not None is refused."""
+"""Arguments with no effect on eager attention. `register` can add more. An unknown one is refused unless it is None."""
 OPTIONS = frozenset(("softcap", "s_aux", "position_bias", "output_attentions"))
 """The arguments that `_attend` acts on."""
 
@@ -189,6 +189,7 @@ def _declares_causal(module: torch.nn.Module, is_causal: bool | None) -> bool | 
 def _warn_if_packed(boundaries: Tensor, query: Tensor) -> None:
     """For a plainly causal mask: the caller has given boundaries inside its rows, and transformers has ignored them."""
     batch, _, queries, _ = query.shape
+    # torch.compile cannot read the boundaries, so there their number alone decides.
     if boundaries.numel() > batch + 1 and (torch.compiler.is_compiling() or (boundaries % queries).any()):
         warn_of_ignored_boundaries()
 

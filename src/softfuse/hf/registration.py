@@ -24,7 +24,8 @@ def register(*, harmless: Iterable[str] = ()) -> None:
     if names is None or not all(isinstance(name, str) for name in names):
         raise TypeError(f"register: harmless must be a list of argument names, not {harmless!r}")
     HARMLESS.update(names)
-    # torch.compile then warns while it traces, without a graph break. The mark imports dynamo, so it is no decorator.
+    # With this mark, torch.compile runs the function while it traces, and so warns without a graph break.
+    # As a decorator, it would make every `import softfuse` import dynamo, which is slow.
     torch.compiler.assume_constant_result(warn_of_ignored_boundaries)  # type: ignore[no-untyped-call]
     AttentionInterface.register("softfuse", like_eager)
     AttentionMaskInterface.register("softfuse", create_mask)

@@ -17,7 +17,7 @@ def check_options(name: str, scale: float | None, softcap: float | None, window:
     if scale is not None:
         scale = checks.check_number(name, "scale", as_float(scale))
     if softcap is not None:
-        # Every cap below float32's range makes the scores equal, so one stands for all.
+        # Float32 would round a smaller cap to zero. Any cap this small makes all the weights equal.
         softcap = max(checks.check_number(name, "softcap", softcap, "positive"), TINY)
     if window is not None:
         window = checks.check_varying_integer(name, "window", window)

@@ -12,7 +12,7 @@ def may_overwrite(logits: Tensor) -> bool:
     if not contexts.is_direct(logits) or overlap.overlaps_itself(logits):
         return False
     base = logits if logits._base is None else logits._base
-    # Views share one version counter, so autograd would refuse a sibling although its values are intact.
+    # Views share one version counter, so overwriting one part would make autograd reject the other, intact parts.
     is_part = logits.numel() < base.numel()
     # Logits computed in place may live in a buffer of the caller's, which could then become some leaf's `.grad`.
     is_refilled = not base.is_leaf and base._version > 0

@@ -20,7 +20,7 @@ _UNUSUAL = frozenset((*ALIASES, "_stacklevel"))
 
 
 class _Unset:
-    """A missing argument is told by its type: torch.compile in torch 2.11 cannot apply `is` to a symbolic dim."""
+    """Marks a missing argument. Callers check the type, as torch 2.11 cannot compile `is` on a symbolic dim."""
 
 
 _UNSET: Any = _Unset()

@@ -15,7 +15,10 @@ from softfuse.reference import transform
 
 ALIGNMENTS = ("top_left", "bottom_right")
 MAX_APART = 2.0**30
-"""A scale further from 1 is divided into a tensor of temperatures in float64: float32 may hold only their ratio."""
+"""A scale above this, or below its reciprocal, is folded into a tensor of temperatures in float64.
+
+The ratio of scale and temperature may fit in float32 although neither of them does.
+"""
 
 
 def scaled(

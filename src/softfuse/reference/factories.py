@@ -1,4 +1,4 @@
-"""New int64 tensors of the same kind as a given one, because a DTensor refuses to meet a plain tensor."""
+"""New int64 tensors of the same kind as a given one, because an operation cannot mix DTensors and plain tensors."""
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ def arange(like: Tensor, size: int) -> Tensor:
 
 
 def randint(like: Tensor, high: int, shape: tuple[int, ...], generator: torch.Generator | None = None) -> Tensor:
-    options = {} if generator is None else {"generator": generator}  # Compilers know only the form without one.
+    options = {} if generator is None else {"generator": generator}  # torch.compile cannot trace generator=None.
     if wraps_its_data(type(like)):
         return torch.randint_like(like.new_empty(shape, dtype=torch.int64), high, **options)  # type: ignore[no-any-return,call-overload]
     return torch.randint(high, shape, device=like.device, **options)  # type: ignore[no-any-return,call-overload]

@@ -96,7 +96,7 @@ def backward(call: Call, tensors: Tensors) -> Tensor:
 
 
 def _fields(x: Tensor, dim: int) -> list[Tensor]:
-    """As `split`, whose backward pass gives an unused field plain zeros, which a DTensor refuses."""
+    """Replaces `x.split(1, dim)`, whose backward pass mixes plain zeros with DTensors if a field goes unused."""
     return [x.narrow(dim, i, 1) for i in range(x.shape[dim])]
 
 

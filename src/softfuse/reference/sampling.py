@@ -52,5 +52,5 @@ def _floor(x: Tensor, z: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
 def _running_sums(weights: Tensor) -> Tensor:
     """In fixed point, as the kernel's are: torch adds floats in an order that depends on the batch."""
     width_bits = (weights.new_zeros(()) + weights.shape[-1] + 0.5).log2().ceil()
-    # A DTensor adds up each shard by itself if the dim is negative.
+    # The dim must not be -1: given a negative dim, a DTensor's cumsum starts afresh in each shard.
     return (weights * (62 - width_bits).exp2()).long().cumsum(weights.dim() - 1)
