@@ -14,11 +14,14 @@ from support import THOROUGH, needs_triton
 
 import softfuse
 from softfuse.cpu import arrays
-from softfuse.cpu import engine as cpu_engine
-from softfuse.cuda import engine
+from softfuse.cpu import backend as cpu_engine
+from softfuse.cuda.rows import backend as engine
+from softfuse.dispatch import modes
+from softfuse.dispatch import replay as shortcut
 from softfuse.lab import program, timing
-from softfuse.ops import checks, contexts, shortcut, transforms
-from softfuse.triton import engine as triton_engine
+from softfuse.ops import checks
+from softfuse.ops.checks import transforms
+from softfuse.triton import backend as triton_engine
 from softfuse.triton import program as triton_program
 from softfuse.triton.program import Program
 from softfuse.triton.tuning import Card
@@ -181,7 +184,7 @@ def triton_launches(monkeypatch):
 @pytest.fixture
 def values_unseen(monkeypatch):
     """As on a GPU, where no check may look at a tensor's values."""
-    for module in (checks, contexts, transforms):
+    for module in (checks, modes, transforms):
         monkeypatch.setattr(module, "can_look", lambda tensor: False)
 
 

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import softfuse
-from softfuse.call import Call
-from softfuse.common.operations import OPERATIONS, Operation
-from softfuse.cuda import engine
+from softfuse.core.call import Call
+from softfuse.core.operations import OPERATIONS, Operation
+from softfuse.cuda.rows import backend as engine
 from softfuse.lab import accuracy
 
 ROOT = Path(__file__).parents[1]
@@ -60,7 +60,7 @@ def test_examples(page, tmp_path):
 def test_the_contributors_formula_is_a_kernel(emulate, monkeypatch):
     (formula,) = re.findall(r"```cpp\n(.*?)```", (ROOT / "docs" / "contributing.md").read_text(), re.S)
     before = "template <class Row> DEVICE void logsumexp(Row"
-    emulate(edit={"operations.cuh": (before, formula + before)})
+    emulate(edit={"rows/operations.cuh": (before, formula + before)})
     monkeypatch.setitem(OPERATIONS, "normalize", Operation("normalize"))
     tensors = {"input": torch.rand(3, 50257)}
     result = engine.prepare(Call("normalize", 1, torch.float32), tensors)(tensors)
@@ -82,7 +82,7 @@ def test_links(page):
 
 
 def test_imports_point_the_way_that_the_architecture_says():
-    layers = [{"common"}, {"cuda", "triton", "cpu", "reference"}, {"ops"}, {"hf"}, {"lab"}, {"cli"}]
+    layers = [{"core"}, {"cuda", "triton", "cpu", "reference"}, {"dispatch"}, {"ops"}, {"hf"}, {"lab"}, {"cli"}]
     level = {name: number for number, layer in enumerate(layers) for name in layer}
     package, seen = Path(softfuse.__file__).parent, set()
     for file in package.glob("*/**/*.py"):

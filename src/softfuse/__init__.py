@@ -1,14 +1,15 @@
 """Softmax for PyTorch at the speed of a copy."""
 
 from softfuse import hf, nn
+from softfuse import moved as moved
 from softfuse import numpy as numpy  # Not in __all__, where it would hide NumPy itself.
-from softfuse.ops.attention import Attended, attention
-from softfuse.ops.decoding import merge_attention, paged_attention
+from softfuse.dispatch.settings import batch_invariant, use_backend
+from softfuse.ops.attention.dense import Attended, attention
+from softfuse.ops.attention.paged import merge_attention, paged_attention
 from softfuse.ops.explain import Explanation, explain
-from softfuse.ops.logits import TokenLogprobs, cross_entropy, token_logprobs
-from softfuse.ops.rows import log_softmax, logsumexp, rms_softmax, softmax
-from softfuse.ops.sampling import Sampled, sample
-from softfuse.ops.settings import batch_invariant, use_backend
+from softfuse.ops.rows.functions import log_softmax, logsumexp, rms_softmax, softmax
+from softfuse.ops.rows.losses import TokenLogprobs, cross_entropy, token_logprobs
+from softfuse.ops.sampling.function import Sampled, sample
 
 __version__ = "0.1.0"
 

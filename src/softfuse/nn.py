@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor
 
-from softfuse.ops import logits, rows
 from softfuse.ops.checks import check_eps, check_number
-from softfuse.ops.spellings import current_reduction
+from softfuse.ops.checks.spellings import current_reduction
+from softfuse.ops.rows import functions, losses
 
 __all__ = ["CrossEntropyLoss", "LogSoftmax", "RMSSoftmax", "Softmax"]
 
 _LOSS_DEFAULTS = {"ignore_index": -100, "reduction": "mean", "label_smoothing": 0.0} | (
-    logits.cross_entropy.__kwdefaults__ or {}
+    losses.cross_entropy.__kwdefaults__ or {}
 )
 
 
@@ -28,14 +28,14 @@ class Softmax(_AlongDim, torch.nn.Softmax):
     """`softfuse.softmax`, in place of `torch.nn.Softmax`."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return rows.softmax(input, self.dim, self.dtype)
+        return functions.softmax(input, self.dim, self.dtype)
 
 
 class LogSoftmax(_AlongDim, torch.nn.LogSoftmax):
     """`softfuse.log_softmax`, in place of `torch.nn.LogSoftmax`."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return rows.log_softmax(input, self.dim, self.dtype)
+        return functions.log_softmax(input, self.dim, self.dtype)
 
 
 class RMSSoftmax(_AlongDim):
@@ -48,7 +48,7 @@ class RMSSoftmax(_AlongDim):
         self.eps = check_eps("RMSSoftmax", eps)
 
     def forward(self, input: Tensor) -> Tensor:
-        return rows.rms_softmax(input, self.dim, self.dtype, eps=self.eps)
+        return functions.rms_softmax(input, self.dim, self.dtype, eps=self.eps)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, eps={self.eps}"
@@ -73,7 +73,7 @@ class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
         vocab_start: int | None = None,
     ) -> None:
         name, reduction = "CrossEntropyLoss", current_reduction(size_average, reduce, reduction)
-        logits.check_loss_options(name, ignore_index, reduction, label_smoothing, z_loss, inplace_backward)
+        losses.check_loss_options(name, ignore_index, reduction, label_smoothing, z_loss, inplace_backward)
         super().__init__(weight, ignore_index=ignore_index, reduction=reduction, label_smoothing=label_smoothing)
         self.z_loss = z_loss
         self.softcap = None if softcap is None else check_number(name, "softcap", softcap, "positive")
@@ -82,7 +82,7 @@ class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
         self.vocab_start = vocab_start
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return logits.cross_entropy(
+        return losses.cross_entropy(
             input, target, self.weight, **{name: getattr(self, name) for name in _LOSS_DEFAULTS}
         )
 

@@ -13,10 +13,11 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch.compiler import is_dynamo_compiling
 
-from softfuse.call import PLAIN, Call, Options
+from softfuse.core.call import PLAIN, Call, Options
 from softfuse.cpu import arrays
-from softfuse.ops import backends, checks
-from softfuse.ops.settings import current
+from softfuse.dispatch import backends
+from softfuse.dispatch.settings import current
+from softfuse.ops import checks
 from softfuse.reference import arrays as formulas
 
 __all__ = ["log_softmax", "logsumexp", "rms_softmax", "softmax"]

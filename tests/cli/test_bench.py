@@ -10,7 +10,8 @@ import torch
 
 import softfuse
 from softfuse import cli
-from softfuse.lab import bench, cases, runs
+from softfuse.lab.bench import cases, runs
+from softfuse.lab.bench import measure as bench
 
 SMALL = ["bench", "--device", "cpu", "--shape", "4x100", "--peers", "torch"]
 SAVED_RUNS = sorted((Path(__file__).parents[2] / "docs" / "runs").glob("*.json"))

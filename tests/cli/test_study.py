@@ -11,7 +11,8 @@ import pytest
 import torch
 from support import thorough
 
-from softfuse.lab import contenders, info, occupancy, timing
+from softfuse.lab import info, occupancy, timing
+from softfuse.lab.bench import contenders
 from softfuse.lab.study import VARIANTS, Ready, cudnn, measure, runs
 from softfuse.lab.study.tiled import DoesNotFit
 from softfuse.lab.study.variants import Variant

@@ -9,9 +9,9 @@ import pytest
 import torch
 from matplotlib import image
 
-from softfuse.lab import cases, heat_map, runs, workers
-from softfuse.lab.cases import Case
-from softfuse.lab.runs import Measurement, Result, Run
+from softfuse.lab.bench import cases, heat_map, runs, workers
+from softfuse.lab.bench.cases import Case
+from softfuse.lab.bench.runs import Measurement, Result, Run
 
 
 def result(shape, **times):

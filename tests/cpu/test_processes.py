@@ -16,7 +16,7 @@ from support import NAMES, assert_right, assert_right_gradient, logits, thorough
 
 import softfuse
 from softfuse.cpu import routines
-from softfuse.ops import backends, settings
+from softfuse.dispatch import backends, settings
 
 needs_fork = pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
 

@@ -7,8 +7,8 @@ import sys
 
 import torch
 import torch.distributed as dist
-from calls import EXAMPLES, assert_agree, attend
 from support import release
+from support.calls import EXAMPLES, assert_agree, attend
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor, init_device_mesh
 
 import softfuse

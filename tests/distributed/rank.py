@@ -14,8 +14,8 @@ from emulator import Emulator
 from support import INF, assert_matches, exact_logprobs, exact_loss, logits
 
 import softfuse
-from softfuse.cuda import engine
-from softfuse.ops import shards
+from softfuse.cuda.rows import backend as engine
+from softfuse.ops.rows import shards
 
 RANK, SIZE = map(int, sys.argv[1:3])
 STORE, BACKEND, DEVICE, BUILDS = sys.argv[3:]

@@ -18,9 +18,9 @@ from pathlib import Path
 
 import numpy as np
 
-from softfuse.cuda import source
-from softfuse.cuda.schedule import Device
-from softfuse.cuda.tuning import STATIC_SHARED_BYTES
+from softfuse.cuda.rows import source
+from softfuse.cuda.rows.schedule import Device
+from softfuse.cuda.rows.tuning import STATIC_SHARED_BYTES
 from softfuse.lab import program
 
 HERE = Path(__file__).parent
@@ -29,10 +29,12 @@ HOPPER = Device("emulated H200", (9, 0), 232_448, 16, 50 * 2**20, 4.8e12, 132 * 
 AMPERE = Device("emulated A100", (8, 0), 166_912, 1, 40 * 2**20, 2e12, 108 * 2048)
 MAX_STATIC_BYTES = 48 * 1024
 
+_REPLACED = ("base/ptx.cuh", "machine.h")
 _FLAGS = [
     "-std=c++17",
     "-O1",
     "-w",
+    "-I.",
     "-shared",
     "-fPIC",
     "-ffp-contract=off",
@@ -74,7 +76,7 @@ class Emulator:
         self.device = device
         self.traffic = collections.Counter()
         self._builds = Path(builds)
-        self._headers = program.headers() | {name: (HERE / name).read_text() for name in ("ptx.cuh", "machine.h")}
+        self._headers = program.headers() | {name: (HERE / Path(name).name).read_text() for name in _REPLACED}
         for name, (old, new) in (edit or {}).items():
             assert old in self._headers[name]
             self._headers[name] = self._headers[name].replace(old, new)
@@ -155,6 +157,7 @@ def _build(builds, text, headers, *flags):
     if not target.exists():
         with tempfile.TemporaryDirectory(dir=builds) as folder:
             for name, content in {**headers, "main.cpp": text}.items():
+                Path(folder, name).parent.mkdir(exist_ok=True)
                 Path(folder, name).write_text(content)
             command = [COMPILER, *_FLAGS, "main.cpp", "-o", "main.so", *flags]
             result = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)

@@ -17,7 +17,7 @@ class EmulatedProgram:
     compile_seconds = 0.0
 
     def __init__(self, emulator, device, code):
-        names = re.findall(r"^LAB_KERNEL\((\w+)\)", program.headers()[code.file], re.MULTILINE)
+        names = re.findall(r"^LAB_KERNEL\((\w+)\)", program.headers()[f"lab/{code.file}"], re.MULTILINE)
         self._kernels = emulator.build(code.text, [program.PREFIX + name for name in names])
         self._emulator, self._threads = emulator, code.threads
 

@@ -7,7 +7,7 @@
 #define NO_UNROLL
 #define KERNEL(threads, resident) extern "C" void
 
-#include "bits.cuh"
+#include "base/bits.cuh"
 
 #define memcpy __builtin_memcpy
 #define fabsf __builtin_fabsf

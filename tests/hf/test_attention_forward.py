@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from attending import exact, inputs
+from support.attention import exact, inputs
 
 from softfuse.hf import attention_forward
 from softfuse.lab import accuracy

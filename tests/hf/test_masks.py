@@ -4,8 +4,8 @@ import copy
 
 import pytest
 import torch
-from attending import exact, inputs
 from hf.observing import attention_calls, is_dense
+from support.attention import exact, inputs
 from transformers import masking_utils as stock
 
 from softfuse.hf.attention import like_eager

@@ -10,9 +10,9 @@ from hf.models import model_types
 from hf.scenarios import SCENARIOS
 from hf.verdicts import AGREES, CRASHED, WRONG, outcome, results_of
 
+from softfuse.dispatch.modes import has_saved_tensor_hooks
 from softfuse.hf import attention as hook
 from softfuse.hf.masks import Pattern
-from softfuse.ops.contexts import has_saved_tensor_hooks
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*cu_seq_lens_q does not keep packed sequences apart")
 

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from calls import EXAMPLES, assert_agree
+from support.calls import EXAMPLES, assert_agree
 from torch.nn import functional as F
 
 import softfuse

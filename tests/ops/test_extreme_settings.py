@@ -4,8 +4,8 @@ import itertools
 
 import pytest
 import torch
-from attending import exact, inputs
 from support import exact_logprobs, exact_loss, exact_masked
+from support.attention import exact, inputs
 
 import softfuse
 from softfuse.lab import accuracy

@@ -9,7 +9,7 @@ import torch
 from support import DTYPES, INF, NAMES, THOROUGH, exact_loss, logits, thorough
 
 import softfuse
-from softfuse.ops.settings import current
+from softfuse.dispatch.settings import current
 
 OPERATIONS = (*NAMES, "cross_entropy", "token_logprobs", "sample")
 # Around the widths at which the CPU kernels change their schedule, fold a sum, or take another tile.

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from calls import EXAMPLES, assert_agree
 from support import exact_loss, logits
+from support.calls import EXAMPLES, assert_agree
 
 import softfuse
 

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-import attending
 import torch
 from support import INF
+from support import attention as attending
 from torch import bfloat16, float16, float32
 
 import softfuse

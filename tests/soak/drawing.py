@@ -6,7 +6,7 @@ import random
 import torch
 from support import NAN, short
 
-from softfuse.ops.settings import current
+from softfuse.dispatch.settings import current
 
 LAYOUTS = ("permuted", "sliced", "stepped", "offset", "expanded")
 

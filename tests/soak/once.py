@@ -14,8 +14,9 @@ from soak.catalogue import Call
 from soak.children import DEADLINE_SECONDS, progress, report, say
 from support import bits
 
-from softfuse.common import cache
-from softfuse.cuda import engine, source
+from softfuse.core import cache
+from softfuse.cuda.rows import backend as engine
+from softfuse.cuda.rows import source
 from softfuse.triton import program
 
 TORN_BYTES = 200

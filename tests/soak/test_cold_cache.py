@@ -7,7 +7,7 @@ import pytest
 from soak.children import best_device, started
 from soak.once import TORN_BYTES
 
-from softfuse.common import cache
+from softfuse.core import cache
 
 pytestmark = [pytest.mark.soak, pytest.mark.thorough]
 LABELS = {

@@ -5,16 +5,16 @@ import os
 import traceback
 from functools import partial
 
-import attending
 import pytest
 import torch
 from soak.children import best_device
 from soak.drawing import Draw
 from support import DTYPES, INF, THOROUGH, assert_matches, exact_logprobs, exact_loss, exact_masked, tolerance
+from support import attention as attending
 
 import softfuse
+from softfuse.dispatch.settings import current
 from softfuse.lab import accuracy
-from softfuse.ops.settings import current
 
 pytestmark = pytest.mark.soak
 FIRST_SEED = int(os.environ.get("SOFTFUSE_SEED", "0"))

@@ -14,9 +14,11 @@ from rich.console import Console
 from softfuse.cli import options as shared
 from softfuse.cli.measuring import Measuring
 from softfuse.cli.options import UsageError
-from softfuse.lab import bench, cases, info, report, runs, store, workers
-from softfuse.lab.cases import Case
-from softfuse.lab.contenders import PEERS, Contender
+from softfuse.lab import info, store
+from softfuse.lab.bench import cases, report, runs, workers
+from softfuse.lab.bench import measure as bench
+from softfuse.lab.bench.cases import Case
+from softfuse.lab.bench.contenders import PEERS, Contender
 
 SUMMARY = "check against float64, then time beside a copy and the peers"
 QUICK_SECONDS = 32
@@ -92,7 +94,7 @@ def _show(options: argparse.Namespace, console: Console) -> None:
     with shared.blaming_the_user():
         saved = runs.load(options.show)
     if options.plot:
-        from softfuse.lab import heat_map
+        from softfuse.lab.bench import heat_map
 
         path, suffix = shared.new_path(options.plot, "--plot"), options.plot.suffix.lower() or ".png"
         if suffix not in PLOT_FORMATS:

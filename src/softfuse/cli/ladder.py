@@ -10,7 +10,8 @@ from rich.console import Console
 from softfuse.cli import options as shared
 from softfuse.cli.measuring import Measuring, add_plots, gpu_to_measure_on, offer_plots
 from softfuse.cli.options import UsageError, whole_number
-from softfuse.lab import bench, cases
+from softfuse.lab.bench import cases
+from softfuse.lab.bench import measure as bench
 from softfuse.lab.ladder import counters, measure, report, runs
 
 SUMMARY = "time each step from a naive softmax to the library's"

@@ -10,7 +10,8 @@ from rich.console import Console
 
 from softfuse.cli import options as shared
 from softfuse.cli.options import whole_number
-from softfuse.lab import cases, info, timing
+from softfuse.lab import info, timing
+from softfuse.lab.bench import cases
 from softfuse.lab.ladder import model, report, runs
 
 SUMMARY = "count the bytes that each rung of the ladder moves; needs no GPU"

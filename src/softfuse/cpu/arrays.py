@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
-from softfuse.call import Options
-from softfuse.common.layout import View, lay_out
-from softfuse.common.memo import Memo
-from softfuse.common.operations import OPERATIONS
-from softfuse.cpu import engine
+from softfuse.core.call import Options
+from softfuse.core.layout import View, lay_out
+from softfuse.core.memo import Memo
+from softfuse.core.operations import OPERATIONS
+from softfuse.cpu import backend
 from softfuse.cpu.program import Program
 
 Array = NDArray[Any]
@@ -48,7 +48,9 @@ def _program(
         return View(getattr(torch, array.dtype.name), tuple(stride // array.itemsize for stride in strides))
 
     shape = [*(x.shape[d] for d in kept), math.prod(x.shape[d] for d in axes)]
-    return engine.program_for(operation, lay_out(operation, shape, len(kept), [view(x), view(out)]), options, invariant)
+    return backend.program_for(
+        operation, lay_out(operation, shape, len(kept), [view(x), view(out)]), options, invariant
+    )
 
 
 def forget() -> None:

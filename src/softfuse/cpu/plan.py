@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from softfuse.common.layout import Layout, Operand
-from softfuse.common.operations import Operation
+from softfuse.core.layout import Layout, Operand
+from softfuse.core.operations import Operation
 from softfuse.cpu.records import BLOCK, LANES, WHOLE
 
 TILE = 8192

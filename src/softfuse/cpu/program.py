@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from softfuse.call import Options, Request
+from softfuse.core.call import Options, Request
 from softfuse.cpu import memory, records, routines, threads
 from softfuse.cpu.plan import Plan, Step
 from softfuse.cpu.records import LANES, ROLES, SLOTS, WHOLE

@@ -12,10 +12,10 @@ import threading
 from importlib import resources
 from typing import Any
 
-from softfuse.call import MAX_FACTOR
-from softfuse.common import cache
-from softfuse.common.errors import Unavailable
-from softfuse.common.loading import loading
+from softfuse.core import cache
+from softfuse.core.call import MAX_FACTOR
+from softfuse.core.errors import Unavailable
+from softfuse.core.loading import loading
 
 SYMBOL = "softfuse_routine"
 

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from softfuse.common.errors import Unavailable
+from softfuse.core.errors import Unavailable
 
 _INTEGER, _ADDRESS = ctypes.c_int64, ctypes.c_void_p
 _FORKED_WITHOUT_EXEC = 0x40

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from softfuse.hf.masks import LazyMask, Pattern
-from softfuse.ops.attention import attention
+from softfuse.ops.attention.dense import attention
 
 NAME = 'attn_implementation="softfuse"'
 HARMLESS = {

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from softfuse.ops.checks import check_tensor
-from softfuse.ops.logits import cross_entropy
+from softfuse.ops.rows.losses import cross_entropy
 
 
 def causal_lm_loss(

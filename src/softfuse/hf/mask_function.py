@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import masking_utils as stock
 from transformers.utils.import_utils import is_tracing
 
-from softfuse.common.recording import is_exporting
+from softfuse.core.recording import is_exporting
 from softfuse.hf.masks import LazyMask, Pattern
 
 

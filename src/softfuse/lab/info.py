@@ -9,12 +9,12 @@ from pathlib import Path
 import torch
 
 import softfuse
-from softfuse.common import cache
-from softfuse.common.errors import Unavailable
-from softfuse.cuda import compile
-from softfuse.cuda.contexts import checked
+from softfuse.core import cache
+from softfuse.core.errors import Unavailable
+from softfuse.cuda.runtime import nvrtc
+from softfuse.cuda.runtime.contexts import checked
 from softfuse.lab import accuracy
-from softfuse.lab.contenders import PEERS
+from softfuse.lab.bench.contenders import PEERS
 
 _PACKAGES = {
     "cuda": {"triton": "triton", "quack": "quack-kernels", "liger": "liger-kernel"},
@@ -28,7 +28,7 @@ def machine(device: torch.device) -> dict[str, str]:
     facts = {"device": name, "softfuse": softfuse.__version__, "torch": str(torch.__version__)}
     if device.type == "cuda":
         with contextlib.suppress(Unavailable):
-            facts["nvrtc"] = compile.version()
+            facts["nvrtc"] = nvrtc.version()
         with contextlib.suppress(RuntimeError):
             facts["cudnn"] = str(torch.backends.cudnn.version())
     for label, package in _PACKAGES[device.type].items():
@@ -58,7 +58,7 @@ def describe() -> Iterator[tuple[str, str]]:
     yield "cpu", f"{_processor()}: {trial('cpu', torch.device('cpu'))}"
     yield "reference", f"{trial('reference', torch.device('cpu'))}; serves whatever has no kernel"
     try:
-        yield "compiler", f"NVRTC {compile.version()}"
+        yield "compiler", f"NVRTC {nvrtc.version()}"
     except Unavailable as error:
         yield "compiler", str(error)
     yield "cache", str(cache.directory() or "none: set SOFTFUSE_CACHE_DIR")

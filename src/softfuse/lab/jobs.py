@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from softfuse.call import Call, Options, Tensors
-from softfuse.common.layout import lay_out_call
-from softfuse.common.operations import OPERATIONS, Operation
-from softfuse.cuda.plan import Plan, plan
-from softfuse.cuda.schedule import Device, Schedule
+from softfuse.core.call import Call, Options, Tensors
+from softfuse.core.layout import lay_out_call
+from softfuse.core.operations import OPERATIONS, Operation
+from softfuse.cuda.rows.plan import Plan, plan
+from softfuse.cuda.rows.schedule import Device, Schedule
 
 SCALE = 0.125
 """That of attention with 64 dims a head."""

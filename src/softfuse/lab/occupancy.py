@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from softfuse.cuda.contexts import checked
+from softfuse.cuda.runtime.contexts import checked
 
 
 @dataclass(frozen=True)

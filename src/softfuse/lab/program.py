@@ -11,11 +11,13 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from softfuse.cuda import compile, engine, source
-from softfuse.cuda.contexts import checked
-from softfuse.cuda.driver import Gpu
-from softfuse.cuda.launcher import MAX_STREAMS, launch_config
-from softfuse.cuda.plan import MAX_BLOCKS
+from softfuse.cuda.rows import backend as engine
+from softfuse.cuda.rows import source
+from softfuse.cuda.rows.plan import MAX_BLOCKS
+from softfuse.cuda.runtime import nvrtc as compile
+from softfuse.cuda.runtime.contexts import checked
+from softfuse.cuda.runtime.driver import Gpu
+from softfuse.cuda.runtime.launch import MAX_STREAMS, launch_config
 
 PREFIX = "softfuse_"
 """Of every kernel's name."""
@@ -29,7 +31,7 @@ class Source:
 
     @property
     def text(self) -> str:
-        return f'constexpr int THREADS = {self.threads};\n#include "{self.file}"\n'
+        return f'constexpr int THREADS = {self.threads};\n#include "lab/{self.file}"\n'
 
 
 @dataclass(frozen=True)

@@ -17,14 +17,15 @@ from functools import partial
 
 import torch
 
-from softfuse.common.errors import Unsupported
-from softfuse.common.operations import OPERATIONS
-from softfuse.cuda import compile, engine
-from softfuse.cuda.plan import Plan
-from softfuse.cuda.schedule import Device, Schedule
-from softfuse.cuda.tuning import SHORT_STEP, divide_up
+from softfuse.core.errors import Unsupported
+from softfuse.core.operations import OPERATIONS
+from softfuse.cuda.rows import backend as engine
+from softfuse.cuda.rows.plan import Plan
+from softfuse.cuda.rows.schedule import Device, Schedule
+from softfuse.cuda.rows.tuning import SHORT_STEP, divide_up
+from softfuse.cuda.runtime import nvrtc
 from softfuse.lab import timing
-from softfuse.lab.cases import DTYPES, GPU_VALUES
+from softfuse.lab.bench.cases import DTYPES, GPU_VALUES
 from softfuse.lab.jobs import VARIANTS, Job
 
 CLUSTERS = (1, 2, 4, 8, 16)
@@ -140,7 +141,7 @@ def main() -> None:
     kernels = {candidate.kernel for group in plans.values() for candidate in group}
     print(f"compiling {len(kernels)} kernels for {device.name}", file=sys.stderr)
     with multiprocessing.get_context("spawn").Pool() as pool:
-        pool.map(partial(compile.cubin, architecture=device.architecture), kernels, chunksize=4)
+        pool.map(partial(nvrtc.cubin, architecture=device.architecture), kernels, chunksize=4)
     for job, group in plans.items():
         print(json.dumps(sweep(job, group)), flush=True)
 

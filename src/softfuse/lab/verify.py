@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from softfuse.lab import accuracy
-from softfuse.lab.cases import LOSSES, MASKED, Case
+from softfuse.lab.bench.cases import LOSSES, MASKED, Case
 from softfuse.lab.jobs import SCALE
 
 SLAB_VALUES = 2**24

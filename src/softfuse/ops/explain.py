@@ -8,18 +8,25 @@ from typing import Any
 
 import torch
 
-from softfuse.attending import Attending
-from softfuse.call import Call, Options, Tensors
-from softfuse.common import traffic
-from softfuse.cpu import engine as cpu
+from softfuse.core import traffic
+from softfuse.core.attention import Attending
+from softfuse.core.call import Call, Options, Tensors
+from softfuse.cpu import backend as cpu
 from softfuse.cpu.plan import Schedule
-from softfuse.cuda.plan import Plan
-from softfuse.ops import attention, backends, decoding, logits, rows, sampling, shards, spellings
-from softfuse.ops.attention_family import ATTENTION
-from softfuse.ops.out import check_out
-from softfuse.ops.row_family import ROWS
-from softfuse.ops.sampling_checks import check_sample
-from softfuse.ops.settings import current
+from softfuse.cuda.rows.plan import Plan
+from softfuse.dispatch import backends
+from softfuse.dispatch.settings import current
+from softfuse.ops.attention import dense as attention
+from softfuse.ops.attention import paged as decoding
+from softfuse.ops.attention.family import ATTENTION
+from softfuse.ops.checks import spellings
+from softfuse.ops.checks.out import check_out
+from softfuse.ops.rows import functions as rows
+from softfuse.ops.rows import losses as logits
+from softfuse.ops.rows import shards
+from softfuse.ops.rows.family import ROWS
+from softfuse.ops.sampling import function as sampling
+from softfuse.ops.sampling.checks import check_sample
 from softfuse.triton import plan as tiled
 from softfuse.triton import traffic as tiled_traffic
 

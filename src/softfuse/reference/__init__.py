@@ -6,8 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from softfuse.attending import RESULTS, Attending
-from softfuse.call import Call, Tensors
+from softfuse.core.attention import RESULTS, Attending
+from softfuse.core.call import Call, Tensors
 from softfuse.reference import attention, decoding, logits, rows, transform
 
 FORMULAS: dict[str, Callable[[Call, Tensors], Tensor]] = {

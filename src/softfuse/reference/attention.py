@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from softfuse.attending import Attending
-from softfuse.call import Tensors
-from softfuse.common.recording import is_recording
+from softfuse.core.attention import Attending
+from softfuse.core.call import Tensors
+from softfuse.core.recording import is_recording
 from softfuse.reference import factories
 from softfuse.reference.state import weigh
 

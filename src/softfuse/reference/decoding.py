@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from softfuse.attending import Attending, parts_of
-from softfuse.call import Tensors
-from softfuse.common.recording import is_recording
+from softfuse.core.attention import Attending, parts_of
+from softfuse.core.call import Tensors
+from softfuse.core.recording import is_recording
 from softfuse.reference import attention, factories
 from softfuse.reference.state import weigh
 

@@ -10,7 +10,7 @@ import math
 import torch
 from torch import Tensor
 
-from softfuse.call import Call, Tensors
+from softfuse.core.call import Call, Tensors
 from softfuse.reference import transform
 from softfuse.reference.state import times, weigh
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from softfuse.call import PLAIN, Call, Tensors
+from softfuse.core.call import PLAIN, Call, Tensors
 from softfuse.reference import stock, transform
 from softfuse.reference.state import origin, weigh
 from softfuse.reference.transform import has_empty_rows

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from softfuse.call import MAX_FACTOR, Request, Tensors
+from softfuse.core.call import MAX_FACTOR, Request, Tensors
 from softfuse.reference import philox
 
 

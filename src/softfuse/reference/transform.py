@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from softfuse.call import MAX_FACTOR, Call, Tensors
+from softfuse.core.call import MAX_FACTOR, Call, Tensors
 from softfuse.reference import factories
 from softfuse.reference.state import origin, times
 

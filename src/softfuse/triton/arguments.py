@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from softfuse.call import MAX_FACTOR
-from softfuse.common.layout import contiguous_strides
+from softfuse.core.call import MAX_FACTOR
+from softfuse.core.layout import contiguous_strides
 
 UNBOUND: Any = None
 

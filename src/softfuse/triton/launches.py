@@ -9,7 +9,7 @@ import torch
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from softfuse.attending import Attending
+from softfuse.core.attention import Attending
 from softfuse.triton import tuning
 from softfuse.triton.arguments import Constants, Operand, Scaling, Sizes, View
 from softfuse.triton.kernels import backward, decode, forward, merge, ranges

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from softfuse.attending import Attending
-from softfuse.call import Tensors
+from softfuse.core.attention import Attending
+from softfuse.core.call import Tensors
 from softfuse.triton import tuning
 from softfuse.triton.tuning import Card, Tiles
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from softfuse.call import Tensors
-from softfuse.common.errors import Unavailable
+from softfuse.core.call import Tensors
+from softfuse.core.errors import Unavailable
 from softfuse.triton.arguments import UNBOUND, Operand
 from softfuse.triton.tuning import Tiles
 

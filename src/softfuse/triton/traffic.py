@@ -4,9 +4,9 @@ import math
 
 import torch
 
-from softfuse.attending import Attending, empty_results
-from softfuse.call import Tensors
-from softfuse.common.traffic import Traffic, stored
+from softfuse.core.attention import Attending, empty_results
+from softfuse.core.call import Tensors
+from softfuse.core.traffic import Traffic, stored
 
 
 def of_call(call: Attending, tensors: Tensors) -> Traffic:

@@ -7,7 +7,7 @@ import numpy as np
 from numba import types
 
 from softfuse.cpu import records
-from softfuse.cpu.kernels import driver, formats, logits, rows, sampling, selection, transform, turning
+from softfuse.cpu.kernels import driver, formats, logits, rows, sampling, selection, transform, transpose
 from softfuse.cpu.kernels.compiler import routine
 
 
@@ -21,7 +21,7 @@ def build(name: str, real: str) -> tuple[str, str]:
 def _function(name: str) -> Any:
     if " " in name:
         verb, dtype, *turned = name.split()
-        module = turning if turned else formats
+        module = transpose if turned else formats
         return (module.reader if verb == "read" else module.writer)(dtype)
     return next(getattr(module, name) for module in _MODULES if hasattr(module, name))
 

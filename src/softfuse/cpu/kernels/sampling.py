@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from softfuse.call import MAX_FACTOR
+from softfuse.core.call import MAX_FACTOR
 from softfuse.cpu.kernels.compiler import inline
 from softfuse.cpu.kernels.functions import INF, NAN, exp, log
 from softfuse.cpu.kernels.selection import CUT, FLOOR, LOWEST, MAXIMA, SCALE, SUMS, TOP, UNLISTED, candidates

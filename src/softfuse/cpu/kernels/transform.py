@@ -1,6 +1,6 @@
 """Routines for z = cap(scale * x) / temperature + mask, in the steps that cuda/kernels/transform.cuh explains."""
 
-from softfuse.call import MAX_FACTOR
+from softfuse.core.call import MAX_FACTOR
 from softfuse.cpu.kernels.compiler import inline
 from softfuse.cpu.kernels.functions import INF, NAN, power_of_two_below, tanh
 from softfuse.cpu.kernels.simd import (

@@ -1,5 +1,5 @@
 // The ladder's CUDA rungs. They differ in how many threads own a row, and in how those agree on its maximum and sum.
-#include "prelude.cuh"
+#include "lab/prelude.cuh"
 
 struct Matrix {
   const float* x;

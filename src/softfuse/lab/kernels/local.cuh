@@ -1,6 +1,6 @@
 // Local3, Local2 and Local1. No block waits for another: what it needs of the rest of its row, it either gets from
 // an earlier launch or works out again.
-#include "tiles.cuh"
+#include "lab/tiles.cuh"
 
 struct Local : Place {
   Table<SquaresState> tile_squares, row_squares;

@@ -1,7 +1,7 @@
 // A teaching baseline, and no framework's real decomposition: scale, shift and normalise are each spelt out as
 // reduce every tile, reduce every row, map every value. The values wait in y between the three.
 // One table has the tiles' results, and the first slot of another has the row's.
-#include "tiles.cuh"
+#include "lab/tiles.cuh"
 
 struct Max {
   float max;

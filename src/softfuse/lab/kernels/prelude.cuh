@@ -1,15 +1,15 @@
 // What the lab borrows from the library, set to float32: its states and their merges, its tiles and its epilogue.
 // program.py defines THREADS, the size of a block.
 #pragma once
-#include "ptx.cuh"
-#include "config.cuh"
+#include "base/ptx.cuh"
+#include "rows/config.cuh"
 
 constexpr int OPERANDS = 2;
 constexpr bool TREE_SUMS = false;
 template <int I> struct Operand : OperandOf<float, Access::aligned> {};
 using RowInputs = Indices<0>;
 
-#include "operations.cuh"
+#include "rows/operations.cuh"
 
 using Warp = Lanes<1, 32>;
 

@@ -1,6 +1,6 @@
 // Each tile is read once and waits in shared memory. Only its statistics pass through global memory, and blocks wait
 // for each other's. That is safe only under a cooperative launch, which makes them all resident at once.
-#include "tiles.cuh"
+#include "lab/tiles.cuh"
 
 constexpr u32 PHASE = 1u << 31;
 constexpr int COUNTER_STRIDE = 32;  // each row's counter has a cache line to itself

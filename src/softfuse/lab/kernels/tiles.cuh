@@ -1,7 +1,7 @@
 // What the study's variants are made of. A row is cut into tiles, and each block owns one tile.
 // The arithmetic is the library's, so the variants differ only in where values wait and in who waits for whom.
 #pragma once
-#include "prelude.cuh"
+#include "lab/prelude.cuh"
 
 // Packed field by field in study/tiled.py. The width and the tile are multiples of 4.
 struct Job {

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 import softfuse
-from softfuse.common import traffic
-from softfuse.common.operations import OPERATIONS
-from softfuse.cuda.plan import MAX_BLOCKS
-from softfuse.cuda.schedule import WARP
-from softfuse.cuda.tuning import divide_up
+from softfuse.core import traffic
+from softfuse.core.operations import OPERATIONS
+from softfuse.cuda.rows.plan import MAX_BLOCKS
+from softfuse.cuda.rows.schedule import WARP
+from softfuse.cuda.rows.tuning import divide_up
 from softfuse.lab import program
 from softfuse.lab.checks import check_matrix
 

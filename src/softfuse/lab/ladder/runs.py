@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from softfuse.lab import store
-from softfuse.lab.cases import MAX_VALUES, Case
+from softfuse.lab.bench.cases import MAX_VALUES, Case
 from softfuse.lab.ladder import rungs
 
 MAX_CLIMBS = 64

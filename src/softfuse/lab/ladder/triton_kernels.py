@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from softfuse.cuda.tuning import power_of_two
+from softfuse.cuda.rows.tuning import power_of_two
 
 DEVICE_TYPES = ("cuda", "cpu") if triton.knobs.runtime.interpret else ("cuda",)
 

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from softfuse.common import traffic
-from softfuse.common.layout import VECTOR_BYTES
-from softfuse.common.operations import OPERATIONS
-from softfuse.cuda.tuning import divide_up
+from softfuse.core import traffic
+from softfuse.core.layout import VECTOR_BYTES
+from softfuse.core.operations import OPERATIONS
+from softfuse.cuda.rows.tuning import divide_up
 from softfuse.lab import program, timing
+from softfuse.lab.bench.contenders import EPS
 from softfuse.lab.checks import check_matrix
-from softfuse.lab.contenders import EPS
 from softfuse.ops.checks import check_eps
 
 CHUNK = 4

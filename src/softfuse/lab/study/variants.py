@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 import softfuse
-from softfuse.call import Call, Options
-from softfuse.common import traffic
-from softfuse.cuda import engine
-from softfuse.lab import contenders, program, timing
-from softfuse.lab.cases import Case
+from softfuse.core import traffic
+from softfuse.core.call import Call, Options
+from softfuse.cuda.rows import backend as engine
+from softfuse.lab import program, timing
+from softfuse.lab.bench import contenders
+from softfuse.lab.bench.cases import Case
+from softfuse.lab.bench.contenders import EPS
 from softfuse.lab.checks import check_matrix
-from softfuse.lab.contenders import EPS
 from softfuse.lab.study import cudnn, tiled
 from softfuse.lab.study.tiled import DEFAULT, Ready, Tiling
 

@@ -1,0 +1,277 @@
+"""Which schedule serves which row. The alignment plays no part, and the row count only where it changes no bit.
+
+The numbers come from `python -m softfuse.lab.tune` on an H200, whose fast memory leaves the least time per value.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from softfuse.core.layout import VECTOR_BYTES
+from softfuse.core.operations import Operation
+from softfuse.cuda.rows.schedule import WARP, Device, Schedule
+
+KIB = 1024
+MAX_SHARED_TILES = 32
+STATIC_SHARED_BYTES = 10 * KIB
+"""What a schedule that uses shared memory leaves for its team's slots and its barriers."""
+SAMPLED_SHARE = 6144
+"""Values of a sampled row for each block, until the cluster is as large as it can be."""
+SHORT_STEP = 4
+"""A thread's values of a short row are a multiple of this."""
+READ_AHEAD_FOOTPRINT = 14 * KIB * KIB
+"""Bytes that all operands move between a prefetch and its use. From 24 MiB, the L2 cache drops what it fetched."""
+MAX_PARTS = 1024
+"""Of a split row."""
+PARTS_CHECKED = 16
+"""By each block of the last launch in kernels/trailing.cuh."""
+FAST_MEMORY = 4e12
+"""Bytes per second. An H100 is below it: its long rows keep up with a copy anyway, and some lose 5% to a prefetch."""
+
+
+@dataclass(frozen=True)
+class Row:
+    """A row as the engine cuts it up."""
+
+    operation: Operation
+    chunks: int
+    chunk_bytes: int
+    """Of all the row inputs together."""
+    chunk_values: int
+    ragged: bool
+    """Whether values are left over."""
+
+    @property
+    def inputs(self) -> int:
+        """1, 2 or 4."""
+        return power_of_two(self.operation.row_inputs)
+
+
+def divide_up(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()
+
+
+def share_of(row: Row, parts: int) -> int:
+    """Chunks for each of `parts` blocks. Shares start on 128-byte lines of the row."""
+    return divide_up(row.chunks, parts * 8) * 8
+
+
+def _bucket(count: int) -> int:
+    """The next of 1, 2, 3, 4, 6, 8, 12, ...: few kernels, none more than a third empty."""
+    power = power_of_two(count)
+    return power * 3 // 4 if power >= 4 and count <= power * 3 // 4 else power
+
+
+def _in_registers(chunks: int, most: int, max_lanes: int, columns: int = 1) -> Schedule:
+    """The fewest threads, a power of two, that hold no more than `most` chunks each."""
+    threads = power_of_two(divide_up(chunks, most))
+    lanes, each = min(threads, max_lanes), divide_up(chunks, threads)
+    # A cluster with a single row holds a vocabulary. It seldom varies, and spare registers cost resident blocks.
+    exact = threads > lanes and columns == 1
+    return Schedule(lanes, each if exact else _bucket(each), threads // lanes, columns=columns)
+
+
+def for_vectors(row: Row, device: Device) -> Schedule:
+    """For rows of consecutive values."""
+    operation, chunks = row.operation, row.chunks
+    is_light = operation.name == "softmax_backward" and not operation.switches
+    if is_light and row.chunk_values == 8 and not row.ragged and 16 % chunks == 0:
+        return Schedule(chunks, 1)  # With no lane idle this keeps up with a copy, and a few rows are done sooner.
+    if operation.name == "token_logprobs" and row.chunk_values == 8 and 8 < chunks <= 512:
+        return _in_registers(chunks, 8, 64)  # Its state is dear to merge.
+    if chunks <= 16:
+        # Two lanes store whole 32-byte sectors. Work that is done once for each row favours few lanes.
+        most = 4 if operation.per_row_output or "token" in operation.scalars else 2
+        if chunks <= 4:
+            most = 2 if operation.per_row_output else 1
+        return _in_registers(power_of_two(chunks), most, WARP)
+    # Small threads run closest to a copy, unless there are no stores to hide the reduction behind.
+    # A mask, a length or a record gives each thread more to set up, which pays only over more values.
+    if chunks <= (32 if operation.per_row_output else 256):
+        set_up = "mask" in operation.rows or operation.shortens or "record" in operation.scalars
+        return _in_registers(chunks, 4 if set_up else 3, 128)
+    if not operation.rounds:
+        return _in_registers(chunks, 4, 256) if chunks <= 1024 else Schedule(128, 8, hold="stream", split=True)
+    if row.inputs == 1 and _reads_then_writes(operation) and device.max_cluster > 1:
+        in_one_block = 1024  # Two blocks of 256 threads beat one of 512, in a batch of any size.
+    else:
+        in_one_block = 2048 // max(min(row.inputs, operation.rounds), row.inputs // 2)
+    if chunks <= in_one_block:
+        return _in_registers(chunks, 4, 512)
+    if operation.per_row_output and chunks > 96 * 1024:
+        return _split(row, device)  # That reads it once too, and its blocks are small enough to overlap.
+    fitting = (schedule for schedule in _on_chip(row, device) if schedule.cluster <= device.max_cluster)
+    return next(fitting, None) or _split(row, device)
+
+
+def _split(row: Row, device: Device) -> Schedule:
+    """A row that the L2 cache keeps between two reads gets a tile for each block, so that its writers can trail.
+
+    That has not been timed before Hopper.
+    """
+    tiled = Schedule(256, max(4 // row.inputs, 2), split=True)
+    cached = KIB * KIB <= row.chunks * row.chunk_bytes <= device.l2_bytes // 3
+    if cached and device.has_bulk_copy and _reads_then_writes(row.operation) and row.chunks <= MAX_PARTS * tiled.tile:
+        return tiled
+    return Schedule(256, 4, hold="stream", split=True)
+
+
+def _reads_then_writes(operation: Operation) -> bool:
+    return operation.rounds == 1 and not operation.per_row_output
+
+
+def trail(row: Row, schedule: Schedule, rows: int, device: Device) -> int:
+    """With fewer blocks, writers come before their row is reduced. With more, it has left the L2 cache by then."""
+    tiled = schedule.split and schedule.hold == "registers" and schedule.columns == 1
+    uncached = rows * row.chunks * row.chunk_bytes > device.l2_bytes * 5 // 4
+    return device.threads // 512 if tiled and uncached and _reads_then_writes(row.operation) else 0
+
+
+def _on_chip(row: Row, device: Device) -> Iterator[Schedule]:
+    """Ways to own a long row, best first. Many small blocks beat a few large ones: their phases overlap."""
+    operation, chunks, inputs = row.operation, row.chunks, row.inputs
+    if "token" in operation.scalars and device.has_bulk_copy:
+        # These do more with each value and each row than logsumexp. The copy engine keeps reading meanwhile.
+        yield from _in_shared_memory(row, device)
+    if _reads_then_writes(operation):
+        # Small threads are faster in a batch of any size, unless they leave a cluster of 16 partly idle.
+        if inputs == 1 and not 8 * 1024 < chunks <= 15 * 1024:
+            yield _in_registers(chunks, 4, 256)
+        yield _in_registers(chunks, 8 // inputs, 256)
+    elif operation.per_row_output or (row.chunk_values == 8 and not row.ragged):
+        # With a second round, or no stores, merging is more of a thread's work, so fewer and larger threads pay.
+        yield _in_registers(chunks, 16 // inputs, 128)
+    if operation.per_row_output:
+        yield Schedule(256, 4, min(4, device.max_cluster), "stream")
+    if device.has_bulk_copy:
+        yield from _in_shared_memory(row, device)
+    yield _in_registers(chunks, 8 // inputs, 1024)
+
+
+def _in_shared_memory(row: Row, device: Device) -> Iterator[Schedule]:
+    """Once a share is large, keeping one tile in registers lets two or three blocks share a multiprocessor."""
+    inputs = row.inputs
+    wanted = 80 * KIB if inputs * row.operation.rounds == 4 or "token" in row.operation.scalars else 32 * KIB
+    cluster = min(power_of_two(divide_up(row.chunks * row.chunk_bytes, wanted)), device.max_cluster)
+    share_bytes = share_of(row, cluster) * row.chunk_bytes
+    if inputs == 1 and share_bytes <= 32 * KIB:
+        # A float32 tile in registers is spared a trip through shared memory in each pass, and needs no unpacking.
+        yield Schedule(256, 4, cluster, "both" if row.chunk_bytes == 4 * row.chunk_values else "shared")
+    elif share_bytes <= device.shared_bytes - STATIC_SHARED_BYTES:
+        yield Schedule((256 if share_bytes <= 80 * KIB else 512) // inputs, 4, cluster, "both")
+
+
+def for_sampling(row: Row, device: Device) -> Schedule:
+    """A thread visits consecutive values for the draw, so the row waits in shared memory, not in registers."""
+    cluster = min(power_of_two(divide_up(row.chunks * row.chunk_values, SAMPLED_SHARE)), device.max_cluster)
+    share = share_of(row, cluster)
+    schedule = Schedule(64 if share <= 128 else 256, 16 // row.chunk_values, cluster, "shared")
+    if device.has_bulk_copy and share * row.chunk_bytes <= device.shared_bytes - STATIC_SHARED_BYTES:
+        return schedule
+    return Schedule(256 if share <= 2048 else 512, 4, cluster, "stream")
+
+
+def for_losses(count: int) -> Schedule:
+    """Their number changes from batch to batch, so three kernels serve all."""
+    if count <= 256:
+        return Schedule(256, 1, vector=False)
+    return Schedule(256, 8, vector=False, hold="stream", split=count > 4096)
+
+
+def is_short(operation: Operation, row_bytes: int) -> bool:
+    """Whether a row's head and tail would cost more than taking it value by value."""
+    most = 192 if "mask" in operation.rows or operation.shortens else 288
+    return row_bytes <= most and row_bytes % VECTOR_BYTES != 0
+
+
+def for_short_rows(row: Row) -> Schedule:
+    """A thread's set-up costs as much as 12 of its values, so it takes as many as shared memory has room for."""
+    most = 36 if row.chunk_bytes <= 2 * min(row.inputs, 2) else 20 if row.chunk_bytes <= 8 else 12
+    lanes = power_of_two(divide_up(row.chunks, most))
+    return Schedule(lanes, divide_up(row.chunks, lanes * SHORT_STEP) * SHORT_STEP, vector=False)
+
+
+def sums_by_tree(row: Row, schedule: Schedule) -> bool:
+    """It needs a row within one block, and a register for each of a thread's values.
+
+    Softmax saves an exponential by it. The others gain only where `for_few_rows` then adds lanes.
+    """
+    name, smooths = row.operation.name, "smooths" in row.operation.switches
+    spreads = name in ("softmax_backward", "log_softmax_backward", "cross_entropy") and not (smooths or schedule.vector)
+    gains = name in ("softmax", "log_softmax") or spreads
+    in_one_block = schedule.kind in ("warp", "block") and schedule.hold == "registers"
+    return gains and in_one_block and schedule.chunks * row.chunk_values <= 36
+
+
+def for_few_rows(row: Row, schedule: Schedule, rows: int, device: Device) -> Schedule:
+    """Threads that would idle take a part of each row instead. See `Computed::sum` for why the bits stay the same."""
+    very_few = rows <= 256
+    lanes = min(power_of_two(row.chunks), WARP if row.operation.rounds or not schedule.vector else 128)
+    if very_few and not schedule.vector and row.chunks > 8:
+        lanes = WARP  # A whole warp finds its maximum in one instruction.
+    can_spread = (sums_by_tree(row, schedule) or not row.operation.rounds) and schedule.lanes < lanes
+    busy = not schedule.vector or schedule.chunks * row.chunk_values > 8
+    pays = (busy or very_few) and 2 * rows * lanes <= device.threads
+    if not (can_spread and pays):
+        return schedule
+    return Schedule(lanes, _bucket(divide_up(row.chunks, lanes)), vector=schedule.vector, direct=not schedule.vector)
+
+
+def is_small(row: Row, schedule: Schedule, rows: int, device: Device) -> bool:
+    """Whether a batch is over so soon that a shorter way to its first load is worth another kernel."""
+    plain = schedule.kind == "warp" and schedule.hold == "registers" and not schedule.stages
+    return plain and rows * (row.chunks + row.ragged) * row.chunk_bytes <= device.l2_bytes
+
+
+def read_ahead(row: Row, schedule: Schedule, device: Device, has_edge: bool) -> int:
+    """The footprint, or 0. It pays where blocks sit on their rows and then write, and instructions are to spare."""
+    operation, footprint = row.operation, min(READ_AHEAD_FOOTPRINT, device.l2_bytes // 4)
+    if not device.has_bulk_copy or operation.samples:
+        return 0
+    if schedule.hold == "stream" or schedule.split or schedule.direct or schedule.columns > 1:
+        return 0
+    if schedule.stages:
+        return footprint if "token" in operation.scalars or not operation.per_row_output else 0
+    if operation.per_row_output or operation.row_inputs > 1 or operation.shortens or "token" in operation.scalars:
+        return 0
+    if row.chunks > 256:
+        return footprint if device.bytes_per_second > FAST_MEMORY else 0
+    return 0 if has_edge else footprint * 4 // 7
+
+
+def for_columns(row: Row, columns: int, device: Device) -> Schedule:
+    """For rows that interleave in memory, up to `columns` at a time."""
+    most = 8 // row.inputs
+    # Below 64 bytes side by side, the memory's bursts go partly unused.
+    narrow = min(columns, 4 * row.chunk_values)
+    for side_by_side, each in ((columns, most), (narrow, most), (narrow, 2 * most), (min(narrow, 16), 2 * most)):
+        schedule = _in_registers(row.chunks, each, 256 // side_by_side, side_by_side)
+        if schedule.cluster <= (device.max_cluster if row.operation.rounds else 1):
+            return schedule
+    return Schedule(256 // columns, 4, hold="stream", split=True, columns=columns)
+
+
+def split_parts(row: Row, schedule: Schedule) -> int:
+    """Blocks per split row. Each reads every state of its row back, so their number grows as a square root."""
+    chunks = row.chunks
+    if not row.operation.rounds:
+        return divide_up(chunks, schedule.tile)
+    if schedule.hold == "registers":
+        return min(divide_up(chunks, schedule.tile), MAX_PARTS)
+    per_block = schedule.lanes * (8 if schedule.columns == 1 else 32)
+    return max(1, min(divide_up(chunks, per_block), math.isqrt(chunks // 4), MAX_PARTS))
+
+
+def resident_blocks(operation: Operation, schedule: Schedule, held_registers: int) -> int:
+    """Blocks per multiprocessor that the compiler must leave room for. It caps a thread's registers."""
+    if operation.samples:
+        registers = 128 if schedule.hold == "stream" else 48
+        return max(1, min(65536 // (registers * schedule.threads), 8))
+    working = 28 + 2 * (operation.state_bytes - 8) + 8 * (schedule.hold == "stream")
+    working += 8 * sum(name in operation.switches + operation.rows for name in ("softcap", "mask", "smooths"))
+    registers = divide_up(held_registers + working, 8) * 8
+    return max(1, min(65536 // (registers * schedule.threads), 1536 // schedule.threads, 16))

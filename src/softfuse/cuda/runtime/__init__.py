@@ -1,0 +1,1 @@
+"""Compiles, loads and launches CUDA kernels. This package knows no particular kernel."""

@@ -1,0 +1,1 @@
+"""How a call meets torch and reaches a backend. This package knows no particular operation."""

@@ -1,0 +1,137 @@
+"""The implementations that the benchmark sets side by side, each called the way its users would."""
+
+import importlib
+import importlib.util
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend
+
+import softfuse
+from softfuse.lab.bench import attention, fused, sampling
+from softfuse.lab.bench.cases import ATTENTION, DTYPES, FUSED, LOSSES, SAMPLING, Case
+
+Function = Callable[..., Any]
+"""From the input, and any mask or tokens, to one result or two. Attention and sampling have their own `by_softfuse`."""
+EPS = 1e-5
+QUACK_ROW_BYTES = 16 * 227 * 1024
+"""Its softmax keeps a row in the shared memory of one cluster."""
+
+
+class NotOffered(Exception):
+    """The contender has no such operation."""
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    build: Callable[[Case], Function]
+    module: str | None = None
+    """A package that must be installed. Such a contender runs on one type of device."""
+    compiles_slowly: bool = False
+    uncaptured: tuple[str, ...] = ()
+    """The operations in which it waits for the GPU, so that no graph can hold them."""
+    device_type: str = "cuda"
+
+    def runs_on(self, device: torch.device) -> bool:
+        return self.module is None or (device.type == self.device_type and bool(importlib.util.find_spec(self.module)))
+
+
+def _softfuse(case: Case) -> Function:
+    if case.operation in ATTENTION:
+        return attention.by_softfuse
+    if case.operation in SAMPLING:
+        return sampling.by_softfuse
+    if case.operation not in FUSED:
+        return partial(getattr(softfuse, case.operation), dim=case.dim)
+
+    def call(*inputs: Tensor) -> Any:
+        function, args, kwargs = fused.arguments(case, *inputs)
+        return function(*args, **kwargs)
+
+    return call
+
+
+def _torch(case: Case) -> Function:
+    dim = case.dim
+    if case.operation in ATTENTION:
+        return partial(attention.by_torch, None)
+    if case.operation in SAMPLING:
+        return sampling.by_sorting
+    if case.operation in FUSED:
+        return fused.IN_TORCH[case.operation]
+    if case.operation != "rms_softmax":
+        function = getattr(torch, case.operation)
+        return lambda x: function(x, dim)
+    if case.on_last_dim:
+        return lambda x: torch.softmax(torch.nn.functional.rms_norm(x, x.shape[-1:], eps=EPS), dim)
+    return lambda x: torch.softmax(x * torch.rsqrt(x.square().mean(dim, keepdim=True) + EPS), dim)
+
+
+def _torch_backend(backend: SDPBackend, case: Case) -> Function:
+    takes_no_mask = backend == SDPBackend.FLASH_ATTENTION and case.operation == "padded_attention"
+    if case.operation not in ATTENTION or case.dtype == "float32" or takes_no_mask:
+        raise NotOffered
+    return partial(attention.by_torch, backend)
+
+
+def _scipy(case: Case) -> Function:
+    if case.operation not in ("softmax", "log_softmax", "logsumexp") or case.backward or case.dtype != "float32":
+        raise NotOffered
+    function = getattr(importlib.import_module("scipy.special"), case.operation)
+    return lambda x: torch.as_tensor(function(x.numpy(), case.dim))
+
+
+def _topk(case: Case) -> Function:
+    if "top_k" not in SAMPLING.get(case.operation, ()):
+        raise NotOffered
+    return sampling.by_topk
+
+
+def compiled(case: Case) -> Function:
+    if case.operation in ATTENTION:
+        raise NotOffered  # It would call what eager torch calls.
+    torch.compiler.reset()  # Each shape gets a kernel of its own, with no limit on recompilations.
+    return torch.compile(_torch(case), fullgraph=True, dynamic=False)
+
+
+def _last_dim_softmax(module: str, function: str, case: Case) -> Function:
+    if case.operation != "softmax" or not case.on_last_dim:
+        raise NotOffered
+    softmax = getattr(importlib.import_module(module), function)
+    return lambda x: softmax(x.view(-1, x.shape[-1])).view(x.shape)
+
+
+def _quack(case: Case) -> Function:
+    if case.operation not in LOSSES:
+        if case.shape[-1] * DTYPES[case.dtype].itemsize * (1 + case.backward) > QUACK_ROW_BYTES:
+            raise NotOffered
+        return _last_dim_softmax("quack.softmax", "softmax", case)
+    loss = importlib.import_module("quack.cross_entropy").cross_entropy
+    return lambda *inputs: loss(*fused.flat(*inputs), inplace_backward=case.operation == "inplace_cross_entropy")
+
+
+def _liger(case: Case) -> Function:
+    """Its loss always writes the gradient over the logits, and does so in the forward pass."""
+    module = "liger_kernel.transformers.functional"
+    if case.operation not in LOSSES:
+        return _last_dim_softmax(module, "liger_softmax", case)
+    loss = importlib.import_module(module).liger_cross_entropy
+    return lambda *inputs: loss(*fused.flat(*inputs))
+
+
+SOFTFUSE = Contender("softfuse", _softfuse)
+PEERS = (
+    Contender("torch", _torch),
+    Contender("compile", compiled, compiles_slowly=True),
+    Contender("quack", _quack, "quack", compiles_slowly=True),
+    Contender("liger", _liger, "liger_kernel", compiles_slowly=True, uncaptured=tuple(LOSSES)),
+    Contender("scipy", _scipy, "scipy", device_type="cpu"),
+    Contender("topk", _topk),
+    Contender("flash", partial(_torch_backend, SDPBackend.FLASH_ATTENTION), "torch.nn.attention"),
+    Contender("cudnn", partial(_torch_backend, SDPBackend.CUDNN_ATTENTION), "torch.nn.attention"),
+)

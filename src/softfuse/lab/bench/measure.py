@@ -1,0 +1,204 @@
+"""Check, then time: every contender on the same input, in the same run."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+import softfuse
+from softfuse.lab import accuracy, timing, verify
+from softfuse.lab.bench import attention, fused, sampling
+from softfuse.lab.bench.cases import ATTENTION, DTYPES, FUSED, LOSSES, SAMPLING, TINY, Case
+from softfuse.lab.bench.contenders import SOFTFUSE, Contender, Function, NotOffered
+from softfuse.lab.bench.runs import Measurement, Result
+
+WORKING_COPIES = 16
+"""Room for a case: its input, gradients and results, and the temporaries of eager torch."""
+PEER_SAMPLING_LIMIT = 0.05
+UNTIMED = Measurement()
+Excuse = Callable[[Contender], str | None]
+
+
+class _Clock:
+    """The calls wait until all are known, and then take turns, so that drift meets all alike."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._waiting: dict[str, timing.Call] = {}
+
+    def enter(self, name: str, call: timing.Call, untimed: Measurement = UNTIMED) -> Measurement:
+        self._waiting[name] = call
+        return untimed
+
+    def complete(self, measurements: dict[str, Measurement]) -> dict[str, Measurement]:
+        times = timing.device_times(self._waiting, self._device, partial(_noting_failure, measurements))
+        return measurements | {name: replace(measurements[name], microseconds=time) for name, time in times.items()}
+
+
+@contextlib.contextmanager
+def _noting_failure(measurements: dict[str, Measurement], name: str) -> Iterator[None]:
+    try:
+        yield
+    except NotOffered:
+        pass
+    except Exception as error:  # A peer may fail in any way, and the table should say so.
+        measurements[name] = Measurement(note=verify.failed(error))
+
+
+def measure(case: Case, device: torch.device, peers: Sequence[Contender], excuse: Excuse) -> Result:
+    """`excuse` is asked just before each contender's turn, and may give a reason to pass it over."""
+    generator = torch.Generator(device).manual_seed(0)
+    if case.operation in ATTENTION:
+        return _measure_attention(case, generator, peers, excuse)
+    if case.operation in SAMPLING:
+        return _measure_sampling(case, generator, peers, excuse)
+    inputs, upstream = _row_inputs(case, generator)
+    x, clock = inputs[0], _Clock(device)
+    measurements = {"copy": clock.enter("copy", timing.copying(x))}
+    measurements |= _in_turn(peers, excuse, partial(_check_then_time, clock, case, inputs, upstream))
+    function, args, kwargs = (
+        fused.arguments(case, *inputs) if case.operation in FUSED else (case.operation, (x,), {"dim": case.dim})
+    )
+    return _result(case, softfuse.explain(function, *args, **kwargs), clock.complete(measurements))
+
+
+def run_once(case: Case, device: torch.device, contender: Contender) -> None:
+    """For a row operation, so that its kernels are compiled."""
+    function = contender.build(case)
+    _step(function, *_row_inputs(case, torch.Generator(device)))
+
+
+def _measure_attention(case: Case, generator: torch.Generator, peers: Sequence[Contender], excuse: Excuse) -> Result:
+    given = attention.inputs(case, generator)
+    query = given.tensors[0]
+    upstream = torch.empty_like(query).normal_(generator=generator) if case.backward else None
+    truth, clock = attention.exact(given, upstream), _Clock(query.device)
+
+    def check_then_time(contender: Contender) -> Measurement:
+        function = contender.build(case)
+
+        def call() -> tuple[Tensor, ...]:
+            return tuple(function(given, upstream))
+
+        call()
+        found, extra_bytes, peak_bytes = verify.watched(call, query)
+        error, limit = attention.error(found, truth), torch.finfo(query.dtype).eps * (1 if contender is SOFTFUSE else 4)
+        del found
+        if error > max(limit, verify.FLOAT32_LIMIT):
+            return Measurement(error=verify.finite(error), note=verify.wrong(error))
+        return clock.enter(contender.name, call, Measurement(None, error, extra_bytes, peak_bytes=peak_bytes))
+
+    measurements = {} if given.cache is None else {"copy": clock.enter("copy", timing.copying(given.cache))}
+    measurements |= _in_turn(peers, excuse, check_then_time)
+    return _result(
+        case, softfuse.explain(given.function, *given.tensors, **given.options), clock.complete(measurements)
+    )
+
+
+def _measure_sampling(case: Case, generator: torch.Generator, peers: Sequence[Contender], excuse: Excuse) -> Result:
+    x, given = sampling.logits(case, generator), sampling.settings(case, generator.device)
+    clock = _Clock(x.device)
+
+    def check_then_time(contender: Contender) -> Measurement:
+        call = partial(contender.build(case), x, given)
+        call()
+        (tokens, logprobs), extra_bytes, peak_bytes = verify.watched(call, x)
+        # Peers have their own random numbers, add in float32, and cut through ties.
+        known, limit = (
+            (given, verify.FLOAT32_LIMIT) if contender is SOFTFUSE else (SAMPLING[case.operation], PEER_SAMPLING_LIMIT)
+        )
+        error = accuracy.sampling_error(x, tokens, logprobs, **known)
+        if error > limit:
+            return Measurement(error=verify.finite(error), note=verify.wrong(error))
+        return clock.enter(contender.name, call, Measurement(None, error, extra_bytes, peak_bytes=peak_bytes))
+
+    measurements = _in_turn(peers, excuse, check_then_time)
+    for name, softmax in (("softfuse.softmax", softfuse.softmax), ("torch.softmax", torch.softmax)):
+        measurements[name] = clock.enter(name, partial(softmax, x, -1))
+    return _result(case, softfuse.explain(softfuse.sample, x, **given), clock.complete(measurements))
+
+
+def _in_turn(
+    peers: Sequence[Contender], excuse: Excuse, check_then_time: Callable[[Contender], Measurement]
+) -> dict[str, Measurement]:
+    measurements = {}
+    for contender in (SOFTFUSE, *peers):
+        if reason := excuse(contender):
+            measurements[contender.name] = Measurement(note=f"skipped: {reason}")
+            continue
+        with _noting_failure(measurements, contender.name):
+            measurements[contender.name] = check_then_time(contender)
+    return measurements
+
+
+def _result(case: Case, explanation: softfuse.Explanation, measurements: dict[str, Measurement]) -> Result:
+    schedule = explanation.plan.kernel.schedule if explanation.plan else explanation.tiling or explanation.threading
+    return Result(case, explanation.backend, str(schedule) if schedule else None, measurements)
+
+
+def overheads(device: torch.device) -> dict[str, float]:
+    """What a call costs the host. The tensor is small, so that its arithmetic does not count."""
+    on_gpu = device.type == "cuda"
+    x = torch.randn((8, 1024) if on_gpu else TINY, device=device)
+    clock = timing.host_times if on_gpu else timing.wall_times
+    times = clock({"softfuse": lambda: softfuse.softmax(x, -1), "torch": lambda: torch.softmax(x, -1)})
+    cold, cached = timing.first_call_seconds(device)
+    return {
+        "host_microseconds": times["softfuse"],
+        "torch_host_microseconds": times["torch"],
+        "first_call_seconds": cold,
+        "cached_first_call_seconds": cached,
+    }
+
+
+def _row_inputs(case: Case, generator: torch.Generator) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
+    """The arguments, and any upstream gradients."""
+    x = verify.logits(case.shape, generator).to(DTYPES[case.dtype])
+    return (x, *fused.companions(case, generator)), _upstream(case, x, generator) if case.backward else ()
+
+
+def _step(function: Function, inputs: Sequence[Tensor], upstream: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """The results, and then any gradient."""
+    leaf = inputs[0].detach().requires_grad_() if upstream else inputs[0]
+    returned = function(leaf, *inputs[1:])
+    results = returned if isinstance(returned, tuple) else (returned,)
+    if not upstream:
+        return results
+    return *(result.detach() for result in results), *torch.autograd.grad(results, leaf, upstream)
+
+
+def _upstream(case: Case, x: Tensor, generator: torch.Generator) -> tuple[Tensor, ...]:
+    """The gradient of each result. That of a loss is 1, as in `loss.backward()`."""
+    if case.operation in LOSSES:
+        return (x.new_ones((), dtype=torch.float32),)
+    if case.operation == "token_logprobs":
+        return torch.randn((2, *x.shape[:-1]), generator=generator, device=x.device).unbind()
+    shape = x.select(case.dim, 0).shape if case.operation == "logsumexp" else x.shape
+    return (torch.randn(shape, generator=generator, device=x.device, dtype=x.dtype),)
+
+
+def _check_then_time(
+    clock: _Clock, case: Case, inputs: Sequence[Tensor], upstream: Sequence[Tensor], contender: Contender
+) -> Measurement:
+    function, (x, *companions) = contender.build(case), inputs
+    own = x.clone() if case.operation in LOSSES else x  # A loss may write over its logits.
+    call = partial(_step, function, (own, *companions), upstream)
+    call()
+    own.copy_(x)
+    found, extra_bytes, peak_bytes = verify.watched(call, x)
+    errors = verify.errors(case, inputs, upstream, found)
+    # For the result and the gradient. A peer may round between steps; gradients start from rounded results.
+    epsilon, of_result = torch.finfo(x.dtype).eps, torch.finfo(found[0].dtype).eps
+    allowed = (of_result, 8 * epsilon) if contender is SOFTFUSE else (4 * epsilon, 16 * epsilon)
+    del found
+    error = verify.finite(errors[-1])
+    if any(seen > max(limit, verify.FLOAT32_LIMIT) for seen, limit in zip(errors, allowed, strict=False)):
+        return Measurement(error=error, note=verify.wrong(max(errors)))
+    measurement = Measurement(None, error, extra_bytes, peak_bytes=peak_bytes)
+    if case.operation in contender.uncaptured:
+        timing.give_back_memory(x.device)
+        return replace(measurement, microseconds=timing.event_time(call, timing.REPLAYS))
+    return clock.enter(contender.name, call, measurement)

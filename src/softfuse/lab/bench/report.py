@@ -1,0 +1,131 @@
+"""A benchmark run as tables."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+
+from rich.console import RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from softfuse.lab import tables
+from softfuse.lab.bench.cases import DECODE, FUSED, PREFILL, SAMPLING
+from softfuse.lab.bench.runs import CLOSE, Measurement, Result, Run
+from softfuse.lab.tables import text
+
+LEGEND = "Times are µs per call. In brackets, softfuse's speed-up: below 1 it loses."
+
+
+def render(run: Run) -> Iterator[RenderableType]:
+    yield text(tables.machine(run.machine))
+    groups: dict[str, list[Result]] = {}
+    for result in run.results:
+        groups.setdefault(result.case.title, []).append(result)
+    for title, results in groups.items():
+        yield tables.heading(title)
+        yield _table(results)
+        if results[0].case.operation in (*FUSED, *PREFILL) and any(
+            _peak(result, "softfuse") != "-" for result in results
+        ):
+            yield _memory_table(results)
+        yield from map(text, _summary(results))
+    yield Text()
+    yield from map(text, _footer(run))
+
+
+def _table(results: Sequence[Result]) -> Table:
+    names = dict.fromkeys(name for result in results for name in result.measurements)
+    peers = [name for name in names if name not in ("copy", "softfuse")]
+    if results[0].case.operation in PREFILL:
+        return tables.table(("input", "softfuse", "TFLOP/s", *peers), (_prefill_line(r, peers) for r in results))
+    if results[0].case.operation in SAMPLING:
+        lines = (
+            (r.case, _cell(r, "softfuse"), *(_cell(r, name, r.time("softfuse")) for name in peers)) for r in results
+        )
+        return tables.table(("input", "softfuse", *peers), lines)
+    return tables.table(("input", "copy", "softfuse", "GB/s", "of copy", *peers), (_line(r, peers) for r in results))
+
+
+def _memory_table(results: Sequence[Result]) -> Table:
+    names = dict.fromkeys(name for result in results for name in result.measurements if name != "copy")
+    lines = ((result.case, *(_peak(result, name) for name in names)) for result in results)
+    return tables.table(("peak MiB beyond the inputs", *names), lines)
+
+
+def _peak(result: Result, name: str) -> str:
+    peak = result.measurements.get(name, Measurement()).peak_bytes
+    return "-" if peak is None else f"{peak / 2**20:,.1f}"
+
+
+def _line(result: Result, peers: Sequence[str]) -> tuple[object, ...]:
+    ours, share = result.time("softfuse"), result.share_of_copy
+    return (
+        result.case,
+        _cell(result, "copy"),
+        _cell(result, "softfuse"),
+        f"{result.case.least_bytes / ours / 1000:,.0f}" if ours else "",
+        f"{share:.2f}" if share else "",
+        *(_cell(result, name, versus=ours) for name in peers),
+    )
+
+
+def _prefill_line(result: Result, peers: Sequence[str]) -> tuple[object, ...]:
+    ours = result.time("softfuse")
+    rate = f"{result.case.flops / ours / 1e6:,.{0 if result.backend == 'triton' else 2}f}" if ours else ""
+    return (result.case, _cell(result, "softfuse"), rate, *(_cell(result, name, versus=ours) for name in peers))
+
+
+def _cell(result: Result, name: str, versus: float | None = None) -> Text:
+    if name not in result.measurements:
+        return Text("-", "dim")
+    time = result.time(name)
+    if time is None:
+        return text(str(result.measurements[name].note).partition(":")[0], "yellow")
+    if versus is None:
+        return Text(f"{time:,.1f}")
+    return Text(f"{time:,.1f} ({time / versus:.2f}×)", "red" if round(time / versus, 2) < 1 else "")
+
+
+def _summary(results: Sequence[Result]) -> Iterator[str]:
+    large = [result for result in results if result.case.is_large]
+    shares = [share for result in large or results if (share := result.share_of_copy)]
+    if len(shares) > 1:
+        among = f", in the {len(large)} large cases" if 0 < len(large) < len(results) else ""
+        yield f"Share of copy{among}: {_spread(shares)}."
+    leads = [lead for result in results if (lead := result.lead)]
+    if len(leads) > 1:
+        losses = sum(lead < CLOSE for lead in leads)
+        yield f"Speed over the best peer: {_spread(leads)}; below {CLOSE} in {losses} of {len(leads)} cases."
+    ratios = [
+        (ours.error or 0.0) / theirs.error
+        for result in results
+        if (ours := result.measurements.get("softfuse")) and ours.microseconds
+        if (theirs := result.measurements.get("torch")) and theirs.error
+    ]
+    if ratios:
+        yield f"Error against float64: at most {max(ratios):.2f} times torch's."
+    notes: dict[str, list[str]] = {}
+    for result in results:
+        for name, measurement in result.measurements.items():
+            if measurement.note:
+                notes.setdefault(f"{name} {measurement.note}", []).append(str(result.case))
+    for note, cases in notes.items():
+        yield f"{note} ({'; '.join(cases)})"
+
+
+def _spread(ratios: Sequence[float]) -> str:
+    return f"lowest {min(ratios):.3f}, geometric mean {statistics.geometric_mean(ratios):.3f}"
+
+
+def _footer(run: Run) -> Iterator[str]:
+    yield LEGEND
+    if any(result.case.operation in DECODE for result in run.results):
+        yield "In decoding, peers read an unpaged copy of the cache, with one call for each distinct length."
+    if slow := sum(result.backend == "reference" for result in run.results):
+        yield f"In {slow} of {len(run.results)} cases softfuse ran torch formulas, not kernels: see `softfuse info`."
+    ours, theirs = run.overheads.get("host_microseconds"), run.overheads.get("torch_host_microseconds")
+    if ours and theirs:
+        yield f"Host time of an eager call: {ours:.1f} µs, {ours / theirs:.2f} times torch.softmax ({theirs:.1f} µs)."
+    if seconds := run.overheads.get("first_call_seconds"):
+        yield f"First call with a cold cache: {seconds:.2f} s."
+    if seconds := run.overheads.get("cached_first_call_seconds"):
+        yield f"First call of a new process, from the cache: {seconds:.2f} s."

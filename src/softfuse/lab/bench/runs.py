@@ -1,0 +1,74 @@
+"""A benchmark run, and its file. docs/benchmark.md describes the format."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from softfuse.lab import store
+from softfuse.lab.bench.cases import Case
+
+YARDSTICKS = ("copy", "softfuse.softmax", "torch.softmax")
+"""Timed for scale. They do other work than the contenders."""
+CLOSE = 0.97
+"""A ratio of speeds below this is a loss, and not noise."""
+
+
+@dataclass(frozen=True)
+class Measurement:
+    microseconds: float | None = None
+    """None if the contender was not timed; `note` says why."""
+    error: float | None = None
+    """Relative to float64; of the gradient, in a case with a backward pass."""
+    extra_bytes: int | None = None
+    """Peak GPU memory beyond the results."""
+    note: str | None = None
+    peak_bytes: int | None = None
+    """The same, beyond the inputs only."""
+
+    def __post_init__(self) -> None:
+        store.check_time("microseconds", self.microseconds)
+        store.check_not_negative("error, extra_bytes and peak_bytes", self.error, self.extra_bytes, self.peak_bytes)
+
+
+@dataclass(frozen=True)
+class Result:
+    case: Case
+    backend: str
+    schedule: str | None
+    measurements: dict[str, Measurement]
+    """By contender, and "copy"."""
+
+    def time(self, name: str) -> float | None:
+        return self.measurements.get(name, Measurement()).microseconds
+
+    @property
+    def lead(self) -> float | None:
+        """softfuse's speed over that of the fastest peer whose result was right."""
+        ours, names = self.time("softfuse"), self.measurements.keys() - {"softfuse", *YARDSTICKS}
+        theirs = [time for name in names if (time := self.time(name))]
+        return min(theirs) / ours if ours and theirs else None
+
+    @property
+    def share_of_copy(self) -> float | None:
+        """softfuse's bytes per second over the copy's."""
+        ours, copy = self.time("softfuse"), self.time("copy")
+        return self.case.least_bytes / ours / (2 * self.case.tensor_bytes / copy) if ours and copy else None
+
+
+@dataclass
+class Run:
+    created: str
+    command: str
+    machine: dict[str, str]
+    results: list[Result] = field(default_factory=list)
+    overheads: dict[str, float] = field(default_factory=dict)
+
+
+FORMAT = store.Format("softfuse-bench", 2, "benchmark run", Run, "case", added={"peak_bytes": 2})
+
+
+def save(run: Run, path: Path) -> None:
+    store.write_new(path, FORMAT.dump(run))
+
+
+def load(path: Path) -> Run:
+    return FORMAT.load(path)

@@ -1,0 +1,137 @@
+"""Checks the arguments of z = cap(scale * x) / temperature + mask, and those that drop entries."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from softfuse.core.call import TINY, Call, Options, Tensors
+from softfuse.dispatch.modes import can_look
+from softfuse.ops import checks
+from softfuse.reference import transform
+
+ALIGNMENTS = ("top_left", "bottom_right")
+MAX_APART = 2.0**30
+"""A scale above this, or below its reciprocal, is folded into a tensor of temperatures in float64.
+
+The ratio of scale and temperature may fit in float32 although neither of them does.
+"""
+
+
+def scaled(
+    call: Call, input: Tensor, scale: float, softcap: float | None, temperature: float | Tensor
+) -> tuple[Call, Tensors]:
+    name, tensors = call.name, {"input": input}
+    scale = checks.check_number(name, "scale", scale)
+    if softcap is not None:
+        softcap = checks.check_number(name, "softcap", softcap, "positive")
+    temperature = beside(temperature, input)
+    if isinstance(temperature, Tensor):
+        temperatures, temperature = _temperatures(call, input, temperature), 1.0
+        if softcap is None and scale and not 1 / MAX_APART <= abs(scale) <= MAX_APART:
+            temperatures, scale = temperatures.double() / abs(scale), math.copysign(1.0, scale)
+        is_wide = call.dtype == torch.float64 and temperatures.dtype not in checks.FLOATS[:3]
+        tensors["temperatures"] = temperatures.double() if is_wide else narrowed(temperatures)
+    temperature = checks.check_number(name, "temperature", temperature, "positive")
+    return Call(name, call.dim, call.dtype, Options(scale=scale, softcap=softcap, temperature=temperature)), tensors
+
+
+def masked(
+    call: Call, tensors: Tensors, mask: Tensor | None, is_causal: bool, align: str, lengths: Tensor | int | None
+) -> tuple[Call, Tensors]:
+    name, input, tensors = call.name, tensors["input"], dict(tensors)
+    checks.check_flag(name, "is_causal", is_causal)
+    checks.check_choice(name, "align", align, ALIGNMENTS)
+    if mask is not None:
+        checks.check_companion(name, "mask", mask, input)
+        if mask.dtype != torch.bool and mask.dtype not in checks.FLOATS:
+            raise TypeError(f"{name}: mask must be boolean (True keeps) or floating (added), not {mask.dtype}")
+        if not broadcasts(mask.shape, input.shape):
+            raise RuntimeError(f"{name}: mask of shape {tuple(mask.shape)} does not broadcast to {tuple(input.shape)}")
+        tensors["mask"] = _with_rank(mask, input.dim())
+    if lengths is not None:
+        tensors["lengths"] = _lengths(call, input, lengths)
+    if not is_causal:
+        return call, tensors
+    if input.dim() < 2:
+        raise RuntimeError(
+            f"{name}: is_causal needs dims for queries and keys, and input has shape {tuple(input.shape)}"
+        )
+    causal = call._replace(options=call.options._replace(causal=align))
+    if call.dim == input.dim() - 1:
+        return causal, tensors
+    # Along any other dim, what a row keeps is not its start.
+    keep = transform.positions(input, input.dim() - 1) < transform.causal_lengths(causal, input)
+    if mask is not None:
+        keep = keep & mask if mask.dtype == torch.bool else mask.where(keep, -math.inf)
+    return call, {**tensors, "mask": keep}
+
+
+def _temperatures(call: Call, input: Tensor, temperature: Tensor) -> Tensor:
+    name = call.name
+    checks.check_companion(name, "temperature", temperature, input)
+    if temperature.dtype not in checks.FLOATS + checks.INTEGERS:
+        raise TypeError(f"{name}: temperature must hold real numbers, not {temperature.dtype}")
+    shaped = per_row(call, "temperature", temperature, input)
+    if can_look(temperature):
+        check_positive(name, temperature)
+    return shaped
+
+
+def narrowed(setting: Tensor) -> Tensor:
+    """In a floating dtype of at most 32 bits, in which a value that is not zero does not round to zero."""
+    if setting.dtype == torch.float64:
+        setting = setting.where(~(setting.abs() < TINY), setting.detach().sign() * TINY)
+    return setting if setting.is_floating_point() and setting.itemsize <= 4 else setting.float()
+
+
+def check_positive(name: str, temperature: Tensor) -> None:
+    if not checks.extremes(temperature)[0] > 0:
+        raise ValueError(f"{name}: temperature must be positive, but holds {temperature[~(temperature > 0)][0].item()}")
+
+
+def _lengths(call: Call, input: Tensor, lengths: Tensor | int) -> Tensor:
+    name = call.name
+    lengths = beside(lengths, input)
+    if not isinstance(lengths, Tensor):
+        if isinstance(lengths, bool) or not isinstance(lengths, (int, numbers.Integral, torch.SymInt)):
+            raise TypeError(f"{name}: lengths must be an int or a Tensor, not {type(lengths).__name__}")
+        lengths = checks.check_varying_integer(name, "lengths", lengths)
+        lengths = input.new_full((), lengths, dtype=torch.int64)
+    checks.check_companion(name, "lengths", lengths, input)
+    if lengths.dtype not in checks.INTEGERS:
+        raise TypeError(f"{name}: lengths must hold integers, not {lengths.dtype}")
+    return checks.as_indices(per_row(call, "lengths", lengths, input))
+
+
+def beside(value: Any, input: Tensor) -> Any:
+    """As in torch, a 0-dim tensor on the CPU goes with a tensor on any device."""
+    if not isinstance(value, Tensor) or value.dim() or value.device.type != "cpu" or value.device == input.device:
+        return value
+    value = checks.unwrapped(value)
+    return value.to(input.device) if isinstance(value, Tensor) else value
+
+
+def per_row(call: Call, argument: str, value: Tensor, input: Tensor) -> Tensor:
+    """It broadcasts to the input's shape without `dim`, or has all the input's dims and size 1 along `dim`."""
+    rows = [size for d, size in enumerate(input.shape) if d != call.dim]
+    if broadcasts(value.shape, rows):
+        return _with_rank(value, len(rows)).unsqueeze(call.dim) if input.dim() else value
+    if value.dim() == input.dim() and value.shape[call.dim] == 1 and broadcasts(value.shape, input.shape):
+        return value
+    raise RuntimeError(
+        f"{call.name}: {argument} must have one value for each row,"
+        f" and its shape {tuple(value.shape)} does not broadcast to {tuple(rows)}"
+    )
+
+
+def broadcasts(shape: Sequence[int], full: Sequence[int]) -> bool:
+    pairs = zip(reversed(shape), reversed(full), strict=False)
+    return len(shape) <= len(full) and all(size == whole or size == 1 for size, whole in pairs)
+
+
+def _with_rank(tensor: Tensor, rank: int) -> Tensor:
+    return tensor if tensor.dim() == rank else tensor[(None,) * (rank - tensor.dim())]

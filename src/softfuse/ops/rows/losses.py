@@ -1,0 +1,232 @@
+"""cross_entropy and token_logprobs."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from softfuse.core.call import Call, Tensors
+from softfuse.dispatch import modes
+from softfuse.dispatch.settings import current
+from softfuse.ops import checks
+from softfuse.ops.checks import transforms
+from softfuse.ops.checks.spellings import as_float, as_int, current_reduction
+from softfuse.ops.rows import functions as rows
+from softfuse.ops.rows import repeats, shards, sums
+from softfuse.ops.rows.reduction import reduced
+from softfuse.reference import transform
+
+REDUCTIONS = ("mean", "sum", "none")
+
+
+class TokenLogprobs(NamedTuple):
+    logprobs: Tensor
+    entropy: Tensor
+
+
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    *,
+    z_loss: float = 0.0,
+    softcap: float | None = None,
+    inplace_backward: bool = False,
+    group: "torch.distributed.ProcessGroup | None" = None,
+    vocab_start: int | None = None,
+) -> Tensor:
+    """A drop-in for `torch.nn.functional.cross_entropy`, which reads the logits once. 16-bit input gives float32.
+
+    `softcap` first turns the logits into `softcap * tanh(input / softcap)`. `z_loss` adds `z_loss * logsumexp**2` for
+    each row that is not ignored. With `inplace_backward`, the backward pass may write the gradient over the logits.
+
+    The ranks of `group` hold consecutive slices of the classes, while `target` and `weight` are whole. `vocab_start`,
+    this rank's first class, is learnt on the first call unless it is given.
+    """
+    reduction = current_reduction(size_average, reduce, reduction)
+    options = (ignore_index, reduction, label_smoothing, z_loss, softcap, inplace_backward, group, vocab_start)
+    return _cross_entropy(input, target, weight, *options)
+
+
+def token_logprobs(
+    logits: Tensor,
+    tokens: Tensor,
+    *,
+    temperature: float | Tensor = 1.0,
+    softcap: float | None = None,
+    group: "torch.distributed.ProcessGroup | None" = None,
+    vocab_start: int | None = None,
+) -> TokenLogprobs:
+    """The log-probability of each of `tokens` (...) under `logits` (..., V), and each row's entropy, from one read.
+
+    Both are in nats, differentiable, and float32 for 16-bit logits. The options are those of `softmax` and
+    `cross_entropy`.
+    """
+    both = _token_logprobs(logits, tokens, temperature, softcap, group, vocab_start)
+    return TokenLogprobs(both[0], both[1])
+
+
+def check_loss_options(
+    name: str, ignore_index: int, reduction: str, label_smoothing: float, z_loss: float, inplace_backward: bool
+) -> dict[str, Any]:
+    checks.check_choice(name, "reduction", reduction, REDUCTIONS)
+    checks.check_flag(name, "inplace_backward", inplace_backward)
+    smoothing = checks.check_number(name, "label_smoothing", as_float(label_smoothing))
+    if not 0.0 <= smoothing <= 1.0:
+        raise ValueError(f"{name}: label_smoothing must be between 0 and 1, not {smoothing}")
+    return {
+        "ignore_index": checks.check_integer(name, "ignore_index", as_int(ignore_index)),
+        "label_smoothing": smoothing,
+        "z_loss": checks.check_number(name, "z_loss", z_loss, "zero or positive"),
+        "inplace_backward": bool(inplace_backward),
+    }
+
+
+def check_cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    ignore_index: int,
+    reduction: str,
+    label_smoothing: float,
+    z_loss: float,
+    softcap: float | None,
+    inplace_backward: bool,
+    group: object,
+    vocab_start: int | None,
+) -> tuple[Call, Tensors]:
+    """Probability targets come back as "probabilities", in the place of "token"."""
+    name = "cross_entropy"
+    dtype = checks.check_logits(name, "input", input)
+    checks.check_companion(name, "target", target, input)
+    dim, soft = min(input.dim() - 1, 1), target.is_floating_point() and target.shape == input.shape
+    options = check_loss_options(name, ignore_index, reduction, label_smoothing, z_loss, inplace_backward)
+    if soft and group is not None:
+        raise NotImplementedError(f"{name}: group= needs class indices as target, not probabilities")
+    if soft and ignore_index >= 0:
+        raise RuntimeError(f"{name}: ignore_index needs class indices as target, not probabilities")
+    if soft:
+        dtype = torch.promote_types(dtype, target.dtype)
+        dtype = torch.float64 if isinstance(weight, Tensor) and weight.dtype == torch.float64 else dtype
+    else:
+        target = _check_tokens(
+            name, "target", target.squeeze(0) if input.dim() == target.dim() == 1 else target, input, dim
+        )
+    # Classes that are neighbours in memory, as in logits.transpose(1, 2), are so in the gradient too.
+    # Ranks must agree on the layout of their states, whatever their strides.
+    if input.dim() > 2 and (group is not None or input.stride(1) == 1):
+        input, target, dim = input.movedim(1, -1), target.movedim(1, -1), input.dim() - 1
+
+    call, tensors = transforms.scaled(Call(name, dim, dtype), input, 1.0, softcap, 1.0)
+    call = call._replace(options=call.options._replace(**options, **_check_group(name, group, vocab_start)))
+    tensors["probabilities" if soft else "token"] = target
+    if weight is not None:
+        if soft and isinstance(weight, Tensor) and not weight.is_complex():  # Here torch takes integers too.
+            weight = weight.to(dtype)
+        tensors["weight"] = _check_weight(call, weight, input, sharded=group is not None)
+    if soft:
+        return call, tensors
+    if weight is not None:
+        if modes.wants_gradient([weight]):
+            raise RuntimeError(f"{name}: with class indices there is no gradient for weight; pass weight.detach()")
+        tensors["token_weight"] = tensors["weight"].take(target.long().clamp(0, max(weight.numel() - 1, 0)))
+    if group is None:
+        checks.check_classes(call, tensors, input.shape[dim])
+    return call, tensors
+
+
+def check_token_logprobs(
+    logits: Tensor,
+    tokens: Tensor,
+    temperature: float | Tensor,
+    softcap: float | None,
+    group: object,
+    vocab_start: int | None,
+) -> tuple[Call, Tensors]:
+    name = "token_logprobs"
+    dtype = checks.check_logits(name, "logits", logits)
+    checks.check_companion(name, "tokens", tokens, logits)
+    call, tensors = transforms.scaled(Call(name, logits.dim() - 1, dtype), logits, 1.0, softcap, temperature)
+    call = call._replace(options=call.options._replace(**_check_group(name, group, vocab_start)))
+    tensors["token"] = _check_tokens(name, "tokens", tokens, logits, call.dim)
+    if group is None:
+        checks.check_classes(call, tensors, logits.shape[-1])
+    return call, tensors
+
+
+@torch.fx.wrap
+def _cross_entropy(input: Tensor, target: Tensor, *options: Any) -> Tensor:
+    _weight, _ignore_index, reduction, *_ = options
+    if isinstance(target, Tensor) and target.is_floating_point():
+        soft = _soft_losses(*check_cross_entropy(input, target, *options))
+        if reduction == "none":
+            return soft
+        total = sums.total(soft, range(soft.dim())).sum()
+        return total if reduction == "sum" else total / soft.numel()
+    given = {"input": input, "token": target}
+    call, record = repeats.forward(
+        "cross_entropy", options, given, lambda: check_cross_entropy(input, target, *options)
+    )
+    return reduced(record, call.dim, reduction)
+
+
+@torch.fx.wrap
+def _token_logprobs(logits: Tensor, tokens: Tensor, temperature: float | Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    given = {"input": logits, "token": tokens}
+    if isinstance(temperature, Tensor):
+        given["temperatures"] = temperature
+    options = (None if "temperatures" in given else temperature, *rest)
+    return repeats.two_fields(
+        "token_logprobs", options, given, lambda: check_token_logprobs(logits, tokens, temperature, *rest)
+    )
+
+
+def _soft_losses(call: Call, tensors: Tensors) -> Tensor:
+    input, dim, options = tensors["input"], call.dim, call.options
+    aims = tensors["probabilities"].to(call.dtype)
+    if options.label_smoothing:
+        aims = aims * (1 - options.label_smoothing) + options.label_smoothing / max(input.shape[dim], 1)
+    logprobs = rows.log_softmax(input, dim, call.dtype, softcap=options.softcap)
+    terms = logprobs * (aims * tensors["weight"] if "weight" in tensors else aims)
+    losses = -(sums.pairwise(terms, dim) if current.settings.invariant else sums.total(terms, [dim])).squeeze(dim)
+    if options.z_loss:
+        losses = losses + options.z_loss * rows.logsumexp(transform.capped(call, input.to(call.dtype)), dim).square()
+    return losses
+
+
+def _check_tokens(name: str, argument: str, tokens: Tensor, logits: Tensor, dim: int) -> Tensor:
+    """Returns them with `dim` put back."""
+    if tokens.dtype not in (torch.int64, torch.int32, torch.uint8):
+        hint = ", or probabilities of the input's shape" if name == "cross_entropy" else ""
+        raise RuntimeError(f"{name}: {argument} must be int64 or int32 class indices{hint}, not {tokens.dtype}")
+    rows = tuple(size for d, size in enumerate(logits.shape) if d != dim)
+    if tuple(tokens.shape) != rows:
+        raise ValueError(
+            f"{name}: {argument} must have shape {rows} for logits of shape {tuple(logits.shape)},"
+            f" whose classes are dim {dim}, not {tuple(tokens.shape)}"
+        )
+    return checks.as_indices(tokens).unsqueeze(dim)
+
+
+def _check_weight(call: Call, weight: Tensor, input: Tensor, sharded: bool) -> Tensor:
+    name, classes = call.name, input.shape[call.dim]
+    checks.check_companion(name, "weight", weight, input)
+    if weight.dtype not in checks.FLOATS:
+        raise TypeError(f"{name}: weight must be floating, not {weight.dtype}")
+    if weight.dim() != 1 or (weight.numel() < max(classes, 1) if sharded else weight.numel() != classes):
+        expected = "each class of the whole vocabulary" if sharded else f"each of {classes} classes"
+        raise RuntimeError(f"{name}: weight must have one entry for {expected}, not shape {tuple(weight.shape)}")
+    return weight.to(call.dtype).view([weight.numel() if d == call.dim else 1 for d in range(input.dim())])
+
+
+def _check_group(name: str, group: object, vocab_start: int | None) -> dict[str, Any]:
+    if vocab_start is not None:
+        vocab_start = checks.check_integer(name, "vocab_start", vocab_start)
+        if group is None or not 0 <= vocab_start < shards.MAX_START:
+            raise ValueError(f"{name}: vocab_start needs a group, and must be from 0 to 2^40, not {vocab_start}")
+    return {"group": None if group is None else shards.group_name(name, group), "vocab_start": vocab_start}

@@ -1,0 +1,98 @@
+"""From the arguments of `sample` to a request and its tensors."""
+
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from softfuse.core.call import TINY, Call, Request, Tensors
+from softfuse.dispatch import modes
+from softfuse.ops import checks
+from softfuse.ops.checks import transforms
+
+NAME = "sample"
+MAX_WIDTH = 2**30
+"""A row's weights are added up in 62 bits, of which this leaves each at least 31."""
+RANGES: dict[str, tuple[str, Callable[[Any], Any]]] = {
+    "temperature": ("zero or positive, and finite in float32", lambda x: (x >= 0) & (x <= checks.MAX_NUMBER)),
+    "top_p": ("from 0 to 1", lambda x: (x >= 0) & (x <= 1)),
+    "min_p": ("from 0 to 1", lambda x: (x >= 0) & (x <= 1)),
+}
+
+
+def check_sample(
+    logits: Tensor, temperature: Any, top_k: Any, top_p: Any, min_p: Any, seed: Any, position: Any, generator: Any
+) -> tuple[Request, Tensors]:
+    checks.check_logits(NAME, "logits", logits)
+    if logits.shape[-1] > MAX_WIDTH:
+        raise ValueError(f"{NAME}: logits may have up to {MAX_WIDTH:,} tokens in a row, not {logits.shape[-1]:,}")
+    if generator is not None and seed is not None:
+        raise ValueError(f"{NAME}: pass a seed or a generator, not both")
+    check_generator(generator, logits.device)
+    call, tensors = Call(NAME, logits.dim() - 1, torch.float32), {"input": logits}
+    values: dict[str, Any] = {}
+    for role, value in zip(Request._fields, (seed, position, top_k, temperature, top_p, min_p), strict=True):
+        if value is None and role != "temperature":
+            continue
+        value = transforms.beside(value, logits)
+        if role in RANGES and _varies(value):
+            value = logits.new_ones((), dtype=torch.float32) * value
+        if isinstance(value, Tensor):
+            checks.check_companion(NAME, role, value, logits)
+            tensors[role] = transforms.per_row(call, role, _check_tensor(role, value), logits)
+        else:
+            values[role] = _check_fraction(role, value) if role in RANGES else check_integer(role, value)
+    return Request(**values), tensors
+
+
+def _varies(value: Any) -> bool:
+    """Whether a compiler has made a float symbolic. As an operator's argument, each value would need its own graph."""
+    if not torch.compiler.is_compiling() or not isinstance(value, float | torch.SymFloat):
+        return False
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    return not has_static_value(value)
+
+
+def check_generator(generator: Any, device: torch.device) -> None:
+    if generator is not None and not isinstance(generator, torch.Generator):
+        raise TypeError(f"{NAME}: generator must be a torch.Generator, not {type(generator).__name__}")
+    if generator is not None and generator.device.type != device.type:
+        raise RuntimeError(f"{NAME}: generator is on {generator.device}, but the logits are on {device}")
+
+
+def _check_tensor(role: str, value: Tensor) -> Tensor:
+    if role not in RANGES:
+        if value.dtype in (torch.uint16, torch.uint32, torch.uint64):
+            return value.long()
+        if value.dtype not in checks.INTEGERS:
+            raise TypeError(f"{NAME}: {role} must hold integers, not {value.dtype}")
+        return checks.as_indices(value)
+    if value.dtype not in checks.FLOATS + checks.INTEGERS:
+        raise TypeError(f"{NAME}: {role} must hold real numbers, not {value.dtype}")
+    if modes.can_look(value):
+        check_range(role, value)
+    return transforms.narrowed(value)
+
+
+def check_range(role: str, value: Tensor) -> None:
+    allowed, is_allowed = RANGES[role]
+    for extreme in checks.extremes(value) if value.numel() else ():
+        if not is_allowed(extreme):
+            raise ValueError(f"{NAME}: {role} must be {allowed}, but holds {extreme}")
+
+
+def _check_fraction(role: str, value: float) -> float:
+    allowed, is_allowed = RANGES[role]
+    value = checks.check_number(NAME, role, value)
+    if not is_allowed(value):
+        raise ValueError(f"{NAME}: {role} must be {allowed}, not {value}")
+    return TINY if 0 < value < TINY else value
+
+
+def check_integer(role: str, value: Any) -> int:
+    if role == "seed" and isinstance(value, numbers.Integral) and 2**63 <= value < 2**64:  # type: ignore[operator]
+        return int(value) - 2**64  # As from `torch.initial_seed()`.
+    return checks.check_varying_integer(NAME, role, value)
