@@ -29,7 +29,7 @@ HOPPER = Device("emulated H200", (9, 0), 232_448, 16, 50 * 2**20, 4.8e12, 132 * 
 AMPERE = Device("emulated A100", (8, 0), 166_912, 1, 40 * 2**20, 2e12, 108 * 2048)
 MAX_STATIC_BYTES = 48 * 1024
 
-_REPLACED = ("base/ptx.cuh", "machine.h")
+_REPLACED = ("base/macros.cuh", "base/ptx.cuh", "machine.h")
 _FLAGS = [
     "-std=c++17",
     "-O1",

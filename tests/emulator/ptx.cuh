@@ -1,12 +1,6 @@
 // Stands in for the library's ptx.cuh, so that a host compiler builds the very same kernels.
 #pragma once
 #include "machine.h"
-
-#define DEVICE inline
-#define UNROLL
-#define NO_UNROLL
-#define KERNEL(threads, resident) extern "C" void
-
 #include "base/bits.cuh"
 
 #define memcpy __builtin_memcpy

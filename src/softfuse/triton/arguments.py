@@ -62,7 +62,7 @@ class Sizes(NamedTuple):
     high: int
     """As in `Attending.band`."""
     together: int
-    """See `ranges.owned`."""
+    """See `ranges.locate_program`."""
 
 
 class Scaling(NamedTuple):
@@ -84,10 +84,10 @@ class Scaling(NamedTuple):
 class Constants(NamedTuple):
     """What a kernel is compiled for. The first four are those of `Tiles`."""
 
-    owned: int
-    step: int
+    BLOCK_M: int
+    BLOCK_N: int
     stages: int
-    held: bool
+    in_registers: bool
     group: int
     """Query heads for each head of keys."""
     dim: int

@@ -38,21 +38,21 @@ class Builder:
 
     def _prefill(self) -> None:
         tiles = self.plan.tiles
-        inputs = (*self._sources(tiles.owned, tiles.step), self._spans(tiles, by_keys=False), self._view("sinks"))
+        inputs = (*self._sources(tiles.block_m, tiles.block_n), self._spans(tiles, by_keys=False), self._view("sinks"))
         self._add_tiled(forward.softfuse_attention, (*inputs, self._views("output", "lse", "state")), tiles, "query")
 
     def _backward(self) -> None:
         tiles = self.plan.tiles
-        inputs = (*self._sources(tiles.owned, tiles.step), self._spans(tiles, by_keys=False))
+        inputs = (*self._sources(tiles.block_m, tiles.block_n), self._spans(tiles, by_keys=False))
         others = (self._views("output", "state", "grad_lse"), self._views("query_grad", "terms"))
         self._add_tiled(backward.softfuse_attention_queries, (*inputs, *others), tiles, "query")
 
         assert self.plan.key_tiles
         tiles, terms = self.plan.key_tiles, self.operands["terms"]
-        inputs = (*self._sources(tiles.step, tiles.owned), self._spans(tiles, by_keys=True))
-        inputs += (self._source(terms, terms.shape, 1, tiles.step),)
+        inputs = (*self._sources(tiles.block_n, tiles.block_m), self._spans(tiles, by_keys=True))
+        inputs += (self._source(terms, terms.shape, 1, tiles.block_n),)
         dk, dv = self._views("key_grad", "value_grad")
-        for results in ((dk, None), (None, dv)) if tiles.apart else ((dk, dv),):
+        for results in ((dk, None), (None, dv)) if tiles.separate_gradients else ((dk, dv),):
             self._add_tiled(backward.softfuse_attention_keys, (*inputs, results), tiles, "key")
 
     def _decode(self) -> None:
@@ -84,7 +84,7 @@ class Builder:
             stacks.append((outputs.view(1), outputs.strides[0], lses.view(1), lses.strides[0]))
         depth, _, heads, queries, dim = self.operands["output0"].shape
         tiles, results = self.plan.tiles, self._views("output", "lse", "state")
-        arguments = (tuple(stacks), results, depth, heads, queries, tiles.owned, dim)
+        arguments = (tuple(stacks), results, depth, heads, queries, tiles.block_m, dim)
         self.launches.append(Launch(merge.softfuse_merge_attention, self.plan.programs, arguments, tiles))
 
     def _add_tiled(self, kernel: Any, tensors: tuple[Any, ...], tiles: Tiles, owner: str) -> None:
@@ -96,7 +96,7 @@ class Builder:
         together = min(cached * own_heads // key_heads, batch * own_heads)
         sizes = Sizes(batch, heads, queries, keys, *self.call.band(queries, keys), together)
         arguments = (*tensors, *sizes, self._scaling(), self._constants(tiles))
-        self.launches.append(Launch(kernel, batch * own_heads * cdiv(rows, tiles.owned), arguments, tiles))
+        self.launches.append(Launch(kernel, batch * own_heads * cdiv(rows, tiles.block_m), arguments, tiles))
 
     def _spans(self, tiles: Tiles, by_keys: bool) -> View | None:
         """Adds the launch that finds the ranges of a boolean mask, if that pays."""
@@ -107,9 +107,17 @@ class Builder:
         if by_keys and mask.head and heads != key_heads:  # The heads of a group would need one range.
             return None
         rows, columns = (keys, queries) if by_keys else (queries, keys)
-        shape = (batch if mask.batch else 1, heads if mask.head else 1, cdiv(rows, tiles.owned))
+        shape = (batch if mask.batch else 1, heads if mask.head else 1, cdiv(rows, tiles.block_m))
         spans = self._scratch((*shape, SPAN_VALUES), torch.int32).view()
-        arguments = (mask.transposed() if by_keys else mask, spans, shape[1], rows, columns, tiles.owned, tiles.step)
+        arguments = (
+            mask.transposed() if by_keys else mask,
+            spans,
+            shape[1],
+            rows,
+            columns,
+            tiles.block_m,
+            tiles.block_n,
+        )
         self.launches.append(Launch(ranges.softfuse_mask_spans, math.prod(shape), arguments))
         return spans
 
@@ -133,7 +141,7 @@ class Builder:
         (_, heads, _, dim), (_, key_heads, _, value_dim) = self.operands["query"].shape, self.operands["value"].shape
         shapes = (heads // key_heads, dim, value_dim, "mask" in self.operands, page)
         scanned = tuning.scanned_lengths(self.operands["query"].shape[0]) if self.plan.workers else 0
-        return _wrapped(tiles.owned, tiles.step, tiles.stages, tiles.held, *shapes, scanned)
+        return _wrapped(tiles.block_m, tiles.block_n, tiles.stages, tiles.in_registers, *shapes, scanned)
 
     def _scaling(self) -> Scaling:
         adds = "mask" in self.operands and self.operands["mask"].dtype.is_floating_point

@@ -22,11 +22,11 @@ class Plan(NamedTuple):
     def __str__(self) -> str:
         tiles, programs = self.tiles, f"{self.kind}: {self.programs:,} programs"
         if self.kind == "merge":
-            return f"{programs} of {tiles.owned} rows"
+            return f"{programs} of {tiles.block_m} rows"
         if self.kind != "decode":
-            return f"{programs} of {tiles.owned} queries, {tiles.step} keys at a time"
+            return f"{programs} of {tiles.block_m} queries, {tiles.block_n} keys at a time"
         shared = f"split among {self.workers} workers and merged" if self.workers else "one worker for each sequence"
-        return f"{programs}, {tiles.step} keys at a time, {shared}"
+        return f"{programs}, {tiles.block_n} keys at a time, {shared}"
 
 
 def cdiv(size: int, step: int) -> int:
@@ -42,7 +42,7 @@ def plan(call: Attending, tensors: Tensors, card: Card, invariant: bool) -> Plan
     if call.name == "merge_attention":
         _, batch, heads, queries, dim = tensors["output0"].shape
         tiles = Tiles(max(tuning.MERGED_VALUES // padded(dim), 1), 1, 4, 1)
-        return Plan("merge", card, tiles, batch * cdiv(heads * queries, tiles.owned))
+        return Plan("merge", card, tiles, batch * cdiv(heads * queries, tiles.block_m))
     (batch, heads, queries, dim), (_, key_heads, keys, value_dim) = tensors["query"].shape, tensors["value"].shape
     mask, paged = tensors.get("mask"), "table" in tensors
     keys *= tensors["table"].shape[1] if paged else 1
@@ -55,15 +55,15 @@ def plan(call: Attending, tensors: Tensors, card: Card, invariant: bool) -> Plan
 
     if call.wanted:
         tiles = tiles_for("queries")
-        return Plan("backward", card, tiles, batch * heads * cdiv(queries, tiles.owned), key_tiles=tiles_for("keys"))
+        return Plan("backward", card, tiles, batch * heads * cdiv(queries, tiles.block_m), key_tiles=tiles_for("keys"))
     shared_mask = mask is None or mask.shape[1] == 1 or mask.stride(1) == 0
     if not (paged or (queries == 1 and shared_mask and not invariant)):
         tiles = tiles_for("forward", min(queries, run) >= tuning.LONG_RUN)
-        return Plan("prefill", card, tiles, batch * heads * cdiv(queries, tiles.owned))
+        return Plan("prefill", card, tiles, batch * heads * cdiv(queries, tiles.block_m))
 
     tiles = tiles_for("decode")
-    lanes = key_heads * cdiv(heads // key_heads, tiles.owned)
-    countable = batch * (run // tiles.step + 2) < 2**30
+    lanes = key_heads * cdiv(heads // key_heads, tiles.block_m)
+    countable = batch * (run // tiles.block_n + 2) < 2**30
     if invariant or not batch * lanes or run < tuning.MIN_SPLIT_KEYS or not countable:
         return Plan("decode", card, tiles, batch * lanes)
     tiles = tiles_for("decode", paged and batch * lanes <= card.multiprocessors and run >= tuning.LONG_RUN)

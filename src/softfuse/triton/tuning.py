@@ -15,17 +15,17 @@ MERGED_VALUES = 4096
 
 
 class Tiles(NamedTuple):
-    owned: int
+    block_m: int
     """The rows that a program holds."""
-    step: int
+    block_n: int
     """The rows of the other sequence that it takes at a time."""
     warps: int
     stages: int
     registers: int | None = None
     """A limit that lets one more program share a multiprocessor."""
-    held: bool = False
+    in_registers: bool = False
     """Whether the owned rows wait in registers, and not in shared memory."""
-    apart: bool = False
+    separate_gradients: bool = False
     """Whether the gradients of keys and of values take a launch each, as the registers do not hold both."""
     resident: int = 2
     """Decoding programs on each multiprocessor."""
@@ -38,17 +38,17 @@ class Card(NamedTuple):
 
 
 _HOPPER = {
-    "forward": {64: Tiles(64, 64, 4, 3), 128: Tiles(64, 64, 4, 3, held=True), 256: Tiles(128, 64, 8, 2)},
-    "queries": {64: Tiles(64, 64, 4, 3), 128: Tiles(64, 64, 4, 3, held=True), 256: Tiles(128, 32, 8, 2)},
-    "keys": {64: Tiles(64, 64, 4, 3), 128: Tiles(64, 64, 4, 2), 256: Tiles(128, 32, 8, 2, apart=True)},
+    "forward": {64: Tiles(64, 64, 4, 3), 128: Tiles(64, 64, 4, 3, in_registers=True), 256: Tiles(128, 64, 8, 2)},
+    "queries": {64: Tiles(64, 64, 4, 3), 128: Tiles(64, 64, 4, 3, in_registers=True), 256: Tiles(128, 32, 8, 2)},
+    "keys": {64: Tiles(64, 64, 4, 3), 128: Tiles(64, 64, 4, 2), 256: Tiles(128, 32, 8, 2, separate_gradients=True)},
     "decode": {64: Tiles(16, 64, 4, 3), 128: Tiles(16, 64, 4, 3), 256: Tiles(16, 32, 4, 3)},
 }
 _HOPPER_PLAIN = {
-    ("forward", 64): Tiles(64, 64, 4, 3, registers=128, held=True),
+    ("forward", 64): Tiles(64, 64, 4, 3, registers=128, in_registers=True),
     ("queries", 64): Tiles(64, 64, 4, 2, registers=128),
     ("queries", 256): Tiles(128, 32, 8, 3),
     ("keys", 64): Tiles(64, 64, 4, 3, registers=168),
-    ("keys", 256): Tiles(128, 32, 8, 3, apart=True),
+    ("keys", 256): Tiles(128, 32, 8, 3, separate_gradients=True),
 }
 """These leave no room for a mask or a softcap."""
 _HOPPER_LONG = {("forward", 128): Tiles(128, 128, 8, 3), ("decode", 128): Tiles(16, 128, 4, 3, resident=1)}
@@ -71,7 +71,7 @@ MERGING = Tiles(1, 1, 1, 1)
 def tiles(kernel: str, dim: int, itemsize: int, card: Card, is_plain: bool, is_long: bool) -> Tiles:
     bucket = 64 if dim <= 64 else 128 if dim <= 128 else MAX_DIM
     if itemsize == 4 and kernel == "decode":
-        return _FLOAT32[bucket]._replace(owned=16)
+        return _FLOAT32[bucket]._replace(block_m=16)
     if itemsize == 4:
         return (_HOPPER_FLOAT32 if card.is_hopper else _FLOAT32)[bucket]
     if not card.is_hopper:

@@ -93,7 +93,7 @@ def test_the_work_is_even_whatever_the_lengths(triton_device, monkeypatch):
     arguments = paged(triton_device, [5, 2000, 9, 30], heads=(1, 1), dim=128)
     softfuse.paged_attention(*arguments)
     tiling = softfuse.explain(softfuse.paged_attention, *arguments).tiling
-    assert len(programs) == 3 - (-2000 // tiling.tiles.step)
+    assert len(programs) == 3 - (-2000 // tiling.tiles.block_n)
     assert max(map(programs.count, programs)) == max(-(-(len(programs) + 3) // tiling.workers), 2)
 
 

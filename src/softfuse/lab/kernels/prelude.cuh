@@ -10,6 +10,7 @@ template <int I> struct Operand : OperandOf<float, Access::aligned> {};
 using RowInputs = Indices<0>;
 
 #include "rows/operations.cuh"
+#include "rows/tile.cuh"
 
 using Warp = Lanes<1, 32>;
 

@@ -11,14 +11,14 @@ from softfuse.triton.arguments import Sizes
 from softfuse.triton.kernels.memory import (
     address,
     has_non_finite,
-    held,
     is_finite,
     load_block,
     load_tile,
     padded,
     store_tile,
+    to_registers,
 )
-from softfuse.triton.kernels.ranges import count_of, nth, owned, tile_range, within
+from softfuse.triton.kernels.ranges import count_of, locate_program, nth, tile_range, within
 from softfuse.triton.kernels.scores import masked, scored
 from softfuse.triton.kernels.state import LOG2_E, product
 
@@ -29,25 +29,27 @@ def _probabilities(scores: tl.tensor, maximum: tl.tensor, log_total: tl.tensor, 
 
 
 @triton.jit
-def _over_keys(dq: tl.tensor, work: tl.tuple, C: tl.tuple, EDGE: tl.constexpr, WARY: tl.constexpr) -> tl.tensor:
+def _over_keys(dq: tl.tensor, work: tl.tuple, C: tl.tuple, EDGE: tl.constexpr, NAN_SAFE: tl.constexpr) -> tl.tensor:
     q, do, terms, key, value, mask, place, tiles, sizes, scaling = work
     maximum, log_total, mean = terms
     batch, head, first, _ = place
-    for n in tl.range(count_of(tiles, EDGE), num_stages=1 if WARY or (EDGE and not C.masked) else C.stages):
-        start = nth(tiles, n, EDGE) * C.step
+    for n in tl.range(count_of(tiles, EDGE), num_stages=1 if NAN_SAFE or (EDGE and not C.masked) else C.stages):
+        start = nth(tiles, n, EDGE) * C.BLOCK_N
         other = (batch, head // C.group, start, sizes.keys)
-        k, v = load_tile(key, other, C.step, C.dim), load_tile(value, other, C.step, C.value_dim)
+        k, v = load_tile(key, other, C.BLOCK_N, C.dim), load_tile(value, other, C.BLOCK_N, C.value_dim)
         products, dp = product(q, k.T), product(do, v.T)
         scores, slope = scored(products, scaling)
         if EDGE:
             keep = within(place, (sizes.low, sizes.high), start, sizes.keys, C)
             if C.masked:
-                entries = load_block(mask, (batch, head, first, start), (sizes.queries, sizes.keys), C.owned, C.step)
+                entries = load_block(
+                    mask, (batch, head, first, start), (sizes.queries, sizes.keys), C.BLOCK_M, C.BLOCK_N
+                )
                 scores, keep = masked(scores, keep, entries)
         ds = _probabilities(scores, maximum[:, None], log_total[:, None], scaling.unit) * (dp - mean[:, None]) * slope
         if EDGE:
             ds = tl.where(keep, ds, 0.0)
-        if WARY:
+        if NAN_SAFE:
             k = tl.where(is_finite(k), k, tl.zeros_like(k))
         dq = product(ds, k, dq)
     return dq
@@ -62,15 +64,15 @@ def softfuse_attention_queries(
 ) -> None:  # fmt: skip
     output, record, grad_lse = saved
     grad_query, terms = results
-    sizes, count = Sizes(batch, heads, queries, keys, low, high, together), tl.cdiv(queries, C.owned)
-    batch, head, turn = owned(batch, heads, count, together)
-    first = (count - 1 - turn) * C.owned
-    place, rows = (batch, head, first, queries), first + tl.arange(0, C.owned)
-    q, do = load_tile(query, place, C.owned, C.dim), load_tile(grad, place, C.owned, C.value_dim)
+    sizes, count = Sizes(batch, heads, queries, keys, low, high, together), tl.cdiv(queries, C.BLOCK_M)
+    batch, head, turn = locate_program(batch, heads, count, together)
+    first = (count - 1 - turn) * C.BLOCK_M
+    place, rows = (batch, head, first, queries), first + tl.arange(0, C.BLOCK_M)
+    q, do = load_tile(query, place, C.BLOCK_M, C.dim), load_tile(grad, place, C.BLOCK_M, C.value_dim)
 
     maximum = tl.load(address(record, batch, head, rows, 0), rows < queries, 0.0)
     log_total = tl.load(address(record, batch, head, rows, 1), rows < queries, 0.0)
-    mean = tl.sum(load_tile(output, place, C.owned, C.value_dim).to(tl.float32) * do.to(tl.float32), 1)
+    mean = tl.sum(load_tile(output, place, C.BLOCK_M, C.value_dim).to(tl.float32) * do.to(tl.float32), 1)
     if grad_lse is not None:
         mean -= tl.load(address(grad_lse, batch, head, rows, 0), rows < queries, 0.0)
     tl.store(address(terms, batch, head, 0, rows), maximum)
@@ -78,8 +80,19 @@ def softfuse_attention_queries(
     tl.store(address(terms, batch, head, 2, rows), mean)
 
     tiles = tile_range(place, (low, high), keys, spans, C)
-    work = (held(q, C), held(do, C), (maximum, log_total, mean), key, value, mask, place, tiles, sizes, scaling)
-    zeros = tl.zeros([C.owned, padded(C.dim)], tl.float32)
+    work = (
+        to_registers(q, C),
+        to_registers(do, C),
+        (maximum, log_total, mean),
+        key,
+        value,
+        mask,
+        place,
+        tiles,
+        sizes,
+        scaling,
+    )
+    zeros = tl.zeros([C.BLOCK_M, padded(C.dim)], tl.float32)
     dq = _over_keys(zeros, work, C, True, False)
     if has_non_finite(dq):  # Perhaps only zero times a dropped NaN.
         dq = _over_keys(zeros, work, C, True, True)
@@ -89,27 +102,31 @@ def softfuse_attention_queries(
 
 
 @triton.jit
-def _over_queries(sums: tl.tuple, work: tl.tuple, C: tl.tuple, EDGE: tl.constexpr, WARY: tl.constexpr) -> tl.tuple:
+def _over_queries(sums: tl.tuple, work: tl.tuple, C: tl.tuple, EDGE: tl.constexpr, NAN_SAFE: tl.constexpr) -> tl.tuple:
     """Here a key is a row and a query a column."""
     dk, dv = sums
     k, v, query, grad, terms, mask, place, tiles, sizes, scaling = work
     batch, key_head, first, _ = place
-    if WARY:
+    if NAN_SAFE:
         tiles = (tiles[0], tiles[0], tiles[0], tiles[3])
-    for n in tl.range(count_of(tiles, EDGE) * C.group, num_stages=1 if WARY or (EDGE and not C.masked) else C.stages):
+    for n in tl.range(
+        count_of(tiles, EDGE) * C.group, num_stages=1 if NAN_SAFE or (EDGE and not C.masked) else C.stages
+    ):
         turn = n // C.group
-        head, start = (key_head - turn) * C.group + n, nth(tiles, turn, EDGE) * C.step
+        head, start = (key_head - turn) * C.group + n, nth(tiles, turn, EDGE) * C.BLOCK_N
         other = (batch, head, start, sizes.queries)
-        q, do = load_tile(query, other, C.step, C.dim), load_tile(grad, other, C.step, C.value_dim)
-        ends = (3, start + C.step)
-        maximum = load_block(terms, (batch, head, 0, start), ends, 1, C.step)
-        log_total = load_block(terms, (batch, head, 1, start), ends, 1, C.step)
-        mean = load_block(terms, (batch, head, 2, start), ends, 1, C.step)
+        q, do = load_tile(query, other, C.BLOCK_N, C.dim), load_tile(grad, other, C.BLOCK_N, C.value_dim)
+        ends = (3, start + C.BLOCK_N)
+        maximum = load_block(terms, (batch, head, 0, start), ends, 1, C.BLOCK_N)
+        log_total = load_block(terms, (batch, head, 1, start), ends, 1, C.BLOCK_N)
+        mean = load_block(terms, (batch, head, 2, start), ends, 1, C.BLOCK_N)
         scores, slope = scored(product(k, q.T), scaling)
         if EDGE:
             keep = within(place, (-sizes.high, -sizes.low), start, sizes.queries, C)
             if C.masked:
-                entries = load_block(mask, (batch, head, start, first), (sizes.queries, sizes.keys), C.step, C.owned)
+                entries = load_block(
+                    mask, (batch, head, start, first), (sizes.queries, sizes.keys), C.BLOCK_N, C.BLOCK_M
+                )
                 scores, keep = masked(scores, keep, entries.T)
         p = _probabilities(scores, maximum, log_total, scaling.unit)
         if EDGE:
@@ -118,7 +135,7 @@ def _over_queries(sums: tl.tuple, work: tl.tuple, C: tl.tuple, EDGE: tl.constexp
         ds = p * (product(v, do.T) - mean) * slope
         if EDGE:
             ds = tl.where(keep, ds, 0.0)
-        if WARY:
+        if NAN_SAFE:
             q = tl.where(is_finite(q), q, tl.zeros_like(q))
         dk = product(ds, q, dk)
     return dk, dv
@@ -132,12 +149,12 @@ def softfuse_attention_keys(
     scaling: tl.tuple, C: tl.tuple,
 ) -> None:  # fmt: skip
     sizes = Sizes(batch, heads, queries, keys, low, high, together)
-    batch, key_head, turn = owned(batch, heads // C.group, tl.cdiv(keys, C.owned), together)
-    place = (batch, key_head, turn * C.owned, keys)
-    k, v = load_tile(key, place, C.owned, C.dim), load_tile(value, place, C.owned, C.value_dim)
+    batch, key_head, turn = locate_program(batch, heads // C.group, tl.cdiv(keys, C.BLOCK_M), together)
+    place = (batch, key_head, turn * C.BLOCK_M, keys)
+    k, v = load_tile(key, place, C.BLOCK_M, C.dim), load_tile(value, place, C.BLOCK_M, C.value_dim)
     tiles = tile_range(place, (-high, -low), queries, spans, C)
-    work = (held(k, C), held(v, C), query, grad, terms, mask, place, tiles, sizes, scaling)
-    sums = (tl.zeros([C.owned, padded(C.dim)], tl.float32), tl.zeros([C.owned, padded(C.value_dim)], tl.float32))
+    work = (to_registers(k, C), to_registers(v, C), query, grad, terms, mask, place, tiles, sizes, scaling)
+    sums = (tl.zeros([C.BLOCK_M, padded(C.dim)], tl.float32), tl.zeros([C.BLOCK_M, padded(C.value_dim)], tl.float32))
     # The interior goes first. The other way round, the assembler would wait for each product.
     dk, dv = _over_queries(_over_queries(sums, work, C, False, False), work, C, True, False)
     # What leads only to a result that is not wanted is compiled away.

@@ -33,7 +33,7 @@ def _extent(line: tl.tuple, sequence: tl.tensor, C: tl.tuple) -> tl.tuple:
         length = tl.load(address(lengths, sequence, 0, 0, 0), sequence < batch, 0)
     stop = tl.minimum(tl.maximum(length, 0), capacity).to(tl.int32)
     start = tl.maximum(stop - window, 0)
-    tiles = tl.cdiv(stop - start, C.step)
+    tiles = tl.cdiv(stop - start, C.BLOCK_N)
     return start, stop, tl.where(sequence < batch, tiles + (tiles < FEW_TILES).to(tl.int32), 0), length > capacity
 
 
@@ -61,18 +61,18 @@ def _attend(inputs: tl.tuple, at: tl.tuple, keys: tl.tuple, scaling: tl.tuple, C
     query, key, value, table, pages, mask = inputs
     sequence, key_head, heads, live = at
     start, stop, spoilt = keys
-    q, state = load_rows(query, (sequence, heads[:, None], 0), live[:, None], C.dim), empty(C.owned, C.value_dim)
-    stray = tl.zeros([C.step, 1], tl.int32)
-    for first in tl.range(start, stop, C.step, num_stages=C.stages):
-        kept, read = tl.arange(0, C.step) < stop - first, tl.full([1, 1], True, tl.int1)
-        page, slot = sequence, tl.minimum(first + tl.arange(0, C.step), stop - 1).to(tl.uint32)[:, None]
+    q, state = load_rows(query, (sequence, heads[:, None], 0), live[:, None], C.dim), empty(C.BLOCK_M, C.value_dim)
+    stray = tl.zeros([C.BLOCK_N, 1], tl.int32)
+    for first in tl.range(start, stop, C.BLOCK_N, num_stages=C.stages):
+        kept, read = tl.arange(0, C.BLOCK_N) < stop - first, tl.full([1, 1], True, tl.int1)
+        page, slot = sequence, tl.minimum(first + tl.arange(0, C.BLOCK_N), stop - 1).to(tl.uint32)[:, None]
         if table is not None:
             page = tl.load(address(table, sequence, slot // C.page, 0, 0))
             inside = tl.minimum(page.to(tl.uint32), (pages - 1).to(tl.uint32))
             page, slot, stray = inside, slot % C.page, tl.where(page == inside.to(tl.int32), stray, 1)
         if mask is not None:
-            entries = tl.load(address(mask, sequence, 0, 0, first + tl.arange(0, C.step)), kept, 0)
-            bias, kept = masked(tl.zeros([C.step], tl.float32), kept, entries)
+            entries = tl.load(address(mask, sequence, 0, 0, first + tl.arange(0, C.BLOCK_N)), kept, 0)
+            bias, kept = masked(tl.zeros([C.BLOCK_N], tl.float32), kept, entries)
             read = kept[:, None]
         places = (page, key_head, slot)
         k, v = load_rows(key, places, read, C.dim), load_rows(value, places, read, C.value_dim)
@@ -96,9 +96,9 @@ def softfuse_decode(
     sinks: tl.tuple, results: tl.tuple, parts: tl.tuple, pending: tl.tensor,
     batch: int, key_heads: int, pages: int, capacity: int, window: int, scaling: tl.tuple, C: tl.tuple,
 ) -> None:  # fmt: skip
-    lanes = key_heads * tl.cdiv(C.group, C.owned)
+    lanes = key_heads * tl.cdiv(C.group, C.BLOCK_M)
     worker, lane = tl.program_id(0) // lanes, tl.program_id(0) % lanes
-    key_head, members = lane % key_heads, lane // key_heads * C.owned + tl.arange(0, C.owned)
+    key_head, members = lane % key_heads, lane // key_heads * C.BLOCK_M + tl.arange(0, C.BLOCK_M)
     heads, live = key_head * C.group + members, members < C.group
     inputs, line = (query, key, value, table, pages, mask), (lengths, batch, capacity, window)
     if C.scanned > 0:
@@ -108,7 +108,7 @@ def softfuse_decode(
         while before < end:
             start, stop, tiles, overlong = _extent(line, sequence, C)
             first, last = tl.maximum(worker * size - before, 0), tl.minimum(end - before, tiles)
-            keys = (start + first * C.step, tl.minimum(start + last * C.step, stop), overlong)
+            keys = (start + first * C.BLOCK_N, tl.minimum(start + last * C.BLOCK_N, stop), overlong)
             state = _attend(inputs, (sequence, key_head, heads, live), keys, scaling, C)
             if (first == 0) & (last == tiles):
                 store_results(results, state, sinks, (sequence, heads, 0 * heads, live), scaling.unit, C.value_dim)

@@ -4,28 +4,30 @@ import triton
 import triton.language as tl
 
 from softfuse.triton.arguments import Sizes
-from softfuse.triton.kernels.memory import has_non_finite, held, is_finite, load_block, load_tile
-from softfuse.triton.kernels.ranges import count_of, nth, owned, tile_range, within
+from softfuse.triton.kernels.memory import has_non_finite, is_finite, load_block, load_tile, to_registers
+from softfuse.triton.kernels.ranges import count_of, locate_program, nth, tile_range, within
 from softfuse.triton.kernels.scores import masked, scored
 from softfuse.triton.kernels.state import INF, absorb, empty, product, store_results
 
 
 @triton.jit
-def _attend(state: tl.tuple, work: tl.tuple, C: tl.tuple, EDGE: tl.constexpr, WARY: tl.constexpr) -> tl.tuple:
+def _attend(state: tl.tuple, work: tl.tuple, C: tl.tuple, EDGE: tl.constexpr, NAN_SAFE: tl.constexpr) -> tl.tuple:
     q, key, value, mask, place, tiles, sizes, scaling = work
     batch, head, first, _ = place
-    for n in tl.range(count_of(tiles, EDGE), num_stages=1 if WARY or (EDGE and not C.masked) else C.stages):
-        start = nth(tiles, n, EDGE) * C.step
+    for n in tl.range(count_of(tiles, EDGE), num_stages=1 if NAN_SAFE or (EDGE and not C.masked) else C.stages):
+        start = nth(tiles, n, EDGE) * C.BLOCK_N
         other = (batch, head // C.group, start, sizes.keys)
-        k, v = load_tile(key, other, C.step, C.dim), load_tile(value, other, C.step, C.value_dim)
+        k, v = load_tile(key, other, C.BLOCK_N, C.dim), load_tile(value, other, C.BLOCK_N, C.value_dim)
         scores, _slope = scored(product(q, k.T), scaling)
-        if WARY:
+        if NAN_SAFE:
             sound = tl.min(is_finite(v).to(tl.int32), 1) == 1
             scores, v = tl.where(sound[None, :], scores, INF), tl.where(sound[:, None], v, tl.zeros_like(v))
         if EDGE:
             keep = within(place, (sizes.low, sizes.high), start, sizes.keys, C)
             if C.masked:
-                entries = load_block(mask, (batch, head, first, start), (sizes.queries, sizes.keys), C.owned, C.step)
+                entries = load_block(
+                    mask, (batch, head, first, start), (sizes.queries, sizes.keys), C.BLOCK_M, C.BLOCK_N
+                )
                 scores, keep = masked(scores, keep, entries)
             scores = tl.where(keep, scores, -INF)
         state = absorb(state, scores, v, scaling.unit)
@@ -39,17 +41,17 @@ def softfuse_attention(
     batch: int, heads: int, queries: int, keys: int, low: int, high: int, together: int,
     scaling: tl.tuple, C: tl.tuple,
 ) -> None:  # fmt: skip
-    sizes, count = Sizes(batch, heads, queries, keys, low, high, together), tl.cdiv(queries, C.owned)
-    batch, head, turn = owned(batch, heads, count, together)
-    first = (count - 1 - turn) * C.owned  # Under causality the last queries have the most work, so they start first.
+    sizes, count = Sizes(batch, heads, queries, keys, low, high, together), tl.cdiv(queries, C.BLOCK_M)
+    batch, head, turn = locate_program(batch, heads, count, together)
+    first = (count - 1 - turn) * C.BLOCK_M  # Under causality the last queries have the most work, so they start first.
     place = (batch, head, first, queries)
     tiles = tile_range(place, (low, high), keys, spans, C)
-    work = (held(load_tile(query, place, C.owned, C.dim), C), key, value, mask, place, tiles, sizes, scaling)
+    work = (to_registers(load_tile(query, place, C.BLOCK_M, C.dim), C), key, value, mask, place, tiles, sizes, scaling)
 
-    state = _attend(empty(C.owned, C.value_dim), work, C, True, False)
+    state = _attend(empty(C.BLOCK_M, C.value_dim), work, C, True, False)
     if has_non_finite(state[2]):  # Perhaps only zero times a dropped NaN.
-        state = _attend(empty(C.owned, C.value_dim), work, C, True, True)
+        state = _attend(empty(C.BLOCK_M, C.value_dim), work, C, True, True)
     state = _attend(state, work, C, False, False)
 
-    rows = first + tl.arange(0, C.owned)
+    rows = first + tl.arange(0, C.BLOCK_M)
     store_results(results, state, sinks, (batch, head + 0 * rows, rows, rows < queries), scaling.unit, C.value_dim)

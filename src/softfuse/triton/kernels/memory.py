@@ -56,9 +56,9 @@ def store_tile(view: tl.tuple, place: tl.tuple, tile: tl.tensor, DIM: tl.constex
 
 
 @triton.jit
-def held(tile: tl.tensor, C: tl.tuple) -> tl.tensor:
+def to_registers(tile: tl.tensor, C: tl.tuple) -> tl.tensor:
     """Triton leaves a loaded operand in shared memory, and keeps a computed one in registers."""
-    if C.held:
+    if C.in_registers:
         tile = tl.where(tl.program_id(1) == 0, tile, tl.zeros_like(tile))
     return tile
 

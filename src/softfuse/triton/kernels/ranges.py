@@ -14,7 +14,7 @@ SCANNED = tl.constexpr(2)
 
 
 @triton.jit
-def owned(batch: tl.tensor, heads: tl.tensor, tiles: tl.tensor, together: tl.tensor) -> tl.tuple:
+def locate_program(batch: tl.tensor, heads: tl.tensor, tiles: tl.tensor, together: tl.tensor) -> tl.tuple:
     """(batch, head, turn). A few heads, whose operands fit the L2 cache, advance together through their tiles."""
     first = tl.program_id(0) // (tiles * together) * together
     among, width = tl.program_id(0) - first * tiles, tl.minimum(together, batch * heads - first)
@@ -27,13 +27,13 @@ def tile_range(place: tl.tuple, band: tl.tuple, others: tl.tensor, spans: tl.tup
     """Row i of the owned tile meets the other sequence's rows from i + low to i + high."""
     batch, head, first, count = place
     low, high = band
-    last = tl.minimum(first + C.owned, count) - 1
-    start = tl.maximum(first + low, 0) // C.step
-    inner_start = tl.cdiv(tl.maximum(last + low, 0), C.step)
-    inner_stop = tl.minimum(tl.maximum(first + high + 1, 0), others) // C.step
-    stop = tl.cdiv(tl.minimum(tl.maximum(last + high + 1, 0), others), C.step)
+    last = tl.minimum(first + C.BLOCK_M, count) - 1
+    start = tl.maximum(first + low, 0) // C.BLOCK_N
+    inner_start = tl.cdiv(tl.maximum(last + low, 0), C.BLOCK_N)
+    inner_stop = tl.minimum(tl.maximum(first + high + 1, 0), others) // C.BLOCK_N
+    stop = tl.cdiv(tl.minimum(tl.maximum(last + high + 1, 0), others), C.BLOCK_N)
     if spans is not None:
-        span = address(spans, batch, head, first // C.owned, 0)
+        span = address(spans, batch, head, first // C.BLOCK_M, 0)
         start, inner_start = tl.maximum(start, tl.load(span)), tl.maximum(inner_start, tl.load(span + 1))
         inner_stop, stop = tl.minimum(inner_stop, tl.load(span + 2)), tl.minimum(stop, tl.load(span + 3))
     elif C.masked:
@@ -64,26 +64,26 @@ def nth(tiles: tl.tuple, n: tl.tensor, EDGE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def within(place: tl.tuple, band: tl.tuple, start: tl.tensor, others: tl.tensor, C: tl.tuple) -> tl.tensor:
     """Which entries are in the band, of the tile whose columns are the other sequence's rows from `start` on."""
-    rows, columns = place[2] + tl.arange(0, C.owned)[:, None], tl.arange(0, C.step)[None, :]
+    rows, columns = place[2] + tl.arange(0, C.BLOCK_M)[:, None], tl.arange(0, C.BLOCK_N)[None, :]
     last = tl.where(rows < place[3], tl.minimum(rows + band[1], others - 1), -1)
     return (columns >= rows + band[0] - start) & (columns <= last - start)
 
 
 @triton.jit(do_not_specialize=["heads"])
 def softfuse_mask_spans(
-    mask: tl.tuple, spans: tl.tuple, heads: int, rows: int, columns: int, OWNED: tl.constexpr, STEP: tl.constexpr
+    mask: tl.tuple, spans: tl.tuple, heads: int, rows: int, columns: int, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> None:
     """The range of each tile of rows of a boolean mask. It is read once here for all the heads that share it."""
-    tiles = tl.cdiv(rows, OWNED)
+    tiles = tl.cdiv(rows, BLOCK_M)
     batch, head, tile = tl.program_id(0) // tiles // heads, tl.program_id(0) // tiles % heads, tl.program_id(0) % tiles
-    own = tile * OWNED + tl.arange(0, OWNED)[:, None]
-    count = tl.cdiv(columns, STEP)
+    own = tile * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    count = tl.cdiv(columns, BLOCK_N)
     start, inner_start, inner_stop, stop, whole = count, count, 0, 0, 0
     for first in range(0, count, SCANNED):
-        others = first * STEP + tl.arange(0, SCANNED * STEP)[None, :]
+        others = first * BLOCK_N + tl.arange(0, SCANNED * BLOCK_N)[None, :]
         kept = tl.load(address(mask, batch, head, own, others), (own < rows) & (others < columns), 0) != 0
-        kept = tl.sum(tl.sum(kept.to(tl.int32), 0).reshape(SCANNED, STEP), 1)
-        full, numbers = kept == tl.sum((own < rows).to(tl.int32)) * STEP, first + tl.arange(0, SCANNED)
+        kept = tl.sum(tl.sum(kept.to(tl.int32), 0).reshape(SCANNED, BLOCK_N), 1)
+        full, numbers = kept == tl.sum((own < rows).to(tl.int32)) * BLOCK_N, first + tl.arange(0, SCANNED)
         start = tl.minimum(start, tl.min(tl.where(kept > 0, numbers, count)))
         stop = tl.maximum(stop, tl.max(tl.where(kept > 0, numbers + 1, 0)))
         inner_start = tl.minimum(inner_start, tl.min(tl.where(full, numbers, count)))

@@ -1,5 +1,6 @@
 // Plain types and helpers, in place of the standard headers that NVRTC lacks.
 #pragma once
+#include "base/macros.cuh"
 
 using u16 = unsigned short;
 using u32 = unsigned int;

@@ -1,17 +1,6 @@
 // Everything that only a GPU can do. The other headers are plain C++ on top of this one, so the
 // test emulator runs them on a CPU by replacing this file alone.
 #pragma once
-
-#define DEVICE __device__ __forceinline__
-#define UNROLL _Pragma("unroll")
-#define NO_UNROLL _Pragma("unroll 1")
-#if SOFTFUSE_CLUSTER > 1
-#define CLUSTER_SHAPE __cluster_dims__(SOFTFUSE_CLUSTER, 1, 1)
-#else
-#define CLUSTER_SHAPE
-#endif
-#define KERNEL(threads, resident) extern "C" __global__ void CLUSTER_SHAPE __launch_bounds__(threads, resident)
-
 #include "base/bits.cuh"
 
 // Position

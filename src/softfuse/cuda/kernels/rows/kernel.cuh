@@ -6,8 +6,8 @@
 
 // A split row runs its operation once per launch: launch k collects the rounds before k, computes round k
 // and skips the rest, and the last launch writes. Any other row has just the last launch, and does it all.
-// A HOPEFUL row may collect too soon, and then writes nothing. See trailing.cuh.
-template <int LAUNCH, bool HOPEFUL = false> class Row {
+// A SPECULATIVE row may collect too soon, and then writes nothing. See trailing.cuh.
+template <int LAUNCH, bool SPECULATIVE = false> class Row {
   static constexpr bool WRITES = LAUNCH == ROUNDS, HAS_EDGE = HEAD || TAIL;
 
   const Arguments& arguments;
@@ -26,11 +26,11 @@ template <int LAUNCH, bool HOPEFUL = false> class Row {
   DEVICE Row(const Arguments& arguments, Place place)
       : arguments(arguments),
         place(place),
-        memory(arguments, place, HOPEFUL),
+        memory(arguments, place, SPECULATIVE),
         holder(memory, place.lane),
         edge(HAS_EDGE && !ONLY_COLLECTS ? memory.load_edge(RowInputs{}) : EdgeTile{}) {
     read_ahead(arguments, place, i64(memory.share()) * CHUNK, ReadAhead{});
-    if constexpr (!WRITES || HOPEFUL) admit_next_kernel();
+    if constexpr (!WRITES || SPECULATIVE) admit_next_kernel();
   }
 
   DEVICE float width() const { return arguments.width; }
@@ -43,7 +43,7 @@ template <int LAUNCH, bool HOPEFUL = false> class Row {
       const SplitTeam blocks(arguments, place);
       if (now < LAUNCH) {
         const State state = blocks.collect<State>(now, rate...);
-        gave_up = HOPEFUL && has_nan(state);
+        gave_up = SPECULATIVE && has_nan(state);
         return state;
       }
       if (now == LAUNCH) blocks.leave(reduce_own<State>(f, rate...), now, rate...);

@@ -5,7 +5,7 @@
 // Where a call keeps only the start of a row, that start is the row, and `fill_dropped` writes the rest.
 #pragma once
 #include "rows/dense.cuh"
-#include "base/vector.cuh"
+#include "rows/tile.cuh"
 
 constexpr int OUTPUT = OPERANDS - 1;
 

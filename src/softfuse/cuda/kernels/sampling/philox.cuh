@@ -1,5 +1,6 @@
 // Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011). reference/philox.py is the same in torch.
 #pragma once
+#include "base/bits.cuh"
 
 // The first 64 bits of the block that `key` gives to `counter`.
 DEVICE u64 philox(u64 key, u64 counter) {
