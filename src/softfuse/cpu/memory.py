@@ -1,4 +1,4 @@
-"""Scratch for the threads, and new results."""
+"""Scratch memory for the threads, and huge pages for new results."""
 
 import contextlib
 import ctypes
@@ -8,10 +8,12 @@ import os
 import numpy as np
 
 ALIGNMENT = 128
-"""Keeps two threads off one cache line, and off one pair of them."""
+"""Two cache lines, so that two threads share neither a line nor a pair of adjacent lines."""
 MAX_SPARE_BYTES = 2**28
+"""Scratch larger than this is freed after its call instead of returning to the pool."""
 HUGE_PAGE = 2**21
 HUGE_RESULT = 2 * HUGE_PAGE
+"""A new result of at least this many bytes asks for huge pages."""
 
 
 def aligned(size: int) -> int:
@@ -19,7 +21,7 @@ def aligned(size: int) -> int:
 
 
 class Scratch:
-    """A call borrows one, so that it meets pages that are mapped already, and often in the cache."""
+    """Aligned memory that calls borrow from a pool, so that its pages are already mapped and often cached."""
 
     def __init__(self, size: int) -> None:
         memory = np.zeros(size + ALIGNMENT, np.uint8)
@@ -44,7 +46,7 @@ def give_back(scratch: Scratch) -> None:
 
 
 def ask_for_huge_pages(address: int, size: int) -> None:
-    """As NumPy does. Faulting in a new result 4 KiB at a time takes longer than computing it."""
+    """Calls madvise as NumPy does. Faulting in a new result 4 KiB at a time takes longer than computing it."""
     if _advise:
         start = -(-address // HUGE_PAGE) * HUGE_PAGE
         _advise(start, (address + size - start) // HUGE_PAGE * HUGE_PAGE, mmap.MADV_HUGEPAGE)

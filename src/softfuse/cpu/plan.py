@@ -1,4 +1,7 @@
-"""How a call is cut into tiles, and the tiles into tasks. Only the tasks depend on the number of threads."""
+"""How a call is cut into tiles, and the tiles into tasks. Only the tasks depend on the number of threads.
+
+records.py defines the terms group, position and phase.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -11,22 +14,25 @@ from softfuse.core.operations import Operation
 from softfuse.cpu.records import BLOCK, LANES, WHOLE
 
 TILE = 8192
-"""The values in a tile of a row. With its buffers, it fits the second-level cache."""
+"""The positions in a tile under the row schedule. A tile and its buffers fit the L2 cache."""
 COLUMN_TILE = 1024
-"""The positions in a tile of rows side by side."""
+"""The positions in a tile under the column schedule."""
 NARROW, NARROW_IF_RAGGED = 64, 112
-"""Below these widths, turning rows side by side costs less than reducing each across its lanes. The second is for rows
-that end within a vector."""
-FEWEST_COLUMNS = 6
+"""Below these widths, transposing rows for the column schedule costs less than a horizontal reduction of each row.
+
+The second limit applies to widths that are not a multiple of LANES.
+"""
+MIN_COLUMNS = 6
+"""The fewest interleaved rows that are worth the column schedule."""
 KEPT_TERMS = 2**19
-"""Up to this many exponentials of a group wait in scratch to be normalised. More are computed again."""
+"""The most exponentials of a group that are kept in scratch for the last pass. A larger group recomputes them."""
 VALUES_PER_THREAD = 16384
-"""Fewer take less time than waking a thread does."""
+"""The least work for a thread. Fewer values take less time than waking the thread does."""
 TASKS_PER_THREAD = 4
 
 
 class Step(NamedTuple):
-    """One pass of the threads. See `records.LAUNCH`."""
+    """One launch of the threads. `records.LAUNCH` explains the fields."""
 
     threads: int
     tasks: int
@@ -54,14 +60,16 @@ class Plan:
     operation: Operation
     layout: Layout
     columns: bool
-    """Whether a vector's lanes lie in different rows."""
+    """Whether the column schedule is used, in which each lane of a vector belongs to a different row."""
 
     @property
     def span(self) -> int:
+        """The positions in a full tile."""
         return COLUMN_TILE if self.columns else TILE
 
     @property
     def tiles(self) -> int:
+        """The number of tiles in a row."""
         return max(math.ceil(self.layout.width / self.span), 1)
 
     @property
@@ -76,7 +84,7 @@ class Plan:
 
     @property
     def turns(self) -> bool:
-        """Whether contiguous rows can be transposed in registers."""
+        """Whether groups of contiguous rows can be transposed in registers, by kernels/transpose.py."""
         return self.columns and self.tiles == 1 and self.layout.width >= BLOCK and self.layout.batch[0] >= LANES
 
     @property
@@ -85,35 +93,37 @@ class Plan:
         return torch.promote_types(self.layout.operands[-1].dtype, torch.float32)
 
     def is_direct(self, operand: Operand) -> bool:
-        """Whether its whole vectors are used where they lie."""
+        """Whether the operand's whole vectors are accessed in place, without conversion through a buffer."""
         return not self.columns and not operand.per_row and operand.step == 1 and operand.dtype == self.real
 
     @property
     def normalises(self) -> bool:
-        """Whether the result is the last round's exponentials, times a number."""
+        """Whether the result is the last round's exponentials times one factor for each row."""
         return self.operation.name in ("softmax", "rms_softmax", "logsumexp_backward")
 
     @property
     def keeps_terms(self) -> bool:
+        """Whether scratch has room to keep a group's exponentials for the pass that writes the result."""
         return self.normalises and self.tiles > 1 and self.tiles * self.tile_vectors * LANES <= KEPT_TERMS
 
     @property
     def passes(self) -> int:
-        """Over the input. All but the first find it in the cache, if a row fits there.
+        """The number of passes over the input. All but the first read it from the cache, if a row fits there.
 
-        Exponentials that wait in scratch or in the result save the last.
+        Keeping the exponentials in scratch or in the result saves the last pass.
         """
         has_terms = self.keeps_terms or (self.normalises and self.is_direct(self.layout.operands[-1]))
         return 1 if self.tiles == 1 else self.operation.rounds + (not self.operation.per_row_output and not has_terms)
 
     def steps(self, threads: int) -> list[Step]:
-        """Threads share a row only if there are too few rows to keep them evenly busy."""
+        """The launches of a call. Threads split a row only if there are too few rows to keep them evenly busy."""
         groups, values = self.groups, self.layout.rows * self.layout.width
         threads = max(min(threads, values // VALUES_PER_THREAD, groups * self.tiles), 1)
         tasks = TASKS_PER_THREAD * threads
         if self.tiles == 1 or groups >= tasks or groups % threads == 0:
             return [Step(threads, min(groups, tasks) if threads > 1 else 1, 1, WHOLE)]
         parts = min(threads // math.gcd(groups, threads), self.tiles)
+        # A phase that visits every tile is split among threads. One that works on merged states is a task per group.
         shared = [True] * self.operation.rounds + [not self.operation.per_row_output]
         return [
             Step(threads, groups * parts, parts, phase) if is_shared else Step(min(threads, groups), groups, 1, phase)
@@ -127,17 +137,20 @@ class Plan:
 
 
 def plan(operation: Operation, layout: Layout, invariant: bool) -> Plan:
-    """The order of summation depends on the width, and on `columns`. So with `invariant`, that does too."""
+    """Chooses between the row and column schedules.
+
+    The order of summation depends on the width and on that choice, so with `invariant` the width alone decides.
+    """
     interleaved = any(operand.interleaved for operand in layout.operands)
-    by_layout = interleaved and layout.batch[0] >= FEWEST_COLUMNS and not invariant
+    by_layout = interleaved and layout.batch[0] >= MIN_COLUMNS and not invariant
     is_narrow = layout.width < (NARROW_IF_RAGGED if layout.width % LANES else NARROW)
     columns = not operation.samples and (is_narrow or by_layout)
-    fills_few_lanes = columns and layout.batch[0] < (FEWEST_COLUMNS if interleaved else LANES)
+    fills_few_lanes = columns and layout.batch[0] < (MIN_COLUMNS if interleaved else LANES)
     return Plan(operation, _longest_first(layout) if fills_few_lanes else layout, columns)
 
 
 def _longest_first(layout: Layout) -> Layout:
-    """The rows of a group are neighbours along the first batch dim."""
+    """Moves the longest batch dim to the front. A group takes its rows from that dim, so more lanes are filled."""
     longest = layout.batch.index(max(layout.batch))
 
     def moved(values: tuple[int, ...]) -> tuple[int, ...]:

@@ -1,7 +1,7 @@
-"""Runs a routine on torch's own threads.
+"""Runs a routine on torch's intra-op thread pool.
 
-`torch.set_num_threads` counts them, and they are often still spinning from the last operation, so that a second pool
-would fight them for the cores. Each Python thread has its own team, and calls never wait for each other.
+`torch.set_num_threads` sizes that pool. Its threads often still spin after the last operation, so a second pool would
+compete with them for the cores. Each Python thread has its own OpenMP team, so calls never wait for each other.
 """
 
 import contextlib
@@ -20,11 +20,12 @@ from softfuse.core.errors import Unavailable
 
 _INTEGER, _ADDRESS = ctypes.c_int64, ctypes.c_void_p
 _FORKED_WITHOUT_EXEC = 0x40
-"""Among the flags that Linux shows for a process."""
+"""Linux's PF_FORKNOEXEC, a bit of the flags in /proc/self/stat."""
 _LIBRARIES = ("libtorch_cpu.so", "libtorch_cpu.dylib", "torch_cpu.dll")
 
 
 def _was_forked() -> bool:
+    """Detects a fork that happened before this module was imported."""
     with contextlib.suppress(OSError, IndexError, ValueError):
         return bool(int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]) & _FORKED_WITHOUT_EXEC)
     return False
@@ -36,7 +37,7 @@ _forked = _was_forked()
 def _after_fork() -> None:
     global _forked
     _forked = True
-    _stand_in.cache_clear()
+    _proxy_thread.cache_clear()
 
 
 if hasattr(os, "register_at_fork"):
@@ -44,14 +45,18 @@ if hasattr(os, "register_at_fork"):
 
 
 @functools.lru_cache(1)
-def _stand_in(threads: int) -> ThreadPoolExecutor:
-    """The thread that forked would wait for ever for a team that stayed in the parent. A new one gets a new team."""
+def _proxy_thread(threads: int) -> ThreadPoolExecutor:
+    """A new thread that launches on behalf of a forked child's main thread, and so gets a new OpenMP team.
+
+    The main thread would wait forever for its own team, whose threads stayed in the parent. `threads` is only the cache
+    key.
+    """
     return ThreadPoolExecutor(1, "softfuse")
 
 
 @functools.cache
 def _parallel_for() -> Any:
-    """Of torch's stable C interface."""
+    """`torch_parallel_for`, from torch's stable C ABI."""
     kind = ctypes.CFUNCTYPE(ctypes.c_int32, _INTEGER, _INTEGER, _INTEGER, _ADDRESS, _ADDRESS)
     for name in _LIBRARIES:
         for path in (Path(torch.__file__).parent / "lib" / name, name):
@@ -61,27 +66,27 @@ def _parallel_for() -> Any:
 
 
 def launcher(routine: int) -> Callable[[int, int], None]:
-    """A function of a number of threads and of the address that each is given. It releases the GIL."""
-    alone, together = ctypes.CFUNCTYPE(None, _INTEGER, _INTEGER, _ADDRESS)(routine), _parallel_for()
+    """Returns `launch(threads, address)`, which runs `routine` on each thread with `address`, and releases the GIL."""
+    serial, parallel_for = ctypes.CFUNCTYPE(None, _INTEGER, _INTEGER, _ADDRESS)(routine), _parallel_for()
 
     def launch(threads: int, address: int) -> None:
         if threads == 1:
-            return alone(0, 1, address)  # type: ignore[no-any-return]
+            return serial(0, 1, address)  # type: ignore[no-any-return]
         if _forked and threading.current_thread() is threading.main_thread():
-            failed = _by_stand_in(together, threads, 1, routine, address)
+            failed = _call_on_proxy_thread(parallel_for, threads, 1, routine, address)
         else:
-            failed = together(0, threads, 1, routine, address)
+            failed = parallel_for(0, threads, 1, routine, address)
         if failed:
             raise RuntimeError("softfuse could not start torch's threads")
 
     return launch
 
 
-def _by_stand_in(function: Any, threads: int, *rest: int) -> Any:
-    """The threads use the caller's memory, so an interrupt has to wait for them."""
+def _call_on_proxy_thread(function: Any, threads: int, *rest: int) -> Any:
+    """Waits for the threads to finish even after a KeyboardInterrupt, because they use the caller's memory."""
     try:
-        done = _stand_in(torch.get_num_threads()).submit(function, 0, threads, *rest)
-    except RuntimeError:  # The interpreter is exiting. One thread takes every task.
+        done = _proxy_thread(torch.get_num_threads()).submit(function, 0, threads, *rest)
+    except RuntimeError:  # The interpreter is exiting, so the calling thread runs every task itself.
         return function(0, 1, *rest)
     try:
         return done.result()

@@ -1,7 +1,7 @@
-"""Numba, as a compiler from Python functions to LLVM code that needs neither Python nor Numba's runtime.
+"""Uses Numba to compile Python functions to LLVM IR that needs neither Python nor Numba's runtime.
 
-`numba.njit` would optimise every helper, and make machine code of it, before it did the same for the caller. That
-takes longer than all the rest.
+`numba.njit` is avoided because it would optimise every helper and generate its machine code before doing the same for
+the caller. That takes longer than all the rest of the compilation.
 """
 
 import functools
@@ -19,12 +19,12 @@ from numba.extending import lower_builtin
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-class _Text(JITCodeLibrary):  # type: ignore[misc]
+class _IROnlyLibrary(JITCodeLibrary):  # type: ignore[misc]
     def _finalize_final_module(self) -> None:
         self._finalized = True
 
 
-class _Unoptimised(_Text):
+class _UnoptimisedLibrary(_IROnlyLibrary):
     def _optimize_functions(self, module: Any) -> None:
         module.data_layout = str(self.codegen.target_data)
 
@@ -32,24 +32,24 @@ class _Unoptimised(_Text):
         pass
 
 
-def _compile(function: Callable[..., Any], kinds: tuple[Any, ...], is_routine: bool) -> Any:
+def _compile(function: Callable[..., Any], arg_types: tuple[Any, ...], is_routine: bool) -> Any:
     flags = compiler.Flags()
     flags.no_compile = flags.no_cpython_wrapper = flags.no_rewrites = flags.forceinline = True
     flags.no_cfunc_wrapper, flags.nrt, flags.error_model = not is_routine, False, "numpy"
     typing, target = cpu_target.typing_context, cpu_target.target_context
-    library = (_Text if is_routine else _Unoptimised)(target.codegen(), function.__name__)
-    return compiler.compile_extra(typing, target, function, kinds, None, flags, {}, library)
+    library = (_IROnlyLibrary if is_routine else _UnoptimisedLibrary)(target.codegen(), function.__name__)
+    return compiler.compile_extra(typing, target, function, arg_types, None, flags, {}, library)
 
 
 def inline(function: Function) -> Function:
-    """Lets routines, and other such functions, call it."""
-    compiled = functools.cache(lambda kinds: _compile(function, kinds, False))
+    """Makes a function callable from routines and from other `inline` functions, into which it is inlined."""
+    compiled = functools.cache(lambda arg_types: _compile(function, arg_types, False))
 
     class Typing(templates.AbstractTemplate):  # type: ignore[misc]
         key = function
 
-        def generic(self, kinds: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-            return compiled(tuple(map(types.unliteral, kinds))).signature
+        def generic(self, arg_types: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+            return compiled(tuple(map(types.unliteral, arg_types))).signature
 
     templates.infer_global(function, types.Function(Typing))
 
@@ -62,9 +62,9 @@ def inline(function: Function) -> Function:
     return function
 
 
-def routine(function: Callable[..., None], *kinds: Any) -> tuple[str, str]:
-    """The text of a module, and the symbol in it that C can call."""
+def routine(function: Callable[..., None], *arg_types: Any) -> tuple[str, str]:
+    """Compiles `function`, and returns the LLVM IR of its module and the symbol that C can call."""
     with global_compiler_lock:
-        result = _compile(function, kinds, True)
+        result = _compile(function, arg_types, True)
         result.library.finalize()
         return result.library.get_llvm_str(), result.fndesc.llvm_cfunc_wrapper_name

@@ -1,4 +1,4 @@
-"""What each thread runs: it takes tasks until none is left, and calls the formula on each of their groups."""
+"""The loop that each thread runs: it claims tasks until none is left, and runs the operation on each task's groups."""
 
 import platform
 from typing import Any
@@ -12,8 +12,8 @@ from numba.extending import intrinsic
 
 from softfuse.cpu import records
 from softfuse.cpu.kernels.compiler import inline
-from softfuse.cpu.kernels.simd import I32, I64, address_of, call_llvm, greater, lesser, pointing
-from softfuse.cpu.kernels.tiles import Row, buffer, integer, integers_at, operand_of, place, run
+from softfuse.cpu.kernels.simd import I32, I64, address_of, call_llvm, greater, lesser, pointer_cast
+from softfuse.cpu.kernels.tiles import Row, buffer, call_routine, group_address, integers_at, operand_of, read_integer
 from softfuse.cpu.records import LANES, LENGTHS, PLAN_BYTES, QUERY, TOKEN, WHOLE
 
 LAUNCH, LAUNCH_BYTES = numba.from_dtype(records.LAUNCH), records.LAUNCH.itemsize
@@ -24,12 +24,12 @@ _IEEE_MODE = 0x1F80 if _MACHINE in _X86 else 0
 
 @intrinsic
 def _row_at(typing: Any, address: Any) -> Any:
-    return pointing(_ROW, types.int64)
+    return pointer_cast(_ROW, types.int64)
 
 
 @intrinsic
-def _take(typing: Any, launch: Any) -> Any:
-    """The number of a task that no other thread has. The count is the first field."""
+def _claim_task(typing: Any, launch: Any) -> Any:
+    """Atomically increments `launch.taken`, which must be the struct's first field, and returns its old value."""
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.atomic_rmw("add", builder.bitcast(values[0], I64.as_pointer()), I64(1), "monotonic")
@@ -38,10 +38,11 @@ def _take(typing: Any, launch: Any) -> Any:
 
 
 @intrinsic
-def _swap_mode(typing: Any, mode: Any) -> Any:
-    """Sets this thread's floating-point mode, and returns the old one.
+def _swap_fp_mode(typing: Any, mode: Any) -> Any:
+    """Sets this thread's floating-point control register (MXCSR or FPCR), and returns the old value.
 
-    `torch.set_flush_denormal` changes it for some threads only, so a result would depend on which took a task.
+    `torch.set_flush_denormal` changes that register in some threads only, so a result would otherwise depend on which
+    thread ran a task.
     """
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -73,43 +74,51 @@ def _start_run(row: Row, launch: Any, number: int) -> None:
 
 
 def measure(row: Row, slot: int, fill: float) -> None:
-    """Lengths, causality and an ignored token each make a row shorter."""
+    """Computes the length of each row of the group, which `lengths`, causality or an ignored token may shorten.
+
+    The lengths go into the buffer of LENGTHS, and the longest into `row.reach`.
+    """
     lengths, row.reach = integers_at(address_of(buffer(row, LENGTHS))), 0
     for lane in range(row.count):
         length = row.width
         if operand_of(row, LENGTHS).size:
-            length = lesser(length, integer(row, LENGTHS, lane))
+            length = lesser(length, read_integer(row, LENGTHS, lane))
         if row.causal:
-            length = lesser(length, place(row, QUERY) + lane * operand_of(row, QUERY).stride + row.diagonal)
-        if row.ignores and integer(row, TOKEN, lane) == row.ignore_index:
+            length = lesser(length, group_address(row, QUERY) + lane * operand_of(row, QUERY).stride + row.diagonal)
+        if row.ignores and read_integer(row, TOKEN, lane) == row.ignore_index:
             length = 0
         lengths[lane], row.reach = greater(length, 0), greater(length, row.reach)
 
 
 @inline
-def _share(count: int, part: int, parts: int) -> int:
+def _part_start(count: int, part: int, parts: int) -> int:
+    """The first item of part `part`, when `count` items are divided evenly into `parts`."""
     return part * (count // parts) + lesser(part, count % parts)
 
 
 def drive(worker: int, end: int, launch: Any) -> None:
+    """The callback of `torch_parallel_for`. Of the index range that it passes, only the start, `worker`, is used."""
     row = _row_at(launch.workers + worker * _row_at(launch.plan).worker_bytes)
     for i in range(PLAN_BYTES // 8):
         integers_at(address_of(row))[i] = integers_at(launch.plan)[i]
     row.seed, row.position, row.top_k, row.phase = launch.seed, launch.position, launch.top_k, launch.phase
     row.temperature, row.top_p, row.min_p = launch.temperature, launch.top_p, launch.min_p
-    mode, lanes = _swap_mode(_IEEE_MODE), LANES if row.columns else 1
+    mode, lanes = _swap_fp_mode(_IEEE_MODE), LANES if row.columns else 1
     groups_in_run = (row.run + lanes - 1) // lanes
     while True:
-        task = _take(launch)
+        task = _claim_task(launch)
         if task >= launch.tasks:
-            _swap_mode(mode)
+            _swap_fp_mode(mode)
             return
         if row.phase == WHOLE:
-            first, last = _share(row.groups, task, launch.tasks), _share(row.groups, task + 1, launch.tasks)
+            first, last = _part_start(row.groups, task, launch.tasks), _part_start(row.groups, task + 1, launch.tasks)
             row.first, row.last, row.states = 0, row.tiles, launch.states + worker * row.state_bytes
         else:
             first, last, part = task // launch.parts, task // launch.parts + 1, task % launch.parts
-            row.first, row.last = _share(row.tiles, part, launch.parts), _share(row.tiles, part + 1, launch.parts)
+            row.first, row.last = (
+                _part_start(row.tiles, part, launch.parts),
+                _part_start(row.tiles, part + 1, launch.parts),
+            )
             row.states = launch.states + first * row.state_bytes
         for group in range(first, last):
             row.group, row.index = group, row.index + lanes
@@ -118,7 +127,7 @@ def drive(worker: int, end: int, launch: Any) -> None:
                 _start_run(row, launch, group // groups_in_run)
             row.count, row.reach = lesser(row.run - row.index, lanes), row.width
             if row.measure:
-                run(row.measure, row, 0, 0.0)
+                call_routine(row.measure, row, 0, 0.0)
             if row.rescale:
-                run(row.rescale, row, 0, 0.0)
-            run(row.formula, row, 0, 0.0)
+                call_routine(row.rescale, row, 0, 0.0)
+            call_routine(row.formula, row, 0, 0.0)

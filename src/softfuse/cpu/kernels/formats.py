@@ -1,4 +1,4 @@
-"""Routines that move a tile, or a record, between the caller's memory and a buffer."""
+"""Routines that move a tile, or per-row values, between the caller's memory and a buffer, and convert the dtype."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,25 +13,25 @@ from softfuse.cpu.kernels.simd import (
     VectorType,
     address_of,
     first_lane,
-    from_value,
     full,
-    lanes_of,
     lesser,
     load,
-    spread,
+    offset_by,
+    splat,
     store,
+    vector_of,
 )
-from softfuse.cpu.kernels.tiles import Row, buffer, drop, operand_of, run
+from softfuse.cpu.kernels.tiles import Row, buffer, call_routine, fill_past_end, operand_of
 from softfuse.cpu.records import LANES
 
-WORDS = {
+STORAGE_TYPES = {
     "float32": ir.FloatType(),
     "float64": ir.DoubleType(),
     **{name: ir.IntType(16) for name in ("float16", "bfloat16")},
     **{f"{sign}int{bits}": ir.IntType(bits) for sign in ("", "u") for bits in (8, 16, 32, 64)},
     "bool": ir.IntType(8),
 }
-BYTES = {name: getattr(word, "width", 32 if name == "float32" else 64) // 8 for name, word in WORDS.items()}
+BYTES = {name: getattr(word, "width", 32 if name == "float32" else 64) // 8 for name, word in STORAGE_TYPES.items()}
 
 
 def widen(builder: Any, name: str, words: Any, wide: Any) -> Any:
@@ -40,22 +40,22 @@ def widen(builder: Any, name: str, words: Any, wide: Any) -> Any:
     if "int" in name:
         return (builder.uitofp if name.startswith("u") else builder.sitofp)(words, wide)
     if name == "bfloat16":
-        shifted = builder.shl(builder.zext(words, lanes_of(I32)), spread(builder, I32(16)))
-        words = builder.bitcast(shifted, lanes_of(ir.FloatType()))
+        shifted = builder.shl(builder.zext(words, vector_of(I32)), splat(builder, I32(16)))
+        words = builder.bitcast(shifted, vector_of(ir.FloatType()))
     elif name == "float16":
-        words = builder.bitcast(words, lanes_of(ir.HalfType()))
+        words = builder.bitcast(words, vector_of(ir.HalfType()))
     return builder.fpext(words, wide)
 
 
 def narrow(builder: Any, name: str, values: Any) -> Any:
-    """To the nearest, and to the even one of two."""
-    words = lanes_of(WORDS[name])
+    """Converts a vector to the storage type of the dtype `name`, rounding to nearest even."""
+    words = vector_of(STORAGE_TYPES[name])
     if name == "float16":
-        return builder.bitcast(builder.fptrunc(values, lanes_of(ir.HalfType())), words)
+        return builder.bitcast(builder.fptrunc(values, vector_of(ir.HalfType())), words)
     if name != "bfloat16":
         return values
-    one, sixteen, half, nan = (spread(builder, I32(number)) for number in (1, 16, 0x7FFF, 0x7FC0))
-    bits = builder.bitcast(values, lanes_of(I32))
+    one, sixteen, half, nan = (splat(builder, I32(number)) for number in (1, 16, 0x7FFF, 0x7FC0))
+    bits = builder.bitcast(values, vector_of(I32))
     rounded = builder.lshr(
         builder.add(builder.add(bits, half), builder.and_(builder.lshr(bits, sixteen), one)), sixteen
     )
@@ -75,7 +75,7 @@ def _copier(word: Any) -> Any:
 
 @inline
 def _extent(row: Row, slot: int, positions: int) -> tuple[int, int, int, int]:
-    """The address, the number of vectors, how many of them have every lane, and the lanes of the others."""
+    """Returns the address, the number of vectors, how many of them are full, and the lanes in each of the rest."""
     operand = operand_of(row, slot)
     address = operand.address + row.index * operand.stride
     if operand.fields:
@@ -87,18 +87,19 @@ def _extent(row: Row, slot: int, positions: int) -> tuple[int, int, int, int]:
     return address, count, lesser(count, row.size // LANES), row.size % LANES
 
 
-# The last values of a row move as a vector that ends with them, and overlaps the one before. Values that are not
-# neighbours move one by one, and are packed at the start of their vector's place in the buffer, to be converted there.
+# In `reader` and `writer`, the tail of a contiguous row moves as one vector that ends at the row's end and overlaps the
+# previous vector. Strided values move one at a time: they are packed at the start of their vector's place in the
+# buffer, and converted there.
 
 
 def reader(name: str) -> Callable[[Row, int, float], None]:
-    word = WORDS[name]
+    word = STORAGE_TYPES[name]
     copy, size = _copier(word), BYTES[name]
 
     @intrinsic
     def widened(typing: Any, row: Any, address: Any) -> Any:
         def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            words = load(builder, values[1], lanes_of(word))
+            words = load(builder, values[1], vector_of(word))
             return widen(builder, name, words, context.get_value_type(signature.return_type))
 
         return VectorType(row.typeof("real"))(row, types.int64), lower
@@ -107,7 +108,7 @@ def reader(name: str) -> Callable[[Row, int, float], None]:
         operand, values = operand_of(row, slot), buffer(row, slot)
         is_new = (operand.fields != 0) | (operand.held != row.stamp)
         if is_new & (operand.turn != 0) & (row.count == LANES):
-            run(operand.turn, row, slot, 0.0)
+            call_routine(operand.turn, row, slot, 0.0)
         elif is_new:
             address, count, complete, lanes = _extent(row, slot, row.kept)
             along, across = operand.along, operand.across
@@ -115,24 +116,24 @@ def reader(name: str) -> Callable[[Row, int, float], None]:
             for i in range(done):
                 values[i] = widened(row, address + i * along)
             if (0 < done < count) & (row.columns == 0):
-                from_value(values, row.size - LANES)[0] = widened(row, address + (row.size - LANES) * size)
+                offset_by(values, row.size - LANES)[0] = widened(row, address + (row.size - LANES) * size)
                 done = count
             for i in range(done, count):
-                packed, values[i] = address_of(from_value(values, i * LANES)), full(row, 0.0)
+                packed, values[i] = address_of(offset_by(values, i * LANES)), full(row, 0.0)
                 for lane in range(1 if across == 0 else LANES if i < complete else lanes):
                     copy(address + i * along + lane * across, packed + lane * size)
             for i in range(done, count):
-                vector = widened(row, address_of(from_value(values, i * LANES)))
+                vector = widened(row, address_of(offset_by(values, i * LANES)))
                 values[i] = vector if across else full(row, first_lane(vector))
         if not operand.fields:
             operand.held = row.stamp
-            drop(row, values, fill)
+            fill_past_end(row, values, fill)
 
     return read
 
 
 def writer(name: str) -> Callable[[Row, int, float], None]:
-    copy, size = _copier(WORDS[name]), BYTES[name]
+    copy, size = _copier(STORAGE_TYPES[name]), BYTES[name]
 
     @intrinsic
     def put(typing: Any, vector: Any, address: Any) -> Any:
@@ -144,7 +145,7 @@ def writer(name: str) -> Callable[[Row, int, float], None]:
     def write(row: Row, slot: int, fill: float) -> None:
         operand, values = operand_of(row, slot), buffer(row, slot)
         if (operand.turn != 0) & (row.count == LANES):
-            run(operand.turn, row, slot, 0.0)
+            call_routine(operand.turn, row, slot, 0.0)
             return
         address, count, complete, lanes = _extent(row, slot, row.size)
         along, across = operand.along, operand.across
@@ -152,10 +153,10 @@ def writer(name: str) -> Callable[[Row, int, float], None]:
         for i in range(done):
             put(values[i], address + i * along)
         if (0 < done < count) & (row.columns == 0):
-            put(from_value(values, row.size - LANES)[0], address + (row.size - LANES) * size)
+            put(offset_by(values, row.size - LANES)[0], address + (row.size - LANES) * size)
             return
         for i in range(done, count):
-            packed = address_of(from_value(values, i * LANES))
+            packed = address_of(offset_by(values, i * LANES))
             put(values[i], packed)
             for lane in range(LANES if i < complete else lanes):
                 copy(packed + lane * size, address + i * along + lane * across)

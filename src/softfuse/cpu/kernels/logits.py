@@ -1,4 +1,7 @@
-"""Operations on a row of logits and one token, as in cuda/kernels/logits.cuh. reference/logits.py names the fields."""
+"""cross_entropy and token_logprobs: operations on a row of logits and one token, as in cuda/kernels/rows/logits.cuh.
+
+reference/logits.py defines the fields of the states and records: gap, mass, moment, pull and spread.
+"""
 
 from softfuse.cpu.kernels.compiler import inline
 from softfuse.cpu.kernels.functions import INF, NAN, exp, log
@@ -6,82 +9,84 @@ from softfuse.cpu.kernels.rows import exponentials
 from softfuse.cpu.kernels.simd import (
     Vector,
     Vectors,
-    flat,
     fma,
     full,
     maximum,
     prefetch,
+    scalars,
     where,
 )
 from softfuse.cpu.kernels.state import (
     LEAST_POWER,
-    TOP,
+    MAX,
     add,
-    carried,
+    correction,
+    empty_sum,
     field,
-    keep,
+    merged_exp_sum,
+    merged_max,
     merged_sum,
-    merged_top,
-    no_terms,
+    nan_unless_finite,
     origin,
-    states,
+    save_state,
     total,
-    unless_finite,
-    weigh,
+    vectors_to_merge,
 )
 from softfuse.cpu.kernels.tiles import (
     Row,
     buffer,
     destination,
-    drop,
-    enter,
+    enter_tile,
     fetch,
-    finish_gradient,
-    finish_record,
-    integer,
+    fill_past_end,
     logits,
-    numbers,
+    max_of_logits,
     operand_of,
+    prefetch_target,
+    read_fields,
+    read_integer,
     scale_of,
+    store_gradient,
+    store_record,
     tiles,
     token_at,
-    top_of_logits,
-    upcoming,
     vectors_for,
 )
 from softfuse.cpu.records import GRAD, INPUT, OUTPUT, RECORD, TOKEN, TOKEN_WEIGHT, WEIGHT
 
-SUM, PICKED, MOMENT = 1, 2, 3
+SUM, TOKEN_LOGIT, MOMENT = 1, 2, 3
 GAP, MASS = 3, 4
-"""The fields of a tile's state."""
+"""The indices of the fields of a tile's state, after MAX. An entropy has MOMENT, and a loss has GAP and MASS."""
 
 
 @inline
-def _by_row(row: Row, lanes: Vectors) -> Vector:
-    """From a value for each of the group's rows."""
-    return lanes[0] if row.columns else full(row, flat(lanes)[0])
+def _per_row_vector(row: Row, lanes: Vectors) -> Vector:
+    """Converts one value for each row of the group into a vector, in which each lane holds the value of its row."""
+    return lanes[0] if row.columns else full(row, scalars(lanes)[0])
 
 
 @inline
-def _pick(row: Row, u: Vectors) -> Vector:
+def _token_logit(row: Row, u: Vectors) -> Vector:
     """The token's u, or 0 if it is not in this tile."""
     lanes = buffer(row, TOKEN)
     lanes[0] = full(row, 0.0)
     for lane in range(row.count):
         at = token_at(row, lane)
         if at >= 0:
-            flat(lanes)[lane] = flat(u)[at]
-    return _by_row(row, lanes)
+            scalars(lanes)[lane] = scalars(u)[at]
+    return _per_row_vector(row, lanes)
 
 
 @inline
 def _validity(row: Row) -> Vector:
-    """1 for a token in the row, 0 for one that is ignored, and NaN for any other."""
+    """1 for a token within the row, 0 for an ignored token, and NaN for an out-of-range one."""
     lanes = buffer(row, TOKEN)
     for lane in range(row.count):
-        token = integer(row, TOKEN, lane)
-        flat(lanes)[lane] = 0.0 if row.ignores and token == row.ignore_index else 1.0 if 0 <= token < row.width else NAN
-    return _by_row(row, lanes)
+        token = read_integer(row, TOKEN, lane)
+        scalars(lanes)[lane] = (
+            0.0 if row.ignores and token == row.ignore_index else 1.0 if 0 <= token < row.width else NAN
+        )
+    return _per_row_vector(row, lanes)
 
 
 @inline
@@ -91,23 +96,23 @@ def _class_weights(row: Row) -> Vectors:
     ones = buffer(row, WEIGHT)
     for i in range(vectors_for(row, row.kept)):
         ones[i] = full(row, 1.0)
-    drop(row, ones, 0.0)
+    fill_past_end(row, ones, 0.0)
     return ones
 
 
 @inline
 def _smoothing_state(row: Row, u: Vectors, count: int, top: Vector) -> tuple[Vector, Vector]:
-    """The sum of weight * (maximum - u), and that of the weights."""
+    """The tile's gap, sum(class weight * (top - u)), and its mass, sum(class weight)."""
     weights, gaps, gap, mass, start = (
         _class_weights(row),
         buffer(row, OUTPUT),
-        no_terms(row),
-        no_terms(row),
+        empty_sum(row),
+        empty_sum(row),
         origin(top),
     )
     for i in range(count):
         gaps[i] = start - u[i]
-    drop(row, gaps, 0.0)
+    fill_past_end(row, gaps, 0.0)
     for i in range(count):
         gap, mass = add(gap, weights[i] * gaps[i], i), add(mass, weights[i], i)
     return total(row, gap), total(row, mass)
@@ -115,66 +120,66 @@ def _smoothing_state(row: Row, u: Vectors, count: int, top: Vector) -> tuple[Vec
 
 @inline
 def _loss_state(row: Row) -> tuple[Vector, Vector, Vector, Vector, Vector]:
-    top = sum = picked = gap = mass = full(row, 0.0)
+    top = sum = token_logit = gap = mass = full(row, 0.0)
     one = full(row, 1.0)
     for tile in tiles(row, 0):
-        count = enter(row, tile)
+        count = enter_tile(row, tile)
         u = logits(row)
-        top, picked = top_of_logits(row, u, count), _pick(row, u)
+        top, token_logit = max_of_logits(row, u, count), _token_logit(row, u)
         sum = exponentials(row, u, count, top, one, buffer(row, OUTPUT))
-        keep(row, tile, TOP, top)
-        keep(row, tile, SUM, sum)
-        keep(row, tile, PICKED, picked)
+        save_state(row, tile, MAX, top)
+        save_state(row, tile, SUM, sum)
+        save_state(row, tile, TOKEN_LOGIT, token_logit)
         if row.smoothing:
             gap, mass = _smoothing_state(row, u, count, top)
-            keep(row, tile, GAP, gap)
-            keep(row, tile, MASS, mass)
-    top = merged_top(row, top)
+            save_state(row, tile, GAP, gap)
+            save_state(row, tile, MASS, mass)
+    top = merged_max(row, top)
     if row.smoothing and row.tiles > 1:
-        gaps = no_terms(row)
-        for i in range(states(row, 0)):
-            own_top, gap = field(row, TOP)[i], field(row, GAP)[i]
-            gaps = add(gaps, where(own_top == -INF, gap, fma(field(row, MASS)[i], top - own_top, gap)), i)
+        gaps = empty_sum(row)
+        for i in range(vectors_to_merge(row, 0)):
+            tile_top, gap = field(row, MAX)[i], field(row, GAP)[i]
+            gaps = add(gaps, where(tile_top == -INF, gap, fma(field(row, MASS)[i], top - tile_top, gap)), i)
         gap, mass = total(row, gaps), merged_sum(row, 0, MASS, mass)
-    return top, carried(row, SUM, top, one, sum), merged_sum(row, 0, PICKED, picked), gap, mass
+    return top, merged_exp_sum(row, SUM, top, one, sum), merged_sum(row, 0, TOKEN_LOGIT, token_logit), gap, mass
 
 
 @inline
 def _entropy_state(row: Row, scale: Vector) -> tuple[Vector, Vector, Vector, Vector]:
-    top = sum = picked = moment = full(row, 0.0)
+    top = sum = token_logit = moment = full(row, 0.0)
     for tile in tiles(row, 0):
-        count = enter(row, tile)
-        u, terms, moments = logits(row), no_terms(row), no_terms(row)
-        top, picked = top_of_logits(row, u, count), _pick(row, u)
+        count = enter_tile(row, tile)
+        u, terms, moments = logits(row), empty_sum(row), empty_sum(row)
+        top, token_logit = max_of_logits(row, u, count), _token_logit(row, u)
         start = origin(top)
-        ahead, along = upcoming(row, INPUT)
+        ahead, along = prefetch_target(row, INPUT)
         for i in range(count):
             prefetch(ahead + i * along)
             power = (u[i] - start) * scale
             term = exp(power)
             terms, moments = add(terms, term, i), add(moments, term * maximum(power, LEAST_POWER), i)
         sum, moment = total(row, terms), total(row, moments)
-        keep(row, tile, TOP, top)
-        keep(row, tile, SUM, sum)
-        keep(row, tile, PICKED, picked)
-        keep(row, tile, MOMENT, moment)
-    top = merged_top(row, top)
+        save_state(row, tile, MAX, top)
+        save_state(row, tile, SUM, sum)
+        save_state(row, tile, TOKEN_LOGIT, token_logit)
+        save_state(row, tile, MOMENT, moment)
+    top = merged_max(row, top)
     if row.tiles > 1:
-        moments = no_terms(row)
-        for i in range(states(row, 0)):
-            weight, power = weigh(field(row, TOP)[i], top, scale)
+        moments = empty_sum(row)
+        for i in range(vectors_to_merge(row, 0)):
+            weight, power = correction(field(row, MAX)[i], top, scale)
             shifted = fma(field(row, SUM)[i], maximum(power, LEAST_POWER), field(row, MOMENT)[i])
             moments = add(moments, weight * shifted, i)
         moment = total(row, moments)
-    return top, carried(row, SUM, top, scale, sum), merged_sum(row, 0, PICKED, picked), moment
+    return top, merged_exp_sum(row, SUM, top, scale, sum), merged_sum(row, 0, TOKEN_LOGIT, token_logit), moment
 
 
 def cross_entropy(row: Row, slot: int, fill: float) -> None:
-    top, sum, picked, gap, mass = _loss_state(row)
-    validity, log_sum = _validity(row), log(unless_finite(top, sum))
-    weight = numbers(row, TOKEN_WEIGHT)[0] if operand_of(row, TOKEN_WEIGHT).size else full(row, 1.0)
+    top, sum, token_logit, gap, mass = _loss_state(row)
+    validity, log_sum = _validity(row), log(nan_unless_finite(top, sum))
+    weight = read_fields(row, TOKEN_WEIGHT)[0] if operand_of(row, TOKEN_WEIGHT).size else full(row, 1.0)
     pull, spread = (1.0 - row.smoothing) * weight * validity, row.smoothing / row.width if row.smoothing else 0.0
-    loss = pull * (log_sum - (picked - top))
+    loss = pull * (log_sum - (token_logit - top))
     if row.smoothing:
         loss, pull = loss + spread * fma(mass, log_sum, gap), pull + spread * mass
     if row.z_loss:
@@ -183,28 +188,28 @@ def cross_entropy(row: Row, slot: int, fill: float) -> None:
     record = buffer(row, OUTPUT)
     record[0], record[1] = where(validity == 0.0, 0.0, loss), where(validity == 0.0, 0.0, weight)
     record[2], record[3], record[4], record[5] = top, log_sum, pull, full(row, spread)
-    finish_record(row, 1)
+    store_record(row, 1)
 
 
 def token_logprobs(row: Row, slot: int, fill: float) -> None:
     scale = scale_of(row)
-    top, sum, picked, moment = _entropy_state(row, scale)
-    record, log_sum = buffer(row, OUTPUT), log(unless_finite(top, sum))
-    record[0], record[1] = ((picked - top) * scale - log_sum) * _validity(row), log_sum - moment / sum
+    top, sum, token_logit, moment = _entropy_state(row, scale)
+    record, log_sum = buffer(row, OUTPUT), log(nan_unless_finite(top, sum))
+    record[0], record[1] = ((token_logit - top) * scale - log_sum) * _validity(row), log_sum - moment / sum
     record[2], record[3] = top, log_sum
-    finish_record(row, 1)
+    store_record(row, 1)
 
 
 def cross_entropy_shard(row: Row, slot: int, fill: float) -> None:
     record = buffer(row, OUTPUT)
     record[0], record[1], record[2], record[3], record[4] = _loss_state(row)
-    finish_record(row, 1)
+    store_record(row, 1)
 
 
 def token_logprobs_shard(row: Row, slot: int, fill: float) -> None:
     record = buffer(row, OUTPUT)
     record[0], record[1], record[2], record[3] = _entropy_state(row, scale_of(row))
-    finish_record(row, 1)
+    store_record(row, 1)
 
 
 @inline
@@ -214,14 +219,14 @@ def _add_at_token(row: Row, values: Vectors, amount: Vector) -> None:
     for lane in range(row.count):
         at = token_at(row, lane)
         if at >= 0:
-            flat(values)[at] += flat(lanes)[lane]
+            scalars(values)[at] += scalars(lanes)[lane]
 
 
 def cross_entropy_backward(row: Row, slot: int, fill: float) -> None:
-    record, grad = numbers(row, RECORD), numbers(row, GRAD)[0]
+    record, grad = read_fields(row, RECORD), read_fields(row, GRAD)[0]
     top, log_sum, pull, spread = record[2], record[3], grad * record[4], grad * record[5]
     for tile in tiles(row, 0):
-        count = enter(row, tile)
+        count = enter_tile(row, tile)
         u, dz = logits(row), destination(row)
         for i in range(count):
             dz[i] = exp(u[i] - top - log_sum) * pull
@@ -230,18 +235,18 @@ def cross_entropy_backward(row: Row, slot: int, fill: float) -> None:
             for i in range(count):
                 dz[i] = dz[i] - spread * weights[i]
         _add_at_token(row, dz, (row.smoothing - 1.0) * grad * record[1])
-        finish_gradient(row, dz)
+        store_gradient(row, dz)
 
 
 def token_logprobs_backward(row: Row, slot: int, fill: float) -> None:
-    record, grad, scale = numbers(row, RECORD), numbers(row, GRAD), scale_of(row)
-    logprob, top, log_sum, of_entropy = record[0], record[2], record[3], 0.0 - grad[1]
-    push = where(logprob == logprob, of_entropy * record[1] - grad[0], NAN)
+    record, grad, scale = read_fields(row, RECORD), read_fields(row, GRAD), scale_of(row)
+    logprob, top, log_sum, slope = record[0], record[2], record[3], 0.0 - grad[1]
+    offset = where(logprob == logprob, slope * record[1] - grad[0], NAN)
     for tile in tiles(row, 0):
-        count = enter(row, tile)
+        count = enter_tile(row, tile)
         u, dz = logits(row), destination(row)
         for i in range(count):
             log_p = (u[i] - top) * scale - log_sum
-            dz[i] = exp(log_p) * fma(of_entropy, maximum(log_p, LEAST_POWER), push)
+            dz[i] = exp(log_p) * fma(slope, maximum(log_p, LEAST_POWER), offset)
         _add_at_token(row, dz, grad[0])
-        finish_gradient(row, dz)
+        store_gradient(row, dz)

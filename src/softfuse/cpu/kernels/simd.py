@@ -1,7 +1,7 @@
-"""Vectors of LANES values, as a Numba type. LLVM maps them to whatever registers the processor has.
+"""SIMD vectors of LANES values, as a Numba type. LLVM maps them to whatever registers the processor has.
 
-Left to vectorise loops by itself, LLVM would need leave to reorder sums, and a row's bits would depend on its address.
-A number beside a vector stands for that number in every lane.
+Auto-vectorisation would need permission to reorder sums, and a row's result would then depend on its address. In an
+operation on a vector and a scalar, the scalar is broadcast to every lane.
 """
 
 import operator
@@ -16,10 +16,10 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 
 from softfuse.cpu.records import LANES
 
-# Numba ignores annotations. These are for the reader.
+# Numba ignores annotations. These aliases are only documentation.
 Vector: TypeAlias = Any
 Vectors: TypeAlias = Any
-"""A pointer to them, which need not be aligned."""
+"""A pointer to an array of vectors. It need not be aligned."""
 
 I32, I64 = ir.IntType(32), ir.IntType(64)
 
@@ -44,20 +44,20 @@ register_model(VectorType)(
 register_model(VectorsType)(lambda manager, kind: models.PrimitiveModel(manager, kind, I64))
 
 
-def lanes_of(element: Any, count: int = LANES) -> Any:
+def vector_of(element: Any, count: int = LANES) -> Any:
     return ir.VectorType(element, count)
 
 
-def mix(builder: Any, a: Any, b: Any, order: list[int]) -> Any:
-    return builder.shuffle_vector(a, b, lanes_of(I32, len(order))(order))
+def shuffle_pair(builder: Any, a: Any, b: Any, order: list[int]) -> Any:
+    return builder.shuffle_vector(a, b, vector_of(I32, len(order))(order))
 
 
 def shuffle(builder: Any, vector: Any, order: list[int]) -> Any:
-    return mix(builder, vector, vector, order)
+    return shuffle_pair(builder, vector, vector, order)
 
 
-def spread(builder: Any, scalar: Any) -> Any:
-    return shuffle(builder, builder.insert_element(lanes_of(scalar.type)(ir.Undefined), scalar, I32(0)), [0] * LANES)
+def splat(builder: Any, scalar: Any) -> Any:
+    return shuffle(builder, builder.insert_element(vector_of(scalar.type)(ir.Undefined), scalar, I32(0)), [0] * LANES)
 
 
 def load(builder: Any, address: Any, kind: Any) -> Any:
@@ -70,7 +70,7 @@ def store(builder: Any, address: Any, value: Any) -> None:
 
 def _as_vectors(context: Any, builder: Any, kinds: Any, values: Any, element: Any) -> list[Any]:
     return [
-        value if isinstance(kind, VectorType) else spread(builder, context.cast(builder, value, kind, element))
+        value if isinstance(kind, VectorType) else splat(builder, context.cast(builder, value, kind, element))
         for kind, value in zip(kinds, values, strict=True)
     ]
 
@@ -146,7 +146,7 @@ def fma(typing: Any, a: Any, b: Any, c: Any) -> Any:
 
 @intrinsic
 def maximum(typing: Any, a: Any, b: Any) -> Any:
-    """`b` if either is NaN."""
+    """The larger value in each lane, or `b` if either is NaN."""
     return _elementwise(_larger, a, b)
 
 
@@ -155,7 +155,7 @@ def sqrt(typing: Any, a: Any) -> Any:
     return _elementwise(partial(_on_vectors, "sqrt"), a)
 
 
-def _chooser(symbol: str) -> Any:
+def _integer_selector(symbol: str) -> Any:
     @intrinsic
     def choose(typing: Any, a: Any, b: Any) -> Any:
         def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -166,8 +166,8 @@ def _chooser(symbol: str) -> Any:
     return choose
 
 
-lesser, greater = _chooser("<"), _chooser(">")
-"""Of two integers. They compile sooner than `min` and `max`."""
+lesser, greater = _integer_selector("<"), _integer_selector(">")
+"""The minimum and the maximum of two integers. They compile faster than `min` and `max`."""
 
 
 @intrinsic
@@ -197,7 +197,7 @@ def as_floats(typing: Any, x: Any) -> Any:
     return _reinterpret(x, {32: types.float32, 64: types.float64}[getattr(x, "element", x).bitwidth])
 
 
-def _across(join: Callable[..., Any], vector: Any) -> Any:
+def _horizontal(join: Callable[..., Any], vector: Any) -> Any:
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         (rest,) = values
         while (half := rest.type.count // 2) > 0:
@@ -209,14 +209,14 @@ def _across(join: Callable[..., Any], vector: Any) -> Any:
 
 @intrinsic
 def sum_of_lanes(typing: Any, vector: Any) -> Any:
-    """In every lane."""
-    return _across(ir.IRBuilder.fadd, vector)
+    """The sum of a vector's lanes, broadcast to every lane."""
+    return _horizontal(ir.IRBuilder.fadd, vector)
 
 
 @intrinsic
 def largest_lane(typing: Any, vector: Any) -> Any:
-    """In every lane."""
-    return _across(_larger, vector)
+    """The maximum of a vector's lanes, broadcast to every lane."""
+    return _horizontal(_larger, vector)
 
 
 @intrinsic
@@ -225,8 +225,8 @@ def first_lane(typing: Any, vector: Any) -> Any:
 
 
 @intrinsic
-def true_lanes(typing: Any, condition: Any) -> Any:
-    """With a bit for each."""
+def lane_mask(typing: Any, condition: Any) -> Any:
+    """Packs a boolean vector into an integer with one bit for each lane, like x86's movemask."""
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.zext(builder.bitcast(values[0], ir.IntType(LANES)), I64)
@@ -236,20 +236,21 @@ def true_lanes(typing: Any, condition: Any) -> Any:
 
 @intrinsic
 def lowest_bit(typing: Any, bits: Any) -> Any:
+    """The index of the lowest set bit. `bits` must not be 0."""
     return bits(bits), lambda context, builder, _, values: builder.cttz(values[0], ir.IntType(1)(1))
 
 
 @intrinsic
 def as_float64(typing: Any, vector: Any) -> Any:
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.fpext(values[0], lanes_of(ir.DoubleType()))
+        return builder.fpext(values[0], vector_of(ir.DoubleType()))
 
     return VectorType(types.float64)(vector), lower
 
 
 @intrinsic
 def full(typing: Any, row: Any, value: Any) -> Any:
-    """A vector in the row's precision."""
+    """Broadcasts `value` to a vector of the row's arithmetic dtype."""
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return _as_vectors(context, builder, [value], values[1:], row.typeof("real"))[0]
@@ -265,7 +266,7 @@ def lane_numbers(typing: Any, row: Any) -> Any:
 
 @intrinsic
 def vectors_at(typing: Any, row: Any, address: Any) -> Any:
-    """In the row's precision."""
+    """Casts an address to a pointer to vectors of the row's arithmetic dtype."""
     return VectorsType(row.typeof("real"))(row, types.int64), lambda context, builder, _, values: values[1]
 
 
@@ -277,8 +278,8 @@ def address_of(typing: Any, target: Any) -> Any:
     return types.int64(target), lower
 
 
-def pointing(result: Any, *kinds: Any) -> Any:
-    """An intrinsic that makes a pointer or a record of its one argument, an address."""
+def pointer_cast(result: Any, *kinds: Any) -> Any:
+    """The signature and lowering of an intrinsic that casts its one argument, an address, to a pointer or a struct."""
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.inttoptr(values[0], context.get_value_type(result))
@@ -287,14 +288,14 @@ def pointing(result: Any, *kinds: Any) -> Any:
 
 
 @intrinsic
-def flat(typing: Any, vectors: Any) -> Any:
-    """The same memory, a value at a time."""
-    return pointing(types.CPointer(vectors.element), vectors)
+def scalars(typing: Any, vectors: Any) -> Any:
+    """Casts a pointer to vectors to a pointer to single values."""
+    return pointer_cast(types.CPointer(vectors.element), vectors)
 
 
 @intrinsic
-def from_value(typing: Any, vectors: Any, position: Any) -> Any:
-    """The vectors that start that many values on."""
+def offset_by(typing: Any, vectors: Any, position: Any) -> Any:
+    """Advances a pointer to vectors by `position` single values."""
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.add(values[0], builder.mul(values[1], I64(vectors.element.bitwidth // 8)))
@@ -302,7 +303,7 @@ def from_value(typing: Any, vectors: Any, position: Any) -> Any:
     return vectors(vectors, types.int64), lower
 
 
-def _place(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+def _vector_pointer(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     index = context.cast(builder, values[1], signature.args[1], types.int64)
     kind = context.get_value_type(VectorType(signature.args[0].element))
     return builder.gep(builder.inttoptr(values[0], kind.as_pointer()), [index])
@@ -320,18 +321,18 @@ def _type_setitem(context: Any) -> Any:
 
 @lower_builtin(operator.getitem, VectorsType, types.Integer)
 def _getitem(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-    return builder.load(_place(context, builder, signature, values), align=1)
+    return builder.load(_vector_pointer(context, builder, signature, values), align=1)
 
 
 @lower_builtin(operator.setitem, VectorsType, types.Integer, VectorType)
 def _setitem(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-    builder.store(values[2], _place(context, builder, signature, values), align=1)
+    builder.store(values[2], _vector_pointer(context, builder, signature, values), align=1)
     return context.get_dummy_value()
 
 
 @intrinsic
 def prefetch(typing: Any, address: Any) -> Any:
-    """Asks for one cache line, which a vector of float32 fills. Any address is harmless."""
+    """Prefetches one cache line, which is the size of a float32 vector. An invalid address is harmless."""
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> None:
         line = builder.inttoptr(values[0], cgutils.voidptr_t)

@@ -1,7 +1,9 @@
-"""A group of rows, as a formula sees it: a tile of whole vectors at a time, whatever the dtypes and strides.
+"""Presents a group of rows to an operation as tiles of whole vectors, whatever the dtypes and strides.
 
-A tile is used where it lies if it can be. If not, a routine converts it into a buffer that stays in the cache.
-What belongs to a row, such as its maximum, is a vector too: each lane has the value of the row that it works on.
+A tile is accessed in place if possible. Otherwise a routine converts it into a buffer that stays in the cache. A
+per-row value, such as a maximum, is also a vector: each lane holds the value for the row that the lane works on.
+
+cpu/records.py defines group, position, phase and routine, and transform.py defines x, u and z.
 """
 
 from typing import Any, TypeAlias
@@ -19,40 +21,44 @@ from softfuse.cpu.kernels.simd import (
     Vector,
     Vectors,
     address_of,
-    flat,
-    from_value,
     full,
     greater,
     lane_numbers,
     largest_lane,
     lesser,
     maximum,
-    pointing,
+    offset_by,
+    pointer_cast,
+    scalars,
     vectors_at,
     where,
 )
 from softfuse.cpu.records import GRAD, INPUT, LANES, LENGTHS, OUTPUT, ROW_BYTES, SCALES, TOKEN, TRANSFORMED, WHOLE
 
 Row: TypeAlias = Any
-"""See `records.row_record`."""
+"""A worker's struct, whose fields `records.row_record` describes."""
 OPERAND, OPERAND_BYTES = numba.from_dtype(records.OPERAND), records.OPERAND.itemsize
-SCALE, FACTOR, OF_VALUE, OF_MASK, HIGHEST = range(5)
-"""The vectors that the routines of transform.py leave in the buffer of SCALES."""
+SCALE, FACTOR, VALUE_SCALE, MASK_SCALE, LANE_MAXIMA = range(5)
+"""The indices of the vectors that transform.py leaves in the buffer of SCALES.
+
+z = SCALE * u. FACTOR is the call's factor divided by the row's temperature. With an additive mask, u = VALUE_SCALE *
+value + MASK_SCALE * mask. LANE_MAXIMA is each lane's maximum of u in the current tile.
+"""
 
 
 @intrinsic
 def integers_at(typing: Any, address: Any) -> Any:
-    return pointing(types.CPointer(types.int64), types.int64)
+    return pointer_cast(types.CPointer(types.int64), types.int64)
 
 
 @intrinsic
-def _halves_at(typing: Any, address: Any) -> Any:
-    return pointing(types.CPointer(types.int32), types.int64)
+def _int32s_at(typing: Any, address: Any) -> Any:
+    return pointer_cast(types.CPointer(types.int32), types.int64)
 
 
 @intrinsic
 def doubles_at(typing: Any, address: Any) -> Any:
-    return pointing(types.CPointer(types.float64), types.int64)
+    return pointer_cast(types.CPointer(types.float64), types.int64)
 
 
 @intrinsic
@@ -65,8 +71,8 @@ def operand_of(typing: Any, row: Any, slot: Any) -> Any:
 
 
 @intrinsic
-def run(typing: Any, routine: Any, row: Any, slot: Any, fill: Any) -> Any:
-    """Calls a routine that was compiled apart. All have this signature, and ignore what they do not need."""
+def call_routine(typing: Any, routine: Any, row: Any, slot: Any, fill: Any) -> Any:
+    """Calls a routine through its address. All routines take (row, slot, fill), and ignore what they do not need."""
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> None:
         kind = ir.FunctionType(ir.VoidType(), [value.type for value in values[1:]])
@@ -76,15 +82,15 @@ def run(typing: Any, routine: Any, row: Any, slot: Any, fill: Any) -> Any:
 
 
 @inline
-def place(row: Row, slot: int) -> int:
+def group_address(row: Row, slot: int) -> int:
     """The address of the group's first value."""
     operand = operand_of(row, slot)
     return operand.address + row.index * operand.stride
 
 
 @inline
-def _place_of_tile(row: Row, slot: int) -> int:
-    return place(row, slot) + row.start * operand_of(row, slot).step
+def _tile_address(row: Row, slot: int) -> int:
+    return group_address(row, slot) + row.start * operand_of(row, slot).step
 
 
 @inline
@@ -93,29 +99,32 @@ def buffer(row: Row, slot: int) -> Vectors:
 
 
 @inline
-def integer(row: Row, slot: int, lane: int) -> int:
-    """The value of a per-row operand."""
+def read_integer(row: Row, slot: int, lane: int) -> int:
+    """Reads the value of a per-row int32 or int64 operand for row `lane` of the group."""
     operand = operand_of(row, slot)
     address = operand.address + (row.index + lane) * operand.stride
-    return integers_at(address)[0] if operand.size == 8 else _halves_at(address)[0]
+    return integers_at(address)[0] if operand.size == 8 else _int32s_at(address)[0]
 
 
 @inline
-def numbers(row: Row, slot: int) -> Vectors:
-    """The fields of a per-row operand."""
-    run(operand_of(row, slot).move, row, slot, 0.0)
+def read_fields(row: Row, slot: int) -> Vectors:
+    """Reads a per-row float operand into its buffer, and returns the buffer, which has one vector for each field."""
+    call_routine(operand_of(row, slot).move, row, slot, 0.0)
     return buffer(row, slot)
 
 
 @inline
 def scale_of(row: Row) -> Vector:
-    """A logit is this times u, and it is applied only after the maximum of u has been subtracted."""
+    """The scale in z = scale * u. It is applied only after the maximum of u has been subtracted."""
     return buffer(row, SCALES)[SCALE] if row.rescale else full(row, row.factor)
 
 
 @inline
 def tiles(row: Row, round: int) -> range:
-    """Those that this task has to visit in a round. It starts with those that the last round left in the cache."""
+    """The tiles that this task visits in a round, or none if the round belongs to another phase.
+
+    Odd rounds go backwards, so that each round starts with the tiles that the previous one left in the cache.
+    """
     last = row.last if (row.phase == WHOLE) | (row.phase == round) else row.first
     return range(last - 1, row.first - 1, -1) if round & 1 else range(row.first, last, 1)
 
@@ -126,8 +135,8 @@ def vectors_for(row: Row, positions: int) -> int:
 
 
 @inline
-def enter(row: Row, tile: int) -> int:
-    """Returns how many of its vectors hold a position that is kept."""
+def enter_tile(row: Row, tile: int) -> int:
+    """Makes `tile` the current tile, and returns how many of its vectors hold a position before `row.reach`."""
     row.stamp, row.start = row.group * row.tiles + tile + 1, tile * row.span
     row.size = lesser(row.width - row.start, row.span)
     row.kept = greater(lesser(row.reach - row.start, row.size), 0)
@@ -136,33 +145,33 @@ def enter(row: Row, tile: int) -> int:
 
 
 @inline
-def drop(row: Row, values: Vectors, fill: float) -> None:
-    """Overwrites the lanes of those vectors that lie past the end of their row."""
+def fill_past_end(row: Row, values: Vectors, fill: float) -> None:
+    """Writes `fill` to the lanes that lie past the end of their row, in the vectors that `enter_tile` counted."""
     if row.whole:
         return
     if not row.columns:
         last = row.kept // LANES
         values[last] = where(lane_numbers(row) < row.kept % LANES, values[last], fill)
         return
-    single, lengths = flat(values), integers_at(address_of(buffer(row, LENGTHS)))
+    entries, lengths = scalars(values), integers_at(address_of(buffer(row, LENGTHS)))
     for lane in range(row.count):
         for position in range(greater(lengths[lane] - row.start, 0), row.kept):
-            single[position * LANES + lane] = fill
+            entries[position * LANES + lane] = fill
 
 
 @inline
 def fetch(row: Row, slot: int, fill: float) -> Vectors:
-    """The tile of a row input, with `fill` in the lanes that are dropped. It may be the caller's own memory."""
+    """The current tile of an input, with `fill` past the end of each row. The result may be the caller's own memory."""
     operand = operand_of(row, slot)
     if operand.direct & row.whole:
-        return vectors_at(row, _place_of_tile(row, slot))
-    run(operand.move, row, slot, fill)
+        return vectors_at(row, _tile_address(row, slot))
+    call_routine(operand.move, row, slot, fill)
     return vectors_at(row, address_of(row) + operand.buffer)
 
 
 @inline
-def highest(row: Row, values: Vectors, count: int) -> Vector:
-    """Each lane's maximum. It may pass over NaN, which travels in the sum."""
+def lane_maxima(row: Row, values: Vectors, count: int) -> Vector:
+    """Each lane's maximum over `count` vectors. It may skip a NaN, which propagates through the sum instead."""
     top = other = full(row, -INF)
     for i in range(count >> 1):
         top, other = maximum(values[2 * i], top), maximum(values[2 * i + 1], other)
@@ -170,36 +179,36 @@ def highest(row: Row, values: Vectors, count: int) -> Vector:
 
 
 @inline
-def largest(row: Row, lanes: Vector) -> Vector:
+def row_max(row: Row, lanes: Vector) -> Vector:
     return lanes if row.columns else largest_lane(lanes)
 
 
 @inline
 def logits(row: Row) -> Vectors:
-    """The tile of u."""
+    """The current tile of u, the transformed input."""
     if not row.transform:
         return fetch(row, INPUT, -INF)
-    run(row.transform, row, 0, 0.0)
+    call_routine(row.transform, row, 0, 0.0)
     return buffer(row, TRANSFORMED)
 
 
 @inline
-def top_of_logits(row: Row, u: Vectors, count: int) -> Vector:
-    return largest(row, buffer(row, SCALES)[HIGHEST] if row.transform else highest(row, u, count))
+def max_of_logits(row: Row, u: Vectors, count: int) -> Vector:
+    return row_max(row, buffer(row, SCALES)[LANE_MAXIMA] if row.transform else lane_maxima(row, u, count))
 
 
 @inline
 def upstream(row: Row) -> Vectors:
-    """The tile of the result's gradient, with zeros where an entry is dropped."""
+    """The current tile of the upstream gradient, with zeros where an entry is masked out."""
     if not row.conceal:
         return fetch(row, GRAD, 0.0)
-    run(row.conceal, row, 0, 0.0)
+    call_routine(row.conceal, row, 0, 0.0)
     return buffer(row, GRAD)
 
 
 @inline
-def upcoming(row: Row, slot: int) -> tuple[int, int]:
-    """Where an input's next tile starts, and the distance between its vectors."""
+def prefetch_target(row: Row, slot: int) -> tuple[int, int]:
+    """The address of an input's next tile, and the stride between its vectors."""
     operand = operand_of(row, slot)
     ends = row.start + row.size >= row.reach
     ahead = row.count * operand.stride if ends else (row.start + row.size) * operand.step
@@ -207,13 +216,14 @@ def upcoming(row: Row, slot: int) -> tuple[int, int]:
 
 
 @inline
-def next_converted(row: Row, slot: int) -> tuple[int, int]:
-    """The same for the tile that is converted next: a conversion has no arithmetic to hide its wait behind.
+def conversion_prefetch(row: Row, slot: int) -> tuple[int, int]:
+    """Like `prefetch_target`, for the tile that is converted next: an input's next tile, or the output's current one.
 
-    The distance is 0 for rows side by side, and for an operand that is used where it lies, which gains nothing.
+    A conversion has no arithmetic to hide its memory latency behind, so the loop before it prefetches. The stride is 0,
+    which disables that, under the column schedule and for an operand that is accessed in place, which gains nothing.
     """
     operand = operand_of(row, slot)
-    start = _place_of_tile(row, slot) if slot == OUTPUT else upcoming(row, slot)[0]
+    start = _tile_address(row, slot) if slot == OUTPUT else prefetch_target(row, slot)[0]
     return start, 0 if operand.direct | row.columns else operand.along
 
 
@@ -224,53 +234,54 @@ def writes_directly(row: Row) -> bool:
 
 @inline
 def destination(row: Row) -> Vectors:
-    """Where the tile's result goes, until `finish`."""
+    """Where to compute the current tile of the result: the output itself, or a buffer that `store_tile` writes out."""
     if writes_directly(row):
-        return vectors_at(row, _place_of_tile(row, OUTPUT))
+        return vectors_at(row, _tile_address(row, OUTPUT))
     return buffer(row, OUTPUT)
 
 
 @inline
 def keeps_terms(row: Row) -> bool:
-    """Whether a tile's exponentials stay where `terms_of` put them, until the next round."""
+    """Whether the exponentials that one round writes to `terms_buffer` are still there in the next round."""
     return (row.tiles == 1) | (row.terms != 0) | writes_directly(row)
 
 
 @inline
-def terms_of(row: Row) -> Vectors:
+def terms_buffer(row: Row) -> Vectors:
+    """Where the current tile's exponentials go: the output itself, scratch, or else the output's buffer."""
     if row.terms and not writes_directly(row):
-        return from_value(vectors_at(row, row.states + row.terms), row.start * (LANES if row.columns else 1))
+        return offset_by(vectors_at(row, row.states + row.terms), row.start * (LANES if row.columns else 1))
     return destination(row)
 
 
 @inline
-def finish(row: Row, values: Vectors, dropped: Vector) -> None:
-    """Completes the tile of the result. Its last vectors, if no position in them is kept, become `dropped`."""
+def store_tile(row: Row, values: Vectors, fill: Vector) -> None:
+    """Writes the current tile of the result. Vectors that lie wholly past `row.reach` are set to `fill`."""
     for i in range(vectors_for(row, row.kept), vectors_for(row, row.size)):
-        values[i] = dropped
+        values[i] = fill
     if not writes_directly(row):
-        run(operand_of(row, OUTPUT).move, row, OUTPUT, 0.0)
+        call_routine(operand_of(row, OUTPUT).move, row, OUTPUT, 0.0)
 
 
 @inline
-def finish_gradient(row: Row, values: Vectors) -> None:
-    """The same, from the gradient of z to that of the input."""
+def store_gradient(row: Row, values: Vectors) -> None:
+    """Converts a tile of the gradient of z into the gradient of the input, and writes it as the result."""
     if row.pull_back:
-        run(row.pull_back, row, address_of(values), 0.0)
-    finish(row, values, full(row, 0.0))
+        call_routine(row.pull_back, row, address_of(values), 0.0)
+    store_tile(row, values, full(row, 0.0))
 
 
 @inline
-def finish_record(row: Row, last_round: int) -> None:
+def store_record(row: Row, last_round: int) -> None:
     """Writes the per-row result, whose fields are in the output's buffer."""
     if row.phase >= last_round:
-        run(operand_of(row, OUTPUT).move, row, OUTPUT, 0.0)
+        call_routine(operand_of(row, OUTPUT).move, row, OUTPUT, 0.0)
 
 
 @inline
 def token_at(row: Row, lane: int) -> int:
-    """Where a row's token lies among the tile's values, or -1."""
-    token = integer(row, TOKEN, lane)
+    """The index of a row's token among the current tile's values, or -1 if it is not in this tile."""
+    token = read_integer(row, TOKEN, lane)
     if (token < row.start) | (token >= row.start + row.kept):
         return -1
     return (token - row.start) * LANES + lane if row.columns else token - row.start

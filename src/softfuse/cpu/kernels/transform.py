@@ -1,4 +1,8 @@
-"""Routines for z = cap(scale * x) / temperature + mask, in the steps that cuda/kernels/transform.cuh explains."""
+"""Routines that transform stored values x into logits z = cap(scale * x) / temperature + mask.
+
+As cuda/kernels/rows/transform.cuh explains, z is kept as a positive scale times u, and that scale is applied only after
+the maximum of u has been subtracted, so that nothing overflows.
+"""
 
 from softfuse.core.call import MAX_FACTOR
 from softfuse.cpu.kernels.compiler import inline
@@ -13,93 +17,98 @@ from softfuse.cpu.kernels.simd import (
 )
 from softfuse.cpu.kernels.tiles import (
     FACTOR,
-    HIGHEST,
-    OF_MASK,
-    OF_VALUE,
+    LANE_MAXIMA,
+    MASK_SCALE,
     SCALE,
+    VALUE_SCALE,
     Row,
     buffer,
-    drop,
     fetch,
-    highest,
-    numbers,
+    fill_past_end,
+    lane_maxima,
     operand_of,
+    read_fields,
     vectors_for,
 )
 from softfuse.cpu.records import GRAD, INPUT, LOGITS, MASK, SCALES, SQUASHED, TEMPERATURES, TRANSFORMED
 
 
 @inline
-def _dropping(row: Row) -> float:
-    """The value of the mask that drops an entry."""
+def _masked_out_value(row: Row) -> float:
+    """The mask value that masks out an entry: 0 in a boolean mask, and -inf in an additive one."""
     return 0.0 if operand_of(row, MASK).size == 1 else -INF
 
 
 @inline
-def _squashed(row: Row, slot: int) -> Vectors:
-    """The tile's tanh. It is kept, as a gradient may since have been written over the logits."""
-    kept, values = operand_of(row, SQUASHED), buffer(row, SQUASHED)
-    if kept.held != row.stamp:
-        kept.held, x, inner = row.stamp, fetch(row, slot, 0.0), full(row, row.inner)
+def _softcap_tanh(row: Row, slot: int) -> Vectors:
+    """tanh(inner * x) of the current tile. It is cached, because an in-place backward pass overwrites the logits."""
+    cached, values = operand_of(row, SQUASHED), buffer(row, SQUASHED)
+    if cached.held != row.stamp:
+        cached.held, x, inner = row.stamp, fetch(row, slot, 0.0), full(row, row.inner)
         for i in range(vectors_for(row, row.kept)):
             values[i] = tanh(x[i] * inner)
     return values
 
 
 def rescale(row: Row, slot: int, fill: float) -> None:
+    """Fills the buffer of SCALES for a group that has per-row temperatures or an additive mask."""
     scales, factor = buffer(row, SCALES), full(row, row.factor)
     if operand_of(row, TEMPERATURES).size:
-        temperature = numbers(row, TEMPERATURES)[0]
+        temperature = read_fields(row, TEMPERATURES)[0]
         factor = maximum(factor / temperature, 1 / MAX_FACTOR)
         factor = where(temperature > 0.0, where(factor > MAX_FACTOR, MAX_FACTOR, factor), NAN)
     scales[SCALE] = scales[FACTOR] = factor
     if operand_of(row, MASK).size > 1:
-        scales[OF_VALUE] = 0.5 * where(factor < 1.0, power_of_two_below(factor), 1.0)
-        scales[SCALE] = factor / scales[OF_VALUE]
-        scales[OF_MASK] = 1.0 / scales[SCALE]
+        scales[VALUE_SCALE] = 0.5 * where(factor < 1.0, power_of_two_below(factor), 1.0)
+        scales[SCALE] = factor / scales[VALUE_SCALE]
+        scales[MASK_SCALE] = 1.0 / scales[SCALE]
 
 
 def transform(row: Row, slot: int, fill: float) -> None:
-    """From the input to u."""
+    """Computes the current tile of u into the buffer of TRANSFORMED, and each lane's maximum of it."""
     if operand_of(row, TRANSFORMED).held == row.stamp:
         return
     operand_of(row, TRANSFORMED).held = row.stamp
     u, count = buffer(row, TRANSFORMED), vectors_for(row, row.kept)
-    x = _squashed(row, INPUT) if row.softcap else fetch(row, INPUT, 0.0)
-    of_value, of_mask = full(row, row.softcap if row.softcap else row.inner), full(row, 0.0)
+    x = _softcap_tanh(row, INPUT) if row.softcap else fetch(row, INPUT, 0.0)
+    value_scale, mask_scale = full(row, row.softcap if row.softcap else row.inner), full(row, 0.0)
     if operand_of(row, MASK).size:
-        mask, dropping, top = fetch(row, MASK, _dropping(row)), full(row, _dropping(row)), full(row, -INF)
+        mask, masked_out, top = (
+            fetch(row, MASK, _masked_out_value(row)),
+            full(row, _masked_out_value(row)),
+            full(row, -INF),
+        )
         if operand_of(row, MASK).size > 1:
-            of_value, of_mask = of_value * buffer(row, SCALES)[OF_VALUE], buffer(row, SCALES)[OF_MASK]
+            value_scale, mask_scale = value_scale * buffer(row, SCALES)[VALUE_SCALE], buffer(row, SCALES)[MASK_SCALE]
         for i in range(count):
-            u[i] = value = where(mask[i] == dropping, -INF, fma(mask[i], of_mask, x[i] * of_value))
+            u[i] = value = where(mask[i] == masked_out, -INF, fma(mask[i], mask_scale, x[i] * value_scale))
             top = maximum(value, top)
     else:
         for i in range(count):
-            u[i] = x[i] * of_value
-        drop(row, u, -INF)
-        top = highest(row, u, count)
-    buffer(row, SCALES)[HIGHEST] = top
+            u[i] = x[i] * value_scale
+        fill_past_end(row, u, -INF)
+        top = lane_maxima(row, u, count)
+    buffer(row, SCALES)[LANE_MAXIMA] = top
 
 
 @inline
 def _zero_masked(row: Row, source: Vectors, target: Vectors) -> None:
-    mask, dropping = fetch(row, MASK, 0.0), full(row, _dropping(row))
+    mask, masked_out = fetch(row, MASK, 0.0), full(row, _masked_out_value(row))
     for i in range(vectors_for(row, row.kept)):
-        target[i] = where(mask[i] == dropping, 0.0, source[i])
+        target[i] = where(mask[i] == masked_out, 0.0, source[i])
 
 
 def conceal(row: Row, slot: int, fill: float) -> None:
-    """The result's gradient, without the entries that the mask drops."""
+    """Copies the current tile of the upstream gradient into its buffer, and zeroes the masked-out entries."""
     _zero_masked(row, fetch(row, GRAD, 0.0), buffer(row, GRAD))
 
 
 def pull_back(row: Row, address: int, fill: float) -> None:
-    """From the gradient of z to that of x, in place."""
+    """The transform's backward pass: converts the gradient of z at `address` into the gradient of x, in place."""
     values, count = vectors_at(row, address), vectors_for(row, row.kept)
     slope = buffer(row, SCALES)[FACTOR] if row.rescale else full(row, row.factor)
     if row.softcap:
-        t = _squashed(row, LOGITS if operand_of(row, LOGITS).size else INPUT)
+        t = _softcap_tanh(row, LOGITS if operand_of(row, LOGITS).size else INPUT)
         slope = slope * (row.softcap * row.inner)
         for i in range(count):
             values[i] = values[i] * (slope * fma(0.0 - t[i], t[i], 1.0))
@@ -109,4 +118,4 @@ def pull_back(row: Row, address: int, fill: float) -> None:
             values[i] = values[i] * slope
     if operand_of(row, MASK).size:
         _zero_masked(row, values, values)
-    drop(row, values, 0.0)
+    fill_past_end(row, values, 0.0)
