@@ -1,4 +1,4 @@
-"""NumPy formulas for the calls of `softfuse.numpy` that torch cannot hold or has no form of: long doubles, weights."""
+"""NumPy formulas for the calls of `softfuse.numpy` that torch cannot serve: long doubles, and weighted logsumexp."""
 
 from typing import Any
 
@@ -18,13 +18,18 @@ def normalise(name: str, x: Array, axes: tuple[int, ...], eps: float) -> Array:
 
 
 def signed_logsumexp(a: Array, b: Array, axes: tuple[int, ...]) -> tuple[Array, Array]:
-    """The logarithm of the size of `sum(b * exp(a))`, and its sign. Both keep the axes. A zero in `b` drops a term."""
+    """The log of the absolute value of `sum(b * exp(a))`, and the sum's sign, both with `axes` kept.
+
+    A zero in `b` masks out its term.
+    """
     with np.errstate(all="ignore"):
         a = np.where(b != 0, a, -np.inf).astype(np.result_type(a, b, np.float64))
         top = np.max(a, axes, keepdims=True, initial=-np.inf)
         shift = np.where(np.isfinite(top), top, 0)
         terms, is_top = b * np.exp(a - shift), a == top
-        # The largest terms are counted apart, so that a rest below their rounding error still shows.
-        lead, rest = (np.sum(terms, axes, keepdims=True, where=which) for which in (is_top, ~is_top))
-        size = np.where(abs(rest) < abs(lead), np.log(abs(lead)) + np.log1p(rest / lead), np.log(abs(lead + rest)))
-        return size + shift, np.sign(lead + rest)
+        # The largest terms are summed separately, so that the rest counts even if it is below their rounding error.
+        largest, rest = (np.sum(terms, axes, keepdims=True, where=which) for which in (is_top, ~is_top))
+        log_abs = np.where(
+            abs(rest) < abs(largest), np.log(abs(largest)) + np.log1p(rest / largest), np.log(abs(largest + rest))
+        )
+        return log_abs + shift, np.sign(largest + rest)

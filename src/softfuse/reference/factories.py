@@ -1,4 +1,4 @@
-"""New int64 tensors of the same kind as a given one, because an operation cannot mix DTensors and plain tensors."""
+"""New int64 tensors of the same subclass as a given tensor, because torch cannot mix DTensors and plain tensors."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011), as in cuda/kernels/philox.cuh."""
+"""Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011), as in cuda/kernels/sampling/philox.cuh."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ _WORD = 0xFFFFFFFF
 
 
 def block(key: Tensor, counter: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Four 32-bit words from the 64 bits of each argument. All are int64, whose products wrap around."""
+    """Four random 32-bit words from a 64-bit key and counter. All tensors are int64, whose products wrap around."""
     k0, k1, c0, c1 = key & _WORD, _high(key), counter & _WORD, _high(counter)
     c2 = c3 = torch.zeros_like(c0)
     for _ in range(10):
@@ -18,11 +18,11 @@ def block(key: Tensor, counter: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]
 
 
 def uniform(key: Tensor, counter: Tensor) -> Tensor:
-    """The first 53 bits, as a float64 in [0, 1)."""
+    """The first 53 bits of `block`, as a float64 in [0, 1)."""
     high, low, _, _ = block(key, counter)
     return (high * 2**21 | low.bitwise_right_shift(11)).double() * 2.0**-53
 
 
 def _high(bits: Tensor) -> Tensor:
-    """The upper word. On a DTensor, the operators `>>` and `<<` return their input unchanged."""
+    """The upper 32 bits. It avoids `>>`, because on a DTensor `>>` and `<<` return their input unchanged."""
     return bits.bitwise_right_shift(32) & _WORD

@@ -20,7 +20,7 @@ def log_softmax(call: Call, tensors: Tensors) -> Tensor:
 
 
 def logsumexp(call: Call, tensors: Tensors) -> Tensor:
-    """Keeps `dim`. Torch's own gradient is exp(x - result), which loses the sum beside a large maximum."""
+    """Keeps `dim`. Avoids torch.logsumexp, whose gradient exp(x - result) loses the sum if the maximum is large."""
     x, dim = tensors["input"], call.dim
     if has_empty_rows(x, dim) or x.is_complex():
         return stock.logsumexp(x, dim, keepdim=True)
@@ -40,7 +40,7 @@ def softmax_backward(call: Call, tensors: Tensors) -> Tensor:
     dy = tensors["grad"]
     if keep is not None:
         dy = dy.where(keep & (y != 0).any(call.dim, keepdim=True), 0.0)
-    return transform.backward(call, tensors, tensors.get("logits", y), _through_softmax(y, dy, call.dim), keep)
+    return transform.backward(call, tensors, tensors.get("logits", y), _softmax_vjp(y, dy, call.dim), keep)
 
 
 def log_softmax_backward(call: Call, tensors: Tensors) -> Tensor:
@@ -61,15 +61,16 @@ def rms_softmax_backward(call: Call, tensors: Tensors) -> Tensor:
         return x * dy
     scale = _inverse_rms(x, dim, call.options.eps)
     z = (x - origin(x, dim)) * scale
-    dz = _through_softmax(_softmax(z, dim), dy, dim)
+    dz = _softmax_vjp(_softmax(z, dim), dy, dim)
     return scale * (dz - x * scale * (dz * z).mean(dim, keepdim=True))
 
 
-def _normalised(function: Callable[[Tensor, int], Tensor], nothing: float, call: Call, tensors: Tensors) -> Tensor:
+def _normalised(function: Callable[[Tensor, int], Tensor], masked_value: float, call: Call, tensors: Tensors) -> Tensor:
+    """Applies `function` to the transformed logits. A fully masked row is filled with `masked_value`."""
     x, dim = tensors["input"], call.dim
     if len(tensors) == 1 and call.options == PLAIN:
         return function(x, dim)
-    if has_empty_rows(x, dim):  # Every input still gets a gradient.
+    if has_empty_rows(x, dim):  # The empty result depends on every input, so that each gets a gradient.
         return math.prod(tensors.values(), start=x)
     keep = transform.kept(call, tensors)
     z = transform.shifted_logits(call, tensors, keep)
@@ -77,23 +78,24 @@ def _normalised(function: Callable[[Tensor, int], Tensor], nothing: float, call:
         return function(z, dim)
     empty = z.isneginf().all(dim, keepdim=True)
     y = function(z.masked_fill(empty, 0.0), dim)
-    return y.where(keep, y.detach()).masked_fill(empty, nothing)
+    return y.where(keep, y.detach()).masked_fill(empty, masked_value)
 
 
-def _through_softmax(y: Tensor, dy: Tensor, dim: int) -> Tensor:
+def _softmax_vjp(y: Tensor, dy: Tensor, dim: int) -> Tensor:
     return y * (dy - (y * dy).sum(dim, keepdim=True))
 
 
 def _inverse_rms(x: Tensor, dim: int, eps: float) -> Tensor:
-    """NaN where the squares overflow: 0 would give a quietly uniform row."""
+    """1 / sqrt(mean(x * x) + eps), or NaN where the squares overflow: 0 would silently give a uniform row."""
     mean_square = x.detach().square().mean(dim, keepdim=True)
     unit = (mean_square + eps).rsqrt() + (mean_square - mean_square)
-    # The same again in that unit, for autograd: the derivative of rsqrt is a cube, which underflows for large x.
+    # `unit` is the answer, but detached. Autograd differentiates the formula on x * unit instead of on x, because the
+    # derivative of rsqrt is a cube, which underflows for large x.
     result: Tensor = unit * ((x * unit).square().mean(dim, keepdim=True) + eps * unit * unit).rsqrt()
     return result
 
 
 def _softmax(x: Tensor, dim: int) -> Tensor:
-    """On a CPU, torch adds up a long row one value after another. Its `sum` is more exact."""
+    """torch's softmax, renormalised on a CPU. There it sums a long row sequentially, and `sum` is more accurate."""
     y = stock.softmax(x, dim)
     return y / y.sum(dim, keepdim=True) if x.is_cpu else y

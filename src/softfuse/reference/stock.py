@@ -1,4 +1,4 @@
-"""Torch's own functions, bound at import, so that a user can put the drop-ins in their place without recursion."""
+"""torch's own functions, bound at import, so that patching torch with softfuse's drop-ins causes no recursion."""
 
 from torch import log_softmax, logsumexp, softmax
 from torch.nn.functional import scaled_dot_product_attention

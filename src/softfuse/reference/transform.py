@@ -1,4 +1,8 @@
-"""z = cap(scale * x) / temperature + mask, in the steps that cuda/kernels/transform.cuh explains."""
+"""From stored values x to logits z = cap(scale * x) / temperature + mask.
+
+As cuda/kernels/rows/transform.cuh explains, z is kept as a positive factor times u, and the factor is applied only
+after the maximum of u has been subtracted, so that nothing overflows.
+"""
 
 import math
 
@@ -11,7 +15,7 @@ from softfuse.reference.state import origin, times
 
 
 def has_empty_rows(x: Tensor, dim: int) -> bool:
-    """Asks nothing about the number of rows, which torch.compile may not know."""
+    """Whether the width is 0. It does not look at the number of rows, which torch.compile may not know."""
     return x.dim() > 0 and x.shape[dim] == 0
 
 
@@ -25,7 +29,7 @@ def causal_lengths(call: Call, x: Tensor) -> Tensor:
 
 
 def kept(call: Call, tensors: Tensors) -> Tensor | None:
-    """None if the call has no way to drop an entry."""
+    """True where an entry is not masked out, or None if the call has no mask, lengths or causality."""
     x, mask = tensors["input"], tensors.get("mask")
     keep = mask != -math.inf if mask is not None and mask.is_floating_point() else mask
     for lengths in (tensors.get("lengths"), causal_lengths(call, x) if call.options.causal else None):
@@ -36,7 +40,7 @@ def kept(call: Call, tensors: Tensors) -> Tensor | None:
 
 
 def factor(call: Call, tensors: Tensors, like: Tensor) -> Tensor:
-    """NaN where a temperature is not positive."""
+    """The factor in z = factor * u, with any per-row temperatures. It is NaN where a temperature is not positive."""
     if "temperatures" not in tensors:
         return like.new_ones(()) * call.options.factor
     temperatures = tensors["temperatures"].to(like.dtype)
@@ -45,6 +49,7 @@ def factor(call: Call, tensors: Tensors, like: Tensor) -> Tensor:
 
 
 def capped(call: Call, x: Tensor) -> Tensor:
+    """x after the softcap, or with the sign of the scale: u before any mask."""
     options = call.options
     if options.softcap is not None:
         return options.softcap * torch.tanh(x * options.inner)
@@ -52,23 +57,23 @@ def capped(call: Call, x: Tensor) -> Tensor:
 
 
 def shifted_logits(call: Call, tensors: Tensors, keep: Tensor | None) -> Tensor:
-    """z less its maximum, and -inf where an entry is dropped."""
+    """z minus its maximum, with -inf where an entry is masked out."""
     x, mask = tensors["input"], tensors.get("mask")
     u, scale = capped(call, x if keep is None else x.where(keep, 0.0)), factor(call, tensors, x)
     if keep is not None:
         if mask is not None and mask.is_floating_point():
-            share = 0.5 * scale.detach().clamp(max=1.0).log2().floor().exp2()
-            scale = scale / share
-            u = u * share + mask.where(keep, 0.0) * scale.reciprocal()
+            value_scale = 0.5 * scale.detach().clamp(max=1.0).log2().floor().exp2()
+            scale = scale / value_scale
+            u = u * value_scale + mask.where(keep, 0.0) * scale.reciprocal()
         u = u.where(keep, -math.inf)
     return times(u - origin(u, call.dim), scale)
 
 
 def backward(call: Call, tensors: Tensors, x: Tensor, dz: Tensor, keep: Tensor | None) -> Tensor:
-    """From the gradient of z to that of x, which matters only under a softcap."""
+    """Converts the gradient of z into the gradient of x. The values of `x` are used only with a softcap."""
     options = call.options
     slope = factor(call, tensors, dz) * options.inner
     if options.softcap is not None:
-        squashed = torch.tanh((x if keep is None else x.where(keep, 0.0)) * options.inner)
-        slope = slope * options.softcap * (1 - squashed.square())
+        tanh = torch.tanh((x if keep is None else x.where(keep, 0.0)) * options.inner)
+        slope = slope * options.softcap * (1 - tanh.square())
     return dz * slope if keep is None else (dz * slope).where(keep, 0.0)
