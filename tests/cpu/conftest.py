@@ -6,7 +6,7 @@ import softfuse
 
 @pytest.fixture(autouse=True)
 def _forced():
-    """A fallback raises, and a test may change the number of threads."""
+    """Forces the CPU backend, so that falling back raises, and restores the number of threads afterwards."""
     threads = torch.get_num_threads()
     with softfuse.use_backend("cpu"):
         yield

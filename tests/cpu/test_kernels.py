@@ -1,4 +1,4 @@
-"""The CPU kernels at every edge of their tiles. tests/ops runs on them too."""
+"""The CPU kernels on every layout, and at every tile boundary. The tests in tests/ops also run on these kernels."""
 
 import ctypes
 import math
@@ -227,7 +227,7 @@ def test_every_16_bit_value_is_read_and_results_round_as_in_torch(dtype):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=short)
 @pytest.mark.parametrize("at_end", [False, True])
 def test_nothing_is_touched_beside_a_tensor(dtype, at_end):
-    """Each lies against a page that cannot be read."""
+    """Each tensor starts or ends at a guard page, so an out-of-bounds access crashes."""
     page, size = mmap.PAGESIZE, 64 * mmap.PAGESIZE
     area = torch.frombuffer(mmap.mmap(-1, 2 * size + 3 * page), dtype=torch.uint8)
     for fence in (0, size + page, 2 * (size + page)):
@@ -300,7 +300,7 @@ def test_a_large_result_asks_for_huge_pages():
 
 
 def test_a_processor_with_only_the_baseline_instructions(monkeypatch):
-    """It has no fused multiply-add, so every product is rounded."""
+    """Such a processor has no fused multiply-add, so every product is rounded."""
     triple = routines._processor()[0]
     monkeypatch.setattr(routines, "_processor", lambda: (triple, "generic", ""))
     monkeypatch.setattr(routines, "_loaded", {})

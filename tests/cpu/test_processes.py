@@ -29,7 +29,7 @@ def in_a_new_process(script):
 
 @pytest.fixture
 def cold(monkeypatch, tmp_path):
-    """An empty cache, and the names of the routines that are compiled."""
+    """Starts from an empty kernel cache, and returns a list that collects the names of the routines compiled."""
     compiled, compile = [], routines._compile
     monkeypatch.setenv("SOFTFUSE_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(routines, "_loaded", {})
@@ -53,7 +53,7 @@ def test_many_threads_each_get_their_solo_result():
 
 @needs_fork
 def test_forked_children_neither_hang_nor_differ():
-    """The parent's threads have run, and one of them is busy during each fork. Torch's own softmax would hang here."""
+    """The parent has used its thread pool, and is mid-call during the forks. torch's own softmax would hang here."""
     softfuse.softmax(logits(2, 64))
     script = """
 import atexit, os, signal, sys, threading, numpy, torch
@@ -127,7 +127,7 @@ def test_the_cache_is_used_and_mends_itself(cold, tmp_path, monkeypatch):
 
 
 def test_a_read_only_install(tmp_path):
-    """Nothing can be written into an archive, even by root."""
+    """Imports softfuse from a zip archive, which not even root can write into."""
     softfuse.softmax(logits(2, 64))
     archive = shutil.make_archive(tmp_path / "install", "zip", Path(softfuse.__file__).parents[1], "softfuse")
     script = f"""
@@ -170,7 +170,7 @@ def interrupt(event, arguments):
         signal.raise_signal(signal.SIGINT)
 
 module, done = {module!r}, []
-signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts with it ignored.
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores SIGINT.
 sys.addaudithook(interrupt)
 with tempfile.TemporaryDirectory() as os.environ["SOFTFUSE_CACHE_DIR"]:
     for _ in range(2):
@@ -187,7 +187,7 @@ with tempfile.TemporaryDirectory() as os.environ["SOFTFUSE_CACHE_DIR"]:
     "module",
     [
         "numba.core.typing.templates",
-        thorough("numba.cpython.numbers"),  # Numba imports it in its first compilation.
+        thorough("numba.cpython.numbers"),  # Numba imports this module during its first compilation.
         thorough("llvmlite.binding.targets"),
     ],
 )
