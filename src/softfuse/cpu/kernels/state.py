@@ -61,7 +61,7 @@ def total(row: Row, terms: Sum) -> Vector:
 
 @inline
 def origin(top: Vector) -> Vector:
-    """The value to subtract before exp: the maximum, or 0 if that is -inf, as subtracting -inf from itself gives NaN."""
+    """The value to subtract before exp: the maximum, or 0 if it is -inf, which minus itself would give NaN."""
     return where(top == -INF, 0.0, top)
 
 
