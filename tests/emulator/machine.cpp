@@ -1,6 +1,6 @@
-// Runs a kernel's threads as fibers, one cluster at a time, in the most awkward order that a GPU is allowed:
-// a random warp runs until it blocks, copies and messages arrive late, and shared memory starts as NaN.
-// A cooperative grid runs as one cluster.
+// Runs a kernel's threads as fibers, one cluster at a time, in the most adversarial way that a GPU is allowed to: a
+// random warp runs until it blocks, copies and messages between blocks arrive late, and shared memory starts as NaN. A
+// cooperative grid runs as one cluster.
 #include "machine.h"
 
 #include <setjmp.h>
@@ -20,7 +20,7 @@
 struct Region {
   const char* start;
   int64_t bytes;
-  const char* is_value;  // one flag per element, clear in the gaps between rows
+  const char* is_value;  // one flag per element, which is 0 in the gaps between rows
   int64_t element_bytes, readable, writable;
 };
 
@@ -29,13 +29,14 @@ struct Launch {
   const void* arguments;
   const Region* regions;
   int64_t region_count, blocks, threads, cluster, dynamic_bytes, static_limit, starts_early, seed;
-  int64_t loaded, stored, vector_loaded, vector_stored, prefetched;  // bytes, counted here
+  int64_t loaded, stored, vector_loaded, vector_stored, prefetched;  // byte counts, which the emulator fills in
   int64_t block_barriers;
 };
 
 namespace {
 
-constexpr int WARP = 32, STACK_BYTES = 32 << 10, GUARD_BYTES = 1 << 10, BARRIER_SET_UP = 0x600d, NOT_TOLD = 1 << 30;
+constexpr int WARP = 32, STACK_BYTES = 32 << 10, GUARD_BYTES = 1 << 10;
+constexpr int BARRIER_SET_UP = 0x600d, NO_EXPECT_YET = 1 << 30;
 constexpr char POISON = char(0xff);
 
 struct Fiber {
@@ -43,7 +44,7 @@ struct Fiber {
   std::unique_ptr<char[]> stack;
   bool started, finished, has_waited;
   std::vector<std::pair<void*, const void*>> copies;
-  const int* counter;  // the fiber may go on once *counter >= target
+  const int* counter;  // the fiber may resume once *counter >= target
   int target, exchanges, syncs, arrivals, additions_seen;
 };
 
@@ -58,7 +59,7 @@ struct Block {
 };
 
 struct TransactionBarrier {
-  int delivered;  // counts up to zero
+  int delivered;  // bytes delivered minus bytes expected; the barrier completes at zero
   short mark;
   bool written_by_peer;
 };
@@ -74,7 +75,7 @@ struct Delivery {
 Launch* launch;
 const char* failure;
 jmp_buf scheduler;
-std::mt19937 chance;
+std::mt19937 rng;
 std::deque<Fiber> fibers;
 std::vector<Warp> warps;
 std::vector<Block> blocks;
@@ -98,7 +99,8 @@ void wait_until(const int& counter, int target) {
   if (!_setjmp(fiber().paused)) _longjmp(scheduler, 1);
 }
 
-// swapcontext makes a system call, so it only serves to get a fiber onto its stack.
+// swapcontext makes a system call, so ucontext is used only to start a fiber on its own stack. All later switches use
+// _setjmp and _longjmp.
 void fiber_main() {
   if (!_setjmp(fibers.back().home)) _longjmp(scheduler, 1);
   launch->kernel(launch->arguments);
@@ -126,7 +128,7 @@ __attribute__((noinline)) void resume(int number, unsigned first_block) {
 }
 
 bool run_warp(int warp, unsigned first_block) {
-  const int order = chance() % WARP;
+  const int order = rng() % WARP;
   bool ran = false;
   for (bool moved = true; moved && !failure; ran |= moved) {
     moved = false;
@@ -141,9 +143,9 @@ bool run_warp(int warp, unsigned first_block) {
   return ran;
 }
 
-// Delivers about half of what is in flight, and at least one.
+// Completes about half of the copies and messages in flight, and at least one.
 void deliver_some() {
-  std::shuffle(in_flight.begin(), in_flight.end(), chance);
+  std::shuffle(in_flight.begin(), in_flight.end(), rng);
   for (size_t keep = in_flight.size() / 2; in_flight.size() > keep; in_flight.pop_back()) {
     const Delivery& delivery = in_flight.back();
     if (!blocks[delivery.block].running) failure = "data arrived in a block that had exited";
@@ -173,7 +175,7 @@ void run_cluster(unsigned first_block) {
   std::vector<int> order(warps.size());
   std::iota(order.begin(), order.end(), 0);
   while (!failure) {
-    std::shuffle(order.begin(), order.end(), chance);
+    std::shuffle(order.begin(), order.end(), rng);
     bool ran = false;
     for (int warp : order) ran |= run_warp(warp, first_block);
     if (ran) continue;
@@ -198,7 +200,7 @@ bool allowed(const void* address, int64_t bytes, int64_t Region::*permission) {
 
 bool is_multiple(const void* address, int bytes) { return reinterpret_cast<uintptr_t>(address) % bytes == 0; }
 
-TransactionBarrier* set_up(void* barrier) {
+TransactionBarrier* checked_barrier(void* barrier) {
   auto* checked = static_cast<TransactionBarrier*>(barrier);
   require(checked->mark == BARRIER_SET_UP, "a barrier was used before it was set up");
   return checked;
@@ -282,13 +284,14 @@ void* static_shared(const void* tag, int bytes) {
 
 char* dynamic_shared() { return block().shared.data() + launch->static_limit; }
 
-void barrier_set_up(void* barrier) { *static_cast<TransactionBarrier*>(barrier) = {-NOT_TOLD, BARRIER_SET_UP}; }
+void barrier_set_up(void* barrier) { *static_cast<TransactionBarrier*>(barrier) = {-NO_EXPECT_YET, BARRIER_SET_UP}; }
 
-void barrier_expect(void* barrier, unsigned bytes) { set_up(barrier)->delivered += NOT_TOLD - bytes; }
+void barrier_expect(void* barrier, unsigned bytes) { checked_barrier(barrier)->delivered += NO_EXPECT_YET - bytes; }
 
 void barrier_wait(void* barrier, bool cluster_scope) {
-  wait_until(set_up(barrier)->delivered, 0);
-  require(cluster_scope || !set_up(barrier)->written_by_peer, "a wait at CTA scope for a message from another block");
+  wait_until(checked_barrier(barrier)->delivered, 0);
+  require(cluster_scope || !checked_barrier(barrier)->written_by_peer,
+          "a wait at CTA scope for a message from another block");
 }
 
 void bulk_load(void* shared, const void* global, unsigned bytes, void* barrier) {
@@ -298,13 +301,15 @@ void bulk_load(void* shared, const void* global, unsigned bytes, void* barrier) 
   require(to >= dynamic_shared() && to + bytes <= dynamic_shared() + launch->dynamic_bytes,
           "a bulk copy to outside shared memory");
   launch->loaded += bytes, launch->vector_loaded += bytes;
-  in_flight.push_back({int(running / launch->threads), int(bytes), to, global, {}, set_up(barrier)});
+  in_flight.push_back({int(running / launch->threads), int(bytes), to, global, {}, checked_barrier(barrier)});
 }
 
-void send(int rank, void* slot, const void* bits, int bytes, void* barrier) {
+void send_to_peer(int rank, void* slot, const void* bits, int bytes, void* barrier) {
   require(rank >= 0 && rank < launch->cluster, "a message to a block outside the cluster");
-  const auto far = [&](void* near) { return blocks[rank].shared.data() + (static_cast<char*>(near) - block().shared.data()); };
-  Delivery message{rank, bytes, far(slot), nullptr, {}, set_up(far(barrier))};
+  const auto in_peer = [&](void* own) {
+    return blocks[rank].shared.data() + (static_cast<char*>(own) - block().shared.data());
+  };
+  Delivery message{rank, bytes, in_peer(slot), nullptr, {}, checked_barrier(in_peer(barrier))};
   message.barrier->written_by_peer = true;
   std::memcpy(message.payload, bits, bytes);
   in_flight.push_back(message);
@@ -312,15 +317,15 @@ void send(int rank, void* slot, const void* bits, int bytes, void* barrier) {
 
 }  // namespace machine
 
-// Returns what went wrong, or null.
+// Runs one launch. Returns a description of the failure, or null on success.
 extern "C" const char* emulate(Launch* requested) {
   launch = requested, failure = nullptr, static_bytes = 0;
   static_offsets.clear();
-  chance.seed(launch->seed);
+  rng.seed(launch->seed);
   while (int64_t(fibers.size()) < launch->threads * launch->cluster) add_fiber();
   std::vector<unsigned> clusters(launch->blocks / launch->cluster);
   std::iota(clusters.begin(), clusters.end(), 0);
-  std::shuffle(clusters.begin(), clusters.end(), chance);
+  std::shuffle(clusters.begin(), clusters.end(), rng);
   for (unsigned cluster : clusters) {
     if (!failure) run_cluster(cluster * launch->cluster);
   }

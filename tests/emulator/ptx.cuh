@@ -1,4 +1,4 @@
-// Stands in for the library's ptx.cuh, so that a host compiler builds the very same kernels.
+// Replaces the library's base/ptx.cuh, so that a host compiler can build the library's kernels unchanged.
 #pragma once
 #include "machine.h"
 #include "base/bits.cuh"
@@ -35,7 +35,7 @@ inline float fast_reciprocal(float x) { return flush_to_zero(1.f / flush_to_zero
 inline float fast_log2(float x) { return __builtin_log2f(flush_to_zero(x)); }
 
 inline u32 funnel_shift(u32 low, u32 high, int bits) { return (u64(high) << 32 | low) >> bits % 32; }
-template <class Word> void forget(Word&) {}
+template <class Word> void make_opaque(Word&) {}
 
 inline u32 pick_bytes(u32 low, u32 high, u32 choice) {
   u32 word = 0;
@@ -51,7 +51,7 @@ inline float unpack(Half, u32 pair, int which) {
 
 inline float unpack(BFloat16, u32 pair, int which) { return as_float(pair >> 16 * which << 16); }
 
-// Drops the low `bits` bits, rounding to the nearest, and ties to even.
+// Shifts out the low `bits` bits, rounding to nearest with ties to even.
 inline u32 round_off(u32 word, int bits) { return (word + (1u << (bits - 1)) - 1 + (word >> bits & 1)) >> bits; }
 
 inline u32 narrow(Half, float value) {
@@ -87,8 +87,8 @@ template <int BYTES> void store_global(void* address, const Bits<BYTES>& bits) {
   memcpy(address, &bits, BYTES);
 }
 
-inline Bits<16> load_last(const void* address) { return load_global<16>(address); }
-inline void store_last(void* address, const Bits<16>& bits) { store_global(address, bits); }
+inline Bits<16> load_evict_first(const void* address) { return load_global<16>(address); }
+inline void store_evict_first(void* address, const Bits<16>& bits) { store_global(address, bits); }
 inline Bits<8> load_relaxed(const void* address) { return load_global<8>(address); }
 inline void store_relaxed(void* address, const Bits<8>& bits) { store_global(address, bits); }
 inline float load_read_only(const float* address) { return as_float(load_global<4>(address).word[0]); }
@@ -99,7 +99,7 @@ using machine::start_copy;
 using machine::finish_copies;
 using machine::prefetch;
 using machine::wait_for_earlier_kernels;
-inline void admit_next_kernel() {}
+inline void launch_dependents() {}
 
 using machine::add_release;
 using machine::load_acquire;
@@ -129,13 +129,13 @@ inline void barrier_set_up(Barrier& barrier) { machine::barrier_set_up(&barrier)
 inline void barrier_expect(Barrier& barrier, u32 bytes) { machine::barrier_expect(&barrier, bytes); }
 inline void barrier_wait(Barrier& barrier) { machine::barrier_wait(&barrier, false); }
 inline void barrier_wait_for_peers(Barrier& barrier) { machine::barrier_wait(&barrier, true); }
-inline void publish_to_copies() {}
+inline void publish_to_tma() {}
 inline void publish_to_cluster() {}
 
 inline void bulk_load(void* shared, const void* global, u32 bytes, Barrier& barrier) {
   machine::bulk_load(shared, global, bytes, &barrier);
 }
 
-template <int BYTES> void send(int rank, Bits<BYTES>& slot, const Bits<BYTES>& bits, Barrier& barrier) {
-  machine::send(rank, &slot, &bits, BYTES, &barrier);
+template <int BYTES> void send_to_peer(int rank, Bits<BYTES>& slot, const Bits<BYTES>& bits, Barrier& barrier) {
+  machine::send_to_peer(rank, &slot, &bits, BYTES, &barrier);
 }

@@ -7,6 +7,7 @@ from support import assert_right, forced, logits
 import softfuse
 from emulator import Fault
 
+# Each bug is (schedule, header, text to replace, its replacement, pattern of the expected failure).
 BUGS = {
     "no block barrier": ("block", "rows/teams.cuh", "sync_block();", "", "relative error"),
     "no wait for the cluster": (
@@ -17,13 +18,19 @@ BUGS = {
         "before it was set up",
     ),
     "no wait for messages": ("cluster", "rows/teams.cuh", "barrier_wait_for_peers(mailbox.full[round]);", "", "exited"),
-    "too narrow a wait": ("cluster", "rows/teams.cuh", "barrier_wait_for_peers(", "barrier_wait(", "CTA scope"),
+    "a wait at too narrow a scope": (
+        "cluster",
+        "rows/teams.cuh",
+        "barrier_wait_for_peers(",
+        "barrier_wait(",
+        "CTA scope",
+    ),
     "a lost message": ("cluster", "rows/teams.cuh", "if (to < CLUSTER)", "if (to < CLUSTER - 1)", "deadlock"),
     "no wait for a copy": ("shared", "rows/holders.cuh", "if (!arrived)", "if (false)", "exited"),
     "a read past the row": ("warp", "rows/memory.cuh", "kept - body : 0", "kept - body + 1 : 0", "outside the"),
     "no head": ("warp", "rows/memory.cuh", "head = HEAD ?", "head = false ?", "misaligned"),
     "no wait for earlier kernels": ("warp", "rows/memory.cuh", "wait_for_earlier_kernels();", "", "earlier kernels"),
-    "no wait for a stage": ("scalar", "rows/dense.cuh", "finish_copies(), ", "", "relative error"),
+    "no wait for the staging buffer": ("scalar", "rows/dense.cuh", "finish_copies(), ", "", "relative error"),
 }
 
 

@@ -1,11 +1,11 @@
-"""Makes Triton's interpreter do for bfloat16 what a GPU does. It holds such values as raw bits."""
+"""Patches Triton's interpreter, which stores bfloat16 values as raw bits, to compute with them as a GPU does."""
 
 import numpy
 import torch
 
 
 def mend_interpreter(monkeypatch):
-    """As it comes, it multiplies the bits as integers, and truncates where it should round."""
+    """Unpatched, the interpreter multiplies bfloat16 bits as integers, and truncates casts that should round."""
     import triton.language as tl
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
@@ -24,23 +24,26 @@ def mend_interpreter(monkeypatch):
 
     monkeypatch.setattr(InterpreterBuilder, "cast_impl", mended_cast)
     monkeypatch.setattr(InterpreterBuilder, "create_dot", lambda self, a, b, *c: dot(self, widened(a), widened(b), *c))
-    _patch_once_a_launch(monkeypatch)
+    _patch_language_once_per_launch(monkeypatch)
 
 
-def _patch_once_a_launch(monkeypatch):
-    """It patches the whole language again at every call of a device function, which takes a third of its time."""
+def _patch_language_once_per_launch(monkeypatch):
+    """Makes the interpreter patch `triton.language` once per launch and module.
+
+    By default it does so at every call of a device function, which takes a third of its run time.
+    """
     from triton.runtime import interpreter
 
     patch, launch, scopes = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
 
-    def once(function):
+    def cached_patch(function):
         if function.__module__ not in scopes:
             scopes[function.__module__] = patch(function)
         return scopes[function.__module__]
 
-    def afresh(self, *args, **kwargs):
+    def launch_with_empty_cache(self, *args, **kwargs):
         scopes.clear()
         return launch(self, *args, **kwargs)
 
-    monkeypatch.setattr(interpreter, "_patch_lang", once)
-    monkeypatch.setattr(interpreter.GridExecutor, "__call__", afresh)
+    monkeypatch.setattr(interpreter, "_patch_lang", cached_patch)
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_with_empty_cache)

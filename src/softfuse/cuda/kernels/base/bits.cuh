@@ -12,7 +12,7 @@ struct BFloat16 { u16 bits; };
 struct Bool { unsigned char bits; };
 struct Barrier { u64 state; };
 
-// What one memory access moves. One or two bytes sit at the low end of a word.
+// The raw data of one memory access. An access of one or two bytes uses the low end of a 32-bit word.
 template <int BYTES> struct alignas(BYTES < 4 ? 4 : BYTES) Bits {
   static constexpr int WORDS = (BYTES + 3) / 4;
   u32 word[WORDS];

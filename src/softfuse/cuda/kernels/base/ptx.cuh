@@ -1,9 +1,9 @@
-// Everything that only a GPU can do. The other headers are plain C++ on top of this one, so the
-// test emulator runs them on a CPU by replacing this file alone.
+// Wrappers for all inline PTX and CUDA intrinsics. The other headers are plain C++ on top of this one, so the test
+// emulator can run them on a CPU by replacing only this file and macros.cuh.
 #pragma once
 #include "base/bits.cuh"
 
-// Position
+// Thread and block indices
 
 DEVICE int thread_index() { return threadIdx.x; }
 DEVICE u32 block_index() { return blockIdx.x; }
@@ -47,10 +47,11 @@ DEVICE u32 funnel_shift(u32 low, u32 high, int bits) { return __funnelshift_r(lo
 // Each hex digit of `choice` picks one byte of the result from (high:low).
 DEVICE u32 pick_bytes(u32 low, u32 high, u32 choice) { return __byte_perm(low, high, choice); }
 
-// Hides where a value came from, so that the compiler recomputes from it instead of keeping results.
-template <class Word> DEVICE void forget(Word& word) { asm volatile("" : "+r"(word)); }
+// An optimisation barrier. It hides where `word` came from, so that the compiler recomputes what depends on it instead
+// of keeping those results in registers.
+template <class Word> DEVICE void make_opaque(Word& word) { asm volatile("" : "+r"(word)); }
 
-// Pairs of 16-bit values in one word. The maximum ignores NaN, as fmaxf does.
+// Pairs of 16-bit values packed in one word. `pair_max` ignores NaN, as fmaxf does.
 
 DEVICE float unpack(Half, u32 pair, int which) {
   float value;
@@ -82,7 +83,7 @@ DEVICE u32 pair_max(BFloat16, u32 a, u32 b) {
   return a;
 }
 
-// Global memory. An address is a multiple of the size of its access.
+// Global memory. Every address must be aligned to the size of its access.
 
 template <int BYTES> DEVICE Bits<BYTES> load_global(const void* address) {
   Bits<BYTES> bits;
@@ -114,29 +115,30 @@ template <int BYTES> DEVICE void store_global(void* address, const Bits<BYTES>& 
     asm volatile("st.global.u16 [%0], %1;" ::"l"(address), "r"(w[0]));
 }
 
-// The same for a vector that will not be wanted again, so that the L2 cache drops it first.
-DEVICE u64 drop_first() {
+// Loads and stores of vectors that will not be used again, which the L2 cache should evict first.
+DEVICE u64 evict_first_policy() {
   u64 policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
   return policy;
 }
 
-DEVICE Bits<16> load_last(const void* address) {
+DEVICE Bits<16> load_evict_first(const void* address) {
   Bits<16> bits;
   u32* w = bits.word;
   asm volatile("ld.global.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
                : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
-               : "l"(address), "l"(drop_first()));
+               : "l"(address), "l"(evict_first_policy()));
   return bits;
 }
 
-DEVICE void store_last(void* address, const Bits<16>& bits) {
+DEVICE void store_evict_first(void* address, const Bits<16>& bits) {
   const u32* w = bits.word;
   asm volatile("st.global.L2::cache_hint.v4.b32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(address), "r"(w[0]), "r"(w[1]), "r"(w[2]),
-               "r"(w[3]), "l"(drop_first()));
+               "r"(w[3]), "l"(evict_first_policy()));
 }
 
-// For words that one block may write while another reads them. Each word is seen either as it was or as written.
+// Relaxed accesses, for words that one block may write while another reads them. The reader sees either the old or the
+// new value of each 32-bit word.
 DEVICE Bits<8> load_relaxed(const void* address) {
   Bits<8> bits;
   asm volatile("ld.relaxed.gpu.global.v2.b32 {%0, %1}, [%2];" : "=r"(bits.word[0]), "=r"(bits.word[1]) : "l"(address));
@@ -147,17 +149,18 @@ DEVICE void store_relaxed(void* address, const Bits<8>& bits) {
   asm volatile("st.relaxed.gpu.global.v2.b32 [%0], {%1, %2};" ::"l"(address), "r"(bits.word[0]), "r"(bits.word[1]));
 }
 
-// For a value that no thread of the launch writes, so that the compiler may start the load early.
+// Loads a value that no thread of the launch writes, which lets the compiler issue the load early.
 DEVICE float load_read_only(const float* address) { return __ldg(address); }
 
-// Starts a copy of 16 bytes to shared memory, and waits for all that the thread has started.
+// Starts an asynchronous copy (cp.async) of 16 bytes from global to shared memory.
 DEVICE void start_copy(void* shared, const void* global) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)), "l"(global) : "memory");
 }
 
+// Waits for all the asynchronous copies that this thread has started.
 DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// The compiler cannot tell that such an address is a multiple of 16, and would load word by word.
+// A vector load from shared memory. Left to itself, the compiler cannot prove the alignment and loads word by word.
 DEVICE Bits<16> load_shared(const void* address) {
   Bits<16> bits;
   u32* w = bits.word;
@@ -168,46 +171,47 @@ DEVICE Bits<16> load_shared(const void* address) {
   return bits;
 }
 
-// From compute capability 9.0, a kernel may start before the one ahead of it in the stream has finished. So every thread
-// waits before it touches global memory. The next kernel may start once all blocks have admitted it or ended.
+// Programmatic dependent launch (compute capability 9.0 and up). A kernel may start before the previous kernel in its
+// stream has finished, so every thread calls `wait_for_earlier_kernels` before it touches global memory. The next
+// kernel may start once every block of this one has called `launch_dependents` or exited.
 #if __CUDA_ARCH__ >= 900
 DEVICE void wait_for_earlier_kernels() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-DEVICE void admit_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+DEVICE void launch_dependents() { asm volatile("griddepcontrol.launch_dependents;"); }
 #else
 DEVICE void wait_for_earlier_kernels() {}
-DEVICE void admit_next_kernel() {}
+DEVICE void launch_dependents() {}
 #endif
 
 // Counters that order global memory between blocks. Only the lab's cooperative kernels use them.
 
-// Returns the count from before.
+// Adds atomically, and returns the counter's previous value.
 DEVICE u32 add_release(u32* counter, u32 amount) {
   u32 before;
   asm volatile("atom.add.release.gpu.global.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(amount) : "memory");
   return before;
 }
 
-// For polling, after the thread's own `add_release`.
+// Polls a counter. The thread must have called `add_release` on it first.
 DEVICE u32 load_acquire(const u32* counter) {
   u32 count;
   asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
   return count;
 }
 
-// Warps and blocks. Every thread of the warp or block takes part.
+// Warp and block collectives. Every thread of the warp or block must take part.
 
 DEVICE u32 shuffle_xor(u32 word, int mask) { return __shfl_xor_sync(~0u, word, mask); }
 DEVICE u32 shuffle_from_next(u32 word) { return __shfl_down_sync(~0u, word, 1); }
 DEVICE int warp_max(int value) { return __reduce_max_sync(~0u, value); }
 DEVICE void sync_block() { __syncthreads(); }
 
-// The block's one object of type T in shared memory, uninitialised.
+// Returns the block's single, uninitialised instance of T in static shared memory.
 template <class T> DEVICE T& block_shared() {
   __shared__ T object;
   return object;
 }
 
-// An atomic addition in shared memory. Returns the count from before.
+// Adds atomically in shared memory, and returns the counter's previous value.
 DEVICE u32 add_shared(u32& counter, u32 amount) { return atomicAdd(&counter, amount); }
 
 // The shared memory whose size is given at launch.
@@ -216,10 +220,11 @@ DEVICE char* dynamic_shared() {
   return dynamic_bytes;
 }
 
-// Asynchronous copies and clusters (compute capability 9.0 and up).
+// TMA, mbarriers and clusters (compute capability 9.0 and up).
 
-// A barrier is used once. It opens when it has been told how many bytes to expect and they have all been
-// delivered, in either order. A block or cluster barrier comes between setting it up and any use.
+// A `Barrier` is an mbarrier that is used for a single phase. The phase completes once `barrier_expect` has announced a
+// byte count and that many bytes have arrived, in either order. A block or cluster barrier must separate
+// `barrier_set_up` from any other use.
 DEVICE void barrier_set_up(Barrier& barrier) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(&barrier)) : "memory");
 }
@@ -238,8 +243,9 @@ DEVICE void barrier_expect(Barrier& barrier, u32 bytes) {
 // Waits for this block's own `bulk_load`s, which an acquire at CTA scope makes visible.
 DEVICE void barrier_wait(Barrier& barrier) { WAIT_FOR_PHASE("", barrier); }
 
-// Waits for what other blocks `send`. Their st.async releases at cluster scope, so this acquires at that scope. A full
-// acquire also invalidates the L1 cache, which a fence on shared memory alone avoids. That fence needs NVRTC 12.8.
+// Waits for the data that other blocks write with `send_to_peer`. Their st.async releases at cluster scope, so this
+// acquires at cluster scope. A full acquire also invalidates the L1 cache, which a fence restricted to shared memory
+// avoids. That fence needs NVRTC 12.8.
 DEVICE void barrier_wait_for_peers(Barrier& barrier) {
 #if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
   WAIT_FOR_PHASE(".relaxed.cluster", barrier);
@@ -249,15 +255,15 @@ DEVICE void barrier_wait_for_peers(Barrier& barrier) {
 #endif
 }
 
-// On sm_120, a TMA load to .shared::cluster compiles to a call into the driver. NVRTC 12.6 has no other form, but nor
-// does it compile for sm_100 or later.
+// On sm_120, a TMA load to .shared::cluster compiles to a call into the driver, so sm_100 and later use .shared::cta.
+// NVRTC 12.6 lacks that form, but it cannot compile for those architectures anyway.
 #if __CUDA_ARCH__ >= 1000
 #define OWN_SHARED ".shared::cta"
 #else
 #define OWN_SHARED ".shared::cluster"
 #endif
 
-// Starts a copy to this block's shared memory. The addresses and the size are multiples of 16.
+// Starts a TMA load into this block's shared memory. Both addresses and the size must be multiples of 16.
 DEVICE void bulk_load(void* shared, const void* global, u32 bytes, Barrier& barrier) {
   asm volatile("cp.async.bulk" OWN_SHARED ".global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
                    shared_address(shared)),
@@ -265,13 +271,13 @@ DEVICE void bulk_load(void* shared, const void* global, u32 bytes, Barrier& barr
                : "memory");
 }
 
-// Starts a copy to the L2 cache, likewise.
+// Starts a TMA prefetch into the L2 cache. The address and the size must be multiples of 16.
 DEVICE void prefetch(const void* global, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes) : "memory");
 }
 
-// These make the barriers that this thread set up visible to the copy engine, and to the cluster's other blocks.
-DEVICE void publish_to_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// These fences make the mbarriers that this thread set up visible to TMA, and to the cluster's other blocks.
+DEVICE void publish_to_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 DEVICE void publish_to_cluster() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
 DEVICE void cluster_arrive() {
@@ -284,8 +290,9 @@ DEVICE void cluster_wait() {
   asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
 }
 
-// Writes `bits` to block `rank`'s copy of `slot`, and delivers their size to its copy of `barrier`.
-template <int BYTES> DEVICE void send(int rank, Bits<BYTES>& slot, const Bits<BYTES>& bits, Barrier& barrier) {
+// Writes `bits` to `slot` in the shared memory of the cluster's block `rank`, and counts the bytes as arrived on that
+// block's `barrier`.
+template <int BYTES> DEVICE void send_to_peer(int rank, Bits<BYTES>& slot, const Bits<BYTES>& bits, Barrier& barrier) {
   u32 far_slot, far_barrier;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(far_slot) : "r"(shared_address(&slot)), "r"(rank));
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(far_barrier) : "r"(shared_address(&barrier)), "r"(rank));

@@ -1,6 +1,8 @@
-// Partial results of a reduction. Each has an `empty()` value, joins another with `merge`, and joins
-// those of a group of lanes with `across`. Merging with the empty state changes no bit.
-// Where those two take a rate, it is the same throughout a row.
+// States: the partial results of a reduction. Every state has an identity, `empty()`, combines with another state in
+// `merge`, and combines with those of a group of lanes in `across`. Merging with the empty state changes no bit.
+//
+// A `rate` is the logits' scale times log2(e), so that a softmax term is 2^(rate * (value - maximum)). It is the same
+// throughout a row.
 #pragma once
 #include "base/vector.cuh"
 
@@ -8,18 +10,19 @@ constexpr float LOG2_E = 1.4426950408889634f;
 
 DEVICE float fast_exp(float x) { return fast_exp2(x * LOG2_E); }
 
-// The lanes of a warp whose numbers differ only in the bits from FIRST up to, but not including, END.
+// Butterfly reductions over the lanes of a warp whose indices differ only in the bits FIRST, 2 * FIRST, ..., END / 2.
 template <int FIRST, int END> struct Lanes {
-  // The farthest lanes first. See `Computed::sum` in kernel.cuh.
+  // Adds the most distant lanes first. `Computed::sum` in rows/kernel.cuh relies on this order.
   DEVICE static float sum(float value) {
     UNROLL for (int bit = END / 2; bit >= FIRST; bit /= 2) value += as_float(shuffle_xor(as_bits(value), bit));
     return value;
   }
 
-  // The value is never NaN.
+  // `value` must not be NaN.
   DEVICE static float max(float value) {
     if constexpr (FIRST == 1 && END == 32) {
-      // A whole warp has one instruction for it, on integers; flipping negative floats orders them alike.
+      // A whole warp can reduce integers in one instruction. Flipping the magnitude bits of negative floats makes their
+      // order as integers the same as their order as floats.
       const auto flip = [](int bits) { return bits ^ (bits >> 31 & 0x7fffffff); };
       return as_float(flip(warp_max(flip(as_bits(value)))));
     } else {
@@ -29,8 +32,8 @@ template <int FIRST, int END> struct Lanes {
   }
 };
 
-// The online softmax: a maximum, and the sum of exp(value - maximum). A NaN travels in the sum.
-// With a `rate`, each term is 2^(rate * (value - maximum)): a scale waits until the maximum has been subtracted.
+// The online softmax: a maximum, and the sum of exp(value - maximum). A NaN in the row propagates through the sum. The
+// scale is part of `rate`, so it is applied only after the maximum has been subtracted.
 struct SoftmaxState {
   float max, sum;
 
@@ -43,28 +46,30 @@ struct SoftmaxState {
 
   DEVICE SoftmaxState merge(SoftmaxState other, float rate = LOG2_E) const {
     const float top = fmaxf(max, other.max);
-    return {top, sum_under(top, rate) + other.sum_under(top, rate)};
+    return {top, rescaled_sum(top, rate) + other.rescaled_sum(top, rate)};
   }
 
   template <class Group> DEVICE SoftmaxState across(Group, float rate = LOG2_E) const {
     const float top = Group::max(max);
-    return {top, Group::sum(sum_under(top, rate))};
+    return {top, Group::sum(rescaled_sum(top, rate))};
   }
 
-  // For softmax, which is NaN throughout a row whose maximum is infinite.
+  // Makes the sum NaN if the maximum is infinite, because the softmax of such a row is NaN throughout.
   DEVICE SoftmaxState nan_unless_finite() const { return {max, sum + (max - max)}; }
 
-  // Subtracting an infinite maximum from itself would make NaN out of a share that is all -inf.
+  // The value to subtract before exponentiating: the maximum, or 0 if that is infinite. Otherwise a part of a row that
+  // is all -inf would give -inf - -inf, which is NaN.
   DEVICE static float origin(float max) { return fabsf(max) == INF ? 0.f : max; }
 
-  // The power of two that carries this state's terms over to a higher maximum.
-  DEVICE float drop_to(float top, float rate) const { return (max - origin(top)) * rate; }
+  // The base-2 exponent of the factor that rescales this state's terms to the higher maximum `top`.
+  DEVICE float rescale_exponent(float top, float rate) const { return (max - origin(top)) * rate; }
 
  private:
-  DEVICE float sum_under(float top, float rate) const { return sum * fast_exp2(drop_to(top, rate)); }
+  DEVICE float rescaled_sum(float top, float rate) const { return sum * fast_exp2(rescale_exponent(top, rate)); }
 };
 
-// For the entropy: also the sum of 2^power * power over the same terms.
+// The softmax state plus, for the entropy, `moment`: the sum of 2^power * power, where power = rate * (value -
+// maximum).
 struct EntropyState {
   SoftmaxState softmax;
   float moment;
@@ -81,26 +86,27 @@ struct EntropyState {
 
   DEVICE EntropyState merge(EntropyState other, float rate) const {
     const SoftmaxState both = softmax.merge(other.softmax, rate);
-    return {both, moment_under(both.max, rate) + other.moment_under(both.max, rate)};
+    return {both, rescaled_moment(both.max, rate) + other.rescaled_moment(both.max, rate)};
   }
 
   template <class Group> DEVICE EntropyState across(Group group, float rate) const {
     const SoftmaxState all = softmax.across(group, rate);
-    return {all, Group::sum(moment_under(all.max, rate))};
+    return {all, Group::sum(rescaled_moment(all.max, rate))};
   }
 
-  // A power whose term is zero anyway, so that 0 * -inf never arises.
+  // Clamps a power at a value whose term is zero anyway, so that 0 * -inf never arises.
   DEVICE static float finite(float power) { return fmaxf(power, -1024.f); }
 
  private:
-  DEVICE float moment_under(float top, float rate) const {
-    const float drop = softmax.drop_to(top, rate);
-    return fast_exp2(drop) * fmaf(softmax.sum, finite(drop), moment);
+  DEVICE float rescaled_moment(float top, float rate) const {
+    const float exponent = softmax.rescale_exponent(top, rate);
+    return fast_exp2(exponent) * fmaf(softmax.sum, finite(exponent), moment);
   }
 };
 
-// For label smoothing: also the sum of weight * (maximum - value), and that of the weights. A plain sum of the values
-// would lose their differences beside a large maximum. If WEIGHTED, the last row input holds the weights.
+// The softmax state plus two sums for label smoothing: `gap`, of weight * (maximum - value), and `mass`, of the
+// weights. A plain sum of the values would lose their differences when the maximum is large. If WEIGHTED, the last row
+// input holds the class weights; otherwise they are all 1.
 template <bool WEIGHTED> struct SmoothingState {
   SoftmaxState softmax;
   float gap, mass;
@@ -118,19 +124,19 @@ template <bool WEIGHTED> struct SmoothingState {
 
   DEVICE SmoothingState merge(SmoothingState other, float rate) const {
     const SoftmaxState both = softmax.merge(other.softmax, rate);
-    return {both, gap_under(both.max) + other.gap_under(both.max), mass + other.mass};
+    return {both, rescaled_gap(both.max) + other.rescaled_gap(both.max), mass + other.mass};
   }
 
   template <class Group> DEVICE SmoothingState across(Group group, float rate) const {
     const SoftmaxState all = softmax.across(group, rate);
-    return {all, Group::sum(gap_under(all.max)), Group::sum(mass)};
+    return {all, Group::sum(rescaled_gap(all.max)), Group::sum(mass)};
   }
 
  private:
-  DEVICE float gap_under(float top) const { return softmax.max == -INF ? gap : fmaf(mass, top - softmax.max, gap); }
+  DEVICE float rescaled_gap(float top) const { return softmax.max == -INF ? gap : fmaf(mass, top - softmax.max, gap); }
 };
 
-// It ignores NaN, and the rate.
+// A maximum that ignores NaN. It takes a rate only to share the other states' interface.
 struct Maximum {
   float max;
 
@@ -171,7 +177,7 @@ struct SquaresState {
   DEVICE SquaresState merge(SquaresState other) const { return {fmaxf(max, other.max), squares + other.squares}; }
   template <class Group> DEVICE SquaresState across(Group) const { return {Group::max(max), Group::sum(squares)}; }
 
-  // 1 / sqrt(mean square + eps). NaN if the sum overflowed, where 0 would give a quietly uniform row.
+  // Returns 1 / sqrt(mean square + eps), or NaN if the sum overflowed: 0 would silently make the softmax uniform.
   DEVICE float inverse_rms(float width, float eps) const {
     return 1.f / sqrtf(squares / width + eps) + (squares - squares);
   }

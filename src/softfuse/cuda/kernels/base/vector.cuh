@@ -1,4 +1,4 @@
-// A few consecutive values as they lie in memory.
+// `Vector`: a few consecutive values, held in registers in their memory format.
 #pragma once
 #include "base/ptx.cuh"
 
@@ -27,15 +27,15 @@ template <class T, int N> struct Vector {
 
   DEVICE Bits<sizeof(T)> element(int i) const { return {{PACKED ? bits.word[i / 2] >> i % 2 * 16 : bits.word[i]}}; }
 
-  // Elements are appended in order, starting from 0.
+  // Sets element i. The elements must be appended in order, starting from 0.
   DEVICE void append(int i, Bits<sizeof(T)> element) {
     const int byte = i * sizeof(T);
     if (byte % 4) bits.word[byte / 4] |= element.word[0] << byte % 4 * 8;
     else bits.word[byte / 4] = element.word[0];
   }
 
-  // The N values that start `skip` values into `low` and run on into `high`. Words move by selection,
-  // because an index known only at run time would put them in local memory.
+  // Returns the N values that start `skip` values into `low` and continue into `high`. It moves words with selects,
+  // because indexing an array by a run-time value would put the array in local memory.
   DEVICE static Vector splice(const Vector& low, const Vector& high, int skip) {
     const int bytes = skip * sizeof(T);
     u32 words[2 * WORDS];
@@ -50,7 +50,8 @@ template <class T, int N> struct Vector {
   }
 };
 
-// Adds the upper half to the lower until one value is left, as if zeros made N a power of two.
+// A tree sum: adds the upper half to the lower half until one value is left, as if N were zero-padded to a power of
+// two.
 template <int N, int HALF = next_power_of_two(N) / 2> DEVICE float sum_by_halves(float (&values)[N]) {
   UNROLL for (int i = 0; i < lesser(HALF, N - HALF); ++i) values[i] += values[i + HALF];
   if constexpr (HALF > 1) return sum_by_halves<N, HALF / 2>(values);

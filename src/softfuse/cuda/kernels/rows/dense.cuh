@@ -1,4 +1,5 @@
-// For an operand whose rows lie back to back, so that a block's part of it is one stretch of memory.
+// Prefetching and staging for dense operands. A dense operand is contiguous across rows, so a block's part of it is one
+// contiguous range of memory.
 #pragma once
 #include "rows/place.cuh"
 
@@ -9,24 +10,25 @@ template <int N, class T> DEVICE int to_boundary(const T* address) {
   return -u32(reinterpret_cast<u64>(address)) / u32(sizeof(T)) % N;
 }
 
-// Asks the L2 cache for the stretch READ_AHEAD values further on, which a later block will want. Memory then stays busy
-// while the blocks that hold the chip reduce and write.
+// Prefetches into the L2 cache the range that lies READ_AHEAD values past this block's own, for a later block to use.
+// This keeps memory busy while the resident blocks reduce and write.
 template <int... I> DEVICE void read_ahead(const Arguments& arguments, Place place, i64 share, Indices<I...>) {
   if (sizeof...(I) == 0 || arguments.rows * arguments.width <= CACHED_VALUES || thread_index() != 0) return;
   const i64 skipped = place.part * share;
   const i64 first = place.row * arguments.width + skipped + READ_AHEAD;
   const i64 own = BLOCK_ROWS > 1 ? BLOCK_ROWS * arguments.width : lesser(share, arguments.width - skipped);
   const i64 count = lesser(own, arguments.rows * arguments.width - first);
-  const auto ask = [&](auto* values) {
+  const auto prefetch_input = [&](auto* values) {
     constexpr int N = 16 / sizeof(*values);
     const int head = to_boundary<N>(values + first), whole = int(greater<i64>(count - head, 0)) & -N;
     if (whole > 0) prefetch(values + first + head, whole * sizeof(*values));
   };
-  (ask(reinterpret_cast<Element<I>*>(arguments.data[I])), ...);
+  (prefetch_input(reinterpret_cast<Element<I>*>(arguments.data[I])), ...);
 }
 
-// Short rows of an odd width hold few whole vectors, but a block's rows together do. So they cross between global and
-// shared memory as one stretch, at the same distance from a 16-byte boundary in both. Threads pick single values there.
+// A staging buffer in shared memory. A short row of an odd width holds few whole vectors, but all the rows of a block
+// together hold many. So they are copied between global and shared memory as one contiguous range, which has the same
+// offset from a 16-byte boundary in both. Threads then access single values in shared memory.
 template <int I> class Stage {
   using T = Element<I>;
   static constexpr int N = 16 / sizeof(T), VECTORS_EACH = divide_up(CHUNKS, N);
@@ -48,7 +50,7 @@ template <int I> class Stage {
 
   DEVICE T* row() const { return shared + Place::row_in_block() * width; }
 
-  // `finish_copies` and a block barrier come before any use.
+  // Call `finish_copies` and then a block barrier before reading the buffer.
   DEVICE void start_filling() const {
     for_each_piece([&](int at) { start_copy(shared + at, global + at); },
                    [&](int at) { write(shared + at, load_global<sizeof(T)>(global + at)); });
@@ -65,12 +67,12 @@ template <int I> class Stage {
  private:
   using Word = typename Choice<sizeof(T) == 4, u32, typename Choice<sizeof(T) == 2, u16, unsigned char>::Type>::Type;
 
-  template <class OfVector, class OfValue> DEVICE void for_each_piece(OfVector of_vector, OfValue of_value) const {
+  template <class OnVector, class OnValue> DEVICE void for_each_piece(OnVector on_vector, OnValue on_value) const {
     const int thread = thread_index();
     UNROLL for (int j = 0; j < VECTORS_EACH; ++j) {
-      if (thread + j * THREADS < vectors) of_vector(head + (thread + j * THREADS) * N);
+      if (thread + j * THREADS < vectors) on_vector(head + (thread + j * THREADS) * N);
     }
-    if (thread < edge) of_value(thread < head ? thread : vectors * N + thread);
+    if (thread < edge) on_value(thread < head ? thread : vectors * N + thread);
   }
 };
 

@@ -1,16 +1,17 @@
-// Where a block keeps its share of a row's body. `for_each_tile(f)` calls f(tile, its first chunk).
+// Holders: where a block keeps its share of a row's body. Each call of `for_each_tile(memory, f)` is one pass over the
+// share, and calls f(tile, index of the tile's first chunk).
 #pragma once
 #include "rows/memory.cuh"
 
 template <Hold> class Holder;
 
-// The whole share is one tile, read once.
+// The whole share is one tile, which is read once and stays in registers.
 template <> class Holder<Hold::registers> {
   BodyTile tile;
 
  public:
   DEVICE Holder(const RowMemory& memory, int) : tile(memory.load_tile(memory.begin, RowInputs{})) {
-    if constexpr (COLUMNS > 1) forget(tile.filled);
+    if constexpr (COLUMNS > 1) make_opaque(tile.filled);
   }
 
   template <class F> DEVICE void for_each_tile(const RowMemory& memory, F f) {
@@ -19,7 +20,7 @@ template <> class Holder<Hold::registers> {
   }
 };
 
-// Nothing is kept: every pass reads the share again.
+// Nothing is kept on chip: every pass reads the share from global memory again.
 template <> class Holder<Hold::stream> {
  public:
   DEVICE Holder(const RowMemory&, int) {}
@@ -30,9 +31,9 @@ template <> class Holder<Hold::stream> {
   }
 };
 
-// The share is read once into shared memory, by the copy engine where the input is aligned. Each tile
-// has a barrier of its own, so work on the first starts while the last is in flight. Hold::both keeps the
-// first tile in registers, which can make room for one more block beside this one.
+// Hold::shared and Hold::both. The share is read once into shared memory, by TMA where the input is aligned. Each tile
+// has its own mbarrier, so work on the first tile starts while the last is in flight. Hold::both keeps the first tile
+// in registers, which can leave enough shared memory for one more block on the SM.
 template <Hold HOW> class Holder {
   static constexpr int KEPT = HOW == Hold::both ? TILE_SPAN : 0;
   struct Arrivals { Barrier tile[MAX_SHARED_TILES]; };
@@ -46,7 +47,7 @@ template <Hold HOW> class Holder {
     if constexpr (KEPT > 0) kept = memory.load_tile(memory.begin, RowInputs{});
     sync_block();
     if (lane == 0) start_copies(memory, RowInputs{});
-    copy_by_hand(memory, RowInputs{});
+    copy_without_tma(memory, RowInputs{});
   }
 
   template <class F> DEVICE void for_each_tile(const RowMemory& memory, F f) {
@@ -59,7 +60,8 @@ template <Hold HOW> class Holder {
     arrived = true;
   }
 
-  // Any part of the first input's share, once a pass has ended and a block barrier has followed. For Hold::shared.
+  // `chunk` and `value` give random access to the first input's share. They need Hold::shared, and may be called only
+  // after a complete pass and then a block barrier.
   DEVICE static auto chunk(const RowMemory& memory, int number) { return *stored<0>(memory, number); }
 
   DEVICE static float value(const RowMemory& memory, int position) {
@@ -71,11 +73,12 @@ template <Hold HOW> class Holder {
 
  private:
   template <int I> using Chunk = Vector<Element<I>, CHUNK>;
-  // The body is whole vectors of the first input, and so of any input that is no narrower.
+  // Whether TMA loads input I. TMA moves whole 16-byte vectors. The body is whole vectors of the first input, and
+  // therefore of any input whose type is at least as wide.
   template <int I>
   static constexpr bool BULK = Operand<I>::ACCESS == Access::aligned && sizeof(Element<I>) >= sizeof(Element<0>);
 
-  // The inputs' shares lie one after another.
+  // The address of a chunk in shared memory, where the inputs' shares lie one after another.
   template <int I> DEVICE static Chunk<I>* stored(const RowMemory& memory, int number) {
     const int nth = number - memory.begin - KEPT;
     if constexpr (I == 0) return reinterpret_cast<Chunk<0>*>(dynamic_shared()) + nth;
@@ -85,7 +88,7 @@ template <Hold HOW> class Holder {
   DEVICE static void set_up_barriers(const RowMemory& memory) {
     Barrier* barrier = block_shared<Arrivals>().tile;
     NO_UNROLL for (int start = memory.begin + KEPT; start < memory.end; start += TILE_SPAN) barrier_set_up(*barrier++);
-    publish_to_copies();
+    publish_to_tma();
   }
 
   template <int... I> DEVICE static void start_copies(const RowMemory& memory, Indices<I...>) {
@@ -97,8 +100,9 @@ template <Hold HOW> class Holder {
     }
   }
 
-  // A thread copies just the chunks that it reads back, so no barrier follows.
-  template <int... I> DEVICE void copy_by_hand(const RowMemory& memory, Indices<I...>) const {
+  // Copies the inputs that TMA cannot load. Each thread copies exactly the chunks that it later reads, so no barrier is
+  // needed.
+  template <int... I> DEVICE void copy_without_tma(const RowMemory& memory, Indices<I...>) const {
     (copy_input<I>(memory), ...);
   }
 

@@ -1,12 +1,16 @@
-// Puts a holder and a team together as the row that an operation sees.
+// `Row` combines a holder and a team into the interface that an operation sees. operations.cuh describes that
+// interface.
 #pragma once
 #include "rows/holders.cuh"
 #include "rows/logits.cuh"
 #include "rows/teams.cuh"
 
-// A split row runs its operation once per launch: launch k collects the rounds before k, computes round k
-// and skips the rest, and the last launch writes. Any other row has just the last launch, and does it all.
-// A SPECULATIVE row may collect too soon, and then writes nothing. See trailing.cuh.
+// A split row runs its whole operation once per launch. Launch k collects the results of the rounds before k, computes
+// round k and skips the later rounds; the last launch (LAUNCH == ROUNDS) writes the output. A row that is not split has
+// only that last launch, which also computes every round.
+//
+// A SPECULATIVE row may collect its partial states before all have been written. It then sets `gave_up` and writes
+// nothing. See trailing.cuh.
 template <int LAUNCH, bool SPECULATIVE = false> class Row {
   static constexpr bool WRITES = LAUNCH == ROUNDS, HAS_EDGE = HEAD || TAIL;
 
@@ -16,7 +20,7 @@ template <int LAUNCH, bool SPECULATIVE = false> class Row {
   Holder<HOLD> holder;
   EdgeTile edge;
   Choice<(CLUSTER > 1 && ROUNDS > 0), ClusterTeam, BlockTeam>::Type team;
-  int round = 0;  // a constant at each use, once the operation is inlined
+  int round = 0;  // a compile-time constant at each use, once the operation is inlined
 
  public:
   bool gave_up = false;
@@ -30,7 +34,7 @@ template <int LAUNCH, bool SPECULATIVE = false> class Row {
         holder(memory, place.lane),
         edge(HAS_EDGE && !ONLY_COLLECTS ? memory.load_edge(RowInputs{}) : EdgeTile{}) {
     read_ahead(arguments, place, i64(memory.share()) * CHUNK, ReadAhead{});
-    if constexpr (!WRITES || SPECULATIVE) admit_next_kernel();
+    if constexpr (!WRITES || SPECULATIVE) launch_dependents();
   }
 
   DEVICE float width() const { return arguments.width; }
@@ -46,10 +50,10 @@ template <int LAUNCH, bool SPECULATIVE = false> class Row {
         gave_up = SPECULATIVE && has_nan(state);
         return state;
       }
-      if (now == LAUNCH) blocks.leave(reduce_own<State>(f, rate...), now, rate...);
+      if (now == LAUNCH) blocks.store_partial(reduce_own<State>(f, rate...), now, rate...);
       return State::empty();
     } else {
-      return team.join(reduce_own<State>(f, rate...), now, rate...);
+      return team.all_reduce(reduce_own<State>(f, rate...), now, rate...);
     }
   }
 
@@ -65,10 +69,10 @@ template <int LAUNCH, bool SPECULATIVE = false> class Row {
     }
   }
 
-  DEVICE void fill_dropped(float value) const {
+  DEVICE void fill_masked(float value) const {
     if constexpr (WRITES && (CAUSAL || LENGTHS >= 0 || IGNORES)) {
       const Index team = Index(SPLIT ? arguments.parts : CLUSTER) * LANES;
-      if (!gave_up) memory.fill_dropped(value, Index(place.part) * LANES + place.lane, team);
+      if (!gave_up) memory.fill_masked(value, Index(place.part) * LANES + place.lane, team);
     }
   }
 
@@ -78,20 +82,23 @@ template <int LAUNCH, bool SPECULATIVE = false> class Row {
   DEVICE bool is_ignored(i64 token) const { return IGNORES && token == arguments.drops.ignore_index; }
   DEVICE bool keeps(i64 position) const { return memory.keeps(position); }
 
-  // Only the thread that stores the record reads it.
-  DEVICE float value_at(i64 position) const { return leads() && keeps(position) ? memory.load_float<0>(position) : 0.f; }
+  // Loads the first input at `position`, but only in the thread that stores the record. Other threads get 0.
+  DEVICE float value_at(i64 position) const {
+    return is_leader() && keeps(position) ? memory.load_float<0>(position) : 0.f;
+  }
 
   template <int N> DEVICE void store_record(const float (&fields)[N]) const {
-    if (!leads()) return;
+    if (!is_leader()) return;
     UNROLL for (int i = 0; i < N; ++i) store_global(memory.value<OUTPUT>(i), Vector<Element<OUTPUT>, 1>::of({fields[i]}).bits);
   }
 
-  // A row in registers, with f(one value of each input) as its first input. The inputs that go unused take no registers.
+  // Returns a row in registers that has f(one value of each input) as an extra first input. Unused inputs take no
+  // registers.
   template <class F> DEVICE auto computed(F f) {
     return computed_from(own_tile().template computed<CHUNKS>(0, f), edge.computed<EDGE_PER_LANE>(0, f));
   }
 
-  // The same, with no other input.
+  // Returns a row in registers whose only input is f(one value of each input).
   template <class F> DEVICE auto mapped(F f) { return computed_from(own_tile().mapped(f), edge.mapped(f)); }
 
  private:
@@ -102,16 +109,16 @@ template <int LAUNCH, bool SPECULATIVE = false> class Row {
 
     template <class F> DEVICE auto reduce(F f, float rate) {
       const auto state = f(body);
-      return row.team.join(HAS_EDGE && edge.filled > 0 ? state.merge(f(edge), rate) : state, row.round++, rate);
+      return row.team.all_reduce(HAS_EDGE && edge.filled > 0 ? state.merge(f(edge), rate) : state, row.round++, rate);
     }
 
-    // Chunk n and value n of the edge make leaf n of a tree, which is summed by halves: first within a thread, then
-    // across lanes. So the result has the same bits however many lanes of a warp share the row.
+    // A tree sum whose leaf n is chunk n plus value n of the edge. The tree is summed by halves, first within each
+    // thread and then across lanes. So the result has the same bits however many lanes of a warp share the row.
     DEVICE float sum() {
       float leaves[greater(CHUNKS, EDGE_PER_LANE)] = {};
       UNROLL for (int j = 0; j < CHUNKS; ++j) leaves[j] = body.sum_of(j);
       if constexpr (HAS_EDGE) UNROLL for (int j = 0; j < EDGE_PER_LANE; ++j) leaves[j] += edge.sum_of(j);
-      return row.team.join(Sums<1>{sum_by_halves(leaves)}, row.round++).sum[0];
+      return row.team.all_reduce(Sums<1>{sum_by_halves(leaves)}, row.round++).sum[0];
     }
 
     template <class F> DEVICE auto mapped(F f) { return row.computed_from(body.mapped(f), edge.mapped(f)); }
@@ -122,7 +129,7 @@ template <int LAUNCH, bool SPECULATIVE = false> class Row {
       if constexpr (HAS_EDGE) row.memory.store_edge(edge, -1, unmarked);
     }
 
-    DEVICE void fill_dropped(float value) const { row.fill_dropped(value); }
+    DEVICE void fill_masked(float value) const { row.fill_masked(value); }
   };
 
   DEVICE BodyTile own_tile() {
@@ -137,11 +144,12 @@ template <int LAUNCH, bool SPECULATIVE = false> class Row {
 
   static constexpr bool ONLY_COLLECTS = SPLIT && WRITES && Operand<OUTPUT>::ACCESS == Access::per_row;
 
-  DEVICE bool leads() const { return WRITES && place.row < arguments.rows && place.part == 0 && place.lane == 0; }
+  DEVICE bool is_leader() const { return WRITES && place.row < arguments.rows && place.part == 0 && place.lane == 0; }
 
   DEVICE static Place locate(const Arguments& arguments) {
     if constexpr (!SPLIT) return Place(block_index(), CLUSTER);
-    // Launches alternate in direction, so that each starts on what the last one left in the L2 cache.
+    // Successive launches visit the blocks in opposite orders, so that each starts on the data that the previous launch
+    // left in the L2 cache.
     else return Place(LAUNCH % 2 ? block_count() - 1 - block_index() : block_index(), ONLY_COLLECTS ? 1 : arguments.parts);
   }
 

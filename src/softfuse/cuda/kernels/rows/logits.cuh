@@ -1,17 +1,18 @@
-// Operations on a row of logits and one token. A forward pass leaves a record of a few floats, from which the backward
-// pass needs no reduction. reference/logits.py names the fields.
+// Operations on a row of logits and one target token. A forward pass saves a record of a few floats per row, so that
+// the backward pass needs no reduction. reference/logits.py names the record's fields.
 #pragma once
 #include "rows/transform.cuh"
 
 constexpr float LN_2 = 0.6931471805599453f;
 
-// The token's u, read ahead of the reduction. A token outside the row reads nothing.
-struct Pick {
+// The target token and its stored logit, loaded before the reduction. For a token outside the row, no logit is loaded.
+// transform.cuh defines u.
+struct TokenLogit {
   i64 token;
   bool inside;
   float stored;
 
-  template <class Row> DEVICE explicit Pick(const Row& row)
+  template <class Row> DEVICE explicit TokenLogit(const Row& row)
       : token(row.template integer<TOKEN>()), inside(row.keeps(token)), stored(row.value_at(token)) {}
 
   template <class Transform> DEVICE float u_or(float otherwise, const Transform& transform) const {
@@ -32,59 +33,60 @@ template <class Row, class Transform> DEVICE auto loss_state(Row& row, Transform
   }
 }
 
-// The loss is -sum(aim * log p), where each class's aim is `spread` times its weight, and the token's has
-// (1 - smoothing) times its weight on top. `pull`, the loss's derivative by the logsumexp, includes the z-loss.
+// The loss is -sum(target * log p) over the classes. Each class's target is `spread` times its weight, and the token's
+// class gets `aim` = (1 - smoothing) * weight in addition. `pull` is the derivative of the loss, including the z-loss,
+// with respect to the logsumexp.
 template <class Row, class Transform> DEVICE void cross_entropy(Row& row, Transform transform) {
-  const Pick pick(row);
+  const TokenLogit picked(row);
   const float weight = TOKEN_WEIGHT >= 0 ? row.template scalar<greater(TOKEN_WEIGHT, 0)>() : 1.f;
-  admit_next_kernel();  // which is `mean_loss`, as a rule
+  launch_dependents();  // The next kernel is usually `mean_loss`.
   const auto state = loss_state(row, transform);
   const float smoothing = row.numbers().smoothing, z_loss = row.numbers().z_loss;
   const float max = state.softmax.max, log_sum = logf(state.softmax.nan_unless_finite().sum), logsumexp = max + log_sum;
   const float aim = (1.f - smoothing) * weight, spread = SMOOTHS ? smoothing / row.width() : 0.f;
 
-  float loss = aim * (log_sum - (pick.u_or(INF - INF, transform) - max)), pull = pick.inside ? aim : INF - INF;
+  float loss = aim * (log_sum - (picked.u_or(INF - INF, transform) - max)), pull = picked.inside ? aim : INF - INF;
   if constexpr (SMOOTHS) loss += spread * fmaf(state.mass, log_sum, state.gap), pull += spread * state.mass;
   if (z_loss != 0.f) loss += z_loss * logsumexp * logsumexp, pull += 2.f * z_loss * logsumexp;
-  const bool ignored = row.is_ignored(pick.token);
+  const bool ignored = row.is_ignored(picked.token);
   row.store_record({ignored ? 0.f : loss, ignored ? 0.f : weight, max, log_sum, pull, spread});
 }
 
 template <class Row, class Transform> DEVICE void token_logprobs(Row& row, Transform transform) {
-  const Pick pick(row);
+  const TokenLogit picked(row);
   const EntropyState state = row_state<EntropyState>(row, transform);
   const float max = state.softmax.max, sum = state.softmax.nan_unless_finite().sum, log_sum = logf(sum);
-  const float logprob = (pick.u_or(INF - INF, transform) - max) * transform.scale - log_sum;
+  const float logprob = (picked.u_or(INF - INF, transform) - max) * transform.scale - log_sum;
   row.store_record({logprob, log_sum - state.moment * LN_2 / sum, max, log_sum});
 }
 
-// Here the row is a batch's losses, beside their weights. It leaves the mean, and what that was divided by.
+// The row inputs here are a batch's losses and their weights. Stores the weighted mean and its denominator.
 template <class Row> DEVICE void mean_loss(Row& row) {
   const auto total = row_sums<2>(row, [](float* sum, float loss, float weight) { sum[0] += loss, sum[1] += weight; });
   row.store_record({total.sum[0] / total.sum[1], total.sum[1]});
 }
 
-// One slice of a vocabulary leaves its bare state, to be merged with the others'.
+// With a sharded vocabulary, each shard stores its raw state, to be merged with the other shards' states.
 
 template <class Row, class Transform> DEVICE void cross_entropy_shard(Row& row, Transform transform) {
-  const Pick pick(row);
+  const TokenLogit picked(row);
   const auto state = loss_state(row, transform);
-  row.store_record({state.softmax.max, state.softmax.sum, pick.u_or(0.f, transform), state.gap, state.mass});
+  row.store_record({state.softmax.max, state.softmax.sum, picked.u_or(0.f, transform), state.gap, state.mass});
 }
 
 template <class Row, class Transform> DEVICE void token_logprobs_shard(Row& row, Transform transform) {
-  const Pick pick(row);
+  const TokenLogit picked(row);
   const EntropyState state = row_state<EntropyState>(row, transform);
-  row.store_record({state.softmax.max, state.softmax.sum, pick.u_or(0.f, transform), state.moment * LN_2});
+  row.store_record({state.softmax.max, state.softmax.sum, picked.u_or(0.f, transform), state.moment * LN_2});
 }
 
-// Writes the gradient of x, given that of z as f(whether this is the token, log p, the row inputs).
+// Stores the gradient of x. f(is_token, log p, one value of each row input) returns the gradient of the logit z.
 template <class Row, class Transform, class F> DEVICE void store_gradient(Row& row, Transform transform, F f) {
   const float max = row.template scalar<RECORD>(2), log_sum = row.template scalar<RECORD>(3);
   row.store_marked(row.template integer<TOKEN>(), [&](bool is_token, auto... x) {
     return transform.backward(f(is_token, fmaf(transform(x...) - max, transform.scale, -log_sum), x...), x...);
   });
-  row.fill_dropped(0.f);
+  row.fill_masked(0.f);
 }
 
 template <class Row, class Transform> DEVICE void cross_entropy_backward(Row& row, Transform transform) {
@@ -99,9 +101,10 @@ template <class Row, class Transform> DEVICE void cross_entropy_backward(Row& ro
 // The entropy's derivative is -p * (log p + entropy). A log-probability of NaN makes the row's gradient NaN.
 template <class Row, class Transform> DEVICE void token_logprobs_backward(Row& row, Transform transform) {
   const float logprob = row.template scalar<RECORD>(0), entropy = row.template scalar<RECORD>(1);
-  const float of_logprob = row.upstream(0), of_entropy = row.upstream(1);
-  const float pull = logprob == logprob ? fmaf(of_entropy, entropy, of_logprob) : logprob;
+  const float grad_logprob = row.upstream(0), grad_entropy = row.upstream(1);
+  const float pull = logprob == logprob ? fmaf(grad_entropy, entropy, grad_logprob) : logprob;
   store_gradient(row, transform, [&](bool is_token, float log_p, float) {
-    return fmaf(-output_exp(log_p), fmaf(of_entropy, EntropyState::finite(log_p), pull), is_token ? of_logprob : 0.f);
+    return fmaf(-output_exp(log_p), fmaf(grad_entropy, EntropyState::finite(log_p), pull),
+                is_token ? grad_logprob : 0.f);
   });
 }

@@ -1,25 +1,27 @@
-// One row of every operand in global memory.
+// `RowMemory`: the loads and stores of one row of every operand.
 //
-// A row is a head, a body of whole chunks that starts where the first input reaches a 16-byte boundary,
-// and a tail. The head and the tail (the edge) move one value at a time, so nothing outside is touched.
-// Where a call keeps only the start of a row, that start is the row, and `fill_dropped` writes the rest.
+// A row is cut into a head, a body and a tail. The body is whole chunks, and starts where the first input reaches a
+// 16-byte boundary. The head and the tail (together, the edge) move one value at a time, so no access falls outside the
+// row. If causality, a length or an ignored token masks out the end of a row, only the `kept` values before that are
+// cut up and read, and `fill_masked` writes the rest of the output.
 #pragma once
 #include "rows/dense.cuh"
 #include "rows/tile.cuh"
 
 constexpr int OUTPUT = OPERANDS - 1;
 
-constexpr int GRANULE = CHUNK > 1 ? 16 / sizeof(Element<0>) : 1;  // the body is a multiple of this
+constexpr int GRANULE = CHUNK > 1 ? 16 / sizeof(Element<0>) : 1;  // the body's length is a multiple of this
 constexpr int EDGE_PER_LANE = greater(1, divide_up((int(HEAD) + int(TAIL)) * (GRANULE - 1), LANES));
 
-// A thread's chunks in a tile lie LANES apart, so that a warp's accesses are consecutive.
+// A thread's chunks in a tile lie LANES apart, so that a warp's accesses coalesce.
 using BodyTile = Tile<CHUNKS, CHUNK>;
 using EdgeTile = Tile<EDGE_PER_LANE, 1>;
 constexpr int TILE_SPAN = CHUNKS * LANES;
 
-// Of first, first + LANES, ..., number j lies below `end` if j is below this count. That holds up to `limit`.
+// Counts how many of first, first + LANES, ... lie below `end`. The result may be negative or exceed `limit`, and is
+// valid only in the test `j < count`, for j from 0 to limit - 1.
 template <class T> DEVICE int count_below(T end, T first, int limit) {
-  // The first load waits for this, so it is clamped only where it has to be.
+  // This is on the critical path to the first load, so it clamps only where it has to.
   if constexpr (sizeof(T) == 4 && LANES == next_power_of_two(LANES)) return (end - first + LANES - 1) >> log_two(LANES);
   else return u32(lesser<T>(greater<T>(end - first, 0), limit * LANES) + LANES - 1) / LANES;
 }
@@ -27,15 +29,16 @@ template <class T> DEVICE int count_below(T end, T first, int limit) {
 class RowMemory {
   const Arguments& arguments;
   i64 offset[OPERANDS];
-  int compact_offset;  // with COMPACT, it stands for the offsets of all operands that run along the row
+  int compact_offset;  // with COMPACT, this replaces `offset` for every operand that is not per-row
   int lane, head, edge;
-  Index body, kept;  // in values
+  Index body, kept;  // lengths, in values
   bool exists, last_use;
 
  public:
-  Index begin, end;  // this block's chunks
+  Index begin, end;  // the range of chunks that this block owns
 
-  // With `last_use`, a constant, what moves here makes way in the L2 cache for what is still to be read again.
+  // `last_use` must be a compile-time constant. It marks this row's vector accesses as evict-first, which leaves the L2
+  // cache to the data that is still to be read again.
   DEVICE RowMemory(const Arguments& arguments, Place place, bool last_use = false)
       : arguments(arguments), offset{}, lane(place.lane), last_use(last_use) {
     u64 rest = place.row;
@@ -59,7 +62,7 @@ class RowMemory {
     end = COMPACT ? u32(body) / CHUNK : lesser<Index>(begin + share(), u64(body) / CHUNK);
   }
 
-  // Chunks per block. Unlike end - begin, it is the same for all the rows in a warp.
+  // The number of chunks per block. Unlike end - begin, it is the same for all the rows in a warp.
   DEVICE Index share() const { return HOLD == Hold::registers ? TILE_SPAN : arguments.share; }
 
   template <int I> DEVICE i64 step_of() const {
@@ -77,7 +80,7 @@ class RowMemory {
 
   DEVICE bool keeps(i64 position) const { return u64(position) < u64(kept); }
 
-  // A single value of an input. A row past the last has zeros.
+  // Loads one value of input I. Returns 0 for a row past the end of the batch.
   template <int I> DEVICE float load_float(Index position = 0) const {
     return exists ? Vector<Element<I>, 1>{load_value<I>(value<I>(position))}[0] : 0.f;
   }
@@ -91,7 +94,7 @@ class RowMemory {
     return number;
   }
 
-  // This thread's part of the tile that starts at chunk `start`, with no values in it yet.
+  // Returns this thread's part of the tile that starts at chunk `start`, with its chunk count set but no values loaded.
   DEVICE BodyTile blank_tile(Index start) const {
     BodyTile tile;
     tile.filled = count_below<Index>(end, start + lane, CHUNKS);
@@ -110,7 +113,8 @@ class RowMemory {
     auto& chunks = tile.chunks<I>();
     const Element<I>* first = chunk<I>(start + lane);
     if constexpr (Operand<I>::ACCESS == Access::shifted) {
-      // The vectors around the body's first and last chunks may reach outside the row.
+      // The aligned vectors around the body's first and last chunks may reach outside the row, so those two chunks are
+      // gathered value by value.
       const auto inner = [&](int j) { return u64(start + lane + j * LANES - 1) < u64(greater<Index>(body / CHUNK - 2, 0)); };
       const int skip = (CHUNK - to_boundary<CHUNK>(first)) % CHUNK;
       UNROLL for (int j = 0; j < CHUNKS; ++j) {
@@ -134,7 +138,7 @@ class RowMemory {
       }
       UNROLL for (int j = 0; j < CHUNKS; ++j) chunks[j] = transpose_pairs(chunks[j]);
     } else if constexpr (COMPACT && CHUNK == 1) {
-      // A thread with no value reads the tensor's first, which is quicker than a branch.
+      // A thread that has no value to load reads the tensor's first element instead, which is faster than a branch.
       UNROLL for (int j = 0; j < CHUNKS; ++j) {
         chunks[j].bits = load_value<I>(data<I>() + (tile.has(j) ? u32(compact_offset + lane + j * LANES) : 0));
       }
@@ -150,7 +154,8 @@ class RowMemory {
     }
   }
 
-  // Writes f(whether the position is `marked`, one value of each input). Every lane of the warp calls this together.
+  // Stores f(is_marked, one value of each input) at every position of the tile, where is_marked is true at the row's
+  // position `marked`. All lanes of the warp must call this together.
   template <class Body, class F> DEVICE void store_tile(const Body& tile, Index start, i64 marked, F f) const {
     using T = Element<OUTPUT>;
     const int mark = lesser<u64>(marked - head - i64(start + lane) * CHUNK, TILE_SPAN * CHUNK);
@@ -191,8 +196,8 @@ class RowMemory {
     }
   }
 
-  // Writes `filler` from the end of what is kept to the end of the row. This thread is number `nth` of its `team`.
-  DEVICE void fill_dropped(float filler, Index nth, Index team) const {
+  // Writes `filler` to the masked-out end of the row. `team` threads share the work, and this one has index `nth`.
+  DEVICE void fill_masked(float filler, Index nth, Index team) const {
     using T = Element<OUTPUT>;
     constexpr Access ACCESS = Operand<OUTPUT>::ACCESS;
     constexpr int N = ACCESS == Access::aligned || ACCESS == Access::shifted ? 16 / sizeof(T) : 1;
@@ -220,12 +225,12 @@ class RowMemory {
   }
 
   template <int BYTES> DEVICE Bits<BYTES> load_chunk(const void* from) const {
-    if constexpr (BYTES == 16) return last_use ? load_last(from) : load_global<BYTES>(from);
+    if constexpr (BYTES == 16) return last_use ? load_evict_first(from) : load_global<BYTES>(from);
     else return load_global<BYTES>(from);
   }
 
   template <int BYTES> DEVICE void store_chunk(void* to, const Bits<BYTES>& bits) const {
-    if constexpr (BYTES == 16) last_use ? store_last(to, bits) : store_global(to, bits);
+    if constexpr (BYTES == 16) last_use ? store_evict_first(to, bits) : store_global(to, bits);
     else store_global(to, bits);
   }
 
@@ -250,18 +255,19 @@ class RowMemory {
     return values;
   }
 
-  // Of two threads with neighbouring rows, the even one moves both rows' even positions, and the other the odd.
+  // With Access::paired, two threads with neighbouring rows cooperate: the even thread moves the even positions of both
+  // rows, and the odd thread moves the odd positions. Returns the address of this thread's first word.
   template <class T> DEVICE static T* pair_start(T* own, i64 step) { return own + thread_index() % 2u * (step - 1); }
 
-  // From words that span two rows to words that span two positions, or back.
+  // Converts words that span two rows into words that span two positions of one row, or the reverse.
   template <class T> DEVICE static Vector<T, CHUNK> transpose_pairs(Vector<T, CHUNK> values) {
     const u32 choice = thread_index() % 2u ? 0x3276 : 0x5410;
     UNROLL for (u32& word : values.bits.word) word = pick_bytes(word, shuffle_xor(word, 1), choice);
     return values;
   }
 
-  // Each lane writes the aligned vector that starts in its chunk and ends in its neighbour's.
-  // The lanes at the two ends of a run of neighbours write what is left over.
+  // Stores a misaligned chunk. Each lane writes the aligned vector that starts in its own chunk and ends in the next
+  // lane's. The first and last lanes of a run of consecutive chunks write the leftover values one at a time.
   template <class T> DEVICE void store_shifted(T* to, Vector<T, CHUNK> own, bool exists, bool ends_share) const {
     constexpr int RUN = lesser(LANES, 32);
     Vector<T, CHUNK> next;

@@ -1,23 +1,26 @@
 // The kernel's arguments, and which part of which row a thread works on.
 #pragma once
 
-// The numbers in a formula. Each operation uses a few.
+// The scalar parameters of the formulas. Each operation uses only a few of them.
 struct Numbers {
   float eps;
   float inner, softcap, factor;  // see transform.cuh
   float smoothing, z_loss;
 };
 
-// A causal row keeps `diagonal` values more than its query's number.
+// The parameters of causal masking and of ignored tokens. The row of query q keeps its first q + `diagonal` values,
+// where q is the dot product of the row's batch indices with `query_stride`.
 struct Drops { i64 query_stride[BATCH_DIMS], diagonal, ignore_index; };
 
-// With more than 128 bytes of arguments the compiler computes addresses twice, so other kernels leave those out.
+// Takes the place of `Drops` in kernels that do not need it, to keep the arguments small. With more than 128 bytes of
+// arguments, the compiler computes addresses twice.
 struct NoDrops { static constexpr i64 query_stride[BATCH_DIMS] = {}, diagonal = 0, ignore_index = 0; };
 
-// Packed field by field in source.py. Strides count elements; batch dims run from innermost to outermost.
+// cuda/rows/arguments.py lists the same fields, and the generated source checks them with static_assert. Strides count
+// elements, and batch dims run from innermost to outermost.
 struct Arguments {
   char* data[OPERANDS];
-  char* partials;
+  char* partials;  // scratch for the partial states of split rows
   i64 rows, width;
   i64 share;  // chunks of a row per block
   i64 size[BATCH_DIMS];
@@ -28,10 +31,10 @@ struct Arguments {
   Choice<CAUSAL || IGNORES, Drops, NoDrops>::Type drops;
 };
 
-// A position in a row. Rows that stay on chip are short.
+// The type of a position within a row. Only a streamed row can be too long for 32 bits.
 using Index = Choice<HOLD == Hold::stream, i64, int>::Type;
 
-// COLUMNS rows are interleaved thread by thread, and each has LANES threads of the block.
+// Each row has LANES threads of the block. COLUMNS rows are interleaved thread by thread, over SPAN threads in all.
 constexpr int SPAN = LANES * COLUMNS, BLOCK_ROWS = THREADS / LANES;
 
 struct Place {
@@ -43,7 +46,8 @@ struct Place {
       : row(i64(block / parts) * BLOCK_ROWS + row_in_block()), part(block % parts), lane(thread() % SPAN / COLUMNS) {}
 
   DEVICE static int row_in_block() {
-    // Staged neighbours whose width is near a multiple of 128 bytes share banks, so they go to different warps.
+    // In a staging buffer, neighbouring rows whose size is near a multiple of 128 bytes fall in the same shared-memory
+    // banks. Giving them to different warps avoids the bank conflicts.
     if constexpr (CHUNK == 1 && COLUMNS == 1 && LANES >= 4 && LANES < 32) return thread() % 32 / LANES * (THREADS / 32) + thread() / 32;
     else return thread() / SPAN * COLUMNS + thread() % COLUMNS;
   }

@@ -1,5 +1,6 @@
-// How the threads that own a row merge their states. `join` returns the row's state in every thread,
-// in an order that the plan alone fixes. Each round has its own slots, so one barrier per round is enough.
+// Teams: how the threads that own a row merge their states. `all_reduce` returns the whole row's state in every thread,
+// and merges in an order that depends only on the plan. Each round has its own slots in shared memory, so one barrier
+// per round is enough.
 #pragma once
 #include "rows/place.cuh"
 #include "base/state.cuh"
@@ -26,16 +27,16 @@ template <class State> DEVICE bool has_nan(const State& state) {
 }
 
 constexpr int SLOTTED_ROUNDS = greater(ROUNDS + TREE_SUMS, 1);
-constexpr int WARPS = divide_up(SPAN, 32);  // of a block, that hold parts of the same row
+constexpr int WARPS = divide_up(SPAN, 32);  // the warps of a block that share a row
 
-template <class State, class... Rate> DEVICE State join_warp(State state, Rate... rate) {
+template <class State, class... Rate> DEVICE State merge_warp(State state, Rate... rate) {
   if constexpr (COLUMNS >= lesser(SPAN, 32)) return state;
   else return state.across(Lanes<COLUMNS, lesser(SPAN, 32)>{}, rate...);
 }
 
-// Merges this thread's column of COUNT slots. A warp shares out the reading.
+// Merges the COUNT slots of this thread's column. The lanes of a warp divide the reads among themselves.
 template <class State, int COUNT, class... Rate>
-DEVICE State join_slots(const Slot (&slots)[COUNT][COLUMNS], Rate... rate) {
+DEVICE State merge_slots(const Slot (&slots)[COUNT][COLUMNS], Rate... rate) {
   constexpr int READERS = lesser(next_power_of_two(COUNT), 32 / COLUMNS);
   const int column = thread_index() % u32(COLUMNS), reader = thread_index() / u32(COLUMNS) % READERS;
   const auto read = [&](int i) { return i < COUNT ? from_slot<State>(slots[i][column]) : State::empty(); };
@@ -45,12 +46,12 @@ DEVICE State join_slots(const Slot (&slots)[COUNT][COLUMNS], Rate... rate) {
   else return state.across(Lanes<COLUMNS, COLUMNS * READERS>{}, rate...);
 }
 
-// Part of a warp, or some warps of a block.
+// A team within one block: part of a warp, or one or more whole warps.
 struct BlockTeam {
   struct Slots { Slot of[SLOTTED_ROUNDS][THREADS / SPAN][WARPS][COLUMNS]; };
 
-  template <class State, class... Rate> DEVICE State join(State state, int round, Rate... rate) const {
-    state = join_warp(state, rate...);
+  template <class State, class... Rate> DEVICE State all_reduce(State state, int round, Rate... rate) const {
+    state = merge_warp(state, rate...);
     if constexpr (WARPS == 1) {
       return state;
     } else {
@@ -58,16 +59,16 @@ struct BlockTeam {
       auto& slots = block_shared<Slots>().of[round][thread % THREADS / SPAN];
       if (thread % 32 < COLUMNS) slots[thread % SPAN / 32][thread % 32] = to_slot(state);
       sync_block();
-      return join_slots<State>(slots, rate...);
+      return merge_slots<State>(slots, rate...);
     }
   }
 };
 
-// The blocks of a cluster, which write their states straight into each other's shared memory. No block
-// can finish before it has heard from all the others, so none is gone when a state arrives.
+// A team of the blocks of a cluster, which write their states directly into each other's shared memory. No block can
+// exit before it has received all the others' states, so no state is ever sent to a block that has exited.
 class ClusterTeam {
-  // For a single row every warp sends for itself, which saves a block barrier. Interleaved rows would
-  // make too many messages that way, so the block merges first.
+  // With one row per block, every warp sends its own state, which saves a block barrier. With interleaved rows that
+  // would be too many messages, so the block merges its states first.
   static constexpr int SENDERS = COLUMNS == 1 ? WARPS : 1;
   struct Mailbox {
     Slot slots[SLOTTED_ROUNDS][CLUSTER * SENDERS][COLUMNS];
@@ -84,26 +85,27 @@ class ClusterTeam {
     cluster_arrive();
   }
 
-  template <class State, class... Rate> DEVICE State join(State state, int round, Rate... rate) const {
+  template <class State, class... Rate> DEVICE State all_reduce(State state, int round, Rate... rate) const {
     Mailbox& mailbox = block_shared<Mailbox>();
     const u32 thread = thread_index(), rank = block_index() % CLUSTER;
-    if constexpr (COLUMNS == 1) state = join_warp(state, rate...);
-    else state = BlockTeam{}.join(state, round, rate...);
+    if constexpr (COLUMNS == 1) state = merge_warp(state, rate...);
+    else state = BlockTeam{}.all_reduce(state, round, rate...);
     if (round == 0) cluster_wait();
     if (thread == 0) barrier_expect(mailbox.full[round], sizeof(mailbox.slots[0]));
 
-    constexpr int COURIERS = COLUMNS == 1 ? 32 : LANES;  // threads that now hold the same state
+    constexpr int REPLICAS = COLUMNS == 1 ? 32 : LANES;  // threads that now hold the same state
     Slot& slot = mailbox.slots[round][rank * SENDERS + thread / 32 % SENDERS][thread % COLUMNS];
-    UNROLL for (int first = 0; first < CLUSTER; first += COURIERS) {
-      const int to = first + thread / COLUMNS % COURIERS;
-      if (to < CLUSTER) send(to, slot, to_slot(state), mailbox.full[round]);
+    UNROLL for (int first = 0; first < CLUSTER; first += REPLICAS) {
+      const int to = first + thread / COLUMNS % REPLICAS;
+      if (to < CLUSTER) send_to_peer(to, slot, to_slot(state), mailbox.full[round]);
     }
     barrier_wait_for_peers(mailbox.full[round]);
-    return join_slots<State>(mailbox.slots[round], rate...);
+    return merge_slots<State>(mailbox.slots[round], rate...);
   }
 };
 
-// Blocks that cannot hear each other. One launch leaves a state per block, and the next merges them.
+// A team of blocks that cannot communicate on chip. In one launch each block stores its partial state to scratch, and
+// the next launch collects and merges them.
 class SplitTeam {
   Slot* partials;
   i64 per_round;
@@ -119,8 +121,8 @@ class SplitTeam {
         place(place),
         exists(place.row < arguments.rows) {}
 
-  template <class State, class... Rate> DEVICE void leave(State state, int round, Rate... rate) const {
-    state = BlockTeam{}.join(state, round, rate...);
+  template <class State, class... Rate> DEVICE void store_partial(State state, int round, Rate... rate) const {
+    state = BlockTeam{}.all_reduce(state, round, rate...);
     if (exists && place.lane == 0) write(partials + round * per_round + place.part, to_slot(state));
   }
 
@@ -128,11 +130,11 @@ class SplitTeam {
     State state = State::empty();
     for (int part = place.lane; exists && part < parts; part += LANES)
       state = state.merge(from_slot<State>(read(partials + round * per_round + part)), rate...);
-    return BlockTeam{}.join(state, round, rate...);
+    return BlockTeam{}.all_reduce(state, round, rate...);
   }
 
  private:
-  // In trailing.cuh, one launch does both.
+  // In trailing.cuh, one launch both writes and reads the slots, so the accesses have to be relaxed ones.
   template <int BYTES> DEVICE static Bits<BYTES> read(const Bits<BYTES>* slot) {
     if constexpr (TRAIL > 0 && BYTES == 8) return load_relaxed(slot);
     else return load_global<BYTES>(slot);

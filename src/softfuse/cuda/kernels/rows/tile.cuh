@@ -2,21 +2,21 @@
 #pragma once
 #include "base/vector.cuh"
 
-// An input that is worked out from the others.
+// The index of a float32 input that is computed from the other inputs instead of being loaded.
 constexpr int COMPUTED = -1;
 template <int I> struct Input { using Type = typename Operand<I>::Type; };
 template <> struct Input<COMPUTED> { using Type = float; };
 
 template <int I, int COUNT, int N> struct Chunks { Vector<typename Input<I>::Type, N> chunk[COUNT]; };
 
-// Up to COUNT chunks of N values from each row input. Only the first `filled` exist, so there is no
-// padding value that could be mistaken for data.
+// Up to COUNT chunks of N values from each row input. Only the first `filled` chunks exist, so there is no padding
+// value that could be mistaken for data.
 template <int COUNT, int N, class = RowInputs> struct Tile;
 
 template <int COUNT, int N, int... I> struct Tile<COUNT, N, Indices<I...>> : Chunks<I, COUNT, N>... {
   static constexpr int CHUNK_COUNT = COUNT, FIRST = ((I == COMPUTED) || ...) ? COMPUTED : 0;
   int filled;
-  int sure = 0;  // a constant, once inlined: this many chunks need no check
+  int sure = 0;  // this many leading chunks need no bounds check; a compile-time constant after inlining
 
   DEVICE bool has(int j) const { return j < sure || j < filled; }
 
@@ -48,19 +48,20 @@ template <int COUNT, int N, int... I> struct Tile<COUNT, N, Indices<I...>> : Chu
     return total;
   }
 
-  // f(one value of each input) at every position of chunk j.
+  // Returns f(one value of each input) for every position of chunk j.
   template <class T, class F> DEVICE Vector<T, N> map(int j, F f) const {
     return map_marked<T>(j, -1, [&](bool, auto... x) { return f(x...); });
   }
 
-  // The same, where f is first told whether its position in the chunk is `mark`.
+  // Like `map`, but calls f(is_marked, one value of each input), where is_marked is true at position `mark` of the
+  // chunk.
   template <class T, class F> DEVICE Vector<T, N> map_marked(int j, int mark, F f) const {
     float values[N];
     UNROLL for (int i = 0; i < N; ++i) values[i] = f(i == mark, chunks<I>()[j][i]...);
     return Vector<T, N>::of(values);
   }
 
-  // SOME chunks from `first` on, with f(one value of each input) as one more input, in front.
+  // Returns a tile of SOME chunks, starting at chunk `first`, with f(one value of each input) as an extra first input.
   template <int SOME, class F> DEVICE auto computed(int first, F f) const {
     Tile<SOME, N, Indices<COMPUTED, I...>> tile;
     tile.filled = filled - first, tile.sure = sure - first;
@@ -71,7 +72,7 @@ template <int COUNT, int N, int... I> struct Tile<COUNT, N, Indices<I...>> : Chu
     return tile;
   }
 
-  // The same in full, with no other input.
+  // Returns a tile of the same size whose only input is f(one value of each input).
   template <class F> DEVICE auto mapped(F f) const {
     Tile<COUNT, N, Indices<COMPUTED>> tile;
     tile.filled = filled, tile.sure = sure;
@@ -79,24 +80,25 @@ template <int COUNT, int N, int... I> struct Tile<COUNT, N, Indices<I...>> : Chu
     return tile;
   }
 
-  // Of chunk j of the first input. A chunk that does not exist has zero.
+  // The sum of chunk j of the first input, or 0 if that chunk does not exist.
   DEVICE float sum_of(int j) const {
     float values[N];
     UNROLL for (int i = 0; i < N; ++i) values[i] = chunks<FIRST>()[j][i];
     return has(j) ? sum_by_halves(values) : 0.f;
   }
 
-  // Without this the compiler keeps unpacked values, and a flag for each chunk, from one pass to the next.
+  // Call this between passes. Otherwise the compiler keeps the unpacked values, and a predicate for each chunk, in
+  // registers from one pass to the next.
   DEVICE void keep_packed() {
     (keep_packed(chunks<I>()), ...);
-    if constexpr (COUNT > 4 && N > 1) forget(filled);
+    if constexpr (COUNT > 4 && N > 1) make_opaque(filled);
   }
 
  private:
   template <class T> DEVICE static void keep_packed(Vector<T, N> (&chunk)[COUNT]) {
     if constexpr (sizeof(T) < 4 && N > 1) {
       UNROLL for (int j = 0; j < COUNT; ++j) {
-        UNROLL for (int w = 0; w < Vector<T, N>::WORDS; ++w) forget(chunk[j].bits.word[w]);
+        UNROLL for (int w = 0; w < Vector<T, N>::WORDS; ++w) make_opaque(chunk[j].bits.word[w]);
       }
     }
   }

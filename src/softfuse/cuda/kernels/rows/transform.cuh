@@ -1,19 +1,21 @@
-// From stored values to logits: z = cap(scale * x) / temperature + mask.
+// The transform from stored values x to logits: z = cap(scale * x) / temperature + mask.
 //
-// A logit is kept as z = `scale` * u, and `scale` is applied only after the maximum of u has been subtracted. So a
-// huge value or a tiny temperature cannot overflow, and without a softcap or an additive mask u is x itself.
+// A logit is represented as z = `Transform::scale` * u, and that scale is applied only after the maximum of u has been
+// subtracted. So a huge value or a tiny temperature cannot overflow. Without a softcap or an additive mask, u is x
+// itself.
 #pragma once
 #include "rows/operations.cuh"
 #include "rows/place.cuh"
 
-// The host gives  v = softcap * tanh(inner * x),  or  v = inner * x  with inner one of 1, 0 and -1;  z = factor * v + mask.
+// The host expresses the transform as z = factor * v + mask. With a softcap, v = softcap * tanh(inner * x). Without
+// one, v = inner * x, where inner is 1, 0 or -1.
 class Transform {
   static constexpr bool MASKED = MASK >= 0, ADDS = MASKED && sizeof(Operand<greater(MASK, 0)>::Type) > 1;
   static constexpr float LEAST = 0x1p-120f, MOST = 0x1p120f;
-  float inner, softcap, factor, of_value = 1.f, of_mask = 0.f;
+  float inner, softcap, factor, value_scale = 1.f, mask_scale = 0.f;
 
  public:
-  static constexpr bool DROPS = MASKED || CAUSAL || LENGTHS >= 0;
+  static constexpr bool CAN_MASK = MASKED || CAUSAL || LENGTHS >= 0;
   float scale;
 
   template <class Row> DEVICE explicit Transform(const Row& row)
@@ -24,32 +26,33 @@ class Transform {
     }
     scale = factor;
     if constexpr (ADDS) {
-      // Neither share is over a half, so that two values of finfo.min still have a finite sum. The value's is a power
-      // of two, so that a mask of zero costs it no rounding.
+      // u = value_scale * v + mask_scale * mask. Neither coefficient exceeds 1/2, so that two values of finfo.min still
+      // have a finite sum. value_scale is a power of two, so that a mask of zero adds no rounding error.
       const u32 bits = as_bits(factor);
-      of_value = 0.5f * (factor < 1.f ? as_float(bits & 0x7f800000) : 1.f);
+      value_scale = 0.5f * (factor < 1.f ? as_float(bits & 0x7f800000) : 1.f);
       scale = 2.f * (factor < 1.f ? as_float(bits & 0x007fffff | 0x3f800000) : factor);
-      of_mask = 1.f / scale;
+      mask_scale = 1.f / scale;
     }
   }
 
-  // The rest take one value of each row input.
+  // `is_masked`, `operator()` and `backward` take one value of each row input as `x`.
 
-  template <class... X> DEVICE bool drops(X... x) const { return MASKED && mask(x...) == (ADDS ? -INF : 0.f); }
+  template <class... X> DEVICE bool is_masked(X... x) const { return MASKED && mask(x...) == (ADDS ? -INF : 0.f); }
 
-  // u
+  // Returns u, which is -inf where the entry is masked out.
   template <class... X> DEVICE float operator()(X... x) const {
-    const float v = SOFTCAP ? softcap * squashed(x...) : inner * stored(x...);
-    return drops(x...) ? -INF : ADDS ? fmaf(mask(x...), of_mask, v * of_value) : v;
+    const float v = SOFTCAP ? softcap * tanh_of(x...) : inner * stored(x...);
+    return is_masked(x...) ? -INF : ADDS ? fmaf(mask(x...), mask_scale, v * value_scale) : v;
   }
 
-  // From the gradient of z to that of x.
+  // Converts the gradient of z into the gradient of x.
   template <class... X> DEVICE float backward(float grad, X... x) const {
-    const float t = SOFTCAP ? squashed(x...) : 0.f;
-    return drops(x...) ? 0.f : grad * (SOFTCAP ? factor * (softcap * inner) * fmaf(-t, t, 1.f) : factor * inner);
+    const float t = SOFTCAP ? tanh_of(x...) : 0.f;
+    return is_masked(x...) ? 0.f : grad * (SOFTCAP ? factor * (softcap * inner) * fmaf(-t, t, 1.f) : factor * inner);
   }
 
-  // Where u has to be computed, it is reduced a chunk at a time, so that each is computed once and few are in hand.
+  // Reduces a tile's u to a state. If u differs from x, this goes chunk by chunk, so that each u is computed only once
+  // and few of them occupy registers at a time.
   template <class State, class Tile> DEVICE State state_of(const Tile& tile) const {
     const float rate = scale * LOG2_E;
     if constexpr (!MASKED && !SOFTCAP && !SIGNED) {
@@ -69,19 +72,19 @@ class Transform {
  private:
   template <class... X> DEVICE static float mask(X... x) { return nth<greater(MASK, 0)>(x...); }
   template <class... X> DEVICE static float stored(X... x) { return nth<greater(LOGITS, 0)>(x...); }
-  template <class... X> DEVICE float squashed(X... x) const { return tanhf(inner * stored(x...)); }
+  template <class... X> DEVICE float tanh_of(X... x) const { return tanhf(inner * stored(x...)); }
 };
 
-// What is left of the transform once u is the row's first input.
+// The transform of a row whose first input is already u. Only the scale remains to be applied.
 struct Transformed {
-  static constexpr bool DROPS = Transform::DROPS;
+  static constexpr bool CAN_MASK = Transform::CAN_MASK;
   float scale;
 
   template <class... X> DEVICE float operator()(float u, X...) const { return u; }
   template <class State, class Tile> DEVICE State state_of(const Tile& tile) const { return State::of(tile, scale * LOG2_E); }
 };
 
-// Calls formula(a row, its transform). With KEEPS_LOGITS, u waits in registers, and is not computed again to be stored.
+// Calls formula(row, transform). With KEEPS_LOGITS, u stays in registers, so the epilogue does not compute it again.
 template <class Row, class Formula> DEVICE void with_transform(Row& row, Formula formula) {
   const Transform transform(row);
   if constexpr (KEEPS_LOGITS) {

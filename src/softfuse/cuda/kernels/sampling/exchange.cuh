@@ -1,10 +1,10 @@
-// Round after round, every block of a row hears a few values from every block. A team merges states in rounds that the
-// plan counts; here the data decides how many there are.
+// `Exchange`: repeated all-gathers of a few values among the blocks of a row. A team (rows/teams.cuh) has a number of
+// rounds that the plan fixes; here the number of rounds depends on the data.
 #pragma once
 #include "rows/place.cuh"
 
-// A block posts up to BYTES in a round. Rounds take turns at two sets of slots, so a block must have read all of one
-// round before it has posted all of the next, unless that is the last.
+// Each block posts up to BYTES in a round. Rounds alternate between two sets of slots, so a block must finish reading
+// round n before it finishes posting round n + 1, unless n + 1 is the last round.
 template <int BYTES, int MAX_ROUNDS> class Exchange {
   struct Mailbox {
     Bits<16> slots[2][CLUSTER * BYTES / 16];
@@ -24,27 +24,28 @@ template <int BYTES, int MAX_ROUNDS> class Exchange {
     }
   }
 
-  // Comes before the first post.
+  // Waits until every block has set up its mbarriers. Call this before the first post.
   DEVICE void open() const {
     if constexpr (CLUSTER > 1) cluster_wait();
   }
 
-  // Puts a value in one block's slot.
+  // Writes `value` to a slot of one block of the cluster.
   template <class T> DEVICE void post_to(int block, int slot, const T& value) const {
     Bits<sizeof(T)> bits;
     memcpy(&bits, &value, sizeof(T));
-    if constexpr (CLUSTER > 1) send(block, slots<T>()[slot], bits, block_shared<Mailbox>().full[round]);
+    if constexpr (CLUSTER > 1) send_to_peer(block, slots<T>()[slot], bits, block_shared<Mailbox>().full[round]);
     else slots<T>()[slot] = bits;
   }
 
-  // Gives every block this one's value number `index` of COUNT. COURIERS neighbouring threads hold it, and share the work.
-  template <int COUNT, int COURIERS, class T> DEVICE void post(int index, const T& value) const {
-    static_assert(COUNT * sizeof(T) <= BYTES && COURIERS >= CLUSTER);
-    const int to = thread_index() % u32(COURIERS);
+  // Broadcasts this block's value `index`, of the COUNT that it posts in this round, to every block. REPLICAS
+  // neighbouring threads hold the same value, and each sends it to a different block.
+  template <int COUNT, int REPLICAS, class T> DEVICE void post(int index, const T& value) const {
+    static_assert(COUNT * sizeof(T) <= BYTES && REPLICAS >= CLUSTER);
+    const int to = thread_index() % u32(REPLICAS);
     if (to < CLUSTER) post_to(to, block_index() % CLUSTER * COUNT + index, value);
   }
 
-  // Ends a round in which each block sent COUNT values here, and gives a function from a slot to its value.
+  // Waits for a round in which every block sent COUNT values to this one. Returns a function from slot index to value.
   template <int COUNT, class T> DEVICE auto collect() {
     if constexpr (CLUSTER > 1) {
       Barrier& full = block_shared<Mailbox>().full[round];
@@ -64,14 +65,14 @@ template <int BYTES, int MAX_ROUNDS> class Exchange {
   }
 };
 
-// Sums of integers over a warp. Unlike those of floats, they are the same in any order.
+// Warp-level helpers for integer sums, which, unlike float sums, do not depend on the order of addition.
 
 DEVICE int warp_lane() { return thread_index() % 32u; }
 DEVICE u64 shuffle_xor_wide(u64 value, int mask) { return u64(shuffle_xor(value >> 32, mask)) << 32 | shuffle_xor(value, mask); }
 DEVICE u64 from_lane(u64 value, int lane) { return shuffle_xor_wide(value, warp_lane() ^ lane); }
 DEVICE int last_lane_where(bool condition) { return warp_max(condition ? warp_lane() : -1); }
 
-// Over each group of GROUP lanes: the sum of the lanes before this one, and that of all.
+// A scan over each group of GROUP lanes: `before` is the exclusive prefix sum, and `total` is the group's sum.
 template <int GROUP = 32> struct Prefix {
   u64 before = 0, total;
 

@@ -1,8 +1,8 @@
-// Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011). reference/philox.py is the same in torch.
+// Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011). reference/philox.py implements the same generator in torch.
 #pragma once
 #include "base/bits.cuh"
 
-// The first 64 bits of the block that `key` gives to `counter`.
+// Returns the first 64 of the 128 random bits for `key` and `counter`.
 DEVICE u64 philox(u64 key, u64 counter) {
   u32 k0 = key, k1 = key >> 32, c0 = counter, c1 = counter >> 32, c2 = 0, c3 = 0;
   UNROLL for (int round = 0; round < 10; ++round, k0 += 0x9e3779b9, k1 += 0xbb67ae85) {

@@ -1,5 +1,5 @@
-// Draws one token from a row: find its maximum, find where the filters cut it, and invert the cumulative distribution
-// of what is left, in the order of the tokens.
+// Draws one token from a row. It finds the row's maximum, finds the threshold that the filters set, and then inverts
+// the cumulative distribution of the remaining tokens, in token order.
 #pragma once
 #include "sampling/philox.cuh"
 #include "sampling/sampled_row.cuh"
@@ -7,13 +7,14 @@
 
 constexpr float LARGEST = 0x1.fffffep127f;
 
-// As `Request` in call.py. Where a setting has an operand, that counts instead.
+// Mirrors `Request` in core/call.py. A setting that is given as a tensor operand overrides its field here.
 struct Request {
   u64 seed, position;
   i64 top_k;
   float temperature, top_p, min_p;
 };
 
+// cuda/rows/arguments.py lists the same fields, and the generated source checks them with static_assert.
 struct SampleArguments {
   Request request;
   Arguments row;
@@ -36,7 +37,7 @@ DEVICE bool is_in_range(const Request& r) {
 struct alignas(16) Extremes {
   float max;  // infinite if the row holds a NaN
   float min;
-  float common;  // every warp has a value at least this large
+  float common;  // the smallest of the warps' maxima, so at least ROW_WARPS values are this large
 
   DEVICE Extremes across_warp() const {
     using Warp = Lanes<1, 32>;
@@ -61,7 +62,9 @@ struct alignas(16) Extremes {
   }
 };
 
-// A token's weight is `one` at the maximum. That is as large as lets a whole row's sum fit 62 bits.
+// Unnormalised probabilities. `relative` is 1 at the row's maximum, and 0 for a token that `floor` (top-k and top-p) or
+// `least_power` (min-p) filters out. Multiplying by `one` converts it to fixed point. `one` is the largest power of two
+// that still lets a whole row's sum fit in 62 bits.
 struct Weights {
   float max, rate, one, floor = -INF, least_power = -INF;
 
@@ -73,23 +76,24 @@ struct Weights {
   }
 };
 
+// Returns the threshold that top-k and then top-p set: only logits at or above it can be drawn.
 template <class Row> DEVICE float floor_of(Row& row, const Request& request, Extremes extremes, Weights weights, i64 width) {
-  const bool counts = request.top_k > 0 && request.top_k < width, sums = request.top_p < 1.f;
-  if (!counts && !sums) return -INF;
-  // Further down, a weight is too small to be drawn or to move a sum.
+  const bool has_top_k = request.top_k > 0 && request.top_k < width, has_top_p = request.top_p < 1.f;
+  if (!has_top_k && !has_top_p) return -INF;
+  // A weight below 2^-48 is too small to be drawn or to change a sum, so the search starts above it.
   float floor = fmaxf(fmaxf(extremes.min, -LARGEST), extremes.max - 48.f / weights.rate);
-  Found found;
-  const bool few = counts && request.top_k <= ROW_WARPS;
-  if (few) floor = fmaxf(floor, request.top_k == 1 ? extremes.max : extremes.common);
-  if (counts) {
+  BracketCache found;
+  const bool is_small_k = has_top_k && request.top_k <= ROW_WARPS;
+  if (is_small_k) floor = fmaxf(floor, request.top_k == 1 ? extremes.max : extremes.common);
+  if (has_top_k) {
     const auto one = [](float x) { return u64(x > -INF); };
-    floor = search(row, {floor, extremes.max}, !few, found, one, [&](u64) { return request.top_k; });
+    floor = search(row, {floor, extremes.max}, !is_small_k, found, one, [&](u64) { return request.top_k; });
   }
-  if (sums) {
+  if (has_top_p) {
     const auto mass = [&](float x) { return u64(fast_exp2(weights.power(x)) * weights.one); };
     const u64 share = request.top_p * 0x1p64f;
     const auto need = [&](u64 total) { return greater<u64>(high_product(total, share) + (total * share != 0), 1); };
-    floor = search(row, {floor, extremes.max}, !counts || request.top_k > width / 8, found, mass, need);
+    floor = search(row, {floor, extremes.max}, !has_top_k || request.top_k > width / 8, found, mass, need);
   }
   return floor;
 }
@@ -99,9 +103,9 @@ DEVICE void store_draw(const SampledRow& row, i64 token, float logprob) {
   store_global(row.memory.value<OUTPUT>(0), Bits<4>{{as_bits(logprob)}});
 }
 
-// The warp finds the token that lies a `fraction` of the way through a run's weight, and one lane gets it; the others -1.
-// The run's weight is added up anew, and exactly, so that the rounding of its sum favours no token.
-DEVICE Index pick(const SampledRow& row, SampledRow::Run run, Weights weights, double fraction) {
+// The warp finds the token at `fraction` of a run's cumulative weight. One lane returns the token, and the others
+// return -1. The run's weights are summed again, exactly, so that the rounding of the earlier sum favours no token.
+DEVICE Index pick_in_run(const SampledRow& row, SampledRow::Run run, Weights weights, double fraction) {
   const Index each = divide_up<Index>(run.stop - run.start, 32);
   const Index start = run.start + warp_lane() * each, stop = lesser(start + each, run.stop);
   const auto weight = [&](Index position) { return u64(ceilf(weights.relative(row[position]) * weights.one)); };
@@ -119,7 +123,7 @@ template <bool SEARCHES = FILTERS> DEVICE void sample(const SampleArguments& arg
   SampledRow row(arguments.row);
   const Request request = request_of(row.memory, arguments.request);
   const bool is_greedy = request.temperature == 0.f;
-  const u64 chance = is_greedy ? 0 : philox(request.seed, request.position);
+  const u64 random_bits = is_greedy ? 0 : philox(request.seed, request.position);
   if constexpr (SEARCHES) Histogram::clear();
 
   const float scale = lesser(greater(1.f / fabsf(request.temperature), 0x1p-120f), 0x1p120f);
@@ -134,7 +138,7 @@ template <bool SEARCHES = FILTERS> DEVICE void sample(const SampleArguments& arg
   if (is_greedy) weights.floor = extremes.max;
   else if constexpr (SEARCHES) weights.floor = floor_of(row, request, extremes, weights, arguments.row.width);
 
-  // The draw lands in one warp's runs, then in one of them, then on a token.
+  // The draw first selects a warp, then the run of one of its threads, and then a token within that run.
   const u64 own = row.sum_over(row.run_of(thread_index()), [&](float x) { return weights.relative(x); }) * weights.one;
   const Prefix<> in_warp(own);
   const int warp = thread_index() / 32u, row_warp = block_index() % CLUSTER * WARPS + warp;
@@ -146,11 +150,12 @@ template <bool SEARCHES = FILTERS> DEVICE void sample(const SampleArguments& arg
     const u64 weight = other < ROW_WARPS ? posted(other) : 0;
     all += weight, earlier += other < row_warp ? weight : 0;
   }
-  const u64 total = Prefix<>(all).total, left = high_product(chance, total) - Prefix<>(earlier).total - in_warp.before;
+  const u64 total = Prefix<>(all).total,
+            left = high_product(random_bits, total) - Prefix<>(earlier).total - in_warp.before;
   const int lane = last_lane_where(left < own);
   if (lane < 0) return;
   const double fraction = double(from_lane(left, lane)) / double(from_lane(own, lane));
-  const Index token = pick(row, row.run_of(32 * warp + lane), weights, fraction);
+  const Index token = pick_in_run(row, row.run_of(32 * warp + lane), weights, fraction);
   if (token >= 0) store_draw(row, token, is_greedy ? 0.f : (row[token] - weights.max) * scale - logf(total / weights.one));
 }
 

@@ -1,4 +1,4 @@
-// A row as sampling sees it: visited many times in any order, and once in the order of its tokens.
+// A row as sampling accesses it: many passes in any order, and then one pass in token order.
 #pragma once
 #include "rows/holders.cuh"
 #include "sampling/selection.cuh"
@@ -35,7 +35,8 @@ class SampledRow {
     if constexpr (TAIL) unpack_chunks<1>(edge, f);
   }
 
-  // Calls f(a value) for those of this thread's that a bracket holds. A warp takes as many turns as its busiest lane.
+  // Calls f(value) for each of this thread's values that lie in `bracket`. A warp runs as many iterations as its lane
+  // with the most such values.
   template <class F> DEVICE void for_each_within(Bracket bracket, F f) {
     static_assert(CHUNKS * CHUNK <= 32, "a tile has a bit for each value");
     holder.for_each_tile(memory, [&](const BodyTile& tile, Index start) {
@@ -50,16 +51,17 @@ class SampledRow {
     if constexpr (TAIL) edge.fold(0, [&](int&, float x) { bracket.holds(x) ? f(x) : void(); });
   }
 
-  // Consecutive positions. The threads' runs lie in order, so the last has the tail.
+  // The consecutive positions that one thread owns during the draw. Runs are in thread order, so the last includes the
+  // tail.
   struct Run { Index start, stop; };
 
   DEVICE Run run_of(int lane) const {
-    const Index chunks = divide_up<Index>(memory.share(), LANES) | 1;  // An odd stride meets no bank twice.
+    const Index chunks = divide_up<Index>(memory.share(), LANES) | 1;  // An odd stride avoids bank conflicts.
     const auto at = [&](int i) { return lesser(memory.begin + i * chunks, memory.end) * CHUNK; };
     return {at(lane), place.part == CLUSTER - 1 && lane == LANES - 1 ? width : at(lane + 1)};
   }
 
-  // Any value of this block's runs. A block barrier has to come between the first pass and this.
+  // Reads any position in this block's runs. A block barrier must separate the first pass from this call.
   DEVICE float operator[](Index position) const {
     return !TAIL || position < body ? in_body(position) : memory.load_float<0>(position);
   }
@@ -76,7 +78,7 @@ class SampledRow {
       }
       if constexpr (!TAIL) return sum;
     }
-    double wide = sum;  // A streamed run may be very long.
+    double wide = sum;  // A streamed run may be too long to sum in float32.
     for (; position < run.stop; ++position) wide += f(memory.load_float<0>(position));
     return wide;
   }

@@ -1,13 +1,14 @@
-// Finds where a filter cuts a row, with no sort. Each round adds up the values of a bracket in bins, and the bin that
-// holds the cut becomes the next bracket. The sums are integers and the edges exact, so the cut is too.
+// Finds a top-k or top-p threshold without sorting. Each round builds a histogram of the values in a bracket (an
+// interval), and the bin that contains the threshold becomes the next bracket. The bins' sums are integers and their
+// boundaries are exact, so the threshold is exact too.
 #pragma once
 #include "sampling/exchange.cuh"
 
 constexpr int BIN_BITS = 8, BINS = 1 << BIN_BITS;
-constexpr int SLICE = BINS / CLUSTER;  // the bins that one block adds up for the row
+constexpr int SLICE = BINS / CLUSTER;  // how many bins each block sums across the cluster
 constexpr int MAX_SEARCH_EXCHANGES = 2 * (1 + 32 / BIN_BITS);
 
-// Integers in the order of the floats, with one for both zeros.
+// Converts between floats and integer keys that sort the same way, if read as signed. +0 and -0 have the same key.
 DEVICE u32 key_of(float x) { return as_bits(x) >> 31 ? 0x80000000u - as_bits(x) : as_bits(x); }
 DEVICE float float_of(u32 key) { return as_float(key >> 31 ? 0x80000000u - key : key); }
 
@@ -18,11 +19,11 @@ struct Bracket {
   DEVICE bool holds(float x) const { return (x >= low) & (x <= high); }
   DEVICE u32 span() const { return key_of(high) - key_of(low); }
 
-  // Whether the row's type has no two values in it.
+  // Whether the bracket is too narrow to hold two distinct values of the row's dtype.
   DEVICE bool is_point() const { return span() < (sizeof(Element<0>) == 2 ? 1u << 13 : 1u); }
 };
 
-// Bins of equally many floats: a radix selection, which is sure to end.
+// Bins that each cover equally many representable floats. This is a radix select, so it always terminates.
 class KeyBins {
   Bracket whole;
   int shift;
@@ -37,7 +38,8 @@ class KeyBins {
   }
 };
 
-// Bins of equal width, for a first round. Half of all floats lie between -1 and 1, and few logits do.
+// Bins of equal width, for the first round. `KeyBins` would be wasteful there: half of all floats lie between -1 and 1,
+// but few logits do.
 class EvenBins {
   Bracket whole;
   float width, inverse;
@@ -47,12 +49,12 @@ class EvenBins {
  public:
   DEVICE explicit EvenBins(Bracket whole) : whole(whole), width((whole.high - whole.low) / BINS), inverse(1.f / width) {}
 
-  // Whether rounding moves an edge by far less than a bin.
+  // Whether the rounding error of a bin boundary is far smaller than a bin's width.
   DEVICE bool are_distinct() const {
     return width > 0x1p-100f && width < 0x1p100f && width > 0x1p-14f * fmaxf(fabsf(whole.low), fabsf(whole.high));
   }
 
-  // The nearest edge, and then the side of it.
+  // Returns the bin of x: it finds the nearest boundary, and then checks on which side of that boundary x lies.
   DEVICE int of(float x) const {
     const float nearest = fmaf(x - whole.low, inverse, 0x1p23f);
     return lesser<int>(as_bits(nearest) % (2 * BINS) - (x < edge(nearest - 0x1p23f)), BINS - 1);
@@ -63,12 +65,12 @@ class EvenBins {
   }
 };
 
-// A block's sums. Shared memory adds 32 bits at a time.
+// One block's histogram. Each 64-bit sum is kept as two words, because shared-memory atomics add 32 bits at a time.
 class Histogram {
   struct Cells { u32 low[BINS], high[BINS]; };
 
  public:
-  // A block barrier comes between this and the first addition.
+  // A block barrier must separate this from the first `add`.
   DEVICE static void clear() {
     Cells& cells = block_shared<Cells>();
     for (int bin = thread_index(); bin < BINS; bin += THREADS) cells.low[bin] = cells.high[bin] = 0;
@@ -81,8 +83,8 @@ class Histogram {
     UNROLL for (int i = 0; i < N; ++i) add_shared(cells.high[bins[i]], (amounts[i] + before[i]) >> 32);
   }
 
-  // A function from a bin to its sum over the whole row. Each block adds up a slice of the bins, and tells the others.
-  // It leaves the cells clear.
+  // Returns a function from a bin to its sum over the whole row, and clears this block's histogram. It is a
+  // reduce-scatter and an all-gather: each block sums one slice of the bins, and sends those sums to the others.
   template <class Exchange> DEVICE static auto of_row(Exchange& exchange) {
     static_assert(BINS % CLUSTER == 0, "a sampled row has a power of two of blocks");
     Cells& cells = block_shared<Cells>();
@@ -100,8 +102,9 @@ class Histogram {
   }
 };
 
-// For a bracket that holds much of the row. Each lane puts the zeros of the values outside it in a bin of its own.
-template <class Row, class Amount> DEVICE void tally_many(Row& row, Bracket bracket, EvenBins bins, Amount amount) {
+// Fills the histogram without branching, for a bracket that holds much of the row. A value outside the bracket adds
+// zero, and each lane adds such zeros to a different bin, to avoid contention.
+template <class Row, class Amount> DEVICE void fill_histogram(Row& row, Bracket bracket, EvenBins bins, Amount amount) {
   row.for_each_chunk([&](const auto& chunk) {
     constexpr int N = lesser<int>(sizeof(chunk) / sizeof(float), 4);
     UNROLL for (int first = 0; first * sizeof(float) < sizeof(chunk); first += N) {
@@ -117,47 +120,53 @@ template <class Row, class Amount> DEVICE void tally_many(Row& row, Bracket brac
   });
 }
 
-// What a thread found in a bracket. Most find two values or fewer, and need no pass for any bracket inside that one.
-class Found {
+// Caches the values that a thread found in a bracket. Most threads find two or fewer, and then need no further pass
+// over the row for any bracket inside that one.
+class BracketCache {
   float values[2] = {INF, INF};
-  bool is_all = false;
+  bool is_complete = false;
 
  public:
   template <class Row, class F> DEVICE void for_each_within(Row& row, Bracket bracket, F f) {
-    if (is_all) {
+    if (is_complete) {
       UNROLL for (float x : values) bracket.holds(x) ? f(x) : void();
     } else {
-      values[0] = values[1] = INF, is_all = true;
-      row.for_each_within(bracket, [&](float x) { is_all = values[1] == INF, values[1] = values[0], values[0] = x, f(x); });
+      values[0] = values[1] = INF, is_complete = true;
+      row.for_each_within(bracket, [&](float x) {
+        is_complete = values[1] == INF, values[1] = values[0], values[0] = x, f(x);
+      });
     }
   }
 };
 
-// Of a sum for each lane, the last lane from which they reach `need`. That leaves `need` at what this lane must give.
+// Each lane has an amount `own`, and `sums` is their scan. Accumulating from the last lane down, this returns the lane
+// at which the amounts reach `need`, and reduces `need` by the amounts of the lanes above it.
 template <class Sums> DEVICE int last_to_reach(u64 own, Sums sums, u64& need) {
   const int lane = last_lane_where(sums.total - sums.before >= need);
   need -= from_lane(sums.total - sums.before - own, lane);
   return lane;
 }
 
-// A floor, such that the values from it up are the fewest largest whose `amount` adds up to `need_of(the bracket's
-// total)`, and their ties. If the bracket has too little, its low end. A larger value never has a smaller amount, and
-// -inf has none. `is_wide` is only a hint. `whole` is for the whole bracket, and may serve a later search within it.
+// Returns the threshold that keeps the fewest largest values whose `amount`s add up to `need_of(the bracket's total)`,
+// together with their ties. If the bracket's total is less than that, it returns the bracket's low end.
+//
+// `amount` must be non-decreasing in the value, and 0 for -inf. `is_wide` hints that the bracket holds much of the row,
+// and affects only speed. `whole` caches the values of the initial bracket, so a later search within it can reuse them.
 template <class Row, class Amount, class Need>
-DEVICE float search(Row& row, Bracket bracket, bool is_wide, Found& whole, Amount amount, Need need_of) {
+DEVICE float search(Row& row, Bracket bracket, bool is_wide, BracketCache& whole, Amount amount, Need need_of) {
   constexpr int GROUP = BINS / 32;
   u64 need = 0;
-  Found found = whole;
+  BracketCache found = whole;
   NO_UNROLL for (bool first = true; !bracket.is_point(); first = false) {
     const EvenBins even(bracket);
     const KeyBins keys(bracket);
     const bool evenly = first && even.are_distinct();
-    if (evenly && is_wide) tally_many(row, bracket, even, amount);
+    if (evenly && is_wide) fill_histogram(row, bracket, even, amount);
     else found.for_each_within(row, bracket, [&](float x) { Histogram::add({evenly ? even.of(x) : keys.of(x)}, {amount(x)}); });
     if (first) whole = found;
     const auto sum_in = Histogram::of_row(row.exchange);
 
-    u64 of_group = 0;  // Lanes start at different bins, which lie in different banks.
+    u64 of_group = 0;  // Lanes start at different bins of their groups, to avoid bank conflicts.
     UNROLL for (int i = 0; i < GROUP; ++i) of_group += sum_in(warp_lane() * GROUP + (warp_lane() / 2 + i) % GROUP);
     const Prefix<> groups(of_group);
     if (first) need = need_of(groups.total);
@@ -168,7 +177,8 @@ DEVICE float search(Row& row, Bracket bracket, bool is_wide, Found& whole, Amoun
 
     const u64 inside = from_lane(of_bin, bin % GROUP);
     bracket = evenly ? even.bracket(bin) : keys.bracket(bin);
-    if (inside == need || 2 * inside < 3 * amount(bracket.low)) break;  // All of the bin is needed, or it has one value.
+    // Stop if all of the bin is needed, or if it holds a single value.
+    if (inside == need || 2 * inside < 3 * amount(bracket.low)) break;
   }
   return bracket.low;
 }
