@@ -1,4 +1,4 @@
-"""From a layout to everything that a launch needs. Pure: no GPU, no timing, no state."""
+"""Plans a row kernel's launch from a layout. Planning is a pure function: it uses no GPU, timing or state."""
 
 import itertools
 import operator
@@ -15,23 +15,25 @@ from softfuse.cuda.rows.schedule import WARP, Device, Schedule
 from softfuse.cuda.rows.tuning import divide_up
 
 Access = Literal["aligned", "shifted", "strided", "paired", "staged", "per_row"]
-"""See kernels/config.cuh."""
+"""How a kernel loads or stores an operand. `Access` in cuda/kernels/rows/config.cuh defines each kind."""
 
 MAX_BLOCKS = 2**31 - 1
 
 
 class ReadAhead(NamedTuple):
-    """See kernels/dense.cuh. The numbers count values."""
+    """The parameters of the L2 prefetch, `read_ahead` in cuda/kernels/rows/dense.cuh."""
 
     inputs: tuple[int, ...] = ()
+    """The indices of the operands to prefetch."""
     reach: int = 0
+    """How far ahead of its own data a block prefetches, in values."""
     cached: int = 0
-    """An input no larger than this may be in the L2 cache already, and is left alone."""
+    """An input of at most this many values may be in the L2 cache already, and is not prefetched."""
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """What is fixed at compile time. No size is part of it."""
+    """The part of a plan that is fixed at compile time. It contains no tensor size."""
 
     operation: Operation
     schedule: Schedule
@@ -41,23 +43,31 @@ class Kernel:
     head: bool
     """Whether a row may start before its first whole vector."""
     tail: bool
+    """Whether a row may have values after its last whole vector."""
     batch_dims: int
     resident: int
+    """The blocks per SM that `__launch_bounds__` asks for."""
     keeps_logits: bool
-    """Whether transformed values wait in registers for the epilogue, and are not computed again."""
+    """Whether the transformed logits stay in registers, so that the epilogue does not compute them again."""
     tree_sums: bool
-    """Whether each sum is a tree that ignores the lanes, and a maximum has a round of its own. See `Computed::sum`."""
+    """Whether sums use a tree whose order is independent of the lane count, and the maximum takes a separate round.
+
+    See `Computed::sum` in cuda/kernels/rows/kernel.cuh.
+    """
     sure_chunks: int
-    """Chunks that every thread may work on without asking whether they exist."""
+    """How many of a thread's leading chunks need no bounds check."""
     compact: bool
-    """For a small batch of unstaged rows that lie back to back: 32 bits hold an offset, and nothing is read ahead."""
+    """Whether this is the variant for a small batch of contiguous, unstaged rows: 32-bit offsets and no prefetch."""
     read_ahead: ReadAhead
     trail: int
-    """If not 0, a split row's writers follow its last reader by this many blocks. See kernels/trailing.cuh."""
+    """How many blocks a split row's writers run behind its last reader, or 0 if they have a launch of their own.
+
+    See cuda/kernels/rows/trailing.cuh.
+    """
 
     @property
     def launches(self) -> range:
-        """See kernels/kernel.cuh."""
+        """The value of the template parameter LAUNCH for each launch. See kernel.cuh and trailing.cuh."""
         if self.trail:
             return range(3)
         return range(0 if self.schedule.split else self.operation.rounds, self.operation.rounds + 1)
@@ -94,7 +104,7 @@ class Plan:
 
     @property
     def passes(self) -> int:
-        """How often each row is read. A streamed row is read again in each round of a search, which is not counted."""
+        """How often each row is read, not counting that sampling rereads a streamed row in each round of a search."""
         operation, schedule = self.kernel.operation, self.kernel.schedule
         return operation.rounds + (not operation.per_row_output) if schedule.hold == "stream" or schedule.split else 1
 
@@ -102,7 +112,11 @@ class Plan:
 def plan(
     operation: Operation, layout: Layout, device: Device, invariant: bool = False, schedule: Schedule | None = None
 ) -> Plan:
-    """`invariant` cuts every row at the same places, wherever it lies. `schedule` overrides the tuned choice."""
+    """Plans the launches of one call.
+
+    With `invariant`, every row is cut into chunks at the same positions, whatever its address. `schedule` overrides the
+    tuned choice.
+    """
     schedule = schedule or _choose(operation, layout, device, invariant)
     row = _cut(operation, layout, schedule.vector)
     parts = tuning.split_parts(row, schedule) if schedule.split else schedule.cluster
@@ -127,7 +141,7 @@ def _choose(operation: Operation, layout: Layout, device: Device, invariant: boo
         return tuning.for_losses(layout.width)
     interleaved = [operand.interleaved for operand in layout.operands if not operand.per_row and operand.strides[0]]
     if any(interleaved) and not invariant:
-        # Where the operands disagree, 16 rows × 2 lanes fill a 32-byte sector in either direction.
+        # If only some operands are interleaved, 16 rows × 2 lanes fill a 32-byte sector in both kinds of layout.
         columns = min(tuning.power_of_two(layout.batch[0]), WARP if all(interleaved) else 16)
         return tuning.for_columns(_cut(operation, layout, vector=True), columns, device)
     row = _cut(operation, layout, not tuning.is_short(operation, layout.width * layout.operands[0].dtype.itemsize))
@@ -139,7 +153,7 @@ def _kernel(row: tuning.Row, layout: Layout, schedule: Schedule, device: Device,
     first = layout.operands[0]
     granule = _per_vector(first) if schedule.vector else 1
     ragged = layout.width % granule != 0
-    # A ragged width takes a head even where no row needs one, so that one kernel serves every row count.
+    # A width that is not whole vectors gets a head even if no row needs one, so one kernel serves every row count.
     head = not invariant and first.step == 1 and (ragged or not first.aligned(granule))
     tail = head or ragged or row.operation.shortens
     operands = tuple((operand.dtype, _access(operand, row, layout, schedule, head)) for operand in layout.operands)
@@ -147,20 +161,20 @@ def _kernel(row: tuning.Row, layout: Layout, schedule: Schedule, device: Device,
     inputs = operands[: row.operation.row_inputs]
     held = schedule.chunks * sum(divide_up(dtype.itemsize * row.chunk_values, 4) for dtype, _ in inputs)
     operation, values = row.operation, schedule.chunks * row.chunk_values
-    computes = "mask" in operation.rows or "softcap" in operation.switches
-    stays = schedule.hold == "registers" and not schedule.split
-    keeps = computes and operation.name.endswith("softmax") and stays and values <= 32
+    costly_transform = "mask" in operation.rows or "softcap" in operation.switches
+    in_registers = schedule.hold == "registers" and not schedule.split
+    keeps = costly_transform and operation.name.endswith("softmax") and in_registers and values <= 32
     tree_sums = tuning.sums_by_tree(row, schedule)
     registers = max(held * (2 if schedule.hold == "both" else 1), values * keeps)
     if any(how == "shifted" or (how == "strided" and dtype.itemsize < 4) for dtype, how in inputs):
-        registers += held + 8  # Values on their way into a chunk.
+        registers += held + 8  # Loaded values that are not yet assembled into a chunk.
     if any(how not in ("aligned", "staged", "per_row") for _, how in operands):
         registers += 8 + 4 * (len(layout.batch) > 1)  # Addresses.
-    registers += divide_up((head + tail) * (granule - 1), schedule.lanes) * len(inputs)  # The edge.
-    if tree_sums and schedule.lanes <= WARP:  # What has to stay beside the terms.
-        part, full = schedule.lanes < WARP, values > 24
-        registers += 8 * (operation.shortens and (part or full))
-        registers += 8 * (part and full and (tail or operation.per_row_output))
+    registers += divide_up((head + tail) * (granule - 1), schedule.lanes) * len(inputs)  # The head and tail.
+    if tree_sums and schedule.lanes <= WARP:  # Values that stay live alongside the tree sum's terms.
+        partial_warp, many_values = schedule.lanes < WARP, values > 24
+        registers += 8 * (operation.shortens and (partial_warp or many_values))
+        registers += 8 * (partial_warp and many_values and (tail or operation.per_row_output))
     resident = tuning.resident_blocks(row.operation, schedule, registers)
 
     sure = _sure_chunks(operation, layout, schedule)
@@ -172,7 +186,11 @@ def _kernel(row: tuning.Row, layout: Layout, schedule: Schedule, device: Device,
 
 
 def _sure_chunks(operation: Operation, layout: Layout, schedule: Schedule) -> int:
-    """With every operand in shared memory, even the threads of a row past the last can do no harm."""
+    """How many of a thread's leading chunks need no bounds check.
+
+    This requires every operand to be staged in shared memory, where even the threads of a row past the end of the batch
+    can do no harm.
+    """
     staged = schedule.stages and _all_dense(layout)
     whole_rows = not (operation.shortens or "ignores" in operation.switches)
     sure = schedule.chunks - tuning.SHORT_STEP
@@ -193,7 +211,7 @@ def _all_dense(layout: Layout) -> bool:
 
 
 def _is_dense(operand: Operand, layout: Layout) -> bool:
-    """Whether its rows lie back to back, in the order of their numbers."""
+    """Whether the operand is contiguous across rows, with the rows in index order."""
     packed = tuple(itertools.accumulate(layout.batch[:-1], operator.mul, initial=layout.width))
     return operand.step == 1 and (layout.rows == 1 or operand.strides == packed)
 
@@ -206,15 +224,15 @@ def _access(operand: Operand, row: tuning.Row, layout: Layout, schedule: Schedul
     if operand.per_row:
         return "per_row"
     if operand.step != 1:
-        alike = not (head or row.operation.shortens or "ignores" in row.operation.switches)
-        paired = schedule.columns > 1 and schedule.vector and alike and _pairs(operand, layout)
+        same_cut = not (head or row.operation.shortens or "ignores" in row.operation.switches)
+        paired = schedule.columns > 1 and schedule.vector and same_cut and _pairs(operand, layout)
         return "paired" if paired else "strided"
     if schedule.stages and _is_dense(operand, layout):
         return "staged"
-    # An input may be copied to shared memory, which takes whole vectors even where chunks are smaller.
+    # TMA may copy an input to shared memory, which needs whole aligned vectors even where chunks are smaller.
     first = layout.operands[0]
-    in_bulk = operand is not layout.operands[-1] and operand.dtype.itemsize >= first.dtype.itemsize
-    period = _per_vector(operand) if in_bulk else row.chunk_values
+    may_use_tma = operand is not layout.operands[-1] and operand.dtype.itemsize >= first.dtype.itemsize
+    period = _per_vector(operand) if may_use_tma else row.chunk_values
     lined_up = period <= _per_vector(first) and operand.in_phase(first, period) if head else operand.aligned(period)
     if lined_up or not schedule.vector:
         return "aligned"

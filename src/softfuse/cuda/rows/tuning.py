@@ -1,6 +1,7 @@
-"""Which schedule serves which row. The alignment plays no part, and the row count only where it changes no bit.
+"""Chooses the schedule for a row.
 
-The numbers come from `python -m softfuse.lab.tune` on an H200, whose fast memory leaves the least time per value.
+The choice never depends on alignment, and depends on the row count only where that changes no bit of the result. The
+thresholds come from `python -m softfuse.lab.tune` on an H200, whose fast memory leaves the least time per value.
 """
 
 import math
@@ -14,36 +15,39 @@ from softfuse.cuda.rows.schedule import WARP, Device, Schedule
 KIB = 1024
 MAX_SHARED_TILES = 32
 STATIC_SHARED_BYTES = 10 * KIB
-"""What a schedule that uses shared memory leaves for its team's slots and its barriers."""
+"""The shared memory that is reserved for the team's slots and the barriers when a row is held in shared memory."""
 SAMPLED_SHARE = 6144
-"""Values of a sampled row for each block, until the cluster is as large as it can be."""
+"""The target number of values per block when sampling. Blocks take more once the cluster has its maximum size."""
 SHORT_STEP = 4
-"""A thread's values of a short row are a multiple of this."""
+"""The number of values that a thread takes of a short row is a multiple of this."""
 READ_AHEAD_FOOTPRINT = 14 * KIB * KIB
-"""Bytes that all operands move between a prefetch and its use. From 24 MiB, the L2 cache drops what it fetched."""
+"""The bytes that all operands move between a prefetch and its use. From 24 MiB, L2 evicts the data before its use."""
 MAX_PARTS = 1024
-"""Of a split row."""
+"""The most blocks that a split row is divided among."""
 PARTS_CHECKED = 16
-"""By each block of the last launch in kernels/trailing.cuh."""
+"""How many parts each block checks in the last launch of cuda/kernels/rows/trailing.cuh."""
 FAST_MEMORY = 4e12
-"""Bytes per second. An H100 is below it: its long rows keep up with a copy anyway, and some lose 5% to a prefetch."""
+"""The memory bandwidth, in bytes per second, above which long rows are prefetched.
+
+An H100 is below it: its long rows run as fast as a copy without a prefetch, and some lose 5% with one.
+"""
 
 
 @dataclass(frozen=True)
 class Row:
-    """A row as the engine cuts it up."""
+    """A row, measured in chunks."""
 
     operation: Operation
     chunks: int
     chunk_bytes: int
-    """Of all the row inputs together."""
+    """The size of one chunk, summed over all the row inputs."""
     chunk_values: int
     ragged: bool
-    """Whether values are left over."""
+    """Whether the width is not a whole number of chunks."""
 
     @property
     def inputs(self) -> int:
-        """1, 2 or 4."""
+        """The number of row inputs, rounded up to 1, 2 or 4."""
         return power_of_two(self.operation.row_inputs)
 
 
@@ -56,44 +60,46 @@ def power_of_two(at_least: int) -> int:
 
 
 def share_of(row: Row, parts: int) -> int:
-    """Chunks for each of `parts` blocks. Shares start on 128-byte lines of the row."""
+    """The chunks per block for a row of `parts` blocks, rounded up so that each share is whole 128-byte lines."""
     return divide_up(row.chunks, parts * 8) * 8
 
 
 def _bucket(count: int) -> int:
-    """The next of 1, 2, 3, 4, 6, 8, 12, ...: few kernels, none more than a third empty."""
+    """Rounds up to one of 1, 2, 3, 4, 6, 8, 12, ..., so that few kernels are compiled and none is over a third idle."""
     power = power_of_two(count)
     return power * 3 // 4 if power >= 4 and count <= power * 3 // 4 else power
 
 
 def _in_registers(chunks: int, most: int, max_lanes: int, columns: int = 1) -> Schedule:
-    """The fewest threads, a power of two, that hold no more than `most` chunks each."""
+    """The schedule that holds a row in the fewest threads, a power of two, with at most `most` chunks each."""
     threads = power_of_two(divide_up(chunks, most))
     lanes, each = min(threads, max_lanes), divide_up(chunks, threads)
-    # A cluster with a single row holds a vocabulary. It seldom varies, and spare registers cost resident blocks.
+    # A single row that needs a cluster is usually a vocabulary, whose size seldom varies. So its chunk count is not
+    # rounded up, because the unused registers would reduce occupancy.
     exact = threads > lanes and columns == 1
     return Schedule(lanes, each if exact else _bucket(each), threads // lanes, columns=columns)
 
 
 def for_vectors(row: Row, device: Device) -> Schedule:
-    """For rows of consecutive values."""
+    """The schedule for contiguous rows that move in vectors."""
     operation, chunks = row.operation, row.chunks
     is_light = operation.name == "softmax_backward" and not operation.switches
     if is_light and row.chunk_values == 8 and not row.ragged and 16 % chunks == 0:
-        return Schedule(chunks, 1)  # With no lane idle this keeps up with a copy, and a few rows are done sooner.
+        # With no lane idle, one chunk per thread is as fast as a copy, and a small batch finishes sooner.
+        return Schedule(chunks, 1)
     if operation.name == "token_logprobs" and row.chunk_values == 8 and 8 < chunks <= 512:
-        return _in_registers(chunks, 8, 64)  # Its state is dear to merge.
+        return _in_registers(chunks, 8, 64)  # The entropy state is expensive to merge, so use few threads.
     if chunks <= 16:
         # Two lanes store whole 32-byte sectors. Work that is done once for each row favours few lanes.
         most = 4 if operation.per_row_output or "token" in operation.scalars else 2
         if chunks <= 4:
             most = 2 if operation.per_row_output else 1
         return _in_registers(power_of_two(chunks), most, WARP)
-    # Small threads run closest to a copy, unless there are no stores to hide the reduction behind.
-    # A mask, a length or a record gives each thread more to set up, which pays only over more values.
+    # Few chunks per thread come closest to the speed of a copy, unless there are no stores to hide the reduction
+    # behind. A mask, a length or a record adds set-up work to each thread, which takes more values to amortise.
     if chunks <= (32 if operation.per_row_output else 256):
-        set_up = "mask" in operation.rows or operation.shortens or "record" in operation.scalars
-        return _in_registers(chunks, 4 if set_up else 3, 128)
+        has_set_up = "mask" in operation.rows or operation.shortens or "record" in operation.scalars
+        return _in_registers(chunks, 4 if has_set_up else 3, 128)
     if not operation.rounds:
         return _in_registers(chunks, 4, 256) if chunks <= 1024 else Schedule(128, 8, hold="stream", split=True)
     if row.inputs == 1 and _reads_then_writes(operation) and device.max_cluster > 1:
@@ -103,15 +109,17 @@ def for_vectors(row: Row, device: Device) -> Schedule:
     if chunks <= in_one_block:
         return _in_registers(chunks, 4, 512)
     if operation.per_row_output and chunks > 96 * 1024:
-        return _split(row, device)  # That reads it once too, and its blocks are small enough to overlap.
+        # With a per-row output, a split row is also read only once, and its blocks are small enough to overlap.
+        return _split(row, device)
     fitting = (schedule for schedule in _on_chip(row, device) if schedule.cluster <= device.max_cluster)
     return next(fitting, None) or _split(row, device)
 
 
 def _split(row: Row, device: Device) -> Schedule:
-    """A row that the L2 cache keeps between two reads gets a tile for each block, so that its writers can trail.
+    """The schedule for a split row.
 
-    That has not been timed before Hopper.
+    If the row can stay in the L2 cache between its two reads, each block gets one tile, so that writers can trail
+    readers (see `trail`). That has not been timed on GPUs before Hopper, so they always stream.
     """
     tiled = Schedule(256, max(4 // row.inputs, 2), split=True)
     cached = KIB * KIB <= row.chunks * row.chunk_bytes <= device.l2_bytes // 3
@@ -125,25 +133,33 @@ def _reads_then_writes(operation: Operation) -> bool:
 
 
 def trail(row: Row, schedule: Schedule, rows: int, device: Device) -> int:
-    """With fewer blocks, writers come before their row is reduced. With more, it has left the L2 cache by then."""
+    """How many blocks a split row's writers run behind its last reader, or 0 if they get a launch of their own.
+
+    With a shorter lag, writers would start before their row is reduced. With a longer one, the row would have left the
+    L2 cache.
+    """
     tiled = schedule.split and schedule.hold == "registers" and schedule.columns == 1
     uncached = rows * row.chunks * row.chunk_bytes > device.l2_bytes * 5 // 4
     return device.threads // 512 if tiled and uncached and _reads_then_writes(row.operation) else 0
 
 
 def _on_chip(row: Row, device: Device) -> Iterator[Schedule]:
-    """Ways to own a long row, best first. Many small blocks beat a few large ones: their phases overlap."""
+    """Yields schedules for a long row that is not split, best first.
+
+    Many small blocks beat a few large ones, because their load, reduce and store phases overlap.
+    """
     operation, chunks, inputs = row.operation, row.chunks, row.inputs
     if "token" in operation.scalars and device.has_bulk_copy:
-        # These do more with each value and each row than logsumexp. The copy engine keeps reading meanwhile.
+        # Operations with a token do more work per value and per row than logsumexp. TMA keeps loading meanwhile.
         yield from _in_shared_memory(row, device)
     if _reads_then_writes(operation):
-        # Small threads are faster in a batch of any size, unless they leave a cluster of 16 partly idle.
+        # Four chunks per thread beat eight at any batch size, unless they leave a cluster of 16 partly idle.
         if inputs == 1 and not 8 * 1024 < chunks <= 15 * 1024:
             yield _in_registers(chunks, 4, 256)
         yield _in_registers(chunks, 8 // inputs, 256)
     elif operation.per_row_output or (row.chunk_values == 8 and not row.ragged):
-        # With a second round, or no stores, merging is more of a thread's work, so fewer and larger threads pay.
+        # With a second round, or no stores, merging is a larger part of the work, so use fewer threads with more
+        # chunks.
         yield _in_registers(chunks, 16 // inputs, 128)
     if operation.per_row_output:
         yield Schedule(256, 4, min(4, device.max_cluster), "stream")
@@ -153,20 +169,26 @@ def _on_chip(row: Row, device: Device) -> Iterator[Schedule]:
 
 
 def _in_shared_memory(row: Row, device: Device) -> Iterator[Schedule]:
-    """Once a share is large, keeping one tile in registers lets two or three blocks share a multiprocessor."""
+    """Yields the schedule that holds the row in shared memory, if the row fits.
+
+    When a block's share is large, keeping one tile in registers lets two or three blocks fit on an SM.
+    """
     inputs = row.inputs
     wanted = 80 * KIB if inputs * row.operation.rounds == 4 or "token" in row.operation.scalars else 32 * KIB
     cluster = min(power_of_two(divide_up(row.chunks * row.chunk_bytes, wanted)), device.max_cluster)
     share_bytes = share_of(row, cluster) * row.chunk_bytes
     if inputs == 1 and share_bytes <= 32 * KIB:
-        # A float32 tile in registers is spared a trip through shared memory in each pass, and needs no unpacking.
+        # Keeping a float32 tile in registers saves a shared-memory read in each pass, and it needs no unpacking.
         yield Schedule(256, 4, cluster, "both" if row.chunk_bytes == 4 * row.chunk_values else "shared")
     elif share_bytes <= device.shared_bytes - STATIC_SHARED_BYTES:
         yield Schedule((256 if share_bytes <= 80 * KIB else 512) // inputs, 4, cluster, "both")
 
 
 def for_sampling(row: Row, device: Device) -> Schedule:
-    """A thread visits consecutive values for the draw, so the row waits in shared memory, not in registers."""
+    """The schedule for sampling. The draw reads values in token order, so the row is not held in registers.
+
+    It is held in shared memory if it fits and the GPU has TMA, and is streamed otherwise.
+    """
     cluster = min(power_of_two(divide_up(row.chunks * row.chunk_values, SAMPLED_SHARE)), device.max_cluster)
     share = share_of(row, cluster)
     schedule = Schedule(64 if share <= 128 else 256, 16 // row.chunk_values, cluster, "shared")
@@ -176,29 +198,34 @@ def for_sampling(row: Row, device: Device) -> Schedule:
 
 
 def for_losses(count: int) -> Schedule:
-    """Their number changes from batch to batch, so three kernels serve all."""
+    """The schedule for the mean of `count` losses. The count varies by batch, so three kernels cover all counts."""
     if count <= 256:
         return Schedule(256, 1, vector=False)
     return Schedule(256, 8, vector=False, hold="stream", split=count > 4096)
 
 
 def is_short(operation: Operation, row_bytes: int) -> bool:
-    """Whether a row's head and tail would cost more than taking it value by value."""
+    """Whether a row is so short that handling its head and tail would cost more than moving it value by value."""
     most = 192 if "mask" in operation.rows or operation.shortens else 288
     return row_bytes <= most and row_bytes % VECTOR_BYTES != 0
 
 
 def for_short_rows(row: Row) -> Schedule:
-    """A thread's set-up costs as much as 12 of its values, so it takes as many as shared memory has room for."""
+    """The schedule for rows that move value by value.
+
+    A thread's set-up costs as much as processing 12 values, so each thread takes as many values as the staging buffer
+    in shared memory has room for.
+    """
     most = 36 if row.chunk_bytes <= 2 * min(row.inputs, 2) else 20 if row.chunk_bytes <= 8 else 12
     lanes = power_of_two(divide_up(row.chunks, most))
     return Schedule(lanes, divide_up(row.chunks, lanes * SHORT_STEP) * SHORT_STEP, vector=False)
 
 
 def sums_by_tree(row: Row, schedule: Schedule) -> bool:
-    """It needs a row within one block, and a register for each of a thread's values.
+    """Whether to use tree sums, which need the row within one block and a register for each of a thread's values.
 
-    Softmax saves an exponential by it. The others gain only where `for_few_rows` then adds lanes.
+    They save softmax an exponential per value. The other operations gain only because `for_few_rows` may then give a
+    row more lanes.
     """
     name, smooths = row.operation.name, "smooths" in row.operation.switches
     spreads = name in ("softmax_backward", "log_softmax_backward", "cross_entropy") and not (smooths or schedule.vector)
@@ -208,7 +235,10 @@ def sums_by_tree(row: Row, schedule: Schedule) -> bool:
 
 
 def for_few_rows(row: Row, schedule: Schedule, rows: int, device: Device) -> Schedule:
-    """Threads that would idle take a part of each row instead. See `Computed::sum` for why the bits stay the same."""
+    """Gives each row more lanes when a small batch would leave threads of the GPU idle.
+
+    `Computed::sum` in cuda/kernels/rows/kernel.cuh explains why the result keeps the same bits.
+    """
     very_few = rows <= 256
     lanes = min(power_of_two(row.chunks), WARP if row.operation.rounds or not schedule.vector else 128)
     if very_few and not schedule.vector and row.chunks > 8:
@@ -222,13 +252,16 @@ def for_few_rows(row: Row, schedule: Schedule, rows: int, device: Device) -> Sch
 
 
 def is_small(row: Row, schedule: Schedule, rows: int, device: Device) -> bool:
-    """Whether a batch is over so soon that a shorter way to its first load is worth another kernel."""
+    """Whether a batch finishes so quickly that it is worth a compact kernel, which reaches its first load sooner."""
     plain = schedule.kind == "warp" and schedule.hold == "registers" and not schedule.stages
     return plain and rows * (row.chunks + row.ragged) * row.chunk_bytes <= device.l2_bytes
 
 
 def read_ahead(row: Row, schedule: Schedule, device: Device, has_edge: bool) -> int:
-    """The footprint, or 0. It pays where blocks sit on their rows and then write, and instructions are to spare."""
+    """The prefetch distance, as bytes that all operands move in the meantime, or 0 for no prefetch.
+
+    A prefetch pays where blocks hold their rows on chip and then write them, and have instruction slots to spare.
+    """
     operation, footprint = row.operation, min(READ_AHEAD_FOOTPRINT, device.l2_bytes // 4)
     if not device.has_bulk_copy or operation.samples:
         return 0
@@ -244,9 +277,9 @@ def read_ahead(row: Row, schedule: Schedule, device: Device, has_edge: bool) -> 
 
 
 def for_columns(row: Row, columns: int, device: Device) -> Schedule:
-    """For rows that interleave in memory, up to `columns` at a time."""
+    """The schedule for rows that are interleaved in memory. A block takes up to `columns` of them side by side."""
     most = 8 // row.inputs
-    # Below 64 bytes side by side, the memory's bursts go partly unused.
+    # If the rows side by side span less than 64 bytes, part of each DRAM burst is wasted.
     narrow = min(columns, 4 * row.chunk_values)
     for side_by_side, each in ((columns, most), (narrow, most), (narrow, 2 * most), (min(narrow, 16), 2 * most)):
         schedule = _in_registers(row.chunks, each, 256 // side_by_side, side_by_side)
@@ -256,7 +289,7 @@ def for_columns(row: Row, columns: int, device: Device) -> Schedule:
 
 
 def split_parts(row: Row, schedule: Schedule) -> int:
-    """Blocks per split row. Each reads every state of its row back, so their number grows as a square root."""
+    """The blocks per split row. Each block reads all its row's states, so their number grows only as sqrt(width)."""
     chunks = row.chunks
     if not row.operation.rounds:
         return divide_up(chunks, schedule.tile)
@@ -267,7 +300,7 @@ def split_parts(row: Row, schedule: Schedule) -> int:
 
 
 def resident_blocks(operation: Operation, schedule: Schedule, held_registers: int) -> int:
-    """Blocks per multiprocessor that the compiler must leave room for. It caps a thread's registers."""
+    """The blocks per SM to ask for in `__launch_bounds__`, which caps the registers of each thread."""
     if operation.samples:
         registers = 128 if schedule.hold == "stream" else 48
         return max(1, min(65536 // (registers * schedule.threads), 8))
