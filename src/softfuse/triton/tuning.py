@@ -1,42 +1,44 @@
-"""Tile sizes, as plain values. Hopper's are measured; the others' are chosen to fit 99 KiB of shared memory."""
+"""Attention tile sizes. Hopper's are measured; those of other GPUs are chosen to fit 99 KiB of shared memory."""
 
 from typing import NamedTuple
 
 MAX_DIM = 256
 TERMS_PADDING = 128
-"""No tile is longer."""
+"""The backward pass pads its per-query terms to a multiple of this many queries. No tile may be longer."""
 CACHED_BYTES = 16 * 2**20
-"""The operands of heads that run together, which stay in the L2 cache."""
+"""The L2 cache budget for the operands of the heads that run together. See `ranges.locate_program`."""
 MIN_SCANNED_SCORES = 2**18
-"""A smaller mask is not worth a launch to find its empty tiles."""
+"""Below this many scores per head, finding a mask's empty tiles is not worth the extra launch."""
 MIN_SPLIT_KEYS = 512
-"""Nor are fewer keys worth one to merge their parts."""
+"""Below this many keys, split-KV is not worth its second launch."""
 MERGED_VALUES = 4096
+"""How many output values one program of `merge_attention` computes."""
 
 
 class Tiles(NamedTuple):
     block_m: int
-    """The rows that a program holds."""
+    """BLOCK_M: the rows that a program owns. They are keys in the kernel for dK and dV, and queries elsewhere."""
     block_n: int
-    """The rows of the other sequence that it takes at a time."""
+    """BLOCK_N: the rows of the other sequence that a program visits in each step."""
     warps: int
     stages: int
     registers: int | None = None
-    """A limit that lets one more program share a multiprocessor."""
+    """A cap on the registers per thread, which lets one more program fit on an SM."""
     in_registers: bool = False
-    """Whether the owned rows wait in registers, and not in shared memory."""
+    """Whether the program's own rows are kept in registers instead of shared memory."""
     separate_gradients: bool = False
-    """Whether the gradients of keys and of values take a launch each, as the registers do not hold both."""
+    """Whether dK and dV take one launch each, because both accumulators do not fit in registers."""
     resident: int = 2
-    """Decoding programs on each multiprocessor."""
+    """The number of decode programs per SM."""
 
 
 class Card(NamedTuple):
     multiprocessors: int
     is_hopper: bool
-    """It copies tiles through tensor descriptors, and has 227 KiB of shared memory."""
+    """Hopper loads tiles with TMA, through tensor descriptors, and has 227 KiB of shared memory."""
 
 
+# The tables are keyed by kernel and by head dim, rounded up. "queries" and "keys" are the two backward kernels.
 _HOPPER = {
     "forward": {64: Tiles(64, 64, 4, 3), 128: Tiles(64, 64, 4, 3, in_registers=True), 256: Tiles(128, 64, 8, 2)},
     "queries": {64: Tiles(64, 64, 4, 3), 128: Tiles(64, 64, 4, 3, in_registers=True), 256: Tiles(128, 32, 8, 2)},
@@ -50,10 +52,11 @@ _HOPPER_PLAIN = {
     ("keys", 64): Tiles(64, 64, 4, 3, registers=168),
     ("keys", 256): Tiles(128, 32, 8, 3, separate_gradients=True),
 }
-"""These leave no room for a mask or a softcap."""
+"""Overrides for calls with no mask and no softcap. These tiles leave no room on chip for either."""
 _HOPPER_LONG = {("forward", 128): Tiles(128, 128, 8, 3), ("decode", 128): Tiles(16, 128, 4, 3, resident=1)}
-"""One program fills a multiprocessor, which suits few and long runs."""
+"""Further overrides for long sequences. One program fills an SM, which suits a few long-running programs."""
 LONG_RUN = 4096
+"""The sequence length from which `_HOPPER_LONG` may apply."""
 _PORTABLE = {
     "forward": {64: Tiles(128, 64, 4, 2), 128: Tiles(128, 32, 8, 2), 256: Tiles(64, 32, 4, 2)},
     "queries": {64: Tiles(64, 64, 4, 2), 128: Tiles(64, 32, 4, 2), 256: Tiles(32, 16, 4, 2)},
@@ -63,9 +66,9 @@ _PORTABLE = {
 _FLOAT32 = {64: Tiles(32, 32, 4, 2), 128: Tiles(32, 16, 4, 1), 256: Tiles(16, 16, 4, 1)}
 _HOPPER_FLOAT32 = {64: Tiles(64, 32, 4, 2), 128: Tiles(64, 32, 4, 1), 256: _FLOAT32[256]}
 TABLE_STAGES = 2
-"""Triton shares the stages between a block table and the tiles that it leads to."""
+"""Extra pipeline stages for a paged cache: Triton divides the stages between the block table's loads and the tiles'."""
 MERGING = Tiles(1, 1, 1, 1)
-"""One warp joins a head's parts with no barrier."""
+"""The launch settings of split-KV's merge kernel. A single warp merges a head's parts, so it needs no barrier."""
 
 
 def tiles(kernel: str, dim: int, itemsize: int, card: Card, is_plain: bool, is_long: bool) -> Tiles:
@@ -81,5 +84,5 @@ def tiles(kernel: str, dim: int, itemsize: int, card: Card, is_plain: bool, is_l
 
 
 def scanned_lengths(batch: int) -> int:
-    """One warp's worth needs no barrier."""
+    """How many sequence lengths a decode program reads at a time. 32 fit one warp, which needs no barrier."""
     return 32 if batch <= 64 else 512

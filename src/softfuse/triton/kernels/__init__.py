@@ -1,1 +1,4 @@
-"""Triton source. Kernels are compiled without contraction: a product is fused only where the source says `fma`."""
+"""The Triton attention kernels.
+
+They are compiled without floating-point contraction: a multiply and an add fuse only where the source calls `tl.fma`.
+"""

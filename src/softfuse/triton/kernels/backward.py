@@ -1,7 +1,9 @@
-"""The gradients, from probabilities that are computed again a tile at a time.
+"""The backward pass, which recomputes the probabilities one tile at a time.
 
-One kernel owns queries and one owns keys, so each sum has one owner and a fixed order. The first leaves the second
-three terms for each query: its maximum, the logarithm of its total, and the mean of the probabilities' gradient.
+One kernel owns queries and computes dQ, and a second owns keys and computes dK and dV. So each sum has one owner and a
+fixed order. The first kernel saves three `terms` per query for the second: the maximum score, the base-2 logarithm of
+the softmax denominator, and `mean`, the probability-weighted mean of dP (FlashAttention's D) minus any upstream
+gradient of the logsumexp.
 """
 
 import triton
@@ -18,8 +20,8 @@ from softfuse.triton.kernels.memory import (
     store_tile,
     to_registers,
 )
-from softfuse.triton.kernels.ranges import count_of, locate_program, nth, tile_range, within
-from softfuse.triton.kernels.scores import masked, scored
+from softfuse.triton.kernels.ranges import in_band, locate_program, nth, tile_count, tile_range
+from softfuse.triton.kernels.scores import apply_mask, scale_and_cap
 from softfuse.triton.kernels.state import LOG2_E, product
 
 
@@ -30,22 +32,23 @@ def _probabilities(scores: tl.tensor, maximum: tl.tensor, log_total: tl.tensor, 
 
 @triton.jit
 def _over_keys(dq: tl.tensor, work: tl.tuple, C: tl.tuple, EDGE: tl.constexpr, NAN_SAFE: tl.constexpr) -> tl.tensor:
+    """Adds the edge tiles (if EDGE) or the interior tiles to `dq`. NAN_SAFE zeroes non-finite keys in dS @ K."""
     q, do, terms, key, value, mask, place, tiles, sizes, scaling = work
     maximum, log_total, mean = terms
     batch, head, first, _ = place
-    for n in tl.range(count_of(tiles, EDGE), num_stages=1 if NAN_SAFE or (EDGE and not C.masked) else C.stages):
+    for n in tl.range(tile_count(tiles, EDGE), num_stages=1 if NAN_SAFE or (EDGE and not C.masked) else C.stages):
         start = nth(tiles, n, EDGE) * C.BLOCK_N
         other = (batch, head // C.group, start, sizes.keys)
         k, v = load_tile(key, other, C.BLOCK_N, C.dim), load_tile(value, other, C.BLOCK_N, C.value_dim)
         products, dp = product(q, k.T), product(do, v.T)
-        scores, slope = scored(products, scaling)
+        scores, slope = scale_and_cap(products, scaling)
         if EDGE:
-            keep = within(place, (sizes.low, sizes.high), start, sizes.keys, C)
+            keep = in_band(place, (sizes.low, sizes.high), start, sizes.keys, C)
             if C.masked:
                 entries = load_block(
                     mask, (batch, head, first, start), (sizes.queries, sizes.keys), C.BLOCK_M, C.BLOCK_N
                 )
-                scores, keep = masked(scores, keep, entries)
+                scores, keep = apply_mask(scores, keep, entries)
         ds = _probabilities(scores, maximum[:, None], log_total[:, None], scaling.unit) * (dp - mean[:, None]) * slope
         if EDGE:
             ds = tl.where(keep, ds, 0.0)
@@ -65,8 +68,8 @@ def softfuse_attention_queries(
     output, record, grad_lse = saved
     grad_query, terms = results
     sizes, count = Sizes(batch, heads, queries, keys, low, high, together), tl.cdiv(queries, C.BLOCK_M)
-    batch, head, turn = locate_program(batch, heads, count, together)
-    first = (count - 1 - turn) * C.BLOCK_M
+    batch, head, tile = locate_program(batch, heads, count, together)
+    first = (count - 1 - tile) * C.BLOCK_M
     place, rows = (batch, head, first, queries), first + tl.arange(0, C.BLOCK_M)
     q, do = load_tile(query, place, C.BLOCK_M, C.dim), load_tile(grad, place, C.BLOCK_M, C.value_dim)
 
@@ -94,40 +97,45 @@ def softfuse_attention_queries(
     )
     zeros = tl.zeros([C.BLOCK_M, padded(C.dim)], tl.float32)
     dq = _over_keys(zeros, work, C, True, False)
-    if has_non_finite(dq):  # Perhaps only zero times a dropped NaN.
+    if has_non_finite(dq):  # A masked NaN may have leaked through 0 * NaN, so redo the edge tiles.
         dq = _over_keys(zeros, work, C, True, True)
-    if count_of(tiles, False) > 0:  # Around a loop that may not run, the assembler would wait for each product.
+    # Without this check the loop might run zero times, and ptxas would then serialise the matrix products.
+    if tile_count(tiles, False) > 0:
         dq = _over_keys(dq, work, C, False, False)
     store_tile(grad_query, place, dq * scaling.scale, C.dim)
 
 
 @triton.jit
 def _over_queries(sums: tl.tuple, work: tl.tuple, C: tl.tuple, EDGE: tl.constexpr, NAN_SAFE: tl.constexpr) -> tl.tuple:
-    """Here a key is a row and a query a column."""
+    """Adds the edge tiles (if EDGE) or the interior tiles to (dk, dv), for every query head of the group.
+
+    The scores are transposed here: a key is a row and a query is a column. NAN_SAFE treats every tile as an edge tile,
+    and zeroes non-finite queries in the product for dk.
+    """
     dk, dv = sums
     k, v, query, grad, terms, mask, place, tiles, sizes, scaling = work
     batch, key_head, first, _ = place
     if NAN_SAFE:
         tiles = (tiles[0], tiles[0], tiles[0], tiles[3])
     for n in tl.range(
-        count_of(tiles, EDGE) * C.group, num_stages=1 if NAN_SAFE or (EDGE and not C.masked) else C.stages
+        tile_count(tiles, EDGE) * C.group, num_stages=1 if NAN_SAFE or (EDGE and not C.masked) else C.stages
     ):
-        turn = n // C.group
-        head, start = (key_head - turn) * C.group + n, nth(tiles, turn, EDGE) * C.BLOCK_N
+        tile = n // C.group
+        head, start = (key_head - tile) * C.group + n, nth(tiles, tile, EDGE) * C.BLOCK_N
         other = (batch, head, start, sizes.queries)
         q, do = load_tile(query, other, C.BLOCK_N, C.dim), load_tile(grad, other, C.BLOCK_N, C.value_dim)
         ends = (3, start + C.BLOCK_N)
         maximum = load_block(terms, (batch, head, 0, start), ends, 1, C.BLOCK_N)
         log_total = load_block(terms, (batch, head, 1, start), ends, 1, C.BLOCK_N)
         mean = load_block(terms, (batch, head, 2, start), ends, 1, C.BLOCK_N)
-        scores, slope = scored(product(k, q.T), scaling)
+        scores, slope = scale_and_cap(product(k, q.T), scaling)
         if EDGE:
-            keep = within(place, (-sizes.high, -sizes.low), start, sizes.queries, C)
+            keep = in_band(place, (-sizes.high, -sizes.low), start, sizes.queries, C)
             if C.masked:
                 entries = load_block(
                     mask, (batch, head, start, first), (sizes.queries, sizes.keys), C.BLOCK_N, C.BLOCK_M
                 )
-                scores, keep = masked(scores, keep, entries.T)
+                scores, keep = apply_mask(scores, keep, entries.T)
         p = _probabilities(scores, maximum, log_total, scaling.unit)
         if EDGE:
             p = tl.where(keep, p, 0.0)
@@ -149,18 +157,19 @@ def softfuse_attention_keys(
     scaling: tl.tuple, C: tl.tuple,
 ) -> None:  # fmt: skip
     sizes = Sizes(batch, heads, queries, keys, low, high, together)
-    batch, key_head, turn = locate_program(batch, heads // C.group, tl.cdiv(keys, C.BLOCK_M), together)
-    place = (batch, key_head, turn * C.BLOCK_M, keys)
+    batch, key_head, tile = locate_program(batch, heads // C.group, tl.cdiv(keys, C.BLOCK_M), together)
+    place = (batch, key_head, tile * C.BLOCK_M, keys)
     k, v = load_tile(key, place, C.BLOCK_M, C.dim), load_tile(value, place, C.BLOCK_M, C.value_dim)
     tiles = tile_range(place, (-high, -low), queries, spans, C)
     work = (to_registers(k, C), to_registers(v, C), query, grad, terms, mask, place, tiles, sizes, scaling)
     sums = (tl.zeros([C.BLOCK_M, padded(C.dim)], tl.float32), tl.zeros([C.BLOCK_M, padded(C.value_dim)], tl.float32))
-    # The interior goes first. The other way round, the assembler would wait for each product.
+    # The interior tiles go first. In the other order, ptxas would serialise the matrix products.
     dk, dv = _over_queries(_over_queries(sums, work, C, False, False), work, C, True, False)
-    # What leads only to a result that is not wanted is compiled away.
+    # If a gradient is not wanted, its result is None and the compiler removes the work for it.
     if results[1] is not None:
         store_tile(results[1], place, dv, C.value_dim)
     if results[0] is not None:
-        if has_non_finite(dk):  # Perhaps only zero times a query that keeps no key.
+        # A NaN in a fully masked query may have leaked through 0 * NaN, so redo all the tiles.
+        if has_non_finite(dk):
             dk = _over_queries(sums, work, C, True, True)[0]
         store_tile(results[0], place, dk * scaling.scale, C.dim)

@@ -1,33 +1,35 @@
-"""Decode: one query for each head, against a sequence of keys that may be paged.
+"""Decode: one query per head attends to a sequence of keys, which may be paged.
 
-The tiles of all the sequences form one line, and each worker takes an equal stretch of it. Workers find their stretch
-from the lengths themselves, so the host plans nothing. A worker is one program for each lane: a head of keys, and the
-query heads that share it. A sequence that lies within a stretch is finished there. Any other leaves a part in each
-stretch that it crosses, for a second kernel to merge.
+For split-KV, the key tiles of all the sequences are numbered consecutively, and each worker takes an equal range of
+them. Workers compute their key ranges from the lengths on the device, so the host plans nothing. A worker consists of
+one program per head tile: a KV head, with up to BLOCK_M of the query heads that share it.
 
-A worker has two slots for parts: 0 for a sequence that began earlier, and 1 for one that it begins. `pending` lists
-what is to be merged, as (sequence or -1, first worker, last worker). It has an entry for each sequence, or for each
-worker if they are fewer.
+A worker finishes any sequence that lies wholly within its range. Any other sequence leaves a partial state (a part)
+with each worker whose range it overlaps, and a second kernel merges the parts. A worker has two slots for parts: slot 0
+for a sequence that began in an earlier worker's range, and slot 1 for a sequence that begins in its own.
+
+`pending` lists the merges to do, as (sequence or -1, first worker, last worker). It has one entry per sequence, or one
+per worker if there are fewer workers than sequences.
 """
 
 import triton
 import triton.language as tl
 
 from softfuse.triton.kernels.memory import address, load_rows, padded
-from softfuse.triton.kernels.scores import masked, scored
+from softfuse.triton.kernels.scores import apply_mask, scale_and_cap
 from softfuse.triton.kernels.state import INF, absorb, empty, product, store_results, weigh
 
-MERGED = tl.constexpr(32)
-"""Parts that are read at a time."""
-MIN_STRETCH = tl.constexpr(2)
+PARTS_PER_STEP = tl.constexpr(32)
+"""How many parts the merge kernel reads at a time."""
+MIN_WORKER_TILES = tl.constexpr(2)
 FEW_TILES = tl.constexpr(16)
-"""A shorter sequence counts one tile more, which is about what starting it costs."""
+"""A sequence of fewer tiles than this counts as one tile longer, which is about the cost of starting a sequence."""
 
 
 @triton.jit
-def _extent(line: tl.tuple, sequence: tl.tensor, C: tl.tuple) -> tl.tuple:
-    """The first key kept, the end, the number of tiles, and whether the length runs past the table."""
-    lengths, batch, capacity, window = line
+def _sequence_range(sequences: tl.tuple, sequence: tl.tensor, C: tl.tuple) -> tl.tuple:
+    """Returns a sequence's first and end key positions, its tile count, and whether its length exceeds the capacity."""
+    lengths, batch, capacity, window = sequences
     length = capacity + 0 * sequence
     if lengths is not None:
         length = tl.load(address(lengths, sequence, 0, 0, 0), sequence < batch, 0)
@@ -38,15 +40,19 @@ def _extent(line: tl.tuple, sequence: tl.tensor, C: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def _stretch(line: tl.tuple, worker: tl.tensor, workers: tl.tensor, C: tl.tuple) -> tl.tuple:
-    """The stretch's size and end, the sequence in which it begins, and the tiles before that sequence."""
+def _worker_range(sequences: tl.tuple, worker: tl.tensor, workers: tl.tensor, C: tl.tuple) -> tl.tuple:
+    """Locates a worker's key range, in tiles.
+
+    Returns the tiles per worker, the end of this worker's range, the sequence in which the range begins, and the number
+    of tiles before that sequence.
+    """
     total = 0
-    for first in range(0, line[1], C.scanned):
-        total += tl.sum(_extent(line, first + tl.arange(0, C.scanned), C)[2])
-    size = tl.maximum(tl.cdiv(total, workers), MIN_STRETCH)
+    for first in range(0, sequences[1], C.scanned):
+        total += tl.sum(_sequence_range(sequences, first + tl.arange(0, C.scanned), C)[2])
+    size = tl.maximum(tl.cdiv(total, workers), MIN_WORKER_TILES)
     sequence, before, scanned = 0, 0, 0
-    for first in range(0, line[1], C.scanned):
-        tiles = _extent(line, first + tl.arange(0, C.scanned), C)[2]
+    for first in range(0, sequences[1], C.scanned):
+        tiles = _sequence_range(sequences, first + tl.arange(0, C.scanned), C)[2]
         earlier = tl.where(scanned + tl.cumsum(tiles, 0) <= worker * size, tiles, 0)
         sequence += tl.sum((earlier > 0).to(tl.int32))
         before += tl.sum(earlier)
@@ -56,36 +62,40 @@ def _stretch(line: tl.tuple, worker: tl.tensor, workers: tl.tensor, C: tl.tuple)
 
 @triton.jit
 def _attend(inputs: tl.tuple, at: tl.tuple, keys: tl.tuple, scaling: tl.tuple, C: tl.tuple) -> tl.tuple:
-    """A masked load costs more than the rest of the loop. So a tile's unused rows repeat the last key, and a stray
-    page number is moved inside the cache."""
+    """Returns the softmax state of one range of a sequence's keys.
+
+    A masked load costs more than the rest of the loop, so the loop avoids them: a tile's unused rows repeat the last
+    key, and an out-of-range page number is clamped into the cache. Such a page number, or an overlong sequence, makes
+    the result NaN.
+    """
     query, key, value, table, pages, mask = inputs
     sequence, key_head, heads, live = at
-    start, stop, spoilt = keys
+    start, stop, overlong = keys
     q, state = load_rows(query, (sequence, heads[:, None], 0), live[:, None], C.dim), empty(C.BLOCK_M, C.value_dim)
-    stray = tl.zeros([C.BLOCK_N, 1], tl.int32)
+    bad_page = tl.zeros([C.BLOCK_N, 1], tl.int32)
     for first in tl.range(start, stop, C.BLOCK_N, num_stages=C.stages):
         kept, read = tl.arange(0, C.BLOCK_N) < stop - first, tl.full([1, 1], True, tl.int1)
         page, slot = sequence, tl.minimum(first + tl.arange(0, C.BLOCK_N), stop - 1).to(tl.uint32)[:, None]
         if table is not None:
             page = tl.load(address(table, sequence, slot // C.page, 0, 0))
             inside = tl.minimum(page.to(tl.uint32), (pages - 1).to(tl.uint32))
-            page, slot, stray = inside, slot % C.page, tl.where(page == inside.to(tl.int32), stray, 1)
+            page, slot, bad_page = inside, slot % C.page, tl.where(page == inside.to(tl.int32), bad_page, 1)
         if mask is not None:
             entries = tl.load(address(mask, sequence, 0, 0, first + tl.arange(0, C.BLOCK_N)), kept, 0)
-            bias, kept = masked(tl.zeros([C.BLOCK_N], tl.float32), kept, entries)
+            bias, kept = apply_mask(tl.zeros([C.BLOCK_N], tl.float32), kept, entries)
             read = kept[:, None]
         places = (page, key_head, slot)
         k, v = load_rows(key, places, read, C.dim), load_rows(value, places, read, C.value_dim)
-        scores, _slope = scored(product(q, k.T), scaling)
+        scores, _slope = scale_and_cap(product(q, k.T), scaling)
         if mask is not None:
             scores += bias[None, :]
         state = absorb(state, tl.where(kept[None, :], scores, -INF), v, scaling.unit)
-    return state[0], tl.where(spoilt | (tl.max(stray) > 0), INF - INF, state[1]), state[2]
+    return state[0], tl.where(overlong | (tl.max(bad_page) > 0), INF - INF, state[1]), state[2]
 
 
 @triton.jit
-def _part(parts: tl.tuple, slots: tl.tensor, heads: tl.tensor, DIM: tl.constexpr) -> tl.tuple:
-    """The addresses of states. Either index is a vector."""
+def _part_addresses(parts: tl.tuple, slots: tl.tensor, heads: tl.tensor, DIM: tl.constexpr) -> tl.tuple:
+    """Returns the addresses of the parts' maxima, totals and weighted values. `slots` or `heads` is a vector."""
     start = address(parts, slots, heads, 0, 0)
     return start + padded(DIM), start + padded(DIM) + 1, start[:, None] + tl.arange(0, padded(DIM))[None, :]
 
@@ -96,28 +106,30 @@ def softfuse_decode(
     sinks: tl.tuple, results: tl.tuple, parts: tl.tuple, pending: tl.tensor,
     batch: int, key_heads: int, pages: int, capacity: int, window: int, scaling: tl.tuple, C: tl.tuple,
 ) -> None:  # fmt: skip
-    lanes = key_heads * tl.cdiv(C.group, C.BLOCK_M)
-    worker, lane = tl.program_id(0) // lanes, tl.program_id(0) % lanes
-    key_head, members = lane % key_heads, lane // key_heads * C.BLOCK_M + tl.arange(0, C.BLOCK_M)
+    head_tiles = key_heads * tl.cdiv(C.group, C.BLOCK_M)
+    worker, head_tile = tl.program_id(0) // head_tiles, tl.program_id(0) % head_tiles
+    key_head, members = head_tile % key_heads, head_tile // key_heads * C.BLOCK_M + tl.arange(0, C.BLOCK_M)
     heads, live = key_head * C.group + members, members < C.group
-    inputs, line = (query, key, value, table, pages, mask), (lengths, batch, capacity, window)
+    inputs, sequences = (query, key, value, table, pages, mask), (lengths, batch, capacity, window)
     if C.scanned > 0:
-        workers = tl.num_programs(0) // lanes
-        size, end, sequence, before = _stretch(line, worker, workers, C)
-        tl.store(pending + 3 * worker, -1, (lane == 0) & (workers < batch))
+        workers = tl.num_programs(0) // head_tiles
+        size, end, sequence, before = _worker_range(sequences, worker, workers, C)
+        tl.store(pending + 3 * worker, -1, (head_tile == 0) & (workers < batch))
         while before < end:
-            start, stop, tiles, overlong = _extent(line, sequence, C)
+            start, stop, tiles, overlong = _sequence_range(sequences, sequence, C)
             first, last = tl.maximum(worker * size - before, 0), tl.minimum(end - before, tiles)
             keys = (start + first * C.BLOCK_N, tl.minimum(start + last * C.BLOCK_N, stop), overlong)
             state = _attend(inputs, (sequence, key_head, heads, live), keys, scaling, C)
             if (first == 0) & (last == tiles):
                 store_results(results, state, sinks, (sequence, heads, 0 * heads, live), scaling.unit, C.value_dim)
             else:
-                maximum, total, weighted = _part(parts, 2 * worker + (first == 0).to(tl.int32), heads, C.value_dim)
+                maximum, total, weighted = _part_addresses(
+                    parts, 2 * worker + (first == 0).to(tl.int32), heads, C.value_dim
+                )
                 tl.store(maximum, state[0], live)
                 tl.store(total, state[1], live)
                 tl.store(weighted, state[2], live[:, None])
-            if (first == 0) & (lane == 0):
+            if (first == 0) & (head_tile == 0):
                 entry = pending + 3 * tl.where(workers < batch, worker, sequence)
                 tl.store(entry, tl.where(last < tiles, sequence, -1))
                 tl.store(entry + 1, worker)
@@ -125,7 +137,7 @@ def softfuse_decode(
             sequence += 1
             before += tiles
     else:
-        start, stop, _tiles, overlong = _extent(line, worker, C)
+        start, stop, _tiles, overlong = _sequence_range(sequences, worker, C)
         state = _attend(inputs, (worker, key_head, heads, live), (start, stop, overlong), scaling, C)
         store_results(results, state, sinks, (worker, heads, 0 * heads, live), scaling.unit, C.value_dim)
 
@@ -134,15 +146,17 @@ def softfuse_decode(
 def softfuse_decode_merge(
     parts: tl.tuple, pending: tl.tensor, sinks: tl.tuple, results: tl.tuple, heads: int, unit: float, C: tl.tuple
 ) -> None:
-    """One head of one entry of `pending`."""
+    """Each program merges the parts of one head, for one entry of `pending`."""
     entry, head = pending + 3 * (tl.program_id(0) // heads), tl.program_id(0) % heads
     sequence, worker, last = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
     if sequence >= 0:
         maximum, total, weighted = empty(1, C.value_dim)
-        for first in range(worker, last + 1, MERGED):
-            others = first + tl.arange(0, MERGED)
+        for first in range(worker, last + 1, PARTS_PER_STEP):
+            others = first + tl.arange(0, PARTS_PER_STEP)
             live = others <= last
-            maxima, totals, sums = _part(parts, 2 * others + (others == worker).to(tl.int32), head, C.value_dim)
+            maxima, totals, sums = _part_addresses(
+                parts, 2 * others + (others == worker).to(tl.int32), head, C.value_dim
+            )
             maximum, decay, weights = weigh(maximum, tl.load(maxima, live, -INF)[None, :], unit)
             total = total * decay + tl.sum(weights * tl.load(totals, live, 0.0)[None, :], 1)
             weighted = weighted * decay[:, None] + tl.sum(weights.T * tl.load(sums, live[:, None], 0.0), 0)[None, :]

@@ -1,6 +1,6 @@
-"""Tiles of a (batch, heads, rows, columns) tensor, which arrives as a `View` or as a tensor descriptor.
+"""Loads and stores tiles of a (batch, heads, rows, columns) tensor, given as a `View` or as a TMA tensor descriptor.
 
-A place is (batch, head, first row, rows in the tensor). What lies outside the tensor reads as zero.
+A `place` locates a tile: (batch, head, first row, number of rows in the tensor). Out-of-bounds elements read as zero.
 """
 
 import triton
@@ -19,7 +19,7 @@ def address(view: tl.tuple, batch: tl.tensor, head: tl.tensor, row: tl.tensor, c
 
 @triton.jit
 def load_rows(view: tl.tuple, at: tl.tuple, live: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
-    """`at` is (batch, head, row). Each is a number or a column, and `live` is a column."""
+    """Gathers the rows at `at` = (batch, head, row), each a scalar or a column vector. `live` masks the rows."""
     columns = tl.arange(0, padded(DIM))[None, :]
     return tl.load(address(view, at[0], at[1], at[2], columns), live & (columns < DIM), 0.0)
 
@@ -32,7 +32,7 @@ def store_rows(view: tl.tuple, at: tl.tuple, live: tl.tensor, tile: tl.tensor, D
 
 @triton.jit
 def load_block(source: tl.tuple, at: tl.tuple, ends: tl.tuple, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
-    """`at` is the first entry's (batch, head, row, column), and `ends` the tensor's rows and columns."""
+    """Loads the block that starts at `at` = (batch, head, row, column). `ends` is the tensor's (rows, columns)."""
     if isinstance(source, tl.tensor_descriptor):
         block = source.load([at[0], at[1], at[2], at[3]]).reshape(ROWS, COLUMNS)
     else:
@@ -57,7 +57,11 @@ def store_tile(view: tl.tuple, place: tl.tuple, tile: tl.tensor, DIM: tl.constex
 
 @triton.jit
 def to_registers(tile: tl.tensor, C: tl.tuple) -> tl.tensor:
-    """Triton leaves a loaded operand in shared memory, and keeps a computed one in registers."""
+    """Moves a `tl.dot` operand to registers, if the tuning asks for that.
+
+    Triton leaves a loaded operand in shared memory but keeps a computed one in registers, so this applies a select that
+    changes no value.
+    """
     if C.in_registers:
         tile = tl.where(tl.program_id(1) == 0, tile, tl.zeros_like(tile))
     return tile

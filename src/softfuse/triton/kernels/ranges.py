@@ -1,7 +1,8 @@
 """Which tile a program owns, and which tiles of the other sequence it visits.
 
-A range is four tile numbers. Nothing is kept before the first or from the last on, and everything is kept between the
-middle two: that is the interior, which needs no masking. The other tiles in range are the edge.
+The other sequence is the keys for a program that owns queries, and the queries for one that owns keys. A range is four
+tile indices, (start, inner_start, inner_stop, stop). Tiles outside [start, stop) are fully masked, and are skipped.
+Tiles in [inner_start, inner_stop) are the interior, which needs no masking. The rest are edge tiles.
 """
 
 import triton
@@ -9,22 +10,30 @@ import triton.language as tl
 
 from softfuse.triton.kernels.memory import address
 
-SCANNED = tl.constexpr(2)
-"""Tiles of a mask that are read at a time."""
+SCAN_TILES = tl.constexpr(2)
+"""How many tiles of a mask `softfuse_mask_spans` reads at a time."""
 
 
 @triton.jit
 def locate_program(batch: tl.tensor, heads: tl.tensor, tiles: tl.tensor, together: tl.tensor) -> tl.tuple:
-    """(batch, head, turn). A few heads, whose operands fit the L2 cache, advance together through their tiles."""
+    """Maps the program id to (batch, head, tile).
+
+    Heads run in groups of `together`, whose operands fit in the L2 cache. The heads of a group advance through their
+    tiles side by side.
+    """
     first = tl.program_id(0) // (tiles * together) * together
-    among, width = tl.program_id(0) - first * tiles, tl.minimum(together, batch * heads - first)
-    head = first + among % width
-    return head // heads, head % heads, among // width
+    index_in_group, group_size = tl.program_id(0) - first * tiles, tl.minimum(together, batch * heads - first)
+    head = first + index_in_group % group_size
+    return head // heads, head % heads, index_in_group // group_size
 
 
 @triton.jit
 def tile_range(place: tl.tuple, band: tl.tuple, others: tl.tensor, spans: tl.tuple, C: tl.tuple) -> tl.tuple:
-    """Row i of the owned tile meets the other sequence's rows from i + low to i + high."""
+    """Returns the range of tiles to visit.
+
+    With `band` = (low, high), owned row i pairs with rows i + low to i + high of the other sequence, which has `others`
+    rows. `spans`, if given, holds the ranges that `softfuse_mask_spans` found in a boolean mask.
+    """
     batch, head, first, count = place
     low, high = band
     last = tl.minimum(first + C.BLOCK_M, count) - 1
@@ -44,7 +53,7 @@ def tile_range(place: tl.tuple, band: tl.tuple, others: tl.tensor, spans: tl.tup
 
 
 @triton.jit
-def count_of(tiles: tl.tuple, EDGE: tl.constexpr) -> tl.tensor:
+def tile_count(tiles: tl.tuple, EDGE: tl.constexpr) -> tl.tensor:
     start, inner_start, inner_stop, stop = tiles
     count = inner_stop - inner_start
     if EDGE:
@@ -54,6 +63,7 @@ def count_of(tiles: tl.tuple, EDGE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def nth(tiles: tl.tuple, n: tl.tensor, EDGE: tl.constexpr) -> tl.tensor:
+    """Returns the index of the range's n-th edge tile (if EDGE) or n-th interior tile."""
     start, inner_start, inner_stop, _ = tiles
     tile = inner_start + n
     if EDGE:
@@ -62,8 +72,8 @@ def nth(tiles: tl.tuple, n: tl.tensor, EDGE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def within(place: tl.tuple, band: tl.tuple, start: tl.tensor, others: tl.tensor, C: tl.tuple) -> tl.tensor:
-    """Which entries are in the band, of the tile whose columns are the other sequence's rows from `start` on."""
+def in_band(place: tl.tuple, band: tl.tuple, start: tl.tensor, others: tl.tensor, C: tl.tuple) -> tl.tensor:
+    """Returns which entries of a score tile lie in the band. Its columns are the other sequence's rows from `start`."""
     rows, columns = place[2] + tl.arange(0, C.BLOCK_M)[:, None], tl.arange(0, C.BLOCK_N)[None, :]
     last = tl.where(rows < place[3], tl.minimum(rows + band[1], others - 1), -1)
     return (columns >= rows + band[0] - start) & (columns <= last - start)
@@ -73,24 +83,24 @@ def within(place: tl.tuple, band: tl.tuple, start: tl.tensor, others: tl.tensor,
 def softfuse_mask_spans(
     mask: tl.tuple, spans: tl.tuple, heads: int, rows: int, columns: int, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> None:
-    """The range of each tile of rows of a boolean mask. It is read once here for all the heads that share it."""
+    """Finds the range for each BLOCK_M rows of a boolean mask, reading it once for all the heads that share it."""
     tiles = tl.cdiv(rows, BLOCK_M)
     batch, head, tile = tl.program_id(0) // tiles // heads, tl.program_id(0) // tiles % heads, tl.program_id(0) % tiles
     own = tile * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     count = tl.cdiv(columns, BLOCK_N)
-    start, inner_start, inner_stop, stop, whole = count, count, 0, 0, 0
-    for first in range(0, count, SCANNED):
-        others = first * BLOCK_N + tl.arange(0, SCANNED * BLOCK_N)[None, :]
+    start, inner_start, inner_stop, stop, full_count = count, count, 0, 0, 0
+    for first in range(0, count, SCAN_TILES):
+        others = first * BLOCK_N + tl.arange(0, SCAN_TILES * BLOCK_N)[None, :]
         kept = tl.load(address(mask, batch, head, own, others), (own < rows) & (others < columns), 0) != 0
-        kept = tl.sum(tl.sum(kept.to(tl.int32), 0).reshape(SCANNED, BLOCK_N), 1)
-        full, numbers = kept == tl.sum((own < rows).to(tl.int32)) * BLOCK_N, first + tl.arange(0, SCANNED)
+        kept = tl.sum(tl.sum(kept.to(tl.int32), 0).reshape(SCAN_TILES, BLOCK_N), 1)
+        full, numbers = kept == tl.sum((own < rows).to(tl.int32)) * BLOCK_N, first + tl.arange(0, SCAN_TILES)
         start = tl.minimum(start, tl.min(tl.where(kept > 0, numbers, count)))
         stop = tl.maximum(stop, tl.max(tl.where(kept > 0, numbers + 1, 0)))
         inner_start = tl.minimum(inner_start, tl.min(tl.where(full, numbers, count)))
         inner_stop = tl.maximum(inner_stop, tl.max(tl.where(full, numbers + 1, 0)))
-        whole += tl.sum(full.to(tl.int32))
+        full_count += tl.sum(full.to(tl.int32))
     span = address(spans, batch, head, tile, 0)
     tl.store(span, start)
     tl.store(span + 1, inner_start)
-    tl.store(span + 2, tl.where(inner_stop - inner_start == whole, inner_stop, 0))
+    tl.store(span + 2, tl.where(inner_stop - inner_start == full_count, inner_stop, 0))
     tl.store(span + 3, stop)

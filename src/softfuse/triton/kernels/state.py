@@ -1,6 +1,6 @@
-"""The online softmax: rows of (maximum, total, weighted values), and their merge. The empty state is (-inf, 0, 0).
+"""The online softmax. A state is (maximum, total, weighted sum of values) per row; the empty state is (-inf, 0, 0).
 
-The maximum is in the units of the scores, which `unit` times would make logits. It is subtracted before that scaling.
+A logit is `unit` times a score. The maximum is that of the scores, and is subtracted before they are scaled by `unit`.
 """
 
 import triton
@@ -19,7 +19,7 @@ def empty(ROWS: tl.constexpr, DIM: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def weigh(maximum: tl.tensor, scores: tl.tensor, unit: tl.tensor) -> tl.tuple:
-    """The merge: the new maximum, what it multiplies the old sums by, and the weight of each new score."""
+    """The merge step. Returns the new maximum, the factor that rescales the old sums, and each new score's weight."""
     joint = tl.maximum(maximum, tl.max(scores, 1))
     origin = tl.where(joint == -INF, 0.0, joint)
     factor = unit * LOG2_E
@@ -28,12 +28,13 @@ def weigh(maximum: tl.tensor, scores: tl.tensor, unit: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def product(a: tl.tensor, b: tl.tensor, addend: tl.tensor = None) -> tl.tensor:
-    """On tensor cores, in the dtype of `b`. Float32 takes three products of its halves."""
+    """Computes a @ b + addend on tensor cores, in the dtype of `b`. Float32 uses three TF32 products (3xTF32)."""
     return tl.dot(a.to(b.dtype), b, addend, input_precision="tf32x3" if b.dtype == tl.float32 else None)
 
 
 @triton.jit
 def absorb(state: tl.tuple, scores: tl.tensor, values: tl.tensor, unit: tl.tensor) -> tl.tuple:
+    """Merges one tile of scores and values into the state."""
     maximum, total, weighted = state
     maximum, decay, weights = weigh(maximum, scores, unit)
     return maximum, total * decay + tl.sum(weights, 1), product(weights, values, weighted * decay[:, None])
@@ -43,22 +44,24 @@ def absorb(state: tl.tuple, scores: tl.tensor, values: tl.tensor, unit: tl.tenso
 def store_results(
     results: tl.tuple, state: tl.tuple, sinks: tl.tuple, at: tl.tuple, unit: tl.tensor, DIM: tl.constexpr
 ) -> None:
-    """`at` is (batch, heads, rows, live), with an entry of the last three for each row of the state.
+    """Adds any attention sinks, normalises the state, and stores the output, the logsumexp and the record.
 
-    The record holds the maximum, and the base-2 logarithm of the whole denominator over the maximum's weight.
+    `at` is (batch, heads, rows, live), where the last three have one entry per row of the state. The record, which the
+    backward pass reads, holds the maximum score and log2(denominator / exp(maximum logit)). That denominator includes
+    the sink.
     """
     output, lse, record = results
     batch, heads, rows, live = at
     maximum, total, weighted = state
-    top, share, lift = maximum * unit, 1.0, 0.0
+    top, decay, log2_shift = maximum * unit, 1.0, 0.0
     if sinks is not None:
-        joint, share, weight = weigh(
+        joint, decay, weight = weigh(
             top, tl.load(address(sinks, heads, 0, 0, 0), live, 0.0).to(tl.float32)[:, None], 1.0
         )
-        top, total, lift = joint, total * share + tl.sum(weight, 1), (joint - top) * LOG2_E
-    values = weighted * (share / tl.where(total == 0.0, 1.0, total))[:, None]
+        top, total, log2_shift = joint, total * decay + tl.sum(weight, 1), (joint - top) * LOG2_E
+    values = weighted * (decay / tl.where(total == 0.0, 1.0, total))[:, None]
     store_rows(output, (batch, heads[:, None], rows[:, None]), live[:, None], values, DIM)
     tl.store(address(lse, batch, heads, rows, 0), top + tl.log(total), live)
     if record is not None:
         tl.store(address(record, batch, heads, rows, 0), maximum, live)
-        tl.store(address(record, batch, heads, rows, 1), tl.log2(total) + lift, live)
+        tl.store(address(record, batch, heads, rows, 1), tl.log2(total) + log2_shift, live)
