@@ -80,6 +80,8 @@ def test_the_cpu_suite_has_scipy_and_the_overheads(command, monkeypatch):
         "bench", "--device", "cpu", "--suite", "cpu", "--peers", "torch", "scipy", "--overheads", "--output", "run.json"
     )
     assert "from the cache: 0.25 s" in printed
+    assert "cross_entropy and backward" in printed
+    assert runs.load(Path("run.json")).overheads["torch_cross_entropy_backward_host_microseconds"] > 0
     results = runs.load(Path("run.json")).results
     assert {result.backend for result in results} == {"cpu"}
     assert all(result.time("softfuse") and result.time("torch") for result in results)
@@ -170,6 +172,14 @@ VERSION_1 = {
     ],
     "overheads": {},
 }
+
+
+def test_a_run_with_only_the_host_time_of_softmax_shows_one_line(command):
+    overheads = {"host_microseconds": 6.0, "torch_host_microseconds": 4.0, "first_call_seconds": 0.5}
+    Path("run.json").write_text(json.dumps(VERSION_1 | {"overheads": overheads}))
+    printed = command("bench", "--show", "run.json")
+    assert "call softfuse µs torch µs ratio" in printed
+    assert "softmax 6.0 4.0 1.50 Times are" in printed
 
 
 def test_version_1_opens_and_its_text_stays_text(capsys):

@@ -15,7 +15,7 @@ from softfuse.cli import options as shared
 from softfuse.cli.measuring import Measuring
 from softfuse.cli.options import UsageError
 from softfuse.lab import info, store
-from softfuse.lab.bench import cases, report, runs, workers
+from softfuse.lab.bench import cases, overheads, report, runs, workers
 from softfuse.lab.bench import measure as bench
 from softfuse.lab.bench.cases import Case
 from softfuse.lab.bench.contenders import PEERS, Contender
@@ -35,8 +35,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--dim", type=int, help="with --shape; default: the last")
     add("--backward", action="store_true", default=None, help="time forward and backward together")
     add("--peers", nargs="*", choices=[peer.name for peer in PEERS], help="default: all that are installed")
-    overheads = "also measure host time, and a first call with a cold and a warm cache"
-    add("--overheads", action="store_true", default=None, help=overheads)
+    also = "also measure the host time of small calls, and a first call with a cold and a warm cache"
+    add("--overheads", action="store_true", default=None, help=also)
     add("--jobs", type=shared.whole_number(64), help="processes that compile at once, and share the GPU; default: 1")
     add("--device", help="cpu, cuda or cuda:N; default: the GPU if there is one")
     add("--output", type=shared.path, metavar="FILE", help="a new file; default: softfuse-bench-<time>.json")
@@ -79,7 +79,7 @@ def run(options: argparse.Namespace, console: Console) -> int:
 
     with measuring.keeping(console, "cases", partial(runs.save, found), partial(report.render, found)):
         if options.overheads:
-            found.overheads = bench.overheads(device)
+            found.overheads = overheads.measure(device)
         alone = (bench.measure(case, device, peers, excuse) for case in chosen)
         with closing(workers.measure(chosen, device, peers, options.jobs) if options.jobs > 1 else alone) as results:
             for _ in measuring.each(describe):

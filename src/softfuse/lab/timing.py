@@ -166,11 +166,11 @@ def shuffled_rounds(items: Iterable[T], rounds: int, chance: random.Random) -> I
             yield number, turn, item
 
 
-def host_times(calls: dict[str, Call]) -> dict[str, float]:
+def host_times(calls: dict[str, Call], calls_per_round: int = HOST_CALLS) -> dict[str, float]:
     """Medians of how long each call keeps Python waiting."""
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for _, _, name in shuffled_rounds(calls, HOST_ROUNDS, random.Random(0)):
-        samples[name].append(host_interval(calls[name], HOST_CALLS)[0])
+        samples[name].append(host_interval(calls[name], calls_per_round)[0])
     return {name: statistics.median(times) for name, times in samples.items()}
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 import softfuse
 from softfuse.lab import accuracy, timing, verify
 from softfuse.lab.bench import attention, fused, sampling
-from softfuse.lab.bench.cases import ATTENTION, DTYPES, FUSED, LOSSES, SAMPLING, TINY, Case
+from softfuse.lab.bench.cases import ATTENTION, DTYPES, FUSED, LOSSES, SAMPLING, Case
 from softfuse.lab.bench.contenders import SOFTFUSE, Contender, Function, NotOffered
 from softfuse.lab.bench.runs import Measurement, Result
 
@@ -137,21 +137,6 @@ def _in_turn(
 def _result(case: Case, explanation: softfuse.Explanation, measurements: dict[str, Measurement]) -> Result:
     schedule = explanation.plan.kernel.schedule if explanation.plan else explanation.tiling or explanation.threading
     return Result(case, explanation.backend, str(schedule) if schedule else None, measurements)
-
-
-def overheads(device: torch.device) -> dict[str, float]:
-    """What a call costs the host. The tensor is small, so that its arithmetic does not count."""
-    on_gpu = device.type == "cuda"
-    x = torch.randn((8, 1024) if on_gpu else TINY, device=device)
-    clock = timing.host_times if on_gpu else timing.wall_times
-    times = clock({"softfuse": lambda: softfuse.softmax(x, -1), "torch": lambda: torch.softmax(x, -1)})
-    cold, cached = timing.first_call_seconds(device)
-    return {
-        "host_microseconds": times["softfuse"],
-        "torch_host_microseconds": times["torch"],
-        "first_call_seconds": cold,
-        "cached_first_call_seconds": cached,
-    }
 
 
 def _row_inputs(case: Case, generator: torch.Generator) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:

@@ -8,6 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from softfuse.lab import tables
+from softfuse.lab.bench import overheads
 from softfuse.lab.bench.cases import DECODE, FUSED, PREFILL, SAMPLING
 from softfuse.lab.bench.runs import CLOSE, Measurement, Result, Run
 from softfuse.lab.tables import text
@@ -28,6 +29,9 @@ def render(run: Run) -> Iterator[RenderableType]:
         ):
             yield _memory_table(results)
         yield from map(text, _summary(results))
+    if lines := list(_host_time_lines(run)):
+        yield tables.heading("Host time of an eager call")
+        yield tables.table(("call", "softfuse µs", "torch µs", "ratio"), lines)
     yield Text()
     yield from map(text, _footer(run))
 
@@ -116,15 +120,19 @@ def _spread(ratios: Sequence[float]) -> str:
     return f"lowest {min(ratios):.3f}, geometric mean {statistics.geometric_mean(ratios):.3f}"
 
 
+def _host_time_lines(run: Run) -> Iterator[tuple[str, ...]]:
+    for case in overheads.CASES:
+        ours, theirs = map(run.overheads.get, case.keys)
+        if ours and theirs:
+            yield case.title, f"{ours:,.1f}", f"{theirs:,.1f}", f"{ours / theirs:.2f}"
+
+
 def _footer(run: Run) -> Iterator[str]:
     yield LEGEND
     if any(result.case.operation in DECODE for result in run.results):
         yield "In decoding, peers read an unpaged copy of the cache, with one call for each distinct length."
     if slow := sum(result.backend == "reference" for result in run.results):
         yield f"In {slow} of {len(run.results)} cases softfuse ran torch formulas, not kernels: see `softfuse info`."
-    ours, theirs = run.overheads.get("host_microseconds"), run.overheads.get("torch_host_microseconds")
-    if ours and theirs:
-        yield f"Host time of an eager call: {ours:.1f} µs, {ours / theirs:.2f} times torch.softmax ({theirs:.1f} µs)."
     if seconds := run.overheads.get("first_call_seconds"):
         yield f"First call with a cold cache: {seconds:.2f} s."
     if seconds := run.overheads.get("cached_first_call_seconds"):
