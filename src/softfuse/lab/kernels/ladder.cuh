@@ -1,4 +1,4 @@
-// The ladder's CUDA rungs. They differ in how many threads own a row, and in how those agree on its maximum and sum.
+// The ladder's CUDA rungs. They differ in how many threads own a row, and in how they reduce its maximum and sum.
 #include "lab/prelude.cuh"
 
 struct Matrix {
@@ -32,7 +32,8 @@ template <int TEAM> class Part {
     return sum;
   }
 
-  // Both at once. A single value is the state (value, 1); when it is a new maximum, the merge rescales the sum.
+  // Online softmax: the maximum and the sum in one pass. A single value is the state (value, 1); when it is a new
+  // maximum, the merge rescales the sum.
   DEVICE SoftmaxState online() const {
     SoftmaxState state = SoftmaxState::empty();
     for_each([&](i64, float value) { state = state.merge({value, 1.f}); });
@@ -57,8 +58,8 @@ template <int TEAM> class Part {
   }
 };
 
-// Joins one value from each thread of the block in shared memory, with 1 + log2(THREADS) barriers.
-// Each kind of `join` has slots of its own, so a second tree may start while the first is still being read.
+// A tree reduction in shared memory of one value from each thread of the block, with 1 + log2(THREADS) barriers.
+// Each type of `join` gets its own slots, so a second tree may start while the first is still being read.
 template <class T, class Join> DEVICE T tree(T value, Join join) {
   struct Slots { T of[THREADS]; };
   T* slot = block_shared<Slots>().of;

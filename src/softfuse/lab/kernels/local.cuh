@@ -1,5 +1,5 @@
-// Local3, Local2 and Local1. No block waits for another: what it needs of the rest of its row, it either gets from
-// an earlier launch or works out again.
+// The study's variants local3, local2 and local1. No block waits for another: a block either reads its row's
+// statistics from an earlier launch, or recomputes them.
 #include "lab/tiles.cuh"
 
 struct Local : Place {
@@ -15,7 +15,7 @@ struct Local : Place {
   }
 };
 
-// Local3: each pass is a launch, and reads the block's tile.
+// local3: each of the three passes is a launch, in which a block reads only its own tile.
 
 LAB_KERNEL(tile_squares)(const Job job) {
   const Local own(job);
@@ -36,7 +36,7 @@ LAB_KERNEL(local_write)(const Job job) {
   Scaled(job, squares).write(tile, sum, own.tile_of(job.y));
 }
 
-// Local2: in place of the first launch, every block makes the first pass over the whole row. local_write follows.
+// local2: in place of the first launch, every block computes the RMS of its whole row. local_write runs next.
 
 LAB_KERNEL(local2_sum)(const Job job) {
   const Local own(job);
@@ -44,7 +44,7 @@ LAB_KERNEL(local2_sum)(const Job job) {
   own.leave_sum(Pass(own.tile_of(job.x)), squares);
 }
 
-// Local1: and the second pass too.
+// local1: one launch, in which every block computes both the RMS and the sum of exponentials of its whole row.
 
 LAB_KERNEL(local1)(const Job job) {
   const Place own(job);
@@ -53,7 +53,7 @@ LAB_KERNEL(local1)(const Job job) {
   scaled.write(Pass(own.tile_of(job.x)), sum, own.tile_of(job.y));
 }
 
-// After tile_squares: y = x / rms(x), for another library's softmax.
+// Runs after tile_squares, and writes y = x / rms(x) as the input of another library's softmax.
 
 LAB_KERNEL(rms_scale)(const Job job) {
   const Local own(job);

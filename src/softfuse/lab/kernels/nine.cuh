@@ -1,6 +1,6 @@
-// A teaching baseline, and no framework's real decomposition: scale, shift and normalise are each spelt out as
-// reduce every tile, reduce every row, map every value. The values wait in y between the three.
-// One table has the tiles' results, and the first slot of another has the row's.
+// The study's variant nine_kernels: a teaching baseline, not any framework's real decomposition. Its three steps are
+// scale, shift and normalise. Each takes three kernels: reduce every tile, reduce every row, and map every value.
+// Between steps, the values are stored in y. Table 0 has the tiles' states, and slot 0 of table 1 has the row's.
 #include "lab/tiles.cuh"
 
 struct Max {
@@ -16,12 +16,12 @@ template <class State, class Of> DEVICE void reduce_tile(const Job& job, const f
   Table<State>(job, 0, own.row).leave(own.part, reduce<State>(Pass(own.tile_of(matrix)), of));
 }
 
-// One block for each row.
+// Merges the states of a row's tiles. It is launched with one block per row.
 template <class State> DEVICE void reduce_row(const Job& job) {
   Table<State>(job, 1, block_index()).leave(0, Table<State>(job, 0, block_index()).merged());
 }
 
-// make(the row's state) gives the function to apply.
+// Applies a function to each value of the block's tile, and writes y. `make` builds it from the row's state.
 template <class State, class Make> DEVICE void map_tile(const Job& job, const float* matrix, Make make) {
   const Place own(job);
   Pass tile(own.tile_of(matrix));

@@ -1,4 +1,4 @@
-// What the lab borrows from the library, set to float32: its states and their merges, its tiles and its epilogue.
+// The parts of the library that the lab reuses, set to float32: states and their merges, tiles and the epilogue.
 // program.py defines THREADS, the size of a block.
 #pragma once
 #include "base/ptx.cuh"
@@ -14,5 +14,5 @@ using RowInputs = Indices<0>;
 
 using Warp = Lanes<1, 32>;
 
-// The second bound leaves each thread at least 48 registers, and no more than it takes to avoid spills.
+// The second launch bound (blocks per SM) leaves each thread at least 48 registers: just enough to avoid spills.
 #define LAB_KERNEL(name) KERNEL(THREADS, lesser(1280 / THREADS, 16)) softfuse_##name

@@ -1,12 +1,14 @@
-// Each tile is read once and waits in shared memory. Only its statistics pass through global memory, and blocks wait
-// for each other's. That is safe only under a cooperative launch, which makes them all resident at once.
+// The study's retained variants. Each tile is read once and kept in shared memory. Blocks exchange only their states,
+// through global memory, and spin until all have arrived. That is safe only under a cooperative launch, which makes
+// all blocks resident at once.
 #include "lab/tiles.cuh"
 
 constexpr u32 PHASE = 1u << 31;
 constexpr int COUNTER_STRIDE = 32;  // each row's counter has a cache line to itself
 
-// A barrier for `blocks` blocks, of which one leads. Their additions come to PHASE, so the last of them flips the top
-// bit and clears the rest: the counter is ready for the next barrier, launch or replay without being reset.
+// A sense-reversing barrier for `blocks` blocks. Each block adds 1 to the counter, except for the leader, which adds
+// enough to make the total PHASE. So the last arrival flips the top bit and clears the rest, and the counter is ready
+// for the next barrier, launch or graph replay without being reset.
 struct CounterBarrier {
   u32* counter;
   u32 blocks;
@@ -15,7 +17,7 @@ struct CounterBarrier {
   DEVICE CounterBarrier(const Job& job, i64 row, u32 blocks)
       : counter(job.counters + COUNTER_STRIDE * row), blocks(blocks), leads(block_index() % blocks == 0) {}
 
-  // Publishes what thread 0 has written, which is the thread that leaves states.
+  // Also makes thread 0's earlier writes visible to the other blocks. That is the thread that stores states in a Table.
   DEVICE void wait() const {
     if (thread_index() == 0) {
       const u32 before = add_release(counter, leads ? PHASE - (blocks - 1) : 1);
@@ -33,9 +35,9 @@ template <class State> DEVICE State across_row(const Place& own, int table, Stat
 }
 
 DEVICE void retained(const Place& own, CounterBarrier barrier) {
-  const Stretch<false> input = own.tile_of(own.job.x);
+  const ChunkSpan<false> input = own.tile_of(own.job.x);
   // A thread reads back only the chunks that it wrote, so the tile needs no barrier of its own.
-  const Stretch<true> kept{reinterpret_cast<Chunk*>(dynamic_shared()), input.count};
+  const ChunkSpan<true> kept{reinterpret_cast<Chunk*>(dynamic_shared()), input.count};
   const SquaresState squares = reduce<SquaresState>(Pass(input), [&](int first, const Batch& batch) {
     kept.put(first, batch, [](float x) { return x; });
     return SquaresState::of(batch);

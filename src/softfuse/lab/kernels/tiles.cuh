@@ -1,25 +1,26 @@
-// What the study's variants are made of. A row is cut into tiles, and each block owns one tile.
-// The arithmetic is the library's, so the variants differ only in where values wait and in who waits for whom.
+// The building blocks of the study's variants. A row is cut into tiles, and each block owns one tile.
+// The arithmetic is the library's, so the variants differ only in where they keep values and how blocks synchronise.
 #pragma once
 #include "lab/prelude.cuh"
 
-// Packed field by field in study/tiled.py. The width and the tile are multiples of 4.
+// The argument of every kernel, which study/tiled.py packs field by field.
+// The width and the tile are multiples of 4.
 struct Job {
   const float* x;
   float* y;
-  char* tables;   // three of them; each variant says what it keeps there
-  u32* counters;  // zero before their first use
+  char* tables;   // three tables of states; each variant says what it keeps in them
+  u32* counters;  // the barriers' counters, which must be zero before their first use
   i64 rows, first_row, width;
   i64 tile, tiles;  // values per tile, and tiles per row
   float eps;
 };
 
 using Chunk = Vector<float, 4>;
-using Batch = Tile<4, 4>;  // the chunks that a thread has in hand, which lie THREADS apart
+using Batch = Tile<4, 4>;  // the four chunks that a thread holds at once, which are THREADS chunks apart
 using Sum = Sums<1>;
 
-// Consecutive chunks, in shared or in global memory.
-template <bool SHARED> struct Stretch {
+// A contiguous range of chunks, in shared or in global memory.
+template <bool SHARED> struct ChunkSpan {
   Chunk* chunks;
   int count;
 
@@ -34,7 +35,7 @@ template <bool SHARED> struct Stretch {
     return batch;
   }
 
-  // Writes f(value) in the place of each value of such a batch.
+  // Stores f(value) for each value of `batch`, at the positions that get(first) reads.
   template <class F> DEVICE void put(int first, const Batch& batch, F f) const {
     UNROLL for (int j = 0; j < 4; ++j) {
       if (j >= batch.filled) continue;
@@ -44,24 +45,24 @@ template <bool SHARED> struct Stretch {
   }
 };
 
-// One pass of a block over a stretch. The first loads start at once, so they overlap with any wait for statistics.
+// One pass of a block over a ChunkSpan. The constructor issues the first loads, to overlap them with a wait for states.
 template <bool SHARED> class Pass {
-  Stretch<SHARED> values;
+  ChunkSpan<SHARED> values;
   Batch batch;
 
  public:
-  DEVICE explicit Pass(Stretch<SHARED> values) : values(values), batch(values.get(thread_index())) {}
+  DEVICE explicit Pass(ChunkSpan<SHARED> values) : values(values), batch(values.get(thread_index())) {}
 
   template <class F> DEVICE void for_each_batch(F f) {
     NO_UNROLL for (int first = thread_index(); first < values.count; batch = values.get(first += 4 * THREADS)) f(first, batch);
   }
 
-  template <class F> DEVICE void map_to(Stretch<false> to, F f) {
+  template <class F> DEVICE void map_to(ChunkSpan<false> to, F f) {
     for_each_batch([&](int first, const Batch& batch) { to.put(first, batch, f); });
   }
 };
 
-// A block's tile.
+// The position of this block's tile: its row, and its index within that row.
 struct Place {
   const Job& job;
   i64 row;
@@ -70,18 +71,19 @@ struct Place {
   DEVICE explicit Place(const Job& job)
       : job(job), row(job.first_row + block_index() / u32(job.tiles)), part(block_index() % u32(job.tiles)) {}
 
-  DEVICE Stretch<false> row_of(const float* matrix) const {
+  DEVICE ChunkSpan<false> row_of(const float* matrix) const {
     return {reinterpret_cast<Chunk*>(const_cast<float*>(matrix) + row * job.width), int(job.width >> 2)};
   }
 
-  DEVICE Stretch<false> tile_of(const float* matrix) const {
+  DEVICE ChunkSpan<false> tile_of(const float* matrix) const {
     const auto [chunks, count] = row_of(matrix);
     const int size = job.tile >> 2;
     return {chunks + part * size, lesser(size, count - part * size)};
   }
 };
 
-// The merge of of(first, batch) over a pass, in every thread. A kernel calls it once for each type of state.
+// A block-wide reduction: merges the state `of(first, batch)` of every batch in a pass, and returns the result to
+// every thread. A kernel may call it only once per type of state, as nothing guards the reuse of its shared memory.
 template <class State, bool SHARED, class Of> DEVICE State reduce(Pass<SHARED> pass, Of of) {
   State state = State::empty();
   pass.for_each_batch([&](int first, const Batch& batch) { state = state.merge(of(first, batch)); });
@@ -95,7 +97,7 @@ template <class State, bool SHARED, class Of> DEVICE State reduce(Pass<SHARED> p
   return (lane < THREADS / 32 ? slot[lane] : State::empty()).across(Warp{});
 }
 
-// A row's part of one table, with 8 bytes for each tile.
+// One row's slots in a table of states in global memory, with 8 bytes for each tile.
 template <class State> class Table {
   Bits<8>* slots;
   int count;
@@ -104,7 +106,7 @@ template <class State> class Table {
   DEVICE Table(const Job& job, int number, i64 row)
       : slots(reinterpret_cast<Bits<8>*>(job.tables) + (number * job.rows + row) * job.tiles), count(job.tiles) {}
 
-  // Every thread of the block brings the same state.
+  // Thread 0 stores the state. Every thread of the block must pass the same one.
   DEVICE void leave(int slot, State state) const {
     Bits<sizeof(State)> bits;
     memcpy(&bits, &state, sizeof(State));
@@ -118,7 +120,7 @@ template <class State> class Table {
     return state;
   }
 
-  // The merge of the row's states. Each warp reads them all, four a lane at once, which spares the block a barrier.
+  // The merge of the row's states. Each warp reads them all, four per lane at a time, which avoids a block barrier.
   DEVICE State merged() const {
     State state = State::empty();
     NO_UNROLL for (int first = thread_index() % 32; first < count; first += 4 * 32) {
@@ -147,7 +149,7 @@ class Scaled {
     return reduce<Sum>(pass, [&](int, const Batch& batch) { return batch.fold(Sum::empty(), add); });
   }
 
-  template <bool SHARED> DEVICE void write(Pass<SHARED> pass, Sum row, Stretch<false> to) const {
+  template <bool SHARED> DEVICE void write(Pass<SHARED> pass, Sum row, ChunkSpan<false> to) const {
     pass.map_to(to, Probability({max, row.sum[0]}, scale));
   }
 };
