@@ -11,7 +11,7 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def command(capsys):
-    """Runs `softfuse` with the given words, and returns what it printed, with its spacing squeezed."""
+    """Runs `softfuse` with the given arguments, and returns what it printed, with whitespace collapsed."""
 
     def run(*words, status=0):
         assert cli.main([str(word) for word in words]) == status
@@ -22,7 +22,7 @@ def command(capsys):
 
 @pytest.fixture
 def refusal(capsys):
-    """The one line of a command that must be refused."""
+    """Runs `softfuse` with arguments that it must refuse, and returns its one-line error message."""
 
     def run(*words):
         try:
@@ -43,7 +43,7 @@ def no_gpu(monkeypatch):
 
 @pytest.fixture
 def measurable(kernel_device, monkeypatch):
-    """The GPU, or else the emulator passed off as one."""
+    """The GPU, or without one a CPU device that the commands accept as a GPU and whose kernels run in the emulator."""
     if kernel_device.type == "cpu":
         monkeypatch.setattr(cli.measuring, "why_no_kernels", lambda device: None)
     return kernel_device

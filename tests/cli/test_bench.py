@@ -10,8 +10,8 @@ import torch
 
 import softfuse
 from softfuse import cli
-from softfuse.lab.bench import cases, runs
-from softfuse.lab.bench import measure as bench
+from softfuse.lab import timing
+from softfuse.lab.bench import cases, measure, runs
 
 SMALL = ["bench", "--device", "cpu", "--shape", "4x100", "--peers", "torch"]
 SAVED_RUNS = sorted((Path(__file__).parents[2] / "docs" / "runs").glob("*.json"))
@@ -29,17 +29,17 @@ def test_bench_prints_a_table_and_saves_a_run_that_shows_the_same(capsys):
 
 
 def test_runs_in_the_same_second_each_get_a_name(command, monkeypatch):
-    """The second starts while the first is measuring, and the third after both have ended."""
-    moment, measure = datetime.datetime(2030, 1, 2, 3, 4, 5, tzinfo=datetime.UTC), bench.measure
+    """The second run starts while the first is measuring, and the third starts after both have ended."""
+    moment, real = datetime.datetime(2030, 1, 2, 3, 4, 5, tzinfo=datetime.UTC), measure.measure
     clock = SimpleNamespace(UTC=datetime.UTC, datetime=SimpleNamespace(now=lambda zone: moment))
     monkeypatch.setattr(cli.measuring, "datetime", clock)
 
     def beside_another(*arguments):
-        monkeypatch.setattr(bench, "measure", measure)
+        monkeypatch.setattr(measure, "measure", real)
         command(*SMALL, "--op", "logsumexp")
-        return measure(*arguments)
+        return real(*arguments)
 
-    monkeypatch.setattr(bench, "measure", beside_another)
+    monkeypatch.setattr(measure, "measure", beside_another)
     assert command(*SMALL).endswith("030405-2.json")
     command(*SMALL, "--op", "log_softmax")
     assert {path.name: runs.load(path).results[0].case.operation for path in Path().iterdir()} == {
@@ -66,7 +66,7 @@ def test_a_tilde_is_the_home_folder(command, tmp_path, monkeypatch):
     assert (home / "run.png").exists()
 
 
-def test_a_fallback_is_owned_up_to(command):
+def test_a_fallback_is_reported(command):
     with softfuse.use_backend("reference"):
         assert "not kernels" in command(*SMALL)
 
@@ -75,7 +75,7 @@ def test_the_cpu_suite_has_scipy_and_the_overheads(command, monkeypatch):
     monkeypatch.setattr(
         cases, "_for_a_cpu", lambda whole=cases._for_a_cpu: [c for c in whole() if c.shape == cases.TINY]
     )
-    monkeypatch.setattr(bench.timing, "first_call_seconds", lambda device: (3.0, 0.25))
+    monkeypatch.setattr(timing, "first_call_seconds", lambda device: (3.0, 0.25))
     printed = command(
         "bench", "--device", "cpu", "--suite", "cpu", "--peers", "torch", "scipy", "--overheads", "--output", "run.json"
     )
@@ -88,7 +88,7 @@ def test_the_cpu_suite_has_scipy_and_the_overheads(command, monkeypatch):
     assert [result.case.operation for result in results if result.time("scipy")] == ["softmax"]
 
 
-def test_with_no_options_slow_peers_yield_to_the_clock(monkeypatch, capsys):
+def test_with_no_options_slow_peers_are_skipped_when_time_is_short(monkeypatch, capsys):
     monkeypatch.setattr(cli.bench, "QUICK_SECONDS", 0)
     monkeypatch.setattr(cases, "GPU_VALUES", 2**18)
     monkeypatch.setattr(cases, "CPU_VALUES", 2**18)
@@ -99,14 +99,14 @@ def test_with_no_options_slow_peers_yield_to_the_clock(monkeypatch, capsys):
 
 
 def test_an_interrupted_run_keeps_what_it_measured(monkeypatch):
-    turns = [bench.measure]
+    turns = [measure.measure]
 
     def once(*arguments):
         if not turns:
             raise KeyboardInterrupt
         return turns.pop()(*arguments)
 
-    monkeypatch.setattr(bench, "measure", once)
+    monkeypatch.setattr(measure, "measure", once)
     assert cli.main([*SMALL, "--dtype", "float32", "float16", "--output", "run.json"]) == 130
     assert len(runs.load(Path("run.json")).results) == 1
 

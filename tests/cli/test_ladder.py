@@ -133,7 +133,7 @@ def test_a_malformed_run(refusal, change, complaint):
     ],
     ids=range(11),
 )
-def test_senseless_options(refusal, measurable, monkeypatch, options, complaint):
+def test_invalid_options(refusal, measurable, monkeypatch, options, complaint):
     monkeypatch.setattr("softfuse.cli.ladder.shutil.which", lambda name: None)
     Path("mine").mkdir()
     assert complaint in refusal("ladder", *options)

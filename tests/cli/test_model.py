@@ -104,10 +104,10 @@ def test_a_wrong_contender_is_not_timed_and_the_rest_are(command, monkeypatch, o
 
 
 @pytest.mark.parametrize(("backend", "failures"), [("cuda", 2), ("triton", 1)])
-def test_a_fallback_is_a_failure_where_kernels_are_due(model, monkeypatch, backend, failures):
+def test_a_fallback_is_a_failure_where_kernels_are_expected(model, monkeypatch, backend, failures):
     monkeypatch.setattr("softfuse.triton.backend.objection", lambda *_: "it is broken")
     monkeypatch.setattr(
-        steps, "insisting", lambda name, _: softfuse.use_backend(name if name == backend else "reference")
+        steps, "forced_on_gpu", lambda name, _: softfuse.use_backend(name if name == backend else "reference")
     )
     for step in steps.Training(model, Case("training", 1, 5)), steps.Decode(model, Case("decode", 1, 5)):
         notes = [each.note for each in measure.eager(step).measurements.values() if each.note]

@@ -23,7 +23,7 @@ PLOTS = ["clocks-graph.png", "clocks-ordinary.png", "event.png", "evicted.png", 
 
 @pytest.fixture
 def small(measurable, monkeypatch):
-    """Without a GPU the kernels still run, in the emulator, and all that only a GPU has is stood in for."""
+    """Shrinks the study. Without a GPU, the kernels run in the emulator, and timers and driver queries are stubbed."""
     monkeypatch.setattr(measure, "BLOCK_SIZES", (128,))
     if measurable.type == "cuda":
         return
@@ -205,7 +205,7 @@ def test_a_malformed_run(refusal, file, change, complaint):
     ],
     ids=range(9),
 )
-def test_a_record_that_no_measurement_gives(refusal, change, complaint):
+def test_an_inconsistent_record(refusal, change, complaint):
     folder = shutil.copytree(runs.SHIPPED[0], Path("run"), copy_function=shutil.copyfile)
     data = json.loads((folder / "run.json").read_text())
     change(data)
@@ -234,7 +234,7 @@ def test_a_record_that_no_measurement_gives(refusal, change, complaint):
     ],
     ids=range(11),
 )
-def test_senseless_options(refusal, options, complaint):
+def test_invalid_options(refusal, options, complaint):
     assert complaint in refusal("study", *options)
     assert names_in(".") == []
 

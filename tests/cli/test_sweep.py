@@ -1,4 +1,4 @@
-"""The sweep's parts of `softfuse bench`: its cases, its summary, its picture and its processes."""
+"""The parts of `softfuse bench` that serve the sweep: its cases, its summary, its heat map and its worker processes."""
 
 import io
 import multiprocessing
@@ -79,7 +79,7 @@ def test_cases_that_share_a_cell_show_their_worst(monkeypatch):
 def test_no_worker_outlasts_a_run_that_ends_early(how):
     before = set(multiprocessing.active_children())
     many = [Case("softmax", (4, width), "float32") for width in range(8, 5000)]
-    results = workers.measure(many, torch.device("cpu"), [], 2)
+    results = workers.measure_cases(many, torch.device("cpu"), [], 2)
     assert next(results).case == many[0]
     started, start = set(multiprocessing.active_children()) - before, time.monotonic()
     if how == "interrupted":
@@ -92,7 +92,7 @@ def test_no_worker_outlasts_a_run_that_ends_early(how):
     assert [process.is_alive() for process in started] == [False, False]
 
 
-def test_what_cannot_be_drawn_or_shared_out_is_refused(refusal):
+def test_impossible_uses_of_plot_and_jobs_are_refused(refusal):
     runs.save(Run("", "", {}, [result((1, 8), softfuse=1.0)]), Path("alone.json"))
     runs.save(Run("", "", {}, [result((1, w), softfuse=1.0, torch=1.0) for w in range(1, 300)]), Path("wide.json"))
     assert "--plot needs a case" in refusal("bench", "--show", "alone.json", "--plot", "map.png")

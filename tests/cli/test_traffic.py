@@ -70,7 +70,7 @@ def test_the_table_says_where_its_bandwidth_came_from(command):
     ],
     ids=lambda value: value[:11],
 )
-def test_senseless_options(refusal, option, value):
+def test_invalid_options(refusal, option, value):
     assert option in refusal("traffic", "--rows", 4, "--cols", 4, f"{option}={value}")
 
 

@@ -24,7 +24,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _in_ascii(error: UnicodeError) -> tuple[str, int]:
-    """Stands in for a character that the output's encoding lacks."""
+    """A codec error handler that substitutes ASCII for a character that the output's encoding lacks."""
     assert isinstance(error, UnicodeEncodeError)
     return {"×": "x", "µ": "u"}.get(error.object[error.start], "?"), error.start + 1
 

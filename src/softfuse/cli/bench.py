@@ -15,12 +15,11 @@ from softfuse.cli import options as shared
 from softfuse.cli.measuring import Measuring
 from softfuse.cli.options import UsageError
 from softfuse.lab import info, store
-from softfuse.lab.bench import cases, overheads, report, runs, workers
-from softfuse.lab.bench import measure as bench
+from softfuse.lab.bench import cases, measure, overheads, report, runs, workers
 from softfuse.lab.bench.cases import Case
 from softfuse.lab.bench.contenders import PEERS, Contender
 
-SUMMARY = "check against float64, then time beside a copy and the peers"
+SUMMARY = "check against float64, then time against a copy and other libraries"
 QUICK_SECONDS = 32
 """With no options, peers that compile slowly start no new case after this long, so the run ends within a minute."""
 PLOT_FORMATS = (".png", ".svg", ".pdf", ".eps", ".jpg", ".jpeg", ".tif", ".tiff", ".webp")
@@ -30,9 +29,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--suite", nargs="+", choices=list(cases.suites(cases.GPU_VALUES)), help="default: quick")
     add("--shape", nargs="+", type=_shape, metavar="ROWSxWIDTH", help="your own inputs, such as 64x50257 or 8x21x512")
-    add("--op", nargs="+", choices=cases.OPERATIONS, help="narrows a suite; with --shape, the default is softmax")
-    add("--dtype", nargs="+", choices=list(cases.DTYPES), help="narrows a suite; with --shape, the default is bfloat16")
-    add("--dim", type=int, help="with --shape; default: the last")
+    add("--op", nargs="+", choices=cases.OPERATIONS, help="filters a suite; with --shape, the default is softmax")
+    add("--dtype", nargs="+", choices=list(cases.DTYPES), help="filters a suite; with --shape, the default is bfloat16")
+    add("--dim", type=int, help="the dim to normalise, with --shape; default: the last")
     add("--backward", action="store_true", default=None, help="time forward and backward together")
     add("--peers", nargs="*", choices=[peer.name for peer in PEERS], help="default: all that are installed")
     also = "also measure the host time of small calls, and a first call with a cold and a warm cache"
@@ -41,7 +40,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--device", help="cpu, cuda or cuda:N; default: the GPU if there is one")
     add("--output", type=shared.path, metavar="FILE", help="a new file; default: softfuse-bench-<time>.json")
     add("--show", type=shared.path, metavar="FILE", help="print a saved run, and measure nothing")
-    plot = f"with --show: also draw the run as a heat map, in a new file of {', '.join(PLOT_FORMATS)}"
+    plot = f"with --show: also draw the run as a heat map, in a new file ending in {', '.join(PLOT_FORMATS)}"
     add("--plot", type=shared.path, metavar="FILE", help=plot)
 
 
@@ -62,26 +61,28 @@ def run(options: argparse.Namespace, console: Console) -> int:
     if options.jobs > 1 and device.type != "cuda":
         raise UsageError("--jobs needs a GPU: on a CPU, the compilers would slow what is being timed")
     chosen, peers = _cases(options, device), _peers(options.peers, device)
-    if options.overheads and (found_out := info.trial(device.type, device)) != "works":
-        raise UsageError(f"--overheads needs kernels that work on {device}, and they are {found_out}")
+    if options.overheads and (verdict := info.trial(device.type, device)) != "works":
+        raise UsageError(f"--overheads needs kernels that work on {device}, and they are {verdict}")
     measuring = Measuring(options, device, chosen, ".json")
     found = runs.Run(*measuring.header)
-    hurried = not (options.suite or options.shape or options.peers or options.jobs > 1)
+    time_limited = not (options.suite or options.shape or options.peers or options.jobs > 1)
     deadline = time.monotonic() + QUICK_SECONDS - time.process_time()  # Importing torch counts too.
 
     def describe(case: Case) -> str:
         return f"{case.title}: {case}"
 
-    def excuse(contender: Contender) -> str | None:
+    def skip_reason(contender: Contender) -> str | None:
         measuring.say(f"{describe(chosen[measuring.done])}: {contender.name}")
-        late = hurried and contender.compiles_slowly and time.monotonic() > deadline
+        late = time_limited and contender.compiles_slowly and time.monotonic() > deadline
         return "out of time; `--suite quick` waits for it" if late else None
 
-    with measuring.keeping(console, "cases", partial(runs.save, found), partial(report.render, found)):
+    with measuring.saving_on_exit(console, "cases", partial(runs.save, found), partial(report.render, found)):
         if options.overheads:
             found.overheads = overheads.measure(device)
-        alone = (bench.measure(case, device, peers, excuse) for case in chosen)
-        with closing(workers.measure(chosen, device, peers, options.jobs) if options.jobs > 1 else alone) as results:
+        alone = (measure.measure(case, device, peers, skip_reason) for case in chosen)
+        with closing(
+            workers.measure_cases(chosen, device, peers, options.jobs) if options.jobs > 1 else alone
+        ) as results:
             for _ in measuring.each(describe):
                 found.results.append(next(results))
     return int(any(result.time("softfuse") is None for result in found.results))
@@ -91,7 +92,7 @@ def _show(options: argparse.Namespace, console: Console) -> None:
     shared.refuse_beside_show(
         options, "suite", "shape", "op", "dtype", "dim", "backward", "peers", "overheads", "jobs", "device", "output"
     )
-    with shared.blaming_the_user():
+    with shared.as_usage_error():
         saved = runs.load(options.show)
     if options.plot:
         from softfuse.lab.bench import heat_map
@@ -99,7 +100,7 @@ def _show(options: argparse.Namespace, console: Console) -> None:
         path, suffix = shared.new_path(options.plot, "--plot"), options.plot.suffix.lower() or ".png"
         if suffix not in PLOT_FORMATS:
             raise UsageError(f"--plot cannot write {suffix} files; end the name with one of {', '.join(PLOT_FORMATS)}")
-        with shared.blaming_the_user("--plot "):
+        with shared.as_usage_error("--plot "):
             store.write_new(path, heat_map.image(saved, suffix.removeprefix(".")))
     console.print(*report.render(saved), sep="\n")
 
@@ -108,7 +109,7 @@ def _cases(options: argparse.Namespace, device: torch.device) -> list[Case]:
     if options.dim is not None and not options.shape:
         raise UsageError("--dim needs --shape")
     values = cases.GPU_VALUES if device.type == "cuda" else cases.CPU_VALUES
-    copies = bench.WORKING_COPIES + (options.jobs - 1) * workers.HELD_COPIES
+    copies = measure.WORKING_COPIES + (options.jobs - 1) * workers.HELD_COPIES
     room = shared.free_bytes(device) // copies
     suites = cases.suites(cases.values_that_fit(values, room), room)
     chosen = [
@@ -117,7 +118,7 @@ def _cases(options: argparse.Namespace, device: torch.device) -> list[Case]:
         for case in suites[suite]
         if case.operation in (options.op or cases.OPERATIONS) and case.dtype in (options.dtype or cases.DTYPES)
     ]
-    with shared.blaming_the_user("--"):
+    with shared.as_usage_error("--"):
         chosen += [
             Case(operation, shape, dtype, -1 if options.dim is None else options.dim)
             for operation in options.op or ["softmax"]
@@ -129,7 +130,7 @@ def _cases(options: argparse.Namespace, device: torch.device) -> list[Case]:
     for case in chosen:
         shared.check_room(case, case.tensor_bytes * copies, device)
     if options.backward:
-        with shared.blaming_the_user("--"):
+        with shared.as_usage_error("--"):
             chosen = [replace(case, backward=True) for case in [c for c in chosen if c.has_backward] or chosen]
     return list(dict.fromkeys(chosen))
 

@@ -10,7 +10,7 @@ SUMMARY = "say which backends work here, and why not"
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    """It has none."""
+    """`softfuse info` has no options."""
 
 
 def run(options: argparse.Namespace, console: Console) -> int:

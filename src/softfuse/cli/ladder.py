@@ -11,25 +11,25 @@ from softfuse.cli import options as shared
 from softfuse.cli.measuring import Measuring, add_plots, gpu_to_measure_on, offer_plots
 from softfuse.cli.options import UsageError, whole_number
 from softfuse.lab.bench import cases
-from softfuse.lab.bench import measure as bench
+from softfuse.lab.bench.measure import WORKING_COPIES
 from softfuse.lab.ladder import counters, measure, report, runs
 
 SUMMARY = "time each step from a naive softmax to the library's"
 DEFAULT_WIDTH = 16384
-"""Wide enough that no cache serves a second read, and narrow enough for every rung."""
+"""The default width is too wide for a cache to serve a second read, and narrow enough for every rung."""
 MAX_ROWS, MAX_WIDTH = 2**31 - 1, 2**22
-"""One thread walks a whole row, three times over. Past this width, that alone takes minutes."""
+"""`thread_per_row` reads a whole row three times in one thread. Past `MAX_WIDTH`, that alone takes minutes."""
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     add, width = parser.add_argument, whole_number(MAX_WIDTH)
-    add("--rows", type=whole_number(MAX_ROWS), metavar="M", help="of the table's matrix; default: 2^27 values in all")
-    add("--cols", type=width, metavar="N", help=f"default: {DEFAULT_WIDTH}")
-    sweep = "of the sweep, with M × N values each; default: nine"
+    add("--rows", type=whole_number(MAX_ROWS), metavar="M", help="rows of the main matrix; default: 2^27 / N")
+    add("--cols", type=width, metavar="N", help=f"width of the main matrix; default: {DEFAULT_WIDTH}")
+    sweep = "widths to sweep, each with M × N values in all; default: nine widths"
     add("--widths", type=width, nargs="*", action="extend", metavar="N", help=sweep)
     add("--counters", action="store_true", default=None, help="also count DRAM bytes, with Nsight Compute's ncu")
     add("--device", help="cuda or cuda:N; default: the first GPU")
-    add("--output", type=shared.path, metavar="FOLDER", help="a new one, for the run and its plots")
+    add("--output", type=shared.path, metavar="FOLDER", help="a new folder for the run and its plots")
     add("--show", type=shared.path, metavar="RUN", help="print a saved run, and measure nothing")
 
 
@@ -38,7 +38,7 @@ def run(options: argparse.Namespace, console: Console) -> int:
         raise UsageError(f"--widths takes at most {runs.MAX_CLIMBS - 1} widths")
     device = gpu_to_measure_on(options, console, ("rows", "cols", "widths", "counters"))
     if device is None:
-        with shared.blaming_the_user():
+        with shared.as_usage_error():
             saved = runs.load(options.show or runs.SHIPPED)
         console.print(*report.render(saved), sep="\n")
         offer_plots(options, console, lambda: _draw(saved))
@@ -51,7 +51,7 @@ def run(options: argparse.Namespace, console: Console) -> int:
         runs.save(found, folder)
         add_plots(folder, _draw(found))
 
-    with measuring.keeping(console, "widths, and the plots,", save, lambda: report.render(found)):
+    with measuring.saving_on_exit(console, "widths, and the plots,", save, lambda: report.render(found)):
         counted = _count(shapes, device) if options.counters else {}
         demonstrations = measure.compare_trees(device), measure.drop_the_maximum(device)
         found = runs.Run(*measuring.header, measure.matmul_gflops(device), *demonstrations)
@@ -61,14 +61,14 @@ def run(options: argparse.Namespace, console: Console) -> int:
 
 
 def _shapes(options: argparse.Namespace, device: torch.device) -> list[tuple[int, int]]:
-    """The table's comes first."""
+    """The shapes to measure. The first is the one for the report's main table."""
     width = options.cols or DEFAULT_WIDTH
-    values = cases.values_that_fit(cases.GPU_VALUES, shared.free_bytes(device) // bench.WORKING_COPIES)
+    values = cases.values_that_fit(cases.GPU_VALUES, shared.free_bytes(device) // WORKING_COPIES)
     values = width * (options.rows or max(values // width, 1))
     widths = [w for w in measure.WIDTHS if w <= values] if options.widths is None else options.widths
     shapes = [(max(values // w, 1), w) for w in dict.fromkeys([width, *widths])]
     for rows, w in shapes:
-        shared.check_room(f"{rows} × {w}", 4 * rows * w * bench.WORKING_COPIES, device)
+        shared.check_room(f"{rows} × {w}", 4 * rows * w * WORKING_COPIES, device)
     return shapes
 
 

@@ -1,4 +1,4 @@
-"""What the commands that measure have in common: a dated run, a progress line, and results kept on any exit."""
+"""What the measuring commands share: the header of a run, a progress line, and saving results on any exit."""
 
 import argparse
 import contextlib
@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 class Measuring(Generic[T]):
-    """One run over `items`."""
+    """Tracks the progress of one run over `items`, and saves its results."""
 
     def __init__(self, options: argparse.Namespace, where: torch.device, items: Sequence[T], suffix: str = "") -> None:
         now = datetime.datetime.now(datetime.UTC)
@@ -38,23 +38,23 @@ class Measuring(Generic[T]):
         self._where, self._items = where, items
         errors, label = Console(stderr=True), TextColumn("{task.description}", markup=False)
         columns = (BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn(), label)
-        # No refreshing thread: it would take turns with the host's clocks.
+        # Auto-refresh is off, because its thread would compete for the GIL and disturb the host timings.
         self._progress = Progress(
             *columns, console=errors, transient=True, auto_refresh=False, disable=not errors.is_terminal
         )
         self._task = self._progress.add_task("", total=len(items))
 
     @contextlib.contextmanager
-    def keeping(
+    def saving_on_exit(
         self, console: Console, noun: str, save: Callable[[Path], None], render: Callable[[], Iterable[RenderableType]]
     ) -> Iterator[None]:
-        """Saves and prints at the end if any item is done, after an interruption or a failure too."""
+        """On exit, saves and prints the run if any item is done, even after an interruption or a failure."""
         try:
             with self._progress, torch.cuda.device(self._where.index if self._where.type == "cuda" else -1):
                 yield
         finally:
             if self.done:
-                try:  # Neither a closed terminal nor a full disk loses both.
+                try:  # A closed terminal must not prevent the save, and a full disk must not prevent the report.
                     path = self._save(save)
                 finally:
                     console.print(*render(), sep="\n")
@@ -99,7 +99,7 @@ def add_plots(folder: Path, plots: Mapping[str, bytes]) -> None:
 
 
 def gpu_to_measure_on(options: argparse.Namespace, console: Console, settings: Sequence[str]) -> torch.device | None:
-    """None if saved results are to be shown: those of --show, or the shipped ones for want of a GPU."""
+    """The GPU to measure on, or None to show saved results: those of --show, or without a GPU the shipped ones."""
     chosen = given(options, *settings)
     if options.output:
         new_path(options.output)
@@ -116,7 +116,7 @@ def gpu_to_measure_on(options: argparse.Namespace, console: Console, settings: S
 
 
 def offer_plots(options: argparse.Namespace, console: Console, draw: Callable[[], Mapping[str, bytes]]) -> None:
-    """For results that were not measured just now."""
+    """Draws the plots of saved results in --output, or says how to ask for them."""
     if options.output:
         plots = draw()
         store.write_new(options.output, plots)

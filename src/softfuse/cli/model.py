@@ -24,7 +24,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--layers", type=whole_number(256), help="default: 16, or 2 on a CPU")
     add("--batch", type=whole_number(4096), help=f"sequences in a training step; default: {TRAINING_BATCH}")
-    add("--tokens", type=whole_number(2**17, 2), help="in a sequence, and in a context; default: 2048, or 16 on a CPU")
+    add("--tokens", type=whole_number(2**17, 2), help="sequence and KV cache length; default: 2048, or 16 on a CPU")
     add("--device", help="cpu, cuda or cuda:N; default: the GPU if there is one")
     add("--output", type=shared.path, metavar="FILE", help="a new file; default: softfuse-model-<time>.json")
     add("--show", type=shared.path, metavar="FILE", help="print a saved run, and measure nothing")
@@ -33,7 +33,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace, console: Console) -> int:
     if options.show:
         shared.refuse_beside_show(options, "layers", "batch", "tokens", "device", "output")
-        with shared.blaming_the_user():
+        with shared.as_usage_error():
             saved = runs.load(options.show)
         console.print(*report.render(saved), sep="\n")
         return 0
@@ -47,12 +47,13 @@ def run(options: argparse.Namespace, console: Console) -> int:
     measuring = Measuring(options, device, cases, ".json")
     found = runs.Run(*measuring.header, shape)
     found.machine["transformers"] = _transformers_version()
-    with measuring.keeping(console, "cases", partial(runs.save, found), partial(report.render, found)):
+    with measuring.saving_on_exit(console, "cases", partial(runs.save, found), partial(report.render, found)):
         model, decoded = steps.build(shape, device), []
         for case in measuring.each(str):
             if case.step == "training":
                 found.results.append(measure.eager(steps.Training(model, case)))
-                torch.cuda.empty_cache()  # Now, or the first capture would, and the replays would pay for it.
+                # Otherwise the first graph capture would free this memory, which would slow the replays after it.
+                torch.cuda.empty_cache()
             else:
                 step = steps.Decode(model, case)
                 found.results.append(measure.eager(step))

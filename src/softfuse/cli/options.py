@@ -1,4 +1,4 @@
-"""Reading and checking the options that commands share. All of it comes before any work."""
+"""Parsing and checking of the options that commands share. Every check runs before any measurement."""
 
 import argparse
 import contextlib
@@ -13,12 +13,12 @@ from softfuse.lab import info
 
 
 class UsageError(Exception):
-    """Something that the user can put right."""
+    """An error that the user can fix. It is printed as one line, and the exit status is 2."""
 
 
 @contextlib.contextmanager
-def blaming_the_user(prefix: str = "") -> Iterator[None]:
-    """For code whose only ValueErrors are about what the user gave."""
+def as_usage_error(prefix: str = "") -> Iterator[None]:
+    """Turns a ValueError into a UsageError. Use it around code that raises ValueError only for bad user input."""
     try:
         yield
     except ValueError as error:
@@ -41,7 +41,7 @@ def path(text: str) -> Path:
 
 
 def given(options: argparse.Namespace, *names: str) -> str:
-    """Those of the options that the user set, for a message."""
+    """Lists, for a message, those of the named options that the user set."""
     return ", ".join(f"--{name}" for name in names if getattr(options, name) is not None)
 
 
@@ -81,7 +81,7 @@ def check_room(what: object, needed: int, where: torch.device) -> None:
 
 
 def new_path(path: Path, option: str = "--output") -> Path:
-    """Checked before the run, so that its results are not lost after it."""
+    """Checks before the run that `path` can be created, so that the results are not lost afterwards."""
     try:
         path.touch(exist_ok=False)
     except OSError as error:

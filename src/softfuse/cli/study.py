@@ -20,7 +20,7 @@ SUMMARY = "rms_softmax on a few long rows: keep tiles on chip and synchronise, o
 ROW_COUNTS = (1, 16, 32, 64)
 MAX_ROWS, MAX_WIDTH, MAX_ROUNDS = 1024, 2**22, 1000
 MAX_CALLS = 64
-"""All the launches of a turn must fit the driver's queue, which holds about a thousand."""
+"""The limit of --calls. All the launches of a turn must fit in the driver's queue, which holds about a thousand."""
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -28,11 +28,11 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--rows", type=whole_number(MAX_ROWS), nargs="+", action="extend", metavar="M", help="default: 1 16 32 64")
     add("--cols", type=whole_number(MAX_WIDTH, tiled.CHUNK, tiled.CHUNK), metavar="N", help=f"default: {usual.width}")
     add("--rounds", type=whole_number(MAX_ROUNDS), help=f"warm rounds; default: {usual.rounds}")
-    add("--calls", type=whole_number(MAX_CALLS), help=f"in each turn of a warm round; default: {usual.calls}")
-    add("--seed", type=whole_number(2**32 - 1, 0), help="of the order of turns; default: a new one")
+    add("--calls", type=whole_number(MAX_CALLS), help=f"calls per turn of a warm round; default: {usual.calls}")
+    add("--seed", type=whole_number(2**32 - 1, 0), help="shuffles the order of turns; default: random")
     add("--details", action="store_true", help="also print tiles, set-up times, registers and occupancy")
     add("--device", help="cuda or cuda:N; default: the first GPU")
-    add("--output", type=shared.path, metavar="FOLDER", help="a new one, for the run and its plots")
+    add("--output", type=shared.path, metavar="FOLDER", help="a new folder for the run and its plots")
     together = "report on saved runs together, and measure nothing"
     add("--show", type=shared.path, nargs="+", action="extend", metavar="RUN", help=together)
 
@@ -43,14 +43,14 @@ def run(options: argparse.Namespace, console: Console) -> int:
         raise UsageError(f"--rows takes at most {runs.MAX_ROW_COUNTS} row counts")
     device = gpu_to_measure_on(options, console, ("rows", "cols", "rounds", "calls", "seed"))
     if device is None:
-        with shared.blaming_the_user():
+        with shared.as_usage_error():
             saved = Comparison([runs.load(path).record for path in options.show or runs.SHIPPED])
         console.print(*report.render(saved, options.details), sep="\n")
         offer_plots(options, console, lambda: _draw(saved))
         return 0
 
     if os.environ.get("CUDA_LAUNCH_BLOCKING", "0") not in ("", "0"):
-        raise UsageError("CUDA_LAUNCH_BLOCKING makes every launch wait, which spoils every clock; unset it")
+        raise UsageError("CUDA_LAUNCH_BLOCKING makes every launch wait, which invalidates the timings; unset it")
     usual, limits = runs.Method(), occupancy.limits(device)
     method = runs.Method(options.cols or usual.width, options.rounds or usual.rounds, options.calls or usual.calls)
     eviction_bytes = max(timing.MIN_EVICTION_BYTES, 4 * limits["l2_bytes"])
@@ -68,10 +68,10 @@ def run(options: argparse.Namespace, console: Console) -> int:
     def render() -> Iterator[RenderableType]:
         return report.render(Comparison([found.record]), options.details)
 
-    with measuring.keeping(console, "row counts, and the plots,", save, render), timing.side_stream(device):
-        chance, evict = random.Random(seed), timing.evictor(device, eviction_bytes)
+    with measuring.saving_on_exit(console, "row counts, and the plots,", save, render), timing.side_stream(device):
+        rng, evict = random.Random(seed), timing.evictor(device, eviction_bytes)
         for rows in measuring.each(lambda rows: f"{rows} × {method.width}"):
-            found = found.extended(*measure.at_row_count(rows, method, device, chance, evict))
+            found = found.extended(*measure.at_row_count(rows, method, device, rng, evict))
     return int(any(entry.broken for entry in found.record.entries))
 
 

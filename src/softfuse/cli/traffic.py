@@ -18,7 +18,7 @@ SUMMARY = "count the bytes that each rung of the ladder moves; needs no GPU"
 MAX_SIZE = 2**40
 MIN_BANDWIDTH, MAX_BANDWIDTH = 1e-3, 1e9
 CPU_VALUES = 2**25
-"""More than a CPU's caches hold."""
+"""The size of the copy that measures a CPU's bandwidth. It is more than the CPU's caches hold."""
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:

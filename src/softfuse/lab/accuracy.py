@@ -1,4 +1,4 @@
-"""The oracle, which is the plain formula in float64, and the measure, which is relative error."""
+"""The plain formulas in float64, which results are checked against, and the measures of relative error."""
 
 import math
 from typing import Any
@@ -12,7 +12,10 @@ TOP_P_SLACK = 2e-7
 
 
 def formula(name: str, x: Tensor, dim: int = -1, eps: float = 1e-5) -> Tensor:
-    """Written apart from the reference, so that each checks the other. `logsumexp` drops `dim`."""
+    """A row operation in float64. `logsumexp` removes `dim`.
+
+    It shares no code with the reference backend, so that each checks the other.
+    """
     x = x.double()
     if name == "rms_softmax":
         x = x / (x.square().mean(dim, keepdim=True) + eps).sqrt()
@@ -27,7 +30,7 @@ def formula(name: str, x: Tensor, dim: int = -1, eps: float = 1e-5) -> Tensor:
 
 
 def masked(name: str, z: Tensor, keep: Tensor, dim: int = -1) -> Tensor:
-    """softmax or log_softmax of the entries that are kept."""
+    """softmax or log_softmax of the entries where `keep` is True. A fully masked row gives 0 or -inf."""
     z = z.double().where(keep, -math.inf)
     empty = z.isneginf().all(dim, keepdim=True)
     return formula(name, z.where(~empty, 0.0), dim).where(~empty, 0.0 if name == "softmax" else -math.inf)
@@ -49,7 +52,7 @@ def attention(
     softcap: float | None = None,
     sinks: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The output and the lse, from the whole matrix of scores. Heads are on dim -3."""
+    """The output and the log-sum-exp of attention, from the whole matrix of scores. Heads are on dim -3."""
     key, value = (x.double().repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
     z = query.double() @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
     z = z if softcap is None else softcap * torch.tanh(z / softcap)
@@ -72,7 +75,8 @@ def filtered(
     settings = (temperature, top_k, top_p, min_p)
     t, k, p, least = (torch.as_tensor(each, dtype=torch.float64).to(x.device).reshape(-1, 1) for each in settings)
     ordered, order = x.double().sort(dim=-1, descending=True, stable=True)
-    larger = torch.searchsorted(-ordered.contiguous(), -ordered.contiguous())  # How many are, for each.
+    # For each logit, the number of logits in its row that are strictly larger.
+    larger = torch.searchsorted(-ordered.contiguous(), -ordered.contiguous())
     z = (ordered - ordered[:, :1]) / t.where(t > 0, 1.0)
     keep = (larger < k) | (k <= 0)
     probabilities = masked("softmax", z, keep)
@@ -82,9 +86,11 @@ def filtered(
 
 
 def sampling_error(x: Tensor, tokens: Tensor, logprobs: Tensor, **settings: Any) -> float:
-    """The error of the log-probabilities, and with a `seed`, how far each token lies from where the draw falls.
+    """The largest error in the log-probabilities of the sampled tokens.
 
-    A weight has float32's rounding, so a sum that comes within that of top-p may end a token sooner or later.
+    With a `seed`, the distance of each row's random number from its token's interval of the CDF is an error too. The
+    kernels round weights to float32, so a cumulative sum within that rounding of top-p may keep one token more or
+    fewer. Each row therefore counts its best match among three top-p values, `TOP_P_SLACK` apart.
     """
     seed, position = (settings.pop(name, None) for name in ("seed", "position"))
     top_p, errors = torch.as_tensor(settings.pop("top_p", 1.0), dtype=torch.float64).cpu(), []
@@ -96,10 +102,10 @@ def sampling_error(x: Tensor, tokens: Tensor, logprobs: Tensor, **settings: Any)
         wrong = ((logprobs - exact).abs() / exact.abs().clamp(min=1)).nan_to_num(math.inf, math.inf)
         if seed is not None:
             end = truth.exp().cumsum(-1).gather(-1, tokens[:, None])[:, 0]
-            chance = philox.uniform(
+            uniform = philox.uniform(
                 *(torch.as_tensor(each).to(x.device) for each in (seed, 0 if position is None else position))
             )
-            wrong = wrong.maximum(chance - end).maximum(end - exact.exp() - chance)
+            wrong = wrong.maximum(uniform - end).maximum(end - exact.exp() - uniform)
         errors.append(wrong)
     return float(torch.stack(errors).amin(0).max())
 
@@ -111,28 +117,30 @@ def gradient(name: str, x: Tensor, upstream: Tensor, dim: int = -1, eps: float =
 
 
 def error(name: str, result: Tensor, exact: Tensor) -> float:
-    """The largest relative error of any value. Infinite if a NaN or an infinity is misplaced.
+    """The largest relative error of any value. It is infinite if a NaN or an infinity is misplaced.
 
-    A probability is judged against itself, down to the smallest normal number of its dtype. A logarithm is judged
-    against itself or 1, whichever is larger: near 0, its absolute error is its probability's relative error.
+    A probability's error is relative to the exact value, down to the floor that `_smallest` gives. A logarithm's error
+    is relative to the exact value or to 1, whichever is larger: near 0, its absolute error is its probability's
+    relative error.
     """
     floor = 1.0 if name in ("log_softmax", "logsumexp") else _smallest(result.dtype)
     return _worst(result, exact, exact.abs().clamp(min=floor))
 
 
 def gradient_error(result: Tensor, exact: Tensor, dim: int = -1) -> float:
-    """Against the largest entry of the row, or that of the median row if it is larger.
+    """The largest error of a gradient, relative to the largest entry of its row, or of the median row if larger.
 
-    Entries are differences. One may cancel to nothing, and so does a whole row where one value has all the weight.
+    Entries of a gradient are differences, so one may cancel to zero. A whole row does when one value has all the
+    probability.
     """
     largest = exact.abs().amax(dim, keepdim=True)
     return _worst(result, exact, largest.maximum(largest.nanmedian()).clamp(min=_smallest(result.dtype)))
 
 
 def norm_error(result: Tensor, exact: Tensor, batch_dims: int = 0) -> float:
-    """The norm of the difference over that of the exact result: for sums of many rounded terms, as in attention.
+    """The norm of the difference over the norm of the exact result. It suits long rounded sums, as in attention.
 
-    With `batch_dims`, the worst over those leading dims.
+    With `batch_dims`, it is taken at each index of that many leading dims, and the worst is returned.
     """
     if result.shape != exact.shape:
         return math.inf
@@ -141,7 +149,10 @@ def norm_error(result: Tensor, exact: Tensor, batch_dims: int = 0) -> float:
 
 
 def _smallest(dtype: torch.dtype) -> float:
-    """With a float32 exponent, what lies below the normal range may become zero."""
+    """The floor for the denominator of a relative error.
+
+    Dtypes with float32's exponent range get a higher one, because their subnormal values may be flushed to zero.
+    """
     info = torch.finfo(dtype)
     return info.tiny if dtype == torch.float16 else info.tiny / info.eps
 

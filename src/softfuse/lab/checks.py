@@ -1,4 +1,4 @@
-"""What the lab's kernels take. They are short because they take little."""
+"""The input check of the lab's kernels. To stay short, they accept only contiguous float32 matrices."""
 
 from collections.abc import Container
 

@@ -1,4 +1,4 @@
-"""The look of every plot. Importing this file loads matplotlib."""
+"""The style that all plots share. Importing this file loads matplotlib."""
 
 import io
 import warnings
@@ -11,7 +11,7 @@ COLOURS = ("#777777", "#E69F00", "#D55E00", "#56B4E9", "#CC79A7", "#7B3294", "#0
 MARKERS = "sv^DPXd*o"
 
 _STYLE = {
-    "text.parse_math": False,  # Names come from files, and stay text.
+    "text.parse_math": False,  # Labels come from saved runs, so a $ in one must not start mathtext.
     "font.size": 9,
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -38,7 +38,7 @@ def image(draw: Callable[[Figure], None], size: tuple[float, float], format: str
 
 
 def plain_log_ticks(axis: matplotlib.axis.Axis, steps: tuple[float, ...] = (1, 2, 5)) -> None:
-    """0.1 and 1,000, where the default would write powers of ten as mathematics."""
+    """Labels a log axis with plain numbers, such as 0.1 and 1,000. The default labels need mathtext, which is off."""
     axis.set_major_locator(matplotlib.ticker.LogLocator(subs=steps, numticks=100))
     axis.set_major_formatter(lambda value, _: f"{value:,g}")
     axis.set_minor_locator(matplotlib.ticker.NullLocator())

@@ -1,4 +1,4 @@
-"""What the driver knows about a GPU's limits, and about the kernels in a captured graph, whoever wrote them."""
+"""Driver queries for a GPU's limits, and for the resources of any kernel in a captured CUDA graph."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -14,11 +14,11 @@ class KernelFacts:
     blocks: int
     threads: int
     registers: int
-    """Per thread."""
+    """Registers per thread."""
     shared_bytes: int
-    """Per block, static and dynamic."""
+    """Shared memory per block, static and dynamic together."""
     resident_blocks: int
-    """The most that one multiprocessor holds, by the occupancy query."""
+    """The most blocks that one SM can hold, according to the occupancy query."""
 
 
 def limits(device: torch.device) -> dict[str, int]:
@@ -43,7 +43,7 @@ def limits(device: torch.device) -> dict[str, int]:
 
 
 def kernels_in(graph: torch.cuda.CUDAGraph) -> list[KernelFacts]:
-    """For a graph from `timing.captured`, on the current device."""
+    """Describes each kernel in a graph that `timing.captured` made on the current device."""
     from cuda.bindings import driver
 
     raw = driver.CUgraph(graph.raw_cuda_graph())

@@ -1,4 +1,4 @@
-"""Saved runs on disk: versioned JSON that appears whole or not at all, replaces nothing, and is checked when read."""
+"""Saved runs on disk: versioned JSON that is written atomically, never overwrites, and is validated when read."""
 
 import dataclasses
 import json
@@ -17,18 +17,18 @@ T = TypeVar("T")
 MAX_FILE_BYTES = 64 * 2**20
 MAX_NUMBER = 2**63
 RUN_FILE = "run.json"
-"""In a run that is a folder."""
+"""The name of the JSON file within a run that is saved as a folder."""
 SHIPPED = Path(__file__).with_name("results")
 """The runs that come with the package."""
 
 
 class NameTaken(FileExistsError):
-    """Something else has the name that `write_new` was given."""
+    """The path that `write_new` was given exists already."""
 
     def __init__(self, message: str, draft: Path) -> None:
         super().__init__(message)
         self.draft = draft
-        """Where the content is instead."""
+        """The temporary path at which the content was left."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,9 +39,9 @@ class Format(Generic[T]):
     kind: type[T]
     """The dataclass whose fields follow `format` and `version`."""
     line_start: str
-    """An object whose first field has this name starts a line, so that two files can be compared."""
+    """Each JSON object whose first key is this one starts a new line, so that files can be diffed."""
     added: Mapping[str, int] = dataclasses.field(default_factory=dict)
-    """The version in which each later field came. In an older file it takes its default."""
+    """The format version that added each newer field. In an older file, the field takes its default."""
 
     def dump(self, value: Any) -> bytes:
         text = json.dumps({"format": self.name, "version": self.version, **dataclasses.asdict(value)}, allow_nan=False)
@@ -67,7 +67,7 @@ class Format(Generic[T]):
 
 
 def run_file(path: Path) -> Path:
-    """A run that is a folder may be named by the folder, or by its JSON file."""
+    """The JSON file of a run, given either that file or the run's folder."""
     return path / RUN_FILE if path.is_dir() else path
 
 
@@ -80,7 +80,7 @@ def read(path: Path) -> bytes:
 
 
 def check_time(name: str, microseconds: float | None, least: float = 1e-3) -> None:
-    """Within these bounds, every rate and ratio in a report is finite."""
+    """Checks that a time is within bounds that keep every rate and ratio in a report finite."""
     if microseconds is not None and not least <= microseconds <= 1e12:
         raise ValueError(f"{name} must be from {least:g} to 1e12 microseconds, not {microseconds}")
 
@@ -91,7 +91,10 @@ def check_not_negative(name: str, *values: float | None) -> None:
 
 
 def write_new(path: Path, content: bytes | Mapping[str, bytes]) -> None:
-    """A file, or a folder of files. If `path` has been taken meanwhile, the content stays beside it."""
+    """Atomically creates a file, or a folder of files if `content` maps names to bytes.
+
+    If `path` exists by then, this raises `NameTaken` and leaves the content in a temporary path beside it.
+    """
     draft = path.with_name(f"{path.name[:200]}.{secrets.token_hex(4)}.partial")
     try:
         if isinstance(content, bytes):
@@ -123,9 +126,10 @@ def _write(path: Path, content: bytes) -> None:
 
 def _rename_if_free(draft: Path, path: Path) -> None:
     try:
-        os.link(draft, path)  # Unlike a rename, it refuses a name that is taken.
+        os.link(draft, path)  # Unlike a rename, a hard link fails if the path exists.
     except OSError:
-        # A folder, whose rename cannot replace anything with content, or a file system without links.
+        # Folders cannot be hard-linked, and some file systems have no links, so fall back to a rename. For a folder
+        # that is safe too, as it cannot replace a file or a non-empty folder.
         if os.path.lexists(path):
             raise FileExistsError(0, "it exists already") from None
         draft.rename(path)
@@ -134,7 +138,7 @@ def _rename_if_free(draft: Path, path: Path) -> None:
 
 
 def _decode(kind: Any, value: Any, where: str, later: set[str]) -> Any:
-    """From JSON's values to those of the annotation `kind`. The fields in `later` are newer than the file."""
+    """Converts a JSON value to the type `kind`. The fields in `later` are newer than the file, so it lacks them."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin in (types.UnionType, typing.Union):
         return None if value is None else _decode(arguments[0], value, where, later)

@@ -1,4 +1,4 @@
-"""The look of every report. Whatever comes from a file or a peer is printed as text, never as markup."""
+"""The style that all reports share. Strings from a file or a peer are printed as plain text, never as markup."""
 
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -26,7 +26,7 @@ def machine(facts: Mapping[str, str]) -> str:
 
 
 class _Table(Table):
-    """If too wide, it is printed in parts that each repeat the leading labels, so that no cell is broken."""
+    """A table that is printed in parts if it is too wide, so that no cell wraps. Each part repeats the labels."""
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         def width(columns: Sequence[Column]) -> int:
@@ -55,7 +55,7 @@ def _part(columns: Sequence[Column]) -> Table:
 
 
 def table(headings: Sequence[object], lines: Iterable[Sequence[object]], labels: int = 1) -> Table:
-    """The first `labels` columns are set left, and the rest right."""
+    """The first `labels` columns are left-aligned, and the rest are right-aligned."""
     result = _Table()
     for number, name in enumerate(headings):
         result.add_column(text(name), justify="left" if number < labels else "right")

@@ -1,4 +1,4 @@
-"""The clocks that the commands share. Times are microseconds per call, unless a name says seconds."""
+"""The timers that the commands share. Times are microseconds per call, unless a name says seconds."""
 
 import contextlib
 import os
@@ -19,12 +19,15 @@ T = TypeVar("T")
 
 REPLAYS = 9
 GRAPH_MICROSECONDS = 2000
-"""A graph holds this much work, so that the cost of replaying it does not count."""
+"""A CUDA graph repeats its call for about this long, so that the cost of launching the graph is negligible."""
 MAX_CALLS_PER_GRAPH = 100
 WIPED_BYTES_PER_SECOND = 1e11
-"""A capture hands cached memory back to the driver. For a while after that, the GPU has less bandwidth to give."""
-HOLD_CYCLES = tuple(2**power for power in range(20, 31, 2))
-"""From half a millisecond to half a second."""
+"""Sets the pause after memory is freed: one second for this many bytes.
+
+A graph capture returns torch's cached memory to the driver. For a while afterwards, kernels get less bandwidth.
+"""
+SPIN_CYCLES = tuple(2**power for power in range(20, 31, 2))
+"""The spin times that `event_interval` tries, in GPU cycles: from half a millisecond to half a second."""
 MIN_EVICTION_BYTES = 256 * 2**20
 WALL_ROUNDS = 11
 TURN_SECONDS = 0.015
@@ -52,9 +55,10 @@ def device_times(
     device: torch.device,
     guard: Callable[[str], AbstractContextManager[object]] = contextlib.nullcontext,
 ) -> dict[str, float]:
-    """Medians of calls that take turns. A GPU replays CUDA graphs, which leave out every contender's host time alike.
+    """The median time of each call, measured in interleaved rounds.
 
-    `guard(name)` surrounds each capture. If it swallows an error, that call is left out.
+    On a GPU the calls are replayed from CUDA graphs, so no call's host time counts. The context manager `guard(name)`
+    surrounds each capture. If it swallows an error, that call is left out.
     """
     if device.type != "cuda":
         return wall_times(calls)
@@ -63,7 +67,8 @@ def device_times(
         pool, pause = None, 0.0
         for name, call in calls.items():
             with guard(name):
-                # No result is kept, so the graphs can share their memory. A failed capture spoils it.
+                # No result is kept, so the graphs can share a memory pool. A failed capture makes the pool unusable,
+                # so it is passed on only after a success.
                 shared, pool = pool, None
                 call()
                 pause += _empty_cache(device)
@@ -79,22 +84,22 @@ def device_times(
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
-def give_back_memory(device: torch.device) -> None:
-    """Frees what torch has cached, and waits until that no longer costs bandwidth."""
+def release_cached_memory(device: torch.device) -> None:
+    """Empties torch's allocator cache, and waits until the GPU has its full bandwidth again."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
         time.sleep(_empty_cache(device))
 
 
 def _empty_cache(device: torch.device) -> float:
-    """Returns the seconds for which that costs bandwidth."""
+    """Empties torch's allocator cache, and returns for how many seconds the GPU will have less bandwidth."""
     reserved = torch.cuda.memory_reserved(device)
     torch.cuda.empty_cache()
     return (reserved - torch.cuda.memory_reserved(device)) / WIPED_BYTES_PER_SECOND
 
 
 def wall_times(calls: dict[str, Call]) -> dict[str, float]:
-    """Medians, on a CPU. Its speed drifts with whatever else it runs, so the calls take many short turns."""
+    """The median wall time of each call. A CPU's speed drifts with its load, so the calls take many short turns."""
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for _, _, name in shuffled_rounds(calls, WALL_ROUNDS, random.Random(0)):
         turn: list[float] = []
@@ -108,7 +113,7 @@ def wall_times(calls: dict[str, Call]) -> dict[str, float]:
 
 
 def copying(x: torch.Tensor) -> Call:
-    """One read and one write of x. `Tensor.copy_` is slower at some sizes, and would flatter a kernel."""
+    """The copy baseline: one read and one write of x. It avoids `Tensor.copy_`, which is slower at some sizes."""
     return lambda: torch.neg(x)
 
 
@@ -117,7 +122,10 @@ def copy_time(x: torch.Tensor) -> float:
 
 
 def event_time(call: Call, repeats: int) -> float:
-    """A median, for calls that keep the GPU busier than the host. One more call goes first, to fill the queue."""
+    """The median time between CUDA events, for a call whose GPU time exceeds its host time.
+
+    One extra call goes first, to fill the launch queue.
+    """
     events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
     for event in events:
         call()
@@ -127,9 +135,12 @@ def event_time(call: Call, repeats: int) -> float:
 
 
 def event_interval(call: Call, calls: int, before: Call) -> float:
-    """One sample, between two events. The GPU spins until all is enqueued, so it never waits for the host."""
+    """One sample of the GPU time per call, between two CUDA events. `before` runs first, and is not timed.
+
+    The GPU spins until every launch is enqueued, so it never waits for the host.
+    """
     held, start, end = (torch.cuda.Event(enable_timing=True) for _ in range(3))
-    for cycles in HOLD_CYCLES:
+    for cycles in SPIN_CYCLES:
         torch.cuda._sleep(cycles)
         held.record()
         before()
@@ -145,7 +156,7 @@ def event_interval(call: Call, calls: int, before: Call) -> float:
 
 
 def host_interval(call: Call, calls: int) -> tuple[float, float]:
-    """One sample, from an idle GPU: until the calls have returned, and until their work is done."""
+    """One sample of two host times per call, from an idle GPU: until the calls return, and until the GPU finishes."""
     wait = torch.cuda.current_stream().synchronize
     wait()
     start = time.perf_counter()
@@ -157,17 +168,17 @@ def host_interval(call: Call, calls: int) -> tuple[float, float]:
     return (returned - start) / calls * 1e6, (done - start) / calls * 1e6
 
 
-def shuffled_rounds(items: Iterable[T], rounds: int, chance: random.Random) -> Iterator[tuple[int, int, T]]:
-    """(round, turn, item). Each item has one turn in each round, so drift in clock speed meets all alike."""
+def shuffled_rounds(items: Iterable[T], rounds: int, rng: random.Random) -> Iterator[tuple[int, int, T]]:
+    """Yields (round, turn, item). Each item has one turn per round, so that clock drift affects all items equally."""
     order = list(items)
     for number in range(rounds):
-        chance.shuffle(order)
+        rng.shuffle(order)
         for turn, item in enumerate(order):
             yield number, turn, item
 
 
 def host_times(calls: dict[str, Call], calls_per_round: int = HOST_CALLS) -> dict[str, float]:
-    """Medians of how long each call keeps Python waiting."""
+    """The median host time of each call: how long it takes to return, without waiting for the GPU."""
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for _, _, name in shuffled_rounds(calls, HOST_ROUNDS, random.Random(0)):
         samples[name].append(host_interval(calls[name], calls_per_round)[0])
@@ -175,7 +186,7 @@ def host_times(calls: dict[str, Call], calls_per_round: int = HOST_CALLS) -> dic
 
 
 def timed(call: Callable[[], T], device: torch.device) -> tuple[T, float]:
-    """For what happens once: its result, and the seconds until its work is done."""
+    """Runs a call once, and returns its result and the seconds until its work on the device is done."""
     wait = torch.cuda.current_stream(device).synchronize if device.type == "cuda" else lambda: None
     wait()
     start = time.perf_counter()
@@ -185,7 +196,10 @@ def timed(call: Callable[[], T], device: torch.device) -> tuple[T, float]:
 
 
 def first_call_seconds(device: torch.device) -> tuple[float, float]:
-    """In a new process: with softfuse's cache empty, and then with what that left in it. The driver's is turned off."""
+    """The time of the first softmax in a new process: with softfuse's kernel cache empty, and then with it filled.
+
+    The CUDA driver's own cache is turned off for both.
+    """
     with tempfile.TemporaryDirectory() as empty:
         environment = os.environ | {"SOFTFUSE_CACHE_DIR": empty, "CUDA_CACHE_DISABLE": "1"}
         command = [sys.executable, "-c", _FIRST_CALL, str(device)]
@@ -194,13 +208,16 @@ def first_call_seconds(device: torch.device) -> tuple[float, float]:
 
 
 def evictor(device: torch.device, size: int) -> Call:
-    """Pushes all else out of the L2 cache. It only reads: dirty lines would be written back at the next call's cost."""
+    """A call that evicts everything else from the L2 cache, by reading `size` bytes.
+
+    It does not write, because dirty lines would be written back during the next call, and add to its time.
+    """
     return torch.randn(size // 4, device=device).sum
 
 
 @contextlib.contextmanager
 def side_stream(device: torch.device) -> Iterator[None]:
-    """The default stream cannot be captured."""
+    """Switches to a new stream, because a CUDA graph cannot capture the default one."""
     stream = torch.cuda.Stream(device)
     stream.wait_stream(torch.cuda.current_stream(device))
     with torch.cuda.stream(stream):

@@ -1,4 +1,4 @@
-"""Nothing is timed until every value of its result has been checked against float64."""
+"""The checks against float64 that every value of a result must pass before its call is timed."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,18 +11,20 @@ from softfuse.lab.bench.cases import LOSSES, MASKED, Case
 from softfuse.lab.jobs import SCALE
 
 SLAB_VALUES = 2**24
-"""The oracle works on this many values at a time."""
+"""The float64 formulas process this many values at a time, to bound their memory."""
 FLOAT32_LIMIT = 1e-4
 
 
 def logits(shape: Sequence[int], generator: torch.Generator) -> Tensor:
-    """The input of every measurement."""
+    """The random logits that measurements run on: 3 * randn."""
     return torch.randn(tuple(shape), generator=generator, device=generator.device).mul_(3)
 
 
-def watched(call: Callable[[], tuple[Tensor, ...]], x: Tensor) -> tuple[tuple[Tensor, ...], int | None, int | None]:
-    """The results, the peak memory beyond them, and the same with them."""
-    # The allocator hands out freed memory again, which must not still hold a right answer.
+def run_with_peak_memory(
+    call: Callable[[], tuple[Tensor, ...]], x: Tensor
+) -> tuple[tuple[Tensor, ...], int | None, int | None]:
+    """Runs a call. Returns its results, and its peak GPU memory in bytes without and with them (None on a CPU)."""
+    # The allocator reuses freed memory. Fill it with NaN, so that an earlier correct result cannot pass for this one.
     poison = [torch.full_like(x, math.nan) for _ in range(4)]
     del poison
     if not x.is_cuda:
@@ -35,7 +37,7 @@ def watched(call: Callable[[], tuple[Tensor, ...]], x: Tensor) -> tuple[tuple[Te
 
 
 def errors(case: Case, inputs: Sequence[Tensor], upstream: Sequence[Tensor], found: Sequence[Tensor]) -> list[float]:
-    """Of a row operation's results, and of the gradient if `found` ends with one."""
+    """The worst error of a row operation's results and, with a backward pass, that of the gradient, `found[-1]`."""
     x, width = inputs[0], case.shape[case.dim]
     rows, step = x.numel() // width, max(1, SLAB_VALUES // width)
     if case.operation == "causal_softmax":
@@ -50,9 +52,9 @@ def errors(case: Case, inputs: Sequence[Tensor], upstream: Sequence[Tensor], fou
     judged_as = "log_softmax" if case.operation == "token_logprobs" else case.operation
     worst, loss = [0.0] * (1 + case.backward), x.new_zeros((), dtype=torch.float64)
     for first in range(0, rows, step):
-        (values, *companions), dy, ours = ([tensor[first : first + step] for tensor in group] for group in groups)
+        (values, *extra_inputs), dy, ours = ([tensor[first : first + step] for tensor in group] for group in groups)
         leaf = values.double().requires_grad_(case.backward)
-        exact = _exact(case, leaf, *companions)
+        exact = _exact(case, leaf, *extra_inputs)
         if case.operation in LOSSES:
             loss += exact[0].detach().sum()
         else:
@@ -65,13 +67,17 @@ def errors(case: Case, inputs: Sequence[Tensor], upstream: Sequence[Tensor], fou
     return worst
 
 
-def _exact(case: Case, x: Tensor, companion: Tensor | None = None) -> tuple[Tensor, ...]:
-    """For some of the rows, with their mask or tokens. Of a loss, it is each row's share of the mean."""
-    if companion is None:
+def _exact(case: Case, x: Tensor, mask_or_tokens: Tensor | None = None) -> tuple[Tensor, ...]:
+    """The float64 results for a slab of rows, given their mask or tokens. A loss gives each row's share of the mean."""
+    if mask_or_tokens is None:
         return (accuracy.formula(case.operation, x),)
     if case.operation in MASKED:
-        return (accuracy.masked("softmax", x * SCALE, companion if companion.dtype == torch.bool else companion == 0),)
-    logprobs, entropy = accuracy.token_logprobs(x, companion)
+        return (
+            accuracy.masked(
+                "softmax", x * SCALE, mask_or_tokens if mask_or_tokens.dtype == torch.bool else mask_or_tokens == 0
+            ),
+        )
+    logprobs, entropy = accuracy.token_logprobs(x, mask_or_tokens)
     return (-logprobs / math.prod(case.shape[:-1]),) if case.operation in LOSSES else (logprobs, entropy)
 
 
@@ -80,7 +86,7 @@ def matrix_error(operation: str, x: Tensor, result: Tensor) -> float:
 
 
 def finite(error: float) -> float | None:
-    """For a saved run: JSON has no infinity."""
+    """The error, or None if it is not finite, because JSON has no infinity."""
     return error if math.isfinite(error) else None
 
 

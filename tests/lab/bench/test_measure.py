@@ -2,22 +2,21 @@ import pytest
 import torch
 
 import softfuse
-from softfuse.lab import verify
-from softfuse.lab.bench import attention, fused, sampling
-from softfuse.lab.bench import measure as bench
+from softfuse.lab import timing, verify
+from softfuse.lab.bench import attention, fused, measure, sampling
 from softfuse.lab.bench.cases import ATTENTION, FUSED, PREFILL, ROW_OPERATIONS, SAMPLING, Case
 from softfuse.lab.bench.contenders import PEERS, Contender
 from softfuse.lab.bench.runs import Measurement, Result
 
 
-def measure(case, device, *peers):
-    return bench.measure(case, torch.device(device), peers, lambda contender: None)
+def measured(case, device, *peers):
+    return measure.measure(case, torch.device(device), peers, lambda contender: None)
 
 
 @pytest.mark.parametrize("operation", ROW_OPERATIONS)
 @pytest.mark.parametrize(("dim", "backward"), [(-1, True), (1, False)])
 def test_softfuse_and_torch_are_checked_and_timed(device, operation, dim, backward):
-    result = measure(Case(operation, (2, 21, 64), "float32", dim, backward), device, PEERS[0])
+    result = measured(Case(operation, (2, 21, 64), "float32", dim, backward), device, PEERS[0])
     assert result.backend == "cuda"
     assert result.time("copy") > 0
     for name in ("softfuse", "torch"):
@@ -42,7 +41,7 @@ def last_value_doubled(x):
 )
 def test_a_wrong_peer_is_reported_and_not_timed(monkeypatch, function, backward, note):
     monkeypatch.setattr(verify, "SLAB_VALUES", 128)
-    result = measure(
+    result = measured(
         Case("softmax", (9, 64), "float32", backward=backward), "cpu", Contender("peer", lambda _: function)
     )
     assert (result.time("peer"), result.measurements["peer"].note) == (None, note)
@@ -70,7 +69,7 @@ def test_explain_and_the_benchmark_count_the_same_bytes(any_backend, operation):
 def test_fused_cases_are_checked_and_timed_with_their_memory(device, monkeypatch, operation):
     monkeypatch.setattr(verify, "SLAB_VALUES", 1000)
     for backward in (False, True):
-        result = measure(Case(operation, (2, 3, 21, 64), "float32", backward=backward), device, PEERS[0])
+        result = measured(Case(operation, (2, 3, 21, 64), "float32", backward=backward), device, PEERS[0])
         assert result.backend == "cuda"
         for name in ("softfuse", "torch"):
             assert result.time(name) > 0
@@ -85,7 +84,7 @@ def test_a_wrong_fused_peer_is_not_timed(operation, backward):
         # With a backward pass, only the gradient is wrong.
         return fused.IN_TORCH[operation](1.1 * x - 0.1 * x.detach() * backward, *more)
 
-    result = measure(Case(operation, (9, 64), "float32", backward=backward), "cpu", Contender("peer", lambda _: off))
+    result = measured(Case(operation, (9, 64), "float32", backward=backward), "cpu", Contender("peer", lambda _: off))
     assert result.measurements["peer"].note.startswith("wrong")
 
 
@@ -108,9 +107,9 @@ def test_the_bytes_of_fused_cases(operation, backward, values):
 def test_attention_is_checked_and_timed(triton_device, monkeypatch, operation, backward):
     monkeypatch.setattr(attention, "SLAB_VALUES", 200)
     if triton_device.type == "cpu":
-        monkeypatch.setattr(bench.timing, "wall_times", lambda calls: dict.fromkeys(calls, 1.0))
+        monkeypatch.setattr(timing, "wall_times", lambda calls: dict.fromkeys(calls, 1.0))
     peers = [peer for peer in PEERS if peer.name in ("torch", "compile", "flash") and peer.runs_on(triton_device)]
-    result = measure(Case(operation, (2, 4, 24, 16), "bfloat16", backward=backward), triton_device, *peers)
+    result = measured(Case(operation, (2, 4, 24, 16), "bfloat16", backward=backward), triton_device, *peers)
     assert result.backend == "triton"
     assert ("copy" in result.measurements) == (operation not in PREFILL)
     for name in result.measurements.keys() - {"copy"}:
@@ -126,7 +125,7 @@ def test_one_wrong_gradient_of_attention_is_not_timed():
         return results
 
     case = Case("causal_attention", (2, 4, 24, 16), "float32", backward=True)
-    assert measure(case, "cpu", Contender("peer", lambda _: off)).measurements["peer"].note.startswith("wrong")
+    assert measured(case, "cpu", Contender("peer", lambda _: off)).measurements["peer"].note.startswith("wrong")
 
 
 def test_the_work_of_attention_cases():
@@ -140,10 +139,10 @@ def test_the_work_of_attention_cases():
 @pytest.mark.parametrize("operation", SAMPLING)
 def test_sampling_is_checked_and_timed(device, monkeypatch, operation):
     if device.type == "cpu":
-        monkeypatch.setattr(bench.timing, "wall_times", lambda calls: dict.fromkeys(calls, 1.0))
+        monkeypatch.setattr(timing, "wall_times", lambda calls: dict.fromkeys(calls, 1.0))
     peers = [peer for peer in PEERS if peer.name in ("torch", "topk")]
     uniform = Contender("uniform", lambda _: lambda x, given: sampling.by_sorting(0 * x, {}))
-    result = measure(Case(operation, (3, 500), "float32"), device, *peers, uniform)
+    result = measured(Case(operation, (3, 500), "float32"), device, *peers, uniform)
     assert result.backend == "cuda"
     assert result.measurements.pop("uniform").note.startswith("wrong")
     assert all(measurement.microseconds for measurement in result.measurements.values())

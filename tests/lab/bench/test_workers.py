@@ -1,4 +1,4 @@
-"""The turns that the processes of `bench --jobs` take on the device."""
+"""The lock with which the workers of `bench --jobs` share the GPU."""
 
 import threading
 from unittest import mock
@@ -12,12 +12,14 @@ from softfuse.lab.bench.cases import Case
 from softfuse.lab.bench.contenders import PEERS
 
 
-def test_a_process_has_its_turn_back_when_freeing_memory_fails(monkeypatch):
-    turn = threading.Lock()
-    monkeypatch.setattr(workers, "_turn", turn, raising=False)
+def test_a_worker_holds_the_lock_again_when_freeing_memory_fails(monkeypatch):
+    lock = threading.Lock()
+    monkeypatch.setattr(workers, "_gpu_lock", lock, raising=False)
     monkeypatch.setattr(workers, "_device", torch.device("cpu"), raising=False)
-    monkeypatch.setattr(timing, "give_back_memory", mock.Mock(side_effect=RuntimeError("an earlier kernel failed")))
-    with turn:
+    monkeypatch.setattr(
+        timing, "release_cached_memory", mock.Mock(side_effect=RuntimeError("an earlier kernel failed"))
+    )
+    with lock:
         with pytest.raises(RuntimeError, match="an earlier kernel failed"):
-            workers._compiling_out_of_turn(PEERS[0]).build(Case("softmax", (2, 8), "float32"))
-        assert turn.locked()
+            workers._compiling_unlocked(PEERS[0]).build(Case("softmax", (2, 8), "float32"))
+        assert lock.locked()

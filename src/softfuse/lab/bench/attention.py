@@ -29,7 +29,7 @@ class Inputs(NamedTuple):
     tensors: tuple[Tensor, ...]
     options: dict[str, Any]
     dense: list[Dense]
-    """The same work for a peer, which gets unpaged keys: a call for each length. The results join along the batch."""
+    """The equivalent calls for a peer, on unpaged keys: one per distinct length. Results join along the batch dim."""
     cache: Tensor | None = None
 
 
@@ -45,7 +45,7 @@ def inputs(case: Case, generator: torch.Generator) -> Inputs:
         causal, mask = case.operation in ("causal_attention", "grouped_attention"), None
         if case.operation == "padded_attention":
             positions, padding = torch.arange(tokens, device=device), torch.tensor(case.padding, device=device)
-            # Padding attends to itself: not every peer has an answer for an empty row.
+            # A padding token attends to itself, because some peers cannot handle a fully masked row.
             mask = (positions <= positions[:, None]) & (positions >= padding[:, None, None, None])
             mask |= positions == positions[:, None]
         options = {"attn_mask": mask, "is_causal": causal, "enable_gqa": True}
@@ -98,7 +98,7 @@ def exact(given: Inputs, upstream: Tensor | None) -> list[Tensor]:
 
 
 def _exact(dense: Dense, upstream: Tensor | None) -> list[Tensor]:
-    """A head of keys, and a slab of its queries, at a time."""
+    """The float64 results of one call, computed for one KV head and one slab of its queries at a time."""
     (batch, heads, queries, _), (_, key_heads, keys, _) = dense.query.shape, dense.key.shape
     shapes = [dense.query, *(dense[:3] if upstream is not None else ())]
     output, *grads = (torch.zeros_like(x, dtype=torch.float64) for x in shapes)
@@ -119,5 +119,5 @@ def _exact(dense: Dense, upstream: Tensor | None) -> list[Tensor]:
 
 
 def error(found: Sequence[Tensor], truth: Sequence[Tensor]) -> float:
-    """The worst of any head, in any of the results."""
+    """The worst error of any head, in the output or in any gradient."""
     return max(accuracy.norm_error(*pair, batch_dims=2) for pair in zip(found, truth, strict=True))

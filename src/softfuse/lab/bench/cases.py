@@ -17,13 +17,13 @@ MASKED = {
 }
 LOSSES = {"cross_entropy": "cross_entropy", "inplace_cross_entropy": "cross_entropy"}
 FUSED = MASKED | LOSSES | {"token_logprobs": "token_logprobs"}
-"""With the name of each one's `Job`. They run along the last dim."""
+"""The operations with a mask or tokens, mapped to the name of their `Job`. They run along the last dim."""
 PREFILL = ("attention", "causal_attention", "grouped_attention", "padded_attention")
 DECODE = ("paged_attention", "uneven_paged_attention")
 ATTENTION = PREFILL + DECODE
-"""Their shape is (batch, query heads, tokens, dim)."""
+"""The attention operations. The shape of such a case is (batch, query heads, tokens, dim)."""
 GROUP = 4
-"""Query heads for each head of keys, in grouped and paged attention."""
+"""Query heads per KV head, in grouped and paged attention."""
 PAGE = 16
 SAMPLING: dict[str, dict[str, float]] = {
     "sample": {},
@@ -31,11 +31,11 @@ SAMPLING: dict[str, dict[str, float]] = {
     **{f"{kind}top_k_top_p": {"top_k": 50, "top_p": 0.9} for kind in ("", "flat_")},
     **{f"{kind}top_p": {"top_p": 0.9} for kind in ("", "flat_")},
 }
-"""With each one's filters."""
+"""The sampling operations, mapped to their filters."""
 OPERATIONS = (*ROW_OPERATIONS, *FUSED, *ATTENTION, *SAMPLING)
 DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
 WIDTHS = (128, 1024, 4096, 16384, 32768, 50257, 128256, 131072, 151936, 262144, 262208)
-"""The odd-looking ones are the vocabularies of GPT-2, Llama 3, Qwen 3 and Gemma 3."""
+"""The widths that are not powers of two are the vocabulary sizes of GPT-2, Llama 3, Qwen 3 and Gemma 3."""
 SWEPT_WIDTHS = sorted(
     (
         *(2**power for power in range(3, 23)),
@@ -44,10 +44,10 @@ SWEPT_WIDTHS = sorted(
         *(32000, 50257, 128256, 151936, 201088, 262208),
     )
 )
-"""Powers of two, their neighbours, more primes, and vocabularies."""
+"""Powers of two, their neighbours, two more primes, and vocabulary sizes."""
 SWEPT_ROWS = (1, 32, 1024, 32768, 10**6)
 GPU_VALUES = 2**27
-"""Far more than any L2 cache holds."""
+"""The number of values in a large case on a GPU. It is far more than any L2 cache holds."""
 CPU_VALUES = 2**22
 MAX_VALUES = 2**56
 TINY = (4, 16)
@@ -99,13 +99,13 @@ class Case:
 
     @property
     def tensor_bytes(self) -> int:
-        """Of the input. In decoding, that is the keys and values."""
+        """The size of the input. In decoding, the input is the keys and values."""
         size = math.prod(self.shape) * DTYPES[self.dtype].itemsize
         return 2 * size // GROUP if self.operation in DECODE else size
 
     @property
     def is_large(self) -> bool:
-        """Whether no L2 cache holds much of it."""
+        """Whether the input is far larger than any L2 cache: over three quarters of `GPU_VALUES`."""
         return 4 * math.prod(self.shape) > 3 * GPU_VALUES
 
     @property
@@ -122,20 +122,20 @@ class Case:
 
     @property
     def lengths(self) -> list[int]:
-        """Of paged sequences. In an uneven batch, all but the first are an eighth of the mean."""
+        """The length of each paged sequence. In an uneven batch, all but the first are an eighth of the mean length."""
         batch, _, tokens, _ = self.shape
         others = [tokens if self.operation == "paged_attention" else max(tokens // 8, 1)] * (batch - 1)
         return [batch * tokens - sum(others), *others]
 
     @property
     def padding(self) -> list[int]:
-        """On the left of each sequence of padded attention: from none to nearly half."""
+        """The left padding of each sequence in padded attention, from none to nearly half of the tokens."""
         batch, _, tokens, _ = self.shape
         return [row * tokens // (2 * batch) for row in range(batch)]
 
     @property
     def flops(self) -> float:
-        """Of prefill: two products over the scores that are kept, and five more in a backward pass."""
+        """The FLOPs of prefill: two matmuls over the scores that are not masked, and five more in a backward pass."""
         batch, heads, tokens, dim = self.shape
         scores = batch * tokens**2 / (1 if self.operation == "attention" else 2)
         if self.operation == "padded_attention":
@@ -157,7 +157,7 @@ class Case:
 
     @property
     def least_bytes(self) -> int:
-        """What must cross the memory bus: each operand once, in each direction that is timed."""
+        """The minimum memory traffic: each operand is read or written once in each pass that is timed."""
         if self.operation in DECODE:
             return self.tensor_bytes
         return sum(traffic.of_call(*job.operands("meta")).total for job in self.jobs)
@@ -168,7 +168,7 @@ class Case:
 
 
 def values_that_fit(values: int, room: int) -> int:
-    """Halved until a float32 tensor of them takes no more than `room` bytes."""
+    """Halves `values` until a float32 tensor of that size fits in `room` bytes, or it reaches `CPU_VALUES`."""
     while values > CPU_VALUES and values * 4 > room:
         values //= 2
     return values
@@ -184,7 +184,7 @@ def _over_widths(operations: tuple[str, ...], values: int, backward: bool = Fals
 
 
 def _sweep(values: int) -> list[Case]:
-    """Softmax, which every peer offers, in full. The others share its schedules, and get a coarser grid."""
+    """The full grid for softmax, which every peer offers, and a coarser one for operations that share its schedules."""
 
     def grid(operation: str, dtype: str, widths: Iterable[int], rows: Iterable[int], backward: bool) -> list[Case]:
         return [
@@ -204,13 +204,13 @@ def _sweep(values: int) -> list[Case]:
     ]
 
 
-def _shrinkage(values: int) -> int:
-    """Of the number of tokens. A CPU is slower at attention by more than it is at moving bytes."""
+def _token_divisor(values: int) -> int:
+    """The divisor of attention's token counts. A CPU trails a GPU by more in attention than in bandwidth."""
     return 1 if values > CPU_VALUES else 16
 
 
 def _prefill(values: int) -> list[Case]:
-    short, long = 4096 // _shrinkage(values), 16384 // _shrinkage(values)
+    short, long = 4096 // _token_divisor(values), 16384 // _token_divisor(values)
     shapes = {
         "causal_attention": [(4, 16, short, 128), (1, 16, long, 128), (4, 32, short, 64), (1, 32, long, 64)],
         "attention": [(4, 16, short, 128)],
@@ -231,7 +231,9 @@ def _decode(values: int, room: float) -> list[Case]:
         *(("paged_attention", *size) for size in ((64, 4096), (16, 4096), (1, 32768), (256, 512))),
         (DECODE[1], 64, 4096),
     ]
-    cases = [Case(name, (batch, 32, tokens // _shrinkage(values), 128), "bfloat16") for name, batch, tokens in sizes]
+    cases = [
+        Case(name, (batch, 32, tokens // _token_divisor(values), 128), "bfloat16") for name, batch, tokens in sizes
+    ]
     while cases[0].tensor_bytes > room and cases[0].shape[2] > 1:
         cases = [replace(case, shape=(*case.shape[:2], case.shape[2] // 2, 128)) for case in cases]
     return cases
@@ -251,7 +253,7 @@ def _for_a_cpu() -> list[Case]:
 
 
 def suites(values: int, room: float = math.inf) -> dict[str, list[Case]]:
-    """By name. The large cases hold about `values` values. The losses hold more, in no more than `room` bytes."""
+    """The suites by name. A large case has about `values` values. The losses have more, within `room` bytes."""
     side = 1 << (values.bit_length() - 1) // 2
     images = max(1, 16 * values // GPU_VALUES)
     tokens, keys = 8192 * values // GPU_VALUES, min(side // 4, 2048)

@@ -1,4 +1,4 @@
-"""The implementations that the benchmark sets side by side, each called the way its users would."""
+"""The implementations that the benchmark compares, each called the way that its users would call it."""
 
 import importlib
 import importlib.util
@@ -16,10 +16,13 @@ from softfuse.lab.bench import attention, fused, sampling
 from softfuse.lab.bench.cases import ATTENTION, DTYPES, FUSED, LOSSES, SAMPLING, Case
 
 Function = Callable[..., Any]
-"""From the input, and any mask or tokens, to one result or two. Attention and sampling have their own `by_softfuse`."""
+"""Takes the input and any mask or tokens, and returns one or two results.
+
+Attention and sampling have other signatures: see `by_softfuse` in their modules.
+"""
 EPS = 1e-5
 QUACK_ROW_BYTES = 16 * 227 * 1024
-"""Its softmax keeps a row in the shared memory of one cluster."""
+"""The longest row for QuACK's softmax, which keeps a row in the shared memory of one cluster."""
 
 
 class NotOffered(Exception):
@@ -31,10 +34,10 @@ class Contender:
     name: str
     build: Callable[[Case], Function]
     module: str | None = None
-    """A package that must be installed. Such a contender runs on one type of device."""
+    """A module that must be installed. A contender that names one runs only on `device_type`."""
     compiles_slowly: bool = False
     uncaptured: tuple[str, ...] = ()
-    """The operations in which it waits for the GPU, so that no graph can hold them."""
+    """The operations in which the contender synchronises with the GPU, so that a CUDA graph cannot capture them."""
     device_type: str = "cuda"
 
     def runs_on(self, device: torch.device) -> bool:
@@ -94,7 +97,7 @@ def _topk(case: Case) -> Function:
 
 def compiled(case: Case) -> Function:
     if case.operation in ATTENTION:
-        raise NotOffered  # It would call what eager torch calls.
+        raise NotOffered  # torch.compile would run the same attention kernel as eager torch.
     torch.compiler.reset()  # Each shape gets a kernel of its own, with no limit on recompilations.
     return torch.compile(_torch(case), fullgraph=True, dynamic=False)
 
@@ -116,7 +119,7 @@ def _quack(case: Case) -> Function:
 
 
 def _liger(case: Case) -> Function:
-    """Its loss always writes the gradient over the logits, and does so in the forward pass."""
+    """Liger's loss always overwrites the logits with their gradient, and does so in the forward pass."""
     module = "liger_kernel.transformers.functional"
     if case.operation not in LOSSES:
         return _last_dim_softmax(module, "liger_softmax", case)

@@ -1,4 +1,4 @@
-"""The benchmark's cases that take a mask or tokens: those inputs, softfuse's call, and torch's way."""
+"""The benchmark's cases that take a mask or tokens: those inputs, softfuse's call, and the torch equivalent."""
 
 import math
 from collections.abc import Callable
@@ -11,18 +11,18 @@ import softfuse
 from softfuse.lab.bench.cases import DTYPES, LOSSES, MASKED, Case
 from softfuse.lab.jobs import SCALE
 
-DROPPED_SHARE = 0.25
+MASKED_SHARE = 0.25
 
 
-def companions(case: Case, generator: torch.Generator) -> tuple[Tensor, ...]:
-    """What follows the logits in a call. A mask is random, and shared by the heads."""
+def extra_inputs(case: Case, generator: torch.Generator) -> tuple[Tensor, ...]:
+    """The mask or the tokens that follow the logits in a call. A mask is random, and broadcast over the heads."""
     shapes = {role: tensor.shape for role, tensor in case.jobs[0].operands("meta")[1].items()}
     if "token" in shapes:
         return (torch.randint(case.shape[-1], case.shape[:-1], generator=generator, device=generator.device),)
     if "mask" not in shapes:
         return ()
-    keep = torch.rand(shapes["mask"], generator=generator, device=generator.device) >= DROPPED_SHARE
-    keep[..., 0] = True  # Torch has no answer for an empty row.
+    keep = torch.rand(shapes["mask"], generator=generator, device=generator.device) >= MASKED_SHARE
+    keep[..., 0] = True  # torch gives NaN for a fully masked row.
     return (keep if case.operation == "bool_masked_softmax" else keep.to(DTYPES[case.dtype]).log(),)
 
 
@@ -56,4 +56,4 @@ IN_TORCH: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(LOSSES, lambda x, tokens: torch.nn.functional.cross_entropy(*flat(x.float(), tokens))),
     "token_logprobs": _token_logprobs,
 }
-"""Losses and log-probabilities are float32, as in transformers."""
+"""The torch equivalent of each operation. Losses and log-probabilities are computed in float32, as in transformers."""

@@ -1,4 +1,4 @@
-"""A benchmark run as a picture: a column for each width, and a line for each operation, dtype and row count."""
+"""A benchmark run as a heat map, with a column for each width and a line for each operation, dtype and row count."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,10 +10,10 @@ from matplotlib.figure import Figure
 
 from softfuse.lab import drawing, tables
 from softfuse.lab.bench.cases import CPU_VALUES, Case
-from softfuse.lab.bench.runs import CLOSE, Result, Run
+from softfuse.lab.bench.runs import TIE_RATIO, Result, Run
 
 Cells = dict[tuple[str, int], float]
-"""By line and width. Where cases share a cell, it shows the worst."""
+"""A speed ratio for each line and width. Where cases share a cell, it holds the worst of them."""
 MAX_SIDE = 200
 CELL_INCHES = (0.33, 0.21)
 
@@ -27,7 +27,7 @@ def image(run: Run, format: str) -> bytes:
     most = max((math.prod(result.case.shape) for result in matrices), default=0)
 
     def is_large(case: Case) -> bool:
-        """A sweep that shrank to fit the memory keeps its line of large cases."""
+        """Also true of the run's biggest cases, so that a sweep that shrank to fit memory keeps its "large" lines."""
         return case.is_large or 4 * math.prod(case.shape) > 3 * max(most, CPU_VALUES)
 
     def worst(results: Sequence[Result], ratio_of: Callable[[Result], float | None]) -> Cells:
@@ -50,7 +50,7 @@ def image(run: Run, format: str) -> bytes:
         raise ValueError(f"draws at most {MAX_SIDE} widths and {MAX_SIDE} lines")
 
     def draw(figure: Figure) -> None:
-        figure.suptitle(f"{tables.printable(run.machine.get('device', ''))}. In bold: below {CLOSE}")
+        figure.suptitle(f"{tables.printable(run.machine.get('device', ''))}. In bold: below {TIE_RATIO}")
         every = figure.subplots(len(panels), squeeze=False, height_ratios=heights)[:, 0]
         for axes, (title, (cells, reach)) in zip(every, panels.items(), strict=True):
             _panel(axes, cells, widths, reach)
@@ -67,13 +67,13 @@ def _line(case: Case, is_large: bool) -> str:
 
 
 def _panel(axes: Axes, cells: Cells, widths: Sequence[int], reach: float) -> None:
-    """The colours end at `reach` and at its inverse."""
+    """Draws one grid of cells. The colour scale runs from 1 / `reach` to `reach`."""
     lines = list(dict.fromkeys(line for line, _ in cells))
     grid = numpy.array([[cells.get((line, width), numpy.nan) for width in widths] for line in lines])
     axes.pcolormesh(grid, cmap="RdBu", norm=LogNorm(1 / reach, reach), edgecolors="white", linewidth=0.5)
     for (y, x), value in numpy.ndenumerate(grid):
         if value > 0:
-            style = {"weight": "bold" if value < CLOSE else "normal"}
+            style = {"weight": "bold" if value < TIE_RATIO else "normal"}
             colour = "white" if max(value, 1 / value) > reach**0.6 else "black"
             label = f"{value:.2f}" if value < 9.995 else f"{value:.0f}"
             axes.text(x + 0.5, y + 0.5, label, style, color=colour, size=7, ha="center", va="center")

@@ -1,4 +1,4 @@
-"""Check, then time: every contender on the same input, in the same run."""
+"""Measures one case of the benchmark: checks each contender against float64, then times all on the same input."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -16,14 +16,14 @@ from softfuse.lab.bench.contenders import SOFTFUSE, Contender, Function, NotOffe
 from softfuse.lab.bench.runs import Measurement, Result
 
 WORKING_COPIES = 16
-"""Room for a case: its input, gradients and results, and the temporaries of eager torch."""
+"""The memory that a case needs, in multiples of its input: gradients, results and eager torch's temporaries too."""
 PEER_SAMPLING_LIMIT = 0.05
 UNTIMED = Measurement()
-Excuse = Callable[[Contender], str | None]
+SkipReason = Callable[[Contender], str | None]
 
 
-class _Clock:
-    """The calls wait until all are known, and then take turns, so that drift meets all alike."""
+class _Timer:
+    """Collects the contenders' calls, then times them in interleaved rounds, so that drift affects all equally."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -48,34 +48,36 @@ def _noting_failure(measurements: dict[str, Measurement], name: str) -> Iterator
         measurements[name] = Measurement(note=verify.failed(error))
 
 
-def measure(case: Case, device: torch.device, peers: Sequence[Contender], excuse: Excuse) -> Result:
-    """`excuse` is asked just before each contender's turn, and may give a reason to pass it over."""
+def measure(case: Case, device: torch.device, peers: Sequence[Contender], skip_reason: SkipReason) -> Result:
+    """`skip_reason` is called just before each contender is checked. If it returns a reason, that one is skipped."""
     generator = torch.Generator(device).manual_seed(0)
     if case.operation in ATTENTION:
-        return _measure_attention(case, generator, peers, excuse)
+        return _measure_attention(case, generator, peers, skip_reason)
     if case.operation in SAMPLING:
-        return _measure_sampling(case, generator, peers, excuse)
+        return _measure_sampling(case, generator, peers, skip_reason)
     inputs, upstream = _row_inputs(case, generator)
-    x, clock = inputs[0], _Clock(device)
-    measurements = {"copy": clock.enter("copy", timing.copying(x))}
-    measurements |= _in_turn(peers, excuse, partial(_check_then_time, clock, case, inputs, upstream))
+    x, timer = inputs[0], _Timer(device)
+    measurements = {"copy": timer.enter("copy", timing.copying(x))}
+    measurements |= _check_each(peers, skip_reason, partial(_check_then_time, timer, case, inputs, upstream))
     function, args, kwargs = (
         fused.arguments(case, *inputs) if case.operation in FUSED else (case.operation, (x,), {"dim": case.dim})
     )
-    return _result(case, softfuse.explain(function, *args, **kwargs), clock.complete(measurements))
+    return _result(case, softfuse.explain(function, *args, **kwargs), timer.complete(measurements))
 
 
 def run_once(case: Case, device: torch.device, contender: Contender) -> None:
-    """For a row operation, so that its kernels are compiled."""
+    """Runs a row operation once, untimed, to compile its kernels."""
     function = contender.build(case)
     _step(function, *_row_inputs(case, torch.Generator(device)))
 
 
-def _measure_attention(case: Case, generator: torch.Generator, peers: Sequence[Contender], excuse: Excuse) -> Result:
+def _measure_attention(
+    case: Case, generator: torch.Generator, peers: Sequence[Contender], skip_reason: SkipReason
+) -> Result:
     given = attention.inputs(case, generator)
     query = given.tensors[0]
     upstream = torch.empty_like(query).normal_(generator=generator) if case.backward else None
-    truth, clock = attention.exact(given, upstream), _Clock(query.device)
+    truth, timer = attention.exact(given, upstream), _Timer(query.device)
 
     def check_then_time(contender: Contender) -> Measurement:
         function = contender.build(case)
@@ -84,49 +86,51 @@ def _measure_attention(case: Case, generator: torch.Generator, peers: Sequence[C
             return tuple(function(given, upstream))
 
         call()
-        found, extra_bytes, peak_bytes = verify.watched(call, query)
+        found, extra_bytes, peak_bytes = verify.run_with_peak_memory(call, query)
         error, limit = attention.error(found, truth), torch.finfo(query.dtype).eps * (1 if contender is SOFTFUSE else 4)
         del found
         if error > max(limit, verify.FLOAT32_LIMIT):
             return Measurement(error=verify.finite(error), note=verify.wrong(error))
-        return clock.enter(contender.name, call, Measurement(None, error, extra_bytes, peak_bytes=peak_bytes))
+        return timer.enter(contender.name, call, Measurement(None, error, extra_bytes, peak_bytes=peak_bytes))
 
-    measurements = {} if given.cache is None else {"copy": clock.enter("copy", timing.copying(given.cache))}
-    measurements |= _in_turn(peers, excuse, check_then_time)
+    measurements = {} if given.cache is None else {"copy": timer.enter("copy", timing.copying(given.cache))}
+    measurements |= _check_each(peers, skip_reason, check_then_time)
     return _result(
-        case, softfuse.explain(given.function, *given.tensors, **given.options), clock.complete(measurements)
+        case, softfuse.explain(given.function, *given.tensors, **given.options), timer.complete(measurements)
     )
 
 
-def _measure_sampling(case: Case, generator: torch.Generator, peers: Sequence[Contender], excuse: Excuse) -> Result:
+def _measure_sampling(
+    case: Case, generator: torch.Generator, peers: Sequence[Contender], skip_reason: SkipReason
+) -> Result:
     x, given = sampling.logits(case, generator), sampling.settings(case, generator.device)
-    clock = _Clock(x.device)
+    timer = _Timer(x.device)
 
     def check_then_time(contender: Contender) -> Measurement:
         call = partial(contender.build(case), x, given)
         call()
-        (tokens, logprobs), extra_bytes, peak_bytes = verify.watched(call, x)
-        # Peers have their own random numbers, add in float32, and cut through ties.
+        (tokens, logprobs), extra_bytes, peak_bytes = verify.run_with_peak_memory(call, x)
+        # Peers get a looser check: they use their own random numbers, sum in float32, and may split ties at a cutoff.
         known, limit = (
             (given, verify.FLOAT32_LIMIT) if contender is SOFTFUSE else (SAMPLING[case.operation], PEER_SAMPLING_LIMIT)
         )
         error = accuracy.sampling_error(x, tokens, logprobs, **known)
         if error > limit:
             return Measurement(error=verify.finite(error), note=verify.wrong(error))
-        return clock.enter(contender.name, call, Measurement(None, error, extra_bytes, peak_bytes=peak_bytes))
+        return timer.enter(contender.name, call, Measurement(None, error, extra_bytes, peak_bytes=peak_bytes))
 
-    measurements = _in_turn(peers, excuse, check_then_time)
+    measurements = _check_each(peers, skip_reason, check_then_time)
     for name, softmax in (("softfuse.softmax", softfuse.softmax), ("torch.softmax", torch.softmax)):
-        measurements[name] = clock.enter(name, partial(softmax, x, -1))
-    return _result(case, softfuse.explain(softfuse.sample, x, **given), clock.complete(measurements))
+        measurements[name] = timer.enter(name, partial(softmax, x, -1))
+    return _result(case, softfuse.explain(softfuse.sample, x, **given), timer.complete(measurements))
 
 
-def _in_turn(
-    peers: Sequence[Contender], excuse: Excuse, check_then_time: Callable[[Contender], Measurement]
+def _check_each(
+    peers: Sequence[Contender], skip_reason: SkipReason, check_then_time: Callable[[Contender], Measurement]
 ) -> dict[str, Measurement]:
     measurements = {}
     for contender in (SOFTFUSE, *peers):
-        if reason := excuse(contender):
+        if reason := skip_reason(contender):
             measurements[contender.name] = Measurement(note=f"skipped: {reason}")
             continue
         with _noting_failure(measurements, contender.name):
@@ -140,13 +144,13 @@ def _result(case: Case, explanation: softfuse.Explanation, measurements: dict[st
 
 
 def _row_inputs(case: Case, generator: torch.Generator) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
-    """The arguments, and any upstream gradients."""
+    """The arguments of a row operation, and its upstream gradients if the case has a backward pass."""
     x = verify.logits(case.shape, generator).to(DTYPES[case.dtype])
-    return (x, *fused.companions(case, generator)), _upstream(case, x, generator) if case.backward else ()
+    return (x, *fused.extra_inputs(case, generator)), _upstream(case, x, generator) if case.backward else ()
 
 
 def _step(function: Function, inputs: Sequence[Tensor], upstream: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    """The results, and then any gradient."""
+    """Runs `function` and returns its results, followed by the input's gradient if there are upstream gradients."""
     leaf = inputs[0].detach().requires_grad_() if upstream else inputs[0]
     returned = function(leaf, *inputs[1:])
     results = returned if isinstance(returned, tuple) else (returned,)
@@ -156,7 +160,7 @@ def _step(function: Function, inputs: Sequence[Tensor], upstream: Sequence[Tenso
 
 
 def _upstream(case: Case, x: Tensor, generator: torch.Generator) -> tuple[Tensor, ...]:
-    """The gradient of each result. That of a loss is 1, as in `loss.backward()`."""
+    """The upstream gradient of each result. For a loss it is 1, as in `loss.backward()`."""
     if case.operation in LOSSES:
         return (x.new_ones((), dtype=torch.float32),)
     if case.operation == "token_logprobs":
@@ -166,16 +170,17 @@ def _upstream(case: Case, x: Tensor, generator: torch.Generator) -> tuple[Tensor
 
 
 def _check_then_time(
-    clock: _Clock, case: Case, inputs: Sequence[Tensor], upstream: Sequence[Tensor], contender: Contender
+    timer: _Timer, case: Case, inputs: Sequence[Tensor], upstream: Sequence[Tensor], contender: Contender
 ) -> Measurement:
-    function, (x, *companions) = contender.build(case), inputs
-    own = x.clone() if case.operation in LOSSES else x  # A loss may write over its logits.
-    call = partial(_step, function, (own, *companions), upstream)
+    function, (x, *extra_inputs) = contender.build(case), inputs
+    own = x.clone() if case.operation in LOSSES else x  # A loss may overwrite its logits.
+    call = partial(_step, function, (own, *extra_inputs), upstream)
     call()
     own.copy_(x)
-    found, extra_bytes, peak_bytes = verify.watched(call, x)
+    found, extra_bytes, peak_bytes = verify.run_with_peak_memory(call, x)
     errors = verify.errors(case, inputs, upstream, found)
-    # For the result and the gradient. A peer may round between steps; gradients start from rounded results.
+    # The error limits of the result and of the gradient. A peer's are wider, because it may round between steps.
+    # A gradient's are wider, because it is computed from a rounded result.
     epsilon, of_result = torch.finfo(x.dtype).eps, torch.finfo(found[0].dtype).eps
     allowed = (of_result, 8 * epsilon) if contender is SOFTFUSE else (4 * epsilon, 16 * epsilon)
     del found
@@ -184,6 +189,6 @@ def _check_then_time(
         return Measurement(error=error, note=verify.wrong(max(errors)))
     measurement = Measurement(None, error, extra_bytes, peak_bytes=peak_bytes)
     if case.operation in contender.uncaptured:
-        timing.give_back_memory(x.device)
+        timing.release_cached_memory(x.device)
         return replace(measurement, microseconds=timing.event_time(call, timing.REPLAYS))
-    return clock.enter(contender.name, call, measurement)
+    return timer.enter(contender.name, call, measurement)

@@ -26,7 +26,7 @@ Pair = tuple[timing.Call, timing.Call]
 
 
 def _logits(device: torch.device) -> Tensor:
-    """A tensor so small that the arithmetic takes no time to speak of."""
+    """A tensor so small that the time of its arithmetic is negligible."""
     return torch.randn(GPU_SHAPE if device.type == "cuda" else TINY, device=device)
 
 

@@ -10,7 +10,7 @@ from rich.text import Text
 from softfuse.lab import tables
 from softfuse.lab.bench import overheads
 from softfuse.lab.bench.cases import DECODE, FUSED, PREFILL, SAMPLING
-from softfuse.lab.bench.runs import CLOSE, Measurement, Result, Run
+from softfuse.lab.bench.runs import TIE_RATIO, Measurement, Result, Run
 from softfuse.lab.tables import text
 
 LEGEND = "Times are µs per call. In brackets, softfuse's speed-up: below 1 it loses."
@@ -97,8 +97,8 @@ def _summary(results: Sequence[Result]) -> Iterator[str]:
         yield f"Share of copy{among}: {_spread(shares)}."
     leads = [lead for result in results if (lead := result.lead)]
     if len(leads) > 1:
-        losses = sum(lead < CLOSE for lead in leads)
-        yield f"Speed over the best peer: {_spread(leads)}; below {CLOSE} in {losses} of {len(leads)} cases."
+        losses = sum(lead < TIE_RATIO for lead in leads)
+        yield f"Speed over the best peer: {_spread(leads)}; below {TIE_RATIO} in {losses} of {len(leads)} cases."
     ratios = [
         (ours.error or 0.0) / theirs.error
         for result in results

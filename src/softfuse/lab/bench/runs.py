@@ -7,9 +7,9 @@ from softfuse.lab import store
 from softfuse.lab.bench.cases import Case
 
 YARDSTICKS = ("copy", "softfuse.softmax", "torch.softmax")
-"""Timed for scale. They do other work than the contenders."""
-CLOSE = 0.97
-"""A ratio of speeds below this is a loss, and not noise."""
+"""Measurements that are shown for scale. They are not peers, as they do different work from the contenders."""
+TIE_RATIO = 0.97
+"""A speed ratio below this counts as a loss to the peer, rather than as noise."""
 
 
 @dataclass(frozen=True)
@@ -17,12 +17,12 @@ class Measurement:
     microseconds: float | None = None
     """None if the contender was not timed; `note` says why."""
     error: float | None = None
-    """Relative to float64; of the gradient, in a case with a backward pass."""
+    """The relative error against float64. In a case with a backward pass, it is the gradient's error."""
     extra_bytes: int | None = None
-    """Peak GPU memory beyond the results."""
+    """Peak GPU memory, not counting the inputs or the results."""
     note: str | None = None
     peak_bytes: int | None = None
-    """The same, beyond the inputs only."""
+    """Peak GPU memory, counting the results but not the inputs."""
 
     def __post_init__(self) -> None:
         store.check_time("microseconds", self.microseconds)
@@ -35,7 +35,7 @@ class Result:
     backend: str
     schedule: str | None
     measurements: dict[str, Measurement]
-    """By contender, and "copy"."""
+    """The measurement of each contender and of each of the case's `YARDSTICKS`, by name."""
 
     def time(self, name: str) -> float | None:
         return self.measurements.get(name, Measurement()).microseconds

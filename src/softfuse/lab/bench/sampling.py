@@ -10,7 +10,7 @@ import softfuse
 from softfuse.lab.bench.cases import DTYPES, SAMPLING, Case
 
 PEAKED, FLAT = 5.0, 1.0
-"""Standard deviations. Of 151,936 logits, top-p 0.9 then keeps up to a few hundred, or about 60%."""
+"""Standard deviations of the logits. Of 151,936, top-p 0.9 keeps up to a few hundred if peaked, about 60% if flat."""
 
 
 def logits(case: Case, generator: torch.Generator) -> Tensor:
@@ -29,7 +29,7 @@ def by_softfuse(x: Tensor, given: dict[str, Any]) -> tuple[Tensor, Tensor]:
 
 
 def by_sorting(x: Tensor, given: dict[str, Any]) -> tuple[Tensor, Tensor]:
-    """The usual sampler. It draws from torch's generator, whatever the seeds."""
+    """The usual sort-based sampler. It ignores the seeds, and draws from torch's generator."""
     if "top_p" not in given:
         return _draw(x.float())
     ordered, order = x.float().sort(descending=True)
@@ -39,7 +39,7 @@ def by_sorting(x: Tensor, given: dict[str, Any]) -> tuple[Tensor, Tensor]:
 
 
 def by_topk(x: Tensor, given: dict[str, Any]) -> tuple[Tensor, Tensor]:
-    """What a batch with one small k allows."""
+    """A sampler that replaces the sort with `torch.topk`, which works when the whole batch shares one small k."""
     ordered, order = x.float().topk(min(given["top_k"], x.shape[-1]))
     return _within_top_p(ordered, order, given["top_p"])
 
@@ -51,7 +51,7 @@ def _within_top_p(ordered: Tensor, order: Tensor, top_p: float) -> tuple[Tensor,
 
 
 def _draw(x: Tensor) -> tuple[Tensor, Tensor]:
-    """A race of exponentials, which unlike `torch.multinomial` never waits for the GPU."""
+    """Samples by the exponential race, argmax(p / Exp(1)). Unlike `torch.multinomial`, it never waits for the GPU."""
     probabilities = x.softmax(-1)
     tokens = (probabilities / torch.empty_like(x).exponential_()).argmax(-1)
     return tokens, probabilities.gather(-1, tokens[:, None])[:, 0].log()

@@ -1,4 +1,4 @@
-"""A long benchmark in several processes. They compile side by side, and take turns to use the GPU."""
+"""The worker processes of `bench --jobs`. They compile in parallel, and share a lock to use the GPU one at a time."""
 
 import itertools
 import multiprocessing
@@ -16,46 +16,47 @@ from multiprocessing.synchronize import Lock
 import torch
 
 from softfuse.lab import timing
-from softfuse.lab.bench import measure as bench
+from softfuse.lab.bench import measure
 from softfuse.lab.bench.cases import SAMPLING, Case
 from softfuse.lab.bench.contenders import PEERS, SOFTFUSE, Contender, Function
 from softfuse.lab.bench.runs import Result
 
 HELD_COPIES = 4
-"""Of its input, which a process keeps while it compiles."""
+"""The memory that a worker keeps while it compiles, in multiples of its case's input."""
 
-_turn: Lock
+_gpu_lock: Lock
 _device: torch.device
 
 
-def measure(
+def measure_cases(
     cases: Sequence[Case], device: torch.device, peers: Sequence[Contender], jobs: int
 ) -> Generator[Result, None, None]:
-    """In the order of the cases."""
+    """Measures the cases in `jobs` processes, and yields the results in the order of the cases."""
     context, names = multiprocessing.get_context("spawn"), [peer.name for peer in peers]
     groups = [list(group) for _, group in itertools.groupby(cases, lambda case: _two_rows(case) or case)]
     lifeline, held = context.Pipe(duplex=False)
-    # Leaving in any way closes the lifeline first, so that no worker goes on, or waits for a turn that never comes.
+    # Workers exit when this pipe closes. Leaving the block in any way closes it first, so that no worker keeps
+    # running, or waits forever for the lock.
     with lifeline, ProcessPoolExecutor(jobs, context, _start, (context.Lock(), device, lifeline)) as pool, held:
         futures = [pool.submit(_measure_group, group, names) for group in groups]
         try:
             for future in futures:
                 yield from future.result()
         except BrokenProcessPool:
-            raise ChildProcessError("a process of --jobs died, perhaps for want of memory; try fewer") from None
+            raise ChildProcessError("a process of --jobs died, perhaps out of memory; try fewer") from None
         finally:
             if all(future.done() for future in futures):
                 pool.shutdown()
 
 
 def _two_rows(case: Case) -> Case | None:
-    """A small case that needs mostly the same kernels, if there is one. Any other is compiled in turn."""
+    """A two-row case that needs mostly the same kernels, or None. A case without one compiles under the lock."""
     return replace(case, shape=(2, case.shape[1])) if case.is_matrix and case.operation not in SAMPLING else None
 
 
-def _start(turn: Lock, device: torch.device, lifeline: Connection) -> None:
-    global _turn, _device
-    _turn, _device = turn, device
+def _start(lock: Lock, device: torch.device, lifeline: Connection) -> None:
+    global _gpu_lock, _device
+    _gpu_lock, _device = lock, device
 
     def end_with_the_parent() -> None:
         lifeline.poll(None)
@@ -73,32 +74,35 @@ def _start(turn: Lock, device: torch.device, lifeline: Connection) -> None:
 def _measure_group(cases: Sequence[Case], names: Sequence[str]) -> list[Result]:
     peers = [peer for peer in PEERS if peer.name in names]
     if small := _two_rows(cases[0]):
-        _rehearsed(SOFTFUSE, small)
-        peers = [_rehearsed(peer, small) if peer.name != "compile" else peer for peer in peers]
-    peers = [_compiling_out_of_turn(peer) if peer.name == "compile" else peer for peer in peers]
+        _precompiled(SOFTFUSE, small)
+        peers = [_precompiled(peer, small) if peer.name != "compile" else peer for peer in peers]
+    peers = [_compiling_unlocked(peer) if peer.name == "compile" else peer for peer in peers]
     results = []
     for case in cases:
-        _turn.acquire()
+        _gpu_lock.acquire()
         try:
-            results.append(bench.measure(case, _device, peers, lambda _: None))
+            results.append(measure.measure(case, _device, peers, lambda _: None))
         finally:
-            _end_turn()
+            _release_gpu()
     return results
 
 
-def _end_turn() -> None:
+def _release_gpu() -> None:
     try:
-        timing.give_back_memory(_device)
+        timing.release_cached_memory(_device)
     finally:
-        _turn.release()
+        _gpu_lock.release()
 
 
-def _rehearsed(contender: Contender, small: Case) -> Contender:
-    """Compiles its kernels. If it fails on two rows, that failure stands for every row count."""
+def _precompiled(contender: Contender, small: Case) -> Contender:
+    """Compiles a contender's kernels by running the two-row case.
+
+    If that fails, the contender that is returned raises the same error for every row count.
+    """
     try:
-        bench.run_once(small, _device, contender)
+        measure.run_once(small, _device, contender)
     except torch.OutOfMemoryError:
-        pass  # That may be the other processes' doing.
+        pass  # The other workers may be holding the memory.
     except Exception as error:
         failure = error.with_traceback(None)
 
@@ -109,17 +113,21 @@ def _rehearsed(contender: Contender, small: Case) -> Contender:
     return contender
 
 
-def _compiling_out_of_turn(contender: Contender) -> Contender:
-    """torch.compile needs the real shape. It tunes its kernels on their first run, which is in turn again."""
+def _compiling_unlocked(contender: Contender) -> Contender:
+    """Wraps the torch.compile contender so that it releases the GPU lock while it compiles.
+
+    It cannot be precompiled, as it needs the real shape. It autotunes its kernels on their first run, which holds the
+    lock again.
+    """
 
     def build(case: Case) -> Function:
         try:
-            _end_turn()
-            function = contender.build(case)  # This drops earlier callbacks.
+            _release_gpu()
+            function = contender.build(case)  # This resets Dynamo, which removes the callbacks of earlier cases.
         finally:
-            _turn.acquire()
-        torch._dynamo.callback_handler.register_start_callback(lambda _: _end_turn())
-        torch._dynamo.callback_handler.register_end_callback(lambda _: _turn.acquire())
+            _gpu_lock.acquire()
+        torch._dynamo.callback_handler.register_start_callback(lambda _: _release_gpu())
+        torch._dynamo.callback_handler.register_end_callback(lambda _: _gpu_lock.acquire())
         return function
 
     return replace(contender, build=build)

@@ -1,4 +1,4 @@
-"""The bytes that each rung really moves, from Nsight Compute. It profiles this file, run as a program."""
+"""The measured memory traffic of each rung, from Nsight Compute, which profiles this module run as a script."""
 
 import csv
 import subprocess
@@ -16,13 +16,13 @@ from softfuse.lab.ladder.runs import Counters
 Shape = tuple[int, int]
 
 METRICS = {"dram__bytes_read.sum": 1, "dram__bytes_write.sum": 1, "lts__t_sectors_srcunit_tex_op_read.sum": 32}
-"""With the bytes that each one counts in, in the order of `Counters`."""
+"""The metrics, in the order of the fields of `Counters`, each mapped to its unit in bytes."""
 MARKER = "spin_kernel"
-"""The kernel of `torch.cuda._sleep`, which goes before each rung."""
+"""The kernel of `torch.cuda._sleep`. It is launched before each rung, to separate the rungs in the profile."""
 
 
 def measure(shapes: Sequence[Shape], device: torch.device) -> dict[Shape, dict[str, Counters]]:
-    """By shape and rung. The GPU's clocks are left alone."""
+    """The counters of each shape and rung. Nsight Compute is told not to lock the GPU's clocks."""
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "counters.csv")
         options = (
@@ -50,7 +50,7 @@ def _parse(lines: Sequence[str], shapes: Sequence[Shape]) -> dict[Shape, dict[st
         elif totals:
             for number, (metric, unit) in enumerate(METRICS.items()):
                 totals[-1][number] += round(float(kernel[metric].replace(",", ""))) * unit
-    turns = [(shape, rung) for shape in shapes for rung in _able(shape[1])]
+    turns = [(shape, rung) for shape in shapes for rung in _rungs_for(shape[1])]
     if len(totals) != len(turns):
         raise RuntimeError(f"ncu saw {len(totals)} of {len(turns)} calls")
     found: dict[Shape, dict[str, Counters]] = {shape: {} for shape in shapes}
@@ -59,7 +59,7 @@ def _parse(lines: Sequence[str], shapes: Sequence[Shape]) -> dict[Shape, dict[st
     return found
 
 
-def _able(width: int) -> Iterator[Rung]:
+def _rungs_for(width: int) -> Iterator[Rung]:
     return (rung for rung in RUNGS if rung.takes(width))
 
 
@@ -67,7 +67,7 @@ def _profiled(device: str, *shapes: str) -> None:
     torch.cuda.set_device(device)
     for shape in shapes:
         x = verify.logits(tuple(map(int, shape.split("x"))), torch.Generator(device).manual_seed(0))
-        for rung in _able(x.shape[1]):
+        for rung in _rungs_for(x.shape[1]):
             rung.function(x)
             with torch.cuda.profiler.profile():
                 torch.cuda._sleep(1)

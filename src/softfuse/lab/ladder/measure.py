@@ -1,4 +1,4 @@
-"""Checks and times the rungs, and runs the two demonstrations."""
+"""Checks and times the rungs. Also runs two demonstrations: one reduction tree against two, and unsafe softmax."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -15,7 +15,7 @@ WIDTHS = (128, 512, 1024, 4096, 16384, 32768, 65536, 131072, 262144)
 MATMUL_SIDE = 4096
 LONG_ROW = 2**20
 SHIFTS = (0.0, 80.0, 100.0, -90.0, -120.0)
-"""In float32, exp overflows above 88.7. The fast one gives zero below -87.3."""
+"""Constants to add to the logits. In float32, exp overflows above 88.7, and the fast exp gives zero below -87.3."""
 
 
 def climb(rows: int, width: int, device: torch.device, counters: Mapping[str, Counters] | None = None) -> Climb:
@@ -28,19 +28,19 @@ def _step(rung: rungs.Rung, x: Tensor) -> Step:
     rows, width = x.shape
     step = Step(rung.name, rung.traffic(rows, width).total)
     try:
-        if rung.function is rungs.library:  # It reads a very long row twice, and says so.
+        if rung.function is rungs.library:  # It reads very long rows twice, so ask `explain` for its traffic.
             explanation = softfuse.explain("softmax", x)
             step = replace(step, bytes=explanation.bytes_read + explanation.bytes_written)
-        (result,), *_ = verify.watched(lambda: (rung.function(x),), x)
+        (result,), *_ = verify.run_with_peak_memory(lambda: (rung.function(x),), x)
         error = verify.matrix_error("softmax", x, result)
         del result
-        # The second term bounds the rounding of a sum that one thread takes in order.
+        # The second term allows for the rounding error of one thread summing a whole row sequentially.
         if error > verify.FLOAT32_LIMIT + min(width * 2.0**-24, 0.05):
             return replace(step, error=verify.finite(error), note=verify.wrong(error))
         return replace(step, error=error, microseconds=timing.device_time(lambda: rung.function(x), x.device))
     except rungs.TooWide as refusal:
         return replace(step, note=f"refuses: {str(refusal).partition(': ')[2]}")
-    except Exception as failure:  # Triton may be missing, for one. The table should say so, and show the rest.
+    except Exception as failure:  # For example, Triton may be missing. Note it, and measure the other rungs.
         return replace(step, note=verify.failed(failure))
 
 

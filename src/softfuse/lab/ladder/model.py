@@ -1,4 +1,4 @@
-"""What counting bytes predicts for each rung. It needs no GPU."""
+"""The traffic model: what counting bytes predicts for each rung. It needs no GPU."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ import torch
 from softfuse.lab.ladder.rungs import RUNGS, library
 
 FLOPS_PER_VALUE = 4
-"""Subtract, exponentiate, add and divide. A comparison is no FLOP, and work that a rung repeats earns nothing."""
+"""Subtract, exponentiate, add and divide. Comparisons, and work that a rung repeats, are not counted."""
 LIBRARY_NOTE = (
     "reads a row twice, and so moves 1.5 times these bytes, if the row is too long to stay on chip: "
     "over about 3.4 MiB on Hopper and sm_100, 1 MiB on sm_120, or 128 KiB without clusters"
@@ -23,12 +23,12 @@ class Prediction:
     flops: int
     flops_per_byte: float
     speedup_ceiling: float
-    """Over the first rung, if both moved their bytes at the same rate."""
+    """The speed-up over the first rung, if both moved their bytes at the same rate."""
     least_microseconds: float
     fits: bool
     """Whether the rung takes rows of this width."""
     note: str | None
-    """Where the rung's formula stops holding."""
+    """A caveat that says when the rung's byte count stops being true."""
 
 
 def predict(rows: int, width: int, dtype: torch.dtype, gb_per_s: float) -> list[Prediction]:

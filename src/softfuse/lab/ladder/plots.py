@@ -13,7 +13,7 @@ from softfuse.lab.tables import printable
 
 
 def draw(run: Run) -> dict[str, bytes]:
-    """By file name."""
+    """The PNG content of each plot, by file name."""
     return {
         "speed-by-width.png": drawing.png(partial(_speed_by_width, run), (9, 4.8)),
         "roofline.png": drawing.png(partial(_roofline, run), (9, 4.8)),

@@ -12,8 +12,8 @@ from softfuse.lab.ladder.runs import Climb, Run, Step
 from softfuse.lab.tables import figure, heading, text
 
 LEGEND = (
-    "GB/s is modelled bytes over time, so it passes the copy's where a cache serves a second read. "
-    "Of copy is the copy's time over the rung's. Speed-up is over the chain."
+    "GB/s is modelled bytes over time, so it can exceed the copy's when a cache serves a second read. "
+    "'Of copy' is the copy's time over the rung's. Speed-up is over unfused_chain."
 )
 
 

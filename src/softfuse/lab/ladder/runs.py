@@ -12,12 +12,12 @@ MAX_CLIMBS = 64
 
 @dataclass(frozen=True)
 class Counters:
-    """Bytes, by Nsight Compute, from cold caches."""
+    """Bytes moved, as measured by Nsight Compute from cold caches."""
 
     dram_read: int
     dram_written: int
     l2_read: int
-    """What the multiprocessors asked of the L2 cache, their L1 caches having missed."""
+    """The bytes that the SMs read from the L2 cache after missing in L1."""
 
     def __post_init__(self) -> None:
         store.check_not_negative("a counter", self.dram_read, self.dram_written, self.l2_read)
@@ -29,7 +29,7 @@ class Step:
 
     rung: str
     bytes: int
-    """By the model."""
+    """The memory traffic that the model predicts."""
     microseconds: float | None = None
     """None if the rung was not timed; `note` says why."""
     error: float | None = None
@@ -76,11 +76,11 @@ class Climb:
 
 @dataclass(frozen=True)
 class TreeCheck:
-    """The two tree kernels on an awkward input. An error of None stands for a NaN or an infinity."""
+    """The results of the two tree kernels on a difficult input. An error of None stands for a NaN or an infinity."""
 
     input: str
     difference: float | None
-    """The largest relative one between their results."""
+    """The largest relative difference between the two kernels' results."""
     two_trees_error: float | None
     one_tree_error: float | None
 
@@ -94,7 +94,7 @@ class ShiftCheck:
 
     shift: float
     nan_share: float
-    """Of the values, without subtracting the maximum."""
+    """The fraction of the results that are NaN when the maximum is not subtracted."""
     zero_share: float
     error_without: float | None
     error_with: float | None
@@ -111,11 +111,11 @@ class Run:
     command: str
     machine: dict[str, str]
     matmul_gflops: float
-    """The roofline's flat part: a float32 matrix product, without tensor cores."""
+    """The roofline's compute ceiling, measured with a float32 matmul without tensor cores."""
     trees: list[TreeCheck]
     shifts: list[ShiftCheck]
     climbs: list[Climb] = field(default_factory=list)
-    """The first is the table's. Together they are the sweep over widths."""
+    """One climb for each width of the sweep. The first is the one in the report's main table."""
 
     @property
     def by_width(self) -> list[Climb]:
@@ -135,7 +135,7 @@ def load(path: Path) -> Run:
     if not 0 < len(run.climbs) <= MAX_CLIMBS or len({tuple(step.rung for step in c.steps) for c in run.climbs}) > 1:
         raise ValueError(f"{path} is damaged: it must have 1 to {MAX_CLIMBS} climbs, all of the same rungs")
     if run.climbs[0].steps[0].rung != (chain := rungs.RUNGS[0].name):
-        raise ValueError(f"{path} is damaged: its first rung must be {chain}, which speed-ups are over")
+        raise ValueError(f"{path} is damaged: its first rung must be {chain}, the baseline of the speed-ups")
     if run.matmul_gflops < 1e-3:
         raise ValueError(f"{path} is damaged: matmul_gflops cannot be {run.matmul_gflops}")
     return run

@@ -26,7 +26,7 @@ def online_over_tiles(x: tl.tensor, y: tl.tensor, width: tl.tensor, BLOCK: tl.co
         columns = first + tl.arange(0, BLOCK)
         tile = tl.load(x + start + columns, columns < width, other=-float("inf"))
         higher = tl.maximum(top, tl.max(tile))
-        origin = tl.where(higher == -float("inf"), 0.0, higher)  # While all is -inf, subtracting it would make NaN.
+        origin = tl.where(higher == -float("inf"), 0.0, higher)  # Avoids -inf - -inf, which would be NaN.
         top, total = higher, total * tl.exp(top - origin) + tl.sum(tl.exp(tile - origin))
     for first in range(0, width, BLOCK):
         columns = first + tl.arange(0, BLOCK)
@@ -35,7 +35,7 @@ def online_over_tiles(x: tl.tensor, y: tl.tensor, width: tl.tensor, BLOCK: tl.co
 
 
 def launch(kernel: triton.JITFunction, x: Tensor, y: Tensor, values: int) -> None:
-    """A program for each row, with `values` of it in hand, 16 to a thread where that fits."""
+    """Launches one program per row, which holds `values` values at once: 16 per thread, within 1 to 32 warps."""
     rows, width = x.shape
     block = power_of_two(values)
     kernel[(rows,)](x, y, width, BLOCK=block, num_warps=min(max(block // 512, 1), 32))

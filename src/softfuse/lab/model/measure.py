@@ -1,4 +1,4 @@
-"""Check against stock, then time in shuffled rounds."""
+"""Checks each contender's step against stock transformers, then times the steps in shuffled rounds."""
 
 import contextlib
 import math
@@ -18,12 +18,12 @@ STEPS_PER_TURN = {"training": 1, "decode": 3}
 CPU_ROUNDS = 3
 LOSS_LIMITS = {torch.bfloat16: 2**-7, torch.float32: verify.FLOAT32_LIMIT}
 TENSOR_LIMITS = {torch.bfloat16: 2**-3, torch.float32: verify.FLOAT32_LIMIT}
-"""In bfloat16 both sides round in every layer, and drift some percent apart."""
+"""The error limits of gradients and logits. In bfloat16 both sides round in every layer, and drift some percent."""
 
 
 @contextlib.contextmanager
 def _noting(found: Measurement, prefix: str = "") -> Iterator[None]:
-    """One contender's failure does not cost the others their figures."""
+    """Records an exception in the measurement's note, so that the other contenders are still measured."""
     try:
         yield
     except Exception as error:
@@ -38,14 +38,14 @@ def eager(step: Step) -> Result:
         for _ in range(steps):
             step()
 
-    def standing() -> list[Contender]:
+    def not_failed() -> list[Contender]:
         return [contender for contender in step.contenders if not found[contender.name].note]
 
-    for contender in standing():  # This also makes the optimizer's state, which every peak then holds.
+    for contender in not_failed():  # This warm-up also allocates the optimizer's state, so every peak includes it.
         with _noting(found[contender.name]):
             step.choose(contender)
             step()
-    for _, _, contender in timing.shuffled_rounds(standing(), rounds, random.Random(0)):
+    for _, _, contender in timing.shuffled_rounds(not_failed(), rounds, random.Random(0)):
         own = found[contender.name]
         with _noting(own):
             step.choose(contender)
@@ -94,8 +94,8 @@ def add_gpu_times(step: Decode, result: Result) -> None:
 
 
 def _graph(step: Decode, contender: Contender) -> torch.cuda.CUDAGraph:
-    # During a capture transformers builds a mask that the eager step lacks. With it, stock would repeat the keys and
-    # values for each head, and lose its fastest kernels.
+    # During a capture, transformers builds a mask that it omits in the eager step. With that mask, stock attention
+    # would repeat the keys and values for each head and lose its fastest kernels, so use the variant without one.
     step.choose(contender, UNMASKED)
     expected = step()[0].float()
     logits: list[Tensor] = []

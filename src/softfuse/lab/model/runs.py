@@ -31,7 +31,7 @@ class Case:
     step: Literal["training", "decode"]
     batch: int
     tokens: int
-    """In each sequence. When decoding, those in the cache."""
+    """Tokens per sequence. When decoding, these are the tokens in the KV cache."""
 
     def __str__(self) -> str:
         return f"{self.step} step, {self.batch} × {self.tokens:,} tokens"
@@ -40,12 +40,12 @@ class Case:
 @dataclass
 class Measurement:
     wall_microseconds: list[float] = field(default_factory=list)
-    """One for each round. Empty if the contender was not timed; `note` says why."""
+    """The step's time in each round. It is empty if the contender was not timed, and `note` says why."""
     gpu_microseconds: list[float] = field(default_factory=list)
     peak_bytes: int | None = None
     loss: float | None = None
     error: float | None = None
-    """Relative to stock: of the gradients in training, and of the logits in decoding."""
+    """The relative error against stock: of the gradients in training, and of the logits in decoding."""
     note: str | None = None
 
     def __post_init__(self) -> None:

@@ -1,4 +1,4 @@
-"""The model, and its two steps as each contender takes them. transformers is imported only where it is used."""
+"""The model, and each contender's training step and decode step. transformers is imported only where it is used."""
 
 import contextlib
 import inspect
@@ -12,10 +12,10 @@ import softfuse
 from softfuse.lab.model.runs import STOCK, Case, Shape
 
 SHAPES = {"cuda": Shape(16, 2048, 32, 8, 8192, 128256, "bfloat16"), "cpu": Shape(2, 32, 4, 1, 128, 128256, "float32")}
-"""On a GPU, that of Llama-3.2-1B."""
+"""The model's shape for each device type. On a GPU it is that of Llama-3.2-1B."""
 TOP_K, TOP_P = 50, 0.9
 UNMASKED = "_unmasked"
-"""Ends the second name of an attention function, for which transformers knows no mask."""
+"""A suffix under which each attention function is registered again. transformers builds no mask for such a name."""
 
 
 class Contender(NamedTuple):
@@ -46,24 +46,24 @@ def build(shape: Shape, device: torch.device) -> Any:
 
 
 def needed_bytes(shape: Shape, case: Case) -> int:
-    """An estimate of stock's peak."""
+    """An estimate of the stock model's peak memory."""
     size, key_width = getattr(torch, shape.dtype).itemsize, shape.hidden // shape.heads * shape.key_heads
     weights = shape.hidden * (shape.vocabulary + shape.layers * (2 * shape.hidden + 2 * key_width + 3 * shape.mlp))
-    activations = 4 * shape.mlp + 16 * shape.hidden  # Of one token in one layer.
+    activations = 4 * shape.mlp + 16 * shape.hidden  # Values per token and layer.
     if case.step == "training":  # Gradients and two moments beside the weights, and float32 copies of the logits.
         copies, per_token = 4, size * shape.layers * activations + 16 * shape.vocabulary
-    else:  # The cache, its extended copy, and one more in each contender's graph.
+    else:  # Five copies of the KV cache: the context, its extended copy, and one in each contender's graph.
         copies, per_token = 1, size * (activations + 5 * shape.layers * 2 * key_width)
     return int(copies * size * weights + case.batch * case.tokens * per_token)
 
 
-def insisting(backend: str, device: torch.device) -> contextlib.AbstractContextManager[None]:
-    """On a GPU, a call that would fall back to torch formulas raises."""
+def forced_on_gpu(backend: str, device: torch.device) -> contextlib.AbstractContextManager[None]:
+    """On a GPU, forces `backend`, so that a call raises where it would fall back to the reference."""
     return softfuse.use_backend(backend) if device.type == "cuda" else contextlib.nullcontext()
 
 
 class Step:
-    """Calling it takes one step, the same each time, as the contender that was last chosen."""
+    """A step of the model. Each call repeats the same step, with the contender that was last passed to `choose`."""
 
     contenders: tuple[Contender, ...]
 
@@ -79,7 +79,7 @@ class Step:
     def choose(self, contender: Contender, suffix: str = "") -> None:
         self.fused = contender.fused
         self.model.set_attn_implementation(contender.attention + suffix)
-        if self.model.config._attn_implementation != contender.attention + suffix:  # It would only log a warning.
+        if self.model.config._attn_implementation != contender.attention + suffix:  # transformers only logs a warning.
             raise RuntimeError(f"transformers did not switch to {contender.attention} attention")
 
     def sdpa(self) -> str:
@@ -101,7 +101,7 @@ class Step:
         raise NotImplementedError
 
     def probe(self) -> tuple[float | None, list[Tensor]]:
-        """The loss, if there is one, and tensors to compare with stock's. On a GPU it insists on the kernels."""
+        """Returns the loss, if there is one, and tensors to compare with stock's. On a GPU, a fallback raises."""
         raise NotImplementedError
 
 
@@ -114,7 +114,7 @@ class Training(Step):
 
     def __init__(self, model: Any, case: Case) -> None:
         super().__init__(model.train(), case)
-        # A rate of 0 costs as much as any other, and leaves every step the same weights.
+        # A learning rate of 0 costs as much as any other, and keeps the weights the same in every step.
         self.optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
 
     def choose(self, contender: Contender, suffix: str = "") -> None:
@@ -137,14 +137,14 @@ class Training(Step):
         plain, first = self.model.loss_function, self.model.model.layers[0].self_attn
 
         def loss_function(**arguments: Any) -> Any:
-            with insisting("cuda", self.device):
+            with forced_on_gpu("cuda", self.device):
                 return plain(**arguments)
 
         self.model.loss_function = loss_function
         try:
-            with insisting("triton", self.device):
+            with forced_on_gpu("triton", self.device):
                 loss = self._backward()
-            # The gradients that have come through every layer.
+            # These gradients have passed through every layer (lm_head is tied to the embeddings).
             return float(loss), [x.weight.grad for x in (self.model.lm_head, first.q_proj, first.k_proj, first.v_proj)]
         finally:
             self.model.loss_function = plain
@@ -165,7 +165,7 @@ class Decode(Step):
         self.warpers = LogitsProcessorList([TopKLogitsWarper(TOP_K), TopPLogitsWarper(TOP_P)])
         self.last = self.random_tokens(1)
         self.choose(self.contenders[0])
-        # Older releases of transformers know only the second name, and newer ones deprecate it.
+        # Older releases of transformers accept only `past_key_values`, and newer ones deprecate it.
         name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
         with torch.no_grad():
             self.past = {name: model(self.tokens, use_cache=True, logits_to_keep=1)[name]}
@@ -173,7 +173,7 @@ class Decode(Step):
 
     @torch.no_grad()
     def _logits(self) -> Tensor:
-        for layer, keys, values in self.context:  # A step replaces these with longer copies.
+        for layer, keys, values in self.context:  # Undo the last step, which appended a token to the cache.
             layer.keys, layer.values = keys, values
         logits: Tensor = self.model(self.last, use_cache=True, logits_to_keep=1, **self.past).logits
         return logits[:, -1]
@@ -189,9 +189,9 @@ class Decode(Step):
         return logits, self._sample(logits)
 
     def probe(self) -> tuple[None, list[Tensor]]:
-        with insisting("triton", self.device):
+        with forced_on_gpu("triton", self.device):
             logits = self._logits()
-        with insisting("cuda", self.device):
+        with forced_on_gpu("cuda", self.device):
             tokens = self._sample(logits)
         drawn = torch.arange(logits.shape[1], device=self.device) == tokens[:, None]
         if not (drawn & (logits >= logits.topk(TOP_K).values[:, -1:])).any(1).all():

@@ -1,4 +1,4 @@
-"""From one or more runs to the study's answers. Samples of different runs are never pooled."""
+"""Computes the study's results from one or more runs. Samples of different runs are never pooled."""
 
 import math
 import statistics
@@ -10,14 +10,17 @@ from softfuse.lab.study.samples import LAUNCHES
 from softfuse.lab.study.variants import Family
 
 HYPOTHESIS = 1.25
-"""The best retained variant is this many times faster than the best local one, by event time."""
+"""The hypothesis: the best retained variant is this many times faster than the best local one, by event time."""
 RIVALS: tuple[Family, ...] = ("baseline", "local", "retained", "peer")
 MAX_RUNS = 16
 
 
 @dataclass(frozen=True)
 class Figure:
-    """For one run: the median, from p10 to p90. For several: the mean of their medians, from the least to the most."""
+    """A value with its range.
+
+    For one run, these are the median and p10 to p90. For several, they are the mean and the range of the runs' medians.
+    """
 
     middle: float
     low: float
@@ -37,7 +40,10 @@ class Contest:
     ours: str
     theirs: str
     ratios: list[float]
-    """Their best median over ours, in each run. Rounded down to hundredths: one that reads 1.25 has reached it."""
+    """The best median of `theirs` over that of `ours`, in each run.
+
+    Ratios are rounded down to hundredths, so that one printed as 1.25 has really reached 1.25.
+    """
 
     def times_met(self, ratio: float) -> int:
         return sum(found >= ratio for found in self.ratios)
@@ -88,7 +94,7 @@ class Comparison:
                     yield Contest(rows, launch, next(names), next(names), ratios)
 
     def _best(self, families: Sequence[Family], rows: int, launch: str) -> Iterator[tuple[float, str] | None]:
-        """In each run."""
+        """Yields, for each run, the median event time and the name of the fastest variant in `families`, or None."""
         keys = [(rows, name, launch, "event") for name, family in self.families.items() if family in families]
         for run in self._summaries:
             yield min(((run[key].median, key[1]) for key in keys if key in run and run[key].median), default=None)

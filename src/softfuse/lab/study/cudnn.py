@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 NCHW, FLOAT, ACCURATE, INSTANCE = 0, 0, 1, 0
-"""cuDNN's numbers for a layout, a dtype, the algorithm that subtracts the maximum, and one softmax per image."""
+"""cuDNN's enums for the layout, the dtype, the algorithm that subtracts the maximum, and one softmax per image."""
 MAX_VALUES = 2**31 - 1
 
 

@@ -1,4 +1,4 @@
-"""The study at one row count: a pilot, a check of each variant, warm rounds, and rounds from a cold cache."""
+"""The study at one row count: a pilot that tunes each variant, a check, then warm-cache and cold-cache rounds."""
 
 import contextlib
 import math
@@ -19,12 +19,16 @@ from softfuse.lab.study.variants import VARIANTS, Variant
 PILOT_ROUNDS, PILOT_CALLS = 5, 8
 MIN_TILE, MAX_TILES = 1024, 128
 WORKING_COPIES = 80
-"""Room for a row count: an output for each of a pilot's candidates, two for cuDNN's, and the oracle's temporaries."""
+"""The memory that a row count needs, in multiples of its input.
+
+The pilot holds an output for each candidate tiling (two for the cuDNN variant), and the float64 check needs
+temporaries.
+"""
 
 
 @dataclass(frozen=True)
 class _Runner:
-    """A variant under one way of launching."""
+    """A variant with one kind of launch: ordinary, or graph replay."""
 
     rows: int
     variant: str
@@ -39,7 +43,7 @@ class _Runner:
 
 
 def candidates(width: int) -> list[Tiling]:
-    """Tiles are powers of two, or the whole row. Every thread has at least a chunk."""
+    """The tilings that the pilot tries. A tile is a power of two or the whole row, with a chunk or more per thread."""
     tiles = [2**power for power in range(width.bit_length()) if max(MIN_TILE, width / MAX_TILES) <= 2**power < width]
     return [
         Tiling(tile, threads)
@@ -50,7 +54,7 @@ def candidates(width: int) -> list[Tiling]:
 
 
 def at_row_count(
-    rows: int, method: Method, device: torch.device, chance: random.Random, evict: timing.Call
+    rows: int, method: Method, device: torch.device, rng: random.Random, evict: timing.Call
 ) -> tuple[list[Entry], list[Sample]]:
     generator = torch.Generator(device).manual_seed(0)
     x = verify.logits((rows, method.width), generator)
@@ -61,7 +65,7 @@ def at_row_count(
         entry = Entry(rows, variant.name, variant.family)
         try:
             if variant.tiled:
-                pilot = list(_pilot(variant, x, chance))
+                pilot = list(_pilot(variant, x, rng))
                 samples += pilot
                 entry = replace(entry, tiling=_best(pilot))
             entry, calls = _make_ready(entry, variant, x, generator)
@@ -72,17 +76,17 @@ def at_row_count(
             entry = replace(entry, note=verify.failed(failure))
         entries.append(entry)
 
-    for number, turn, runner in timing.shuffled_rounds(runners, method.rounds, chance):
+    for number, turn, runner in timing.shuffled_rounds(runners, method.rounds, rng):
         event = timing.event_interval(runner.call, method.calls, before=runner.call)
         enqueue, batch = timing.host_interval(runner.call, method.calls)
         _, one_call = timing.host_interval(runner.call, 1)
         samples.append(runner.sample("warm", number, turn, event, one_call, enqueue, batch))
-    for number, turn, runner in timing.shuffled_rounds(runners, method.eviction_rounds, chance):
+    for number, turn, runner in timing.shuffled_rounds(runners, method.eviction_rounds, rng):
         samples.append(runner.sample("evicted", number, turn, timing.event_interval(runner.call, 1, before=evict)))
     return entries, samples
 
 
-def _pilot(variant: Variant, x: Tensor, chance: random.Random) -> Iterator[Sample]:
+def _pilot(variant: Variant, x: Tensor, rng: random.Random) -> Iterator[Sample]:
     runners = []
     for tiling in candidates(x.shape[1]):
         with contextlib.suppress(DoesNotFit):
@@ -90,7 +94,7 @@ def _pilot(variant: Variant, x: Tensor, chance: random.Random) -> Iterator[Sampl
             runners[-1].call()
     if not runners:
         raise DoesNotFit("the tiles of one row are more than this GPU's shared memory holds")
-    for number, turn, runner in timing.shuffled_rounds(runners, PILOT_ROUNDS, chance):
+    for number, turn, runner in timing.shuffled_rounds(runners, PILOT_ROUNDS, rng):
         yield runner.sample("pilot", number, turn, timing.event_interval(runner.call, PILOT_CALLS, before=runner.call))
 
 
@@ -104,8 +108,9 @@ def _best(pilot: list[Sample]) -> Tiling:
 def _make_ready(
     entry: Entry, variant: Variant, x: Tensor, generator: torch.Generator
 ) -> tuple[Entry, dict[str, timing.Call]]:
-    """The entry with its set-up, and a call for each way of launching. A wrong variant has no calls."""
-    torch.cuda.empty_cache()  # So that allocation reaches the driver, and capture has nothing to hand back.
+    """Sets a variant up and checks it. Returns the updated entry, and a call for each kind of launch unless wrong."""
+    # With the cache empty, the timed allocation really goes to the driver, and the timed capture has nothing to free.
+    torch.cuda.empty_cache()
     ready: Ready = variant.make(x, entry.tiling) if entry.tiling else variant.make(x)
     entry = replace(entry, bytes=ready.bytes_moved)
     if ready.bytes_moved == 0:  # It launches nothing, so there is no graph.
@@ -130,7 +135,7 @@ def _make_ready(
 
 
 def _error(call: Callable[[], Tensor], x: Tensor, generator: torch.Generator) -> float:
-    """On new values, into a spoilt output: nothing that an earlier call or the capture left behind can pass."""
+    """The error on new input, with the output first set to NaN, so that a stale result cannot pass."""
     call().fill_(math.nan)
     x.copy_(verify.logits(x.shape, generator))
     return verify.matrix_error("rms_softmax", x, call())

@@ -13,14 +13,14 @@ from softfuse.lab.study.samples import LAUNCHES
 from softfuse.lab.tables import printable
 
 Series = dict[str, tuple[str, str]]
-"""From a label to a launch and a clock."""
+"""Maps the label of each series to its launch kind and its clock."""
 
 _LAUNCH_LABELS = {"ordinary": "ordinary launches", "graph": "graph replay"}
 _COLOURS = tuple(drawing.COLOURS[number] for number in (8, 2, 6, 4))
 
 
 def draw(comparison: Comparison) -> dict[str, bytes]:
-    """By file name."""
+    """The PNG content of each plot, by file name."""
     events, evicted = ({label: (key, clock) for key, label in _LAUNCH_LABELS.items()} for clock in ("event", "evicted"))
     panels = {"event": ("Event interval", events), "evicted": ("One call from an emptied L2 cache", evicted)}
     for launch, label in _LAUNCH_LABELS.items():

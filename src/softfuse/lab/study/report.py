@@ -14,15 +14,15 @@ from softfuse.lab.tables import figure, heading, text
 
 OTHER_CLOCKS = ("evicted", "one_call", "enqueue", "batch")
 LONG_NAME = 32
-"""A kernel's name that is longer goes below its table."""
+"""A kernel name longer than this is printed as a footnote below its table."""
 LEGEND = (
     "event: GPU time between two events. evicted: the same for one call, after the L2 cache is emptied.",
-    "one_call: host time until a single call is done. enqueue, batch: until many have returned, and are done.",
+    "Host times: one_call until a single call is done, enqueue until many have returned, batch until they are done.",
     "nine_kernels is a teaching baseline, not a framework's. copy and empty are controls.",
 )
 SET_UP_LEGEND = (
-    "Compilation does not add up: the lab's kernels compile once for each source file and block size, and every line "
-    "that uses the result repeats its time. library reuses its kernel, and shows next to nothing after compiling it."
+    "Do not sum the compilation times: the lab's kernels compile once for each source file and block size, and every "
+    "line that uses the result repeats that time. library shows almost no time once its kernel has been compiled."
 )
 
 

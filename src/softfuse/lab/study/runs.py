@@ -17,12 +17,12 @@ MAX_VARIANTS = 32
 
 @dataclass(frozen=True)
 class Method:
-    """Runs are compared only if these agree."""
+    """The settings of a run. Runs are compared only if these agree."""
 
     width: int = 131072
     rounds: int = 21
     calls: int = 32
-    """In each turn of a warm round."""
+    """The number of calls in each turn of a warm round."""
     eviction_rounds: int = 15
 
     def __post_init__(self) -> None:
@@ -32,7 +32,7 @@ class Method:
 
 @dataclass(frozen=True)
 class SetUp:
-    """Seconds, spent once and kept out of every sample. None where a variant has no such step of its own."""
+    """One-off costs in seconds, which no sample includes. A field is None if the variant has no such step."""
 
     allocation: float | None = None
     compilation: float | None = None
@@ -48,15 +48,15 @@ class Entry:
     variant: str
     family: Family
     tiling: Tiling | None = None
-    """The pilot's pick."""
+    """The tiling that was fastest in the pilot."""
     bytes: int | None = None
     error: float | None = None
-    """The larger of the two ways of launching."""
+    """The larger of the errors with ordinary launches and with graph replay."""
     note: str | None = None
     """Why the variant was not timed."""
     set_up: SetUp = field(default_factory=SetUp)
     kernels: list[KernelFacts] = field(default_factory=list)
-    """One for each launch of a call."""
+    """The kernels that one call launches."""
 
     def __post_init__(self) -> None:
         if self.rows < 1 or min(self.bytes or 0, self.error or 0) < 0:
@@ -77,7 +77,7 @@ class Record:
     limits: dict[str, int]
     method: Method
     seed: int
-    """Of the order of turns."""
+    """The seed that shuffles the order of the turns."""
     eviction_bytes: int
     entries: list[Entry] = field(default_factory=list)
     summaries: list[Summary] = field(default_factory=list)
@@ -123,13 +123,16 @@ def load(path: Path) -> Run:
     if keys != [(rows, name) for rows in record.row_counts for name in sorted({name for _, name in keys})]:
         raise ValueError(f"{file} is damaged: it must have one entry for each variant at each row count")
     counts = {(s.rows, s.variant, s.launch, s.clock): s.count for s in again}
-    if counts != _counts_due(record) or not {(s.rows, s.variant) for s in found} <= set(keys):
+    if counts != _expected_counts(record) or not {(s.rows, s.variant) for s in found} <= set(keys):
         raise ValueError(f"{file} is damaged: its entries and method do not match the samples in {table.name}")
     return Run(record, found)
 
 
-def _counts_due(record: Record) -> dict[tuple[int, str, str, str], int]:
-    """Samples behind each summary. A variant with a note has none, and one that launches nothing has no graph."""
+def _expected_counts(record: Record) -> dict[tuple[int, str, str, str], int]:
+    """The number of samples that each summary should have.
+
+    A variant with a note has no samples, and one that launches nothing has none for graph replay.
+    """
     rounds = dict.fromkeys(WARM_CLOCKS, record.method.rounds) | {"evicted": record.method.eviction_rounds}
     return {
         (entry.rows, entry.variant, launch, clock): count

@@ -20,7 +20,7 @@ DECIMALS = 3
 
 @dataclass(frozen=True)
 class Sample:
-    """One turn of one variant. Times are microseconds per call; only a warm turn has the host's three."""
+    """One turn of one variant. Times are microseconds per call. Only a warm turn has the three host times."""
 
     phase: str
     rows: int
@@ -36,7 +36,7 @@ class Sample:
     batch: float | None = None
 
     def __post_init__(self) -> None:
-        # A spreadsheet takes none of these names for a formula.
+        # Restricting the names also ensures that a spreadsheet cannot read one as a formula.
         if self.phase not in PHASES or self.launch not in LAUNCHES or not re.fullmatch(r"[a-z]\w{0,39}", self.variant):
             found = ", ".join(f"{name!r:.44}" for name in (self.phase, self.launch, self.variant))
             raise ValueError(f"the phase, the launch or the variant's name is not one that a study has: {found}")
@@ -47,7 +47,7 @@ class Sample:
 
     @property
     def clocks(self) -> dict[str, float]:
-        """Those that count towards a result, which the pilot's do not."""
+        """The times that count towards the results, by clock. A pilot sample has none."""
         if self.phase == "warm":
             return {clock: getattr(self, clock) for clock in WARM_CLOCKS}
         return {"evicted": self.event} if self.phase == "evicted" else {}
@@ -105,7 +105,7 @@ def from_csv(content: bytes) -> list[Sample]:
 
 
 def _trimmed(cells: Sequence[str]) -> list[str]:
-    """Without the empty cells past the last column. A row that holds nothing has no cells."""
+    """Strips each cell, and removes empty cells past the last column. A blank row gives no cells."""
     stripped = [cell.strip() for cell in cells]
     if not any(stripped):
         return []
