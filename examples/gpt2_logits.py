@@ -5,8 +5,8 @@
     python examples/gpt2_logits.py --save logits.pt    # ... and keeps its logits
     python examples/gpt2_logits.py --load logits.pt    # on a host with no network; needs no transformers
 
-These logits are a harder input than random numbers: 50,257 is odd, so most rows start off a vector boundary,
-and the values lie far below zero.
+These logits are a harder input than random numbers: the vocabulary size, 50,257, is odd, so most rows do not start on
+a 16-byte boundary, and the values lie far below zero.
 """
 
 import argparse
@@ -28,7 +28,7 @@ TEXTS = (
 )
 LENGTH = 16
 ALLOWED_ERROR = {torch.float32: 2e-5, torch.bfloat16: 2**-8 + 2e-5, torch.float16: 2**-11 + 2e-5}
-"""One rounding of the result, on top of float32's rounding of `x - max` before the exponential."""
+"""The relative error of rounding the result once, plus that of rounding `x - max` in float32 before the exponential."""
 
 
 def run_model() -> dict[str, Tensor]:
@@ -41,9 +41,9 @@ def run_model() -> dict[str, Tensor]:
 
 
 def report(logits: Tensor, tokens: Tensor) -> bool:
-    """Whether every result matches float64."""
+    """Prints each operation's error against float64, and returns whether all are within `ALLOWED_ERROR`."""
     print(f"logits {tuple(logits.shape)} on {logits.device}, from {logits.min():.1f} to {logits.max():.1f}\n")
-    # Each position predicts the next token. Dropping the last one makes a strided view, which is not copied.
+    # Each position predicts the next token. Slicing off the last one makes a strided view, which is not copied.
     print(softfuse.explain(softfuse.log_softmax, logits[:, :-1]))
     chosen = softfuse.log_softmax(logits[:, :-1]).gather(-1, tokens[:, 1:, None])
     print(f"\nperplexity {chosen.mean().neg().exp():.2f}\n\nlargest relative error against float64")

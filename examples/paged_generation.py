@@ -6,7 +6,7 @@
     python examples/paged_generation.py --temperature 0.8 --top-p 0.9 --seed 1
 
 Prompts of different lengths decode in one batch, with no padding. Greedy tokens are compared with the stock model's.
-In 16 bits the two round differently, and may part ways where two tokens are nearly tied.
+In 16-bit dtypes the two round differently, so their texts may diverge where two tokens are nearly tied.
 """
 
 import argparse
@@ -23,15 +23,15 @@ import softfuse
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = ("The river had risen in the night, and by morning the road to the village", "To make onion soup,")
-PAGE = 16
+PAGE_SIZE = 16
 
 
 class PagedCache:
     """Each layer has one pool of pages for all the sequences. A sequence takes a new page when its last one is full."""
 
     def __init__(self, capacities: Sequence[int], device: torch.device) -> None:
-        pages = [-(-capacity // PAGE) for capacity in capacities]
-        self.size, self.taken = sum(pages), 0
+        pages = [-(-capacity // PAGE_SIZE) for capacity in capacities]
+        self.pool_pages, self.next_page = sum(pages), 0
         self.table = torch.full((len(pages), max(pages)), -1, dtype=torch.int32, device=device)
         self.lengths = [0] * len(pages)
         self.pools: dict[torch.nn.Module, Tensor] = {}
@@ -41,29 +41,32 @@ class PagedCache:
         starts = [self.lengths[sequence] for sequence in sequences]
         for sequence, start in zip(sequences, starts, strict=True):
             self.lengths[sequence] += count
-            for page in range(-(-start // PAGE), -(-(start + count) // PAGE)):
-                self.table[sequence, page], self.taken = self.taken, self.taken + 1
+            for page in range(-(-start // PAGE_SIZE), -(-(start + count) // PAGE_SIZE)):
+                self.table[sequence, page], self.next_page = self.next_page, self.next_page + 1
         self.positions = (torch.tensor(starts)[:, None] + torch.arange(count)).to(self.table.device)
-        self.rows, self.is_prefill = self.table[list(sequences)], not any(starts)
+        self.batch_table, self.is_prefill = self.table[list(sequences)], not any(starts)
         return self.positions
 
     def attend(self, layer: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-        """From (batch, heads, tokens, dim) to (batch, tokens, heads, dim)."""
+        """Writes the new keys and values to the cache, and runs attention for the sequences of the last `extend`.
+
+        The inputs have shape (batch, heads, tokens, dim), and the result has shape (batch, tokens, heads, dim).
+        """
         new = torch.cat([key, value], -1).transpose(1, 2)  # K and V side by side.
         if layer not in self.pools:
-            self.pools[layer] = new.new_empty(self.size, PAGE, *new.shape[2:])
+            self.pools[layer] = new.new_empty(self.pool_pages, PAGE_SIZE, *new.shape[2:])
         pool = self.pools[layer]
-        pool[self.rows.gather(1, self.positions // PAGE), self.positions % PAGE] = new
+        pool[self.batch_table.gather(1, self.positions // PAGE_SIZE), self.positions % PAGE_SIZE] = new
         if self.is_prefill:
             return softfuse.attention(query, key, value, is_causal=True, enable_gqa=True, **options).transpose(1, 2)
         keys, values = pool.split([key.shape[-1], value.shape[-1]], -1)
         lengths = self.positions[:, 0] + 1
-        return softfuse.paged_attention(query[:, :, 0], keys, values, self.rows, lengths, **options)[:, None]
+        return softfuse.paged_attention(query[:, :, 0], keys, values, self.batch_table, lengths, **options)[:, None]
 
 
 @torch.no_grad()
 def generate(model: Any, prompts: Sequence[Sequence[int]], count: int, **settings: Any) -> list[list[int]]:
-    """The settings are those of `sample`. By default it is greedy."""
+    """Generates `count` tokens after each prompt. `settings` go to `softfuse.sample`, and the default is greedy."""
     cache = PagedCache([len(prompt) + count for prompt in prompts], model.device)
 
     def layer(module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, _: None, **given: Any) -> Any:
@@ -89,7 +92,7 @@ def generate(model: Any, prompts: Sequence[Sequence[int]], count: int, **setting
 
 @torch.no_grad()
 def generate_by_stock(model: Any, prompt: Sequence[int], count: int) -> list[int]:
-    # Older releases of transformers know only the second name, and newer ones deprecate it.
+    # Older releases of transformers accept only `past_key_values`, and newer ones deprecate it in favour of `cache`.
     name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     tokens, past, result = torch.tensor([prompt], device=model.device), None, []
     for _ in range(count):
@@ -103,12 +106,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("prompts", nargs="*", default=PROMPTS, metavar="PROMPT")
     parser.add_argument("--model", default=MODEL, help="a name on the Hugging Face hub, or a folder")
-    parser.add_argument("--tokens", type=int, default=24, help="to generate after each prompt")
+    parser.add_argument("--tokens", type=int, default=24, help="tokens to generate after each prompt")
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
     parser.add_argument("--temperature", type=float, default=0.0, help="0, the default, is greedy")
     parser.add_argument("--top-k", type=int)
     parser.add_argument("--top-p", type=float)
-    parser.add_argument("--seed", type=int, help="with one, a prompt's text does not depend on the other prompts")
+    parser.add_argument("--seed", type=int, help="makes each prompt's text independent of the other prompts")
     options = parser.parse_args()
     settings = {name: getattr(options, name) for name in ("temperature", "top_k", "top_p", "seed")}
     try:
@@ -123,9 +126,9 @@ def main() -> int:
     except (OSError, ValueError) as error:
         parser.error(f"--model {options.model} cannot be loaded: {str(error).splitlines()[0]}")
     prompts = [tokenizer(text).input_ids for text in options.prompts]
-    room = getattr(model.config, "max_position_embeddings", sys.maxsize)
-    if not all(0 < len(prompt) <= room - options.tokens for prompt in prompts):
-        parser.error(f"a PROMPT must not be empty, and with --tokens must fit the model's {room} positions")
+    max_positions = getattr(model.config, "max_position_embeddings", sys.maxsize)
+    if not all(0 < len(prompt) <= max_positions - options.tokens for prompt in prompts):
+        parser.error(f"a PROMPT must not be empty, and with --tokens must fit the model's {max_positions} positions")
 
     model = model.to("cuda" if torch.cuda.is_available() else "cpu").eval()
     probe = torch.empty(1, 16, dtype=model.dtype, device=model.device)

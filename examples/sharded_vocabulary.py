@@ -31,18 +31,18 @@ def main() -> int:
     torch.manual_seed(0)
     hidden, labels = torch.randn(TOKENS, HIDDEN).to(device), torch.randint(VOCABULARY, (TOKENS,)).to(device)
     whole = (0.1 * torch.randn(VOCABULARY, HIDDEN)).to(device).requires_grad_()
-    own = whole.detach().tensor_split(size)[rank].clone().requires_grad_()
-    optimiser = torch.optim.SGD([own, whole], LEARNING_RATE)
+    shard = whole.detach().tensor_split(size)[rank].clone().requires_grad_()
+    optimiser = torch.optim.SGD([shard, whole], LEARNING_RATE)
 
     for step in range(STEPS):
         optimiser.zero_grad()
-        loss = softfuse.cross_entropy(hidden @ own.T, labels, label_smoothing=SMOOTHING, group=dist.group.WORLD)
-        loss.backward()  # No collective. Layers below this one would still have to sum the gradient of `hidden`.
+        loss = softfuse.cross_entropy(hidden @ shard.T, labels, label_smoothing=SMOOTHING, group=dist.group.WORLD)
+        loss.backward()  # No collective is needed here. Earlier layers would need `hidden`'s gradient all-reduced.
 
         expected = torch.nn.functional.cross_entropy(hidden @ whole.T, labels, label_smoothing=SMOOTHING)
         expected.backward()
         torch.testing.assert_close(loss, expected)
-        torch.testing.assert_close(own.grad, whole.grad.tensor_split(size)[rank], rtol=1e-4, atol=1e-7)
+        torch.testing.assert_close(shard.grad, whole.grad.tensor_split(size)[rank], rtol=1e-4, atol=1e-7)
         optimiser.step()
         if rank == 0:
             print(f"step {step}: loss {loss.item():.4f} on {size} ranks, equal to the unsharded loss and gradient")
