@@ -1,6 +1,6 @@
-"""Shrinks the default config of any model type, by the names of its fields.
+"""Shrinks the default config of any model type, using rules that match the names of its fields.
 
-Every width becomes the same number, so that the parts of a composite model still fit each other.
+Every hidden size becomes the same number, so that the parts of a composite model still fit each other.
 """
 
 import copy
@@ -15,7 +15,7 @@ from transformers import CONFIG_MAPPING, PreTrainedConfig
 
 WIDTH, HEADS, HEAD, VOCABULARY, WINDOW = 64, 4, 16, 256, 4
 ORDINARY_TOKENS = range(10, 100)
-"""Inputs draw from these, and special tokens are moved out of their way."""
+"""The token ids that inputs are drawn from. Special tokens are remapped to ids outside this range."""
 
 SIZES = (
     (r"(vocab_size|_vocab|vocab_size_base|vocab_size_per_layer_input|codebook_size|^num_embeddings)$", VOCABULARY),
@@ -38,12 +38,12 @@ SIZES = (
     (r"^num_position_embeddings$|^num_patches$", 16),
     (r"(_size|_dims?|channels?|width|rank|units|_ff|_mlp|_per_layer_input)$|^(dim|dff|d_\w+|n_embd|dim_\w+)$", WIDTH),
 )
-"""The first pattern that matches a field's name gives its greatest value."""
+"""Pairs of a pattern and an upper limit. A field is capped by the first pattern that matches its name."""
 KEPT = r"(image|img|patch|kernel|window|chunk|block|grid|crop|spec|frame|pool|feature|input_feat)_size$|mel"
 DEPTH = r"(^|_)(layers|n_layer|depth|num_blocks|layers_per_stack|self_attends_per_block)$"
 NOT_DEPTH = r"every_n|shared|dense|max_|nextn|mtp|feat_extract"
 PLACES = r"(_layers|_indexes|_idxs|_indices|_layer_ids|attention_blocks)$"
-"""Lists that name layers by their index."""
+"""Matches the fields that hold a list of layer indices."""
 TOKEN = r"token_(id|index)$|_(start|end|newline|patch|bos|eos|pad)_id$|^(pad|bos|eos|unk|mask)_index$"
 
 
@@ -52,7 +52,7 @@ def tiny_config(kind, **changes):
 
 
 def _shrunk(config, tokens, changes):
-    """`tokens` maps special ids to small ones, and is shared by all the parts of a config."""
+    """`tokens` maps special token ids to small ones, and is shared by all the sub-configs of a config."""
     names = [field.name for field in dataclasses.fields(config) if field.init]
     common = {field.name for field in dataclasses.fields(PreTrainedConfig)} - {"is_encoder_decoder"}
     values = {name: vars(config)[name] for name in names if name in vars(config) and name not in common}
@@ -91,7 +91,7 @@ def _small(name, value, tokens):
 
 
 def _keep_one_layer_of_each_kind(values, config):
-    """A layer's kind is what all the lists with an entry for each layer, or with indices of layers, say about it."""
+    """Two layers are of one kind if they agree in every per-layer list, and appear in the same lists of indices."""
     depths = [name for name, value in values.items() if type(value) is int and re.search(DEPTH, name)]
     depths = [name for name in depths if not re.search(NOT_DEPTH, name)]
     main = config.attribute_map.get("num_hidden_layers", "num_hidden_layers")
@@ -118,10 +118,10 @@ def _keep_one_layer_of_each_kind(values, config):
 
 
 def _fit_together(values, config):
-    """Mends the fields that depend on others."""
+    """Makes the fields that depend on other fields consistent again after shrinking."""
     heads = config.attribute_map.get("num_attention_heads", "num_attention_heads")
     if "num_key_value_heads" in values and values.get(heads) == HEADS:
-        # Latent attention has a key for each head, and so do many models that do not group them by default.
+        # Multi-head latent attention needs a KV head for each query head. All other models get grouped queries.
         values["num_key_value_heads"] = HEADS if "kv_lora_rank" in values else HEADS // 2
     if "kv_lora_rank" in values and "head_dim" in values:
         values["head_dim"] = values.get("qk_rope_head_dim") or HEAD
@@ -142,6 +142,6 @@ def _fit_together(values, config):
 
 @functools.cache
 def has_rotary_planes(config_class):
-    """Whether positions have a time, a height and a width. Only the model's source holds the default split."""
+    """Whether the model uses M-RoPE (time, height and width). The default `mrope_section` is only in its source."""
     file = Path(sys.modules[config_class.__module__].__file__.replace("configuration_", "modeling_"))
     return file.exists() and "mrope_section" in file.read_text(encoding="utf-8")

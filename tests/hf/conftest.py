@@ -19,5 +19,5 @@ def eager_in_float64(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _exact_convolutions(monkeypatch):
-    """On a GPU, an image's patches would be embedded in TF32, whose error hides that of attention."""
+    """On a GPU, the patch embedding would otherwise run in TF32, whose error would hide any error in attention."""
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)

@@ -1,7 +1,7 @@
-"""The two cases in which softfuse reads a mask as sdpa does, and eager attention gives an artefact of adding it.
+"""The two cases in which softfuse treats a mask as sdpa does, and eager attention differs because it adds the mask.
 
-Each context makes the hook imitate eager attention in one case, and changes nothing else. A model that agrees with
-eager attention only inside it differs for that reason alone.
+Each context manager makes softfuse's attention function imitate eager attention in one case, and changes nothing else.
+If a model agrees with eager attention only inside that context, then that case is the only cause of the difference.
 """
 
 from unittest import mock
@@ -13,12 +13,12 @@ from softfuse.hf import attention as hook
 
 def adding_boolean_masks():
     """Eager attention adds a boolean mask to the scores as ones and zeros, so the mask hides no key."""
-    understood = hook._understood
+    split_mask = hook._split_mask
 
     def as_numbers(mask, queries, keys):
-        return understood(mask.float() if mask is not None and mask.dtype == torch.bool else mask, queries, keys)
+        return split_mask(mask.float() if mask is not None and mask.dtype == torch.bool else mask, queries, keys)
 
-    return mock.patch.object(hook, "_understood", as_numbers)
+    return mock.patch.object(hook, "_split_mask", as_numbers)
 
 
 def averaging_for_queries_without_keys():

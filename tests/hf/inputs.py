@@ -1,4 +1,4 @@
-"""Finds arguments that a model takes, by trying the usual layouts of text, images and sound under eager attention."""
+"""Finds inputs that a model accepts, by trying the usual layouts of text, images and audio under eager attention."""
 
 import contextlib
 import inspect
@@ -25,7 +25,7 @@ def parameters_of(model):
 
 
 def moved(model, arguments):
-    """Copies on the model's device and in its precision, since some models change their arguments."""
+    """Copies the arguments to the model's device and dtype. It always copies, since some models modify their inputs."""
     weight = next(model.parameters())
 
     def copied(x):
@@ -39,7 +39,7 @@ def call(model, **arguments):
 
 
 def setting(config, *names, default=None):
-    """The first of these fields that is set, in the config or in one of its parts."""
+    """The first of these fields that is set, in the config or in one of its sub-configs."""
     for name in names:
         if vars(config).get(name) is not None:
             return vars(config)[name]
@@ -52,7 +52,7 @@ def _pair(size):
 
 
 def _images(model, rows):
-    """One image for each row, in each layout that the model's signature allows."""
+    """Yields a batch of `rows` images in each layout that the model's signature allows."""
     takes, config = parameters_of(model), getattr(model.config, "vision_config", None) or model.config
     patch = _pair(setting(config, "patch_size", "spatial_patch_size", default=16))[0]
     size = _pair(setting(config, "image_size", default=4 * patch))
@@ -94,7 +94,7 @@ def _images(model, rows):
 
 
 def _signals(model, rows):
-    """Spectrograms, waveforms and time series."""
+    """Yields spectrograms, waveforms and time series, in each layout that the model's signature allows."""
     takes, config = parameters_of(model), model.config
     names = "num_mel_bins", "feature_projection_input_dim", "input_feat_per_channel", "input_feat_size", "feature_size"
     bins, frames = setting(config, *names, default=80), 2 * setting(config, "max_source_positions", default=32)
@@ -126,7 +126,7 @@ def _first_that_runs(model, candidates):
 
 
 def plain_inputs(model):
-    """The least that the model runs on: text alone where it can."""
+    """The smallest set of inputs that the model runs on: text alone, if possible."""
     takes = parameters_of(model)
     text = {"input_ids": tokens(ROWS, LENGTH)} if "input_ids" in takes else {}
     decoder = {"decoder_input_ids": tokens(ROWS, DECODER_LENGTH, seed=1)} if "decoder_input_ids" in takes else {}
@@ -153,7 +153,7 @@ def plain_inputs(model):
 
 
 def image_inputs(model):
-    """One row with one image. Its first 4 tokens are text, and the image's placeholders come after the fifth."""
+    """One sequence with one image: five text tokens, the image's placeholder tokens, and one more text token."""
     takes = parameters_of(model)
     placeholder = setting(model.config, "image_token_id", "image_token_index")
     decoder = {"decoder_input_ids": tokens(1, DECODER_LENGTH, seed=1)} if "decoder_input_ids" in takes else {}
@@ -171,7 +171,7 @@ def image_inputs(model):
 
 
 def _placeholder_counts(model, image):
-    """The number of the image's features where the model tells it, and then the usual numbers."""
+    """The placeholder counts to try: the number of image features, if the model reports it, then common values."""
     counts = []
     with contextlib.suppress(Exception), torch.no_grad():
         owner = model if hasattr(model, "get_image_features") else model.base_model

@@ -29,7 +29,7 @@ def model_types():
 
 
 def tasks_of(kind):
-    """One task for each class that the tables hold for this type. The base model serves where none has a head."""
+    """One task for each model class that the auto tables list for this type, or "base" if no class has a head."""
     tasks = {}
     for task, (_, table) in TASKS.items():
         if kind in table and not (task == "base" and tasks):
@@ -54,7 +54,7 @@ class Family:
 
     def get(self, implementation, variant="stock"):
         if (implementation, variant) not in self.built:
-            torch.manual_seed(0)  # Some buffers are random, and are no part of the state.
+            torch.manual_seed(0)  # Some buffers are random, and are not in the state dict.
             model = getattr(self, f"_{variant}")(implementation)
             if self.weights is None:
                 _randomize(model)
@@ -82,7 +82,7 @@ class Family:
         return model_class._from_config(config, attn_implementation=implementation, dtype=torch.float32)
 
     def _subclassed_layers(self, implementation):
-        """The user's file also holds a model of their own, which declares no abilities."""
+        """Subclasses the attention layers in a user's module, which also holds a model with no `_supports_*` flags."""
         model = self._new(implementation)
         layers = [layer for layer in model.modules() if type(layer).__name__.endswith("Attention")]
         bases = list(dict.fromkeys(map(type, layers)))
@@ -104,7 +104,10 @@ def _in_a_users_file(*bases):
 
 @torch.no_grad()
 def _randomize(model):
-    """Scores get a spread near 1. Gates, sinks and layer scales, which start near 0, would hide attention."""
+    """Sets weights so that the attention scores have a standard deviation near 1.
+
+    Gates, sinks and layer scales are randomised too: at their initial values near 0, they would hide attention errors.
+    """
     for name, x in model.named_parameters():
         if not x.is_floating_point() or x.numel() == 0:
             continue

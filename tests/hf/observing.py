@@ -1,4 +1,4 @@
-"""What the hook hands to `softfuse.attention`, and how far its results are from eager attention's."""
+"""Records the calls that `softfuse.hf` makes to `softfuse.attention`, and measures errors against eager attention."""
 
 import contextlib
 import inspect
@@ -14,9 +14,9 @@ SIGNATURE = inspect.signature(softfuse.attention)
 
 @contextlib.contextmanager
 def attention_calls(spoil=lambda output: output):
-    """Gives a list that gets the arguments, by name, of each call that the hook makes of `softfuse.attention`.
+    """Yields a list that collects the arguments, by name, of each call from `softfuse.hf` to `softfuse.attention`.
 
-    The hook receives each result through `spoil`.
+    Each result passes through `spoil` on its way back, so that a test can corrupt it.
     """
     calls = []
 
@@ -35,7 +35,7 @@ def is_dense(call):
 
 
 def is_needlessly_dense(call):
-    """Whether the call's mask has a row for each query, though it states nothing but causality and padding."""
+    """Whether the call's mask has a row for each query, although it encodes only causality and padding."""
     if not is_dense(call):
         return False
     mask = call["attn_mask"]
@@ -48,7 +48,7 @@ def is_needlessly_dense(call):
 
 
 def relative_error(found, expected):
-    """The worst among the tensors. Logits that a model rules out, with a huge negative number, must only stay so."""
+    """The largest relative error among the tensors. Logits below -1e30 are masked out, and only need to stay so."""
     if [x.shape for x in found] != [x.shape for x in expected]:
         return math.inf
     errors = [0.0]

@@ -1,4 +1,4 @@
-"""What the rules in configs.py cannot tell from a field's name."""
+"""Config values for particular model types, which the rules in configs.py cannot derive from a field's name."""
 
 
 def _each(kinds, **fields):
@@ -24,7 +24,7 @@ BEFORE_SHRINKING = {
     **_each("detr conditional_detr dab-detr deformable_detr table-transformer", **_LAST_STAGE),
     **_each("autoformer informer time_series_transformer", prediction_length=4),
 }
-"""Arguments of a type's config, where its defaults leave out a part or need another package."""
+"""Constructor arguments for the configs whose defaults omit a sub-model or need another package."""
 
 AFTER_SHRINKING = {
     "gemma4_text": {"global_head_dim": 32},
@@ -42,7 +42,7 @@ AFTER_SHRINKING = {
     "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 4},
     "dory": {
         **{"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1, "num_hidden_layers": 4},
-        "initializer_range": 1.0,  # It divides the queries' scale, and would make the softmax one-hot.
+        "initializer_range": 1.0,  # The query scale is divided by this, so the default makes the softmax one-hot.
         "layer_types": ["sliding_attention", "full_attention"] * 2,
     },
     "hrm_text": {"num_hidden_layers": 2, "num_layers_per_stack": None},
@@ -76,4 +76,4 @@ AFTER_SHRINKING = {
     **_each("swin swinv2 donut-swin maskformer-swin", num_heads=(2, 2, 4, 4), window_size=2),
     **_each("vibevoice_acoustic_tokenizer vibevoice_acoustic_tokenizer_encoder", num_filters=2),
 }
-"""Fields that replace the shrunk ones. An entry also applies where its type is a part of another."""
+"""Fields that replace the shrunk ones. An entry also applies when its type is a sub-config of another."""

@@ -1,6 +1,6 @@
-"""The ways in which people call a model. Each takes a model and its inputs, and gives the tensors to compare.
+"""The ways in which people call a model. Each takes a model and its inputs, and returns the tensors to compare.
 
-A scenario raises `Inapplicable` where the model has no such use.
+A scenario raises `Inapplicable` if the model cannot be used in that way.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ class Inapplicable(Exception):
 
 
 class Inputs:
-    """What the eager model was found to run on."""
+    """The inputs that the model was found to accept under eager attention."""
 
     def __init__(self, eager):
         self.plain, self._image, takes = plain_inputs(eager), Inapplicable(), parameters_of(eager)
@@ -44,7 +44,7 @@ def _require(condition):
 
 
 def _tensors(output):
-    """The floating results, without caches and losses."""
+    """The floating-point tensors in a model's output, without caches and losses."""
     if torch.is_tensor(output):
         return [output] if output.is_floating_point() and output.dim() else []
     if isinstance(output, Mapping):
@@ -53,7 +53,7 @@ def _tensors(output):
 
 
 def _unpadded(output, *masks):
-    """Pooled results are left out, since many are read at a padded position."""
+    """The outputs at unpadded positions. Pooled outputs are left out, since many are read at a padded position."""
     results = []
     for x in _tensors(output):
         mask = next((mask for mask in masks if x.dim() > 2 and x.shape[:2] == mask.shape), None)
@@ -135,14 +135,17 @@ def prompt_lookup(model, inputs):
 
 
 def logits_to_keep(model, inputs):
-    """A row of 3 tokens fits in a sliding window, where transformers makes no mask."""
+    """Also runs a sequence of 3 tokens, which fits in one sliding window, so that transformers makes no mask."""
     _require("logits_to_keep" in parameters_of(model) and "input_ids" in inputs.plain)
     short = call(model, **inputs.plain | {"input_ids": tokens(ROWS, 3)}, logits_to_keep=2)
     return _tensors([call(model, **inputs.plain, logits_to_keep=4), short])
 
 
 def packing(model, shape, ends, boundaries=True, planes=False):
-    """The arguments of DataCollatorWithFlattening. With planes, the text's positions come before the three others."""
+    """The arguments that DataCollatorWithFlattening would pass.
+
+    With `planes`, `position_ids` has M-RoPE's layout: the text positions, followed by time, height and width.
+    """
     _require("position_ids" in parameters_of(model))
     _require(not planes or has_rotary_planes(type(model.config.get_text_config())))
     lengths = [stop - start for start, stop in itertools.pairwise(ends)]
@@ -176,7 +179,7 @@ def generated_from_image(model, inputs):
 
 
 def encoder_states(model, inputs, side=None):
-    """A decoder on its own, with states that some other encoder made."""
+    """Runs a decoder on its own, cross-attending to hidden states as if from a separate encoder."""
     _require("encoder_hidden_states" in parameters_of(model) and "input_ids" in inputs.plain)
     names = [name.lower() for name, _ in model.named_modules()]
     _require(any("cross" in name or "encoder_attn" in name for name in names))
@@ -186,7 +189,7 @@ def encoder_states(model, inputs, side=None):
 
 
 def gradients(model, inputs):
-    """They are joined, because some are zero but for rounding, such as that of the keys' bias."""
+    """All gradients in one tensor, because some, such as the key bias's, are only rounding noise on their own."""
     with torch.enable_grad():
         loss = sum((x * noise(*x.shape).to(x.device)).sum() for x in plain(model, inputs))
         found = torch.autograd.grad(loss, [x for x in model.parameters() if x.requires_grad], allow_unused=True)
@@ -194,7 +197,7 @@ def gradients(model, inputs):
 
 
 def checkpointed_gradients(model, inputs):
-    """The layers alone are put in training mode, which turns checkpointing on and leaves dropout off."""
+    """Only the layer modules are put in training mode, which turns checkpointing on and leaves dropout off."""
     layers = [layer for layer in model.modules() if isinstance(layer, GradientCheckpointingLayer)]
     _require(layers and model.supports_gradient_checkpointing)
     with contextlib.ExitStack() as stack:

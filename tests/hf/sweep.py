@@ -29,19 +29,19 @@ from hf.verdicts import AGREES, CRASHED, LIKE_SDPA, NOT_RUN, REFUSED, WRONG, Res
 OUTCOMES = ("agree", "differ as sdpa does", "refused in some", "refused in all", "wrong", "crashed")
 OUTCOMES += ("never call the hook", "cannot run under eager")
 MEMORY = 4 << 30
-"""The address space that one model may add to that of its process."""
+"""The most bytes by which one model may grow its worker's address space."""
 
 
 def _work(pipe, device, seconds):
-    """Takes model types from the pipe. For each it sends the steps as they start, the results, and then None."""
+    """Reads model types from the pipe. For each, it sends every step as it starts, every result, and finally None."""
     torch.set_num_threads(1)
     torch.backends.cudnn.allow_tf32 = False
     warnings.simplefilter("ignore")
-    warnings.filterwarnings("error", "softfuse falls back")  # A kernel that fails must not pass as the reference.
+    warnings.filterwarnings("error", "softfuse falls back")  # A failing kernel must not pass by falling back.
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
 
     def announce(*step):
-        # A fault on a GPU spoils the process. Ending here blames the step that caused it, and not the next one.
+        # A GPU fault corrupts the CUDA context. Exiting here blames the step that caused it, and not the next one.
         try:
             torch.ones(1, device=device).item()
         except RuntimeError:
@@ -49,7 +49,7 @@ def _work(pipe, device, seconds):
         pipe.send(step)
 
     while kind := pipe.recv():
-        signal.alarm(seconds)  # It has no handler, so it also ends a call that never returns to Python.
+        signal.alarm(seconds)  # SIGALRM has no handler, so it kills even a call that never returns to Python.
         if device == "cpu" and (sizes := Path("/proc/self/statm")).exists():  # CUDA reserves far more than it uses.
             limit = int(sizes.read_text().split()[0]) * resource.getpagesize() + MEMORY
             resource.setrlimit(resource.RLIMIT_AS, (limit, resource.getrlimit(resource.RLIMIT_AS)[1]))
@@ -64,7 +64,7 @@ def _work(pipe, device, seconds):
 
 
 def in_workers(kinds, jobs, device, seconds):
-    """Yields each type with its results. A worker's death counts against what it was running, and it is replaced."""
+    """Yields each type with its results. If a worker dies, its current step is blamed, and a new worker starts."""
     context, waiting, idle, running = multiprocessing.get_context("spawn"), collections.deque(kinds), [], {}
     while waiting or running:
         while waiting and len(running) < jobs:
@@ -108,7 +108,7 @@ def _show(kind, results, verdicts):
 
 
 def _saved(file, setup):
-    """The latest results of each type in a file of this setup. An interrupted run may have left half a line."""
+    """Reads each type's latest results, which must match `setup`. An interrupted run may have left half a line."""
     found = {}
     for line in file.read_text().splitlines() if file.exists() else ():
         with contextlib.suppress(json.JSONDecodeError):
@@ -163,7 +163,7 @@ def main(arguments=None):
     shown = (WRONG, CRASHED, REFUSED, LIKE_SDPA, *((AGREES, NOT_RUN) if options.verbose else ()))
     with open(options.output or os.devnull, "a" if options.resume else "w") as file:
         if options.resume:
-            print(file=file)  # This ends any half line.
+            print(file=file)  # This terminates any half-written line.
         for kind, results in in_workers(kinds, options.jobs, options.device, options.seconds):
             _show(kind, results, shown)
             found[kind] = results

@@ -18,7 +18,7 @@ def _fresh_compiler():
 
 
 def pair(kind, device):
-    """The model on softfuse, and on eager attention in float64."""
+    """Two copies of a model: one with softfuse's attention, and one with eager attention in float64."""
     family = Family(kind, "causal")
     return family.get("softfuse").to(device), family.get("eager").to(device, torch.float64)
 

@@ -1,4 +1,4 @@
-"""`causal_lm_loss`."""
+"""`causal_lm_loss`, against transformers' loss and against the formula in float64."""
 
 import functools
 

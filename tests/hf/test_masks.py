@@ -37,7 +37,10 @@ def both(kind):
 
 
 def assert_attends_alike(ours, eager):
-    """Compares the queries that keep a key, and then the values. Returns whether the call had a dense mask."""
+    """Compares attention for the queries that are not fully masked, and then the values of the two masks.
+
+    Returns whether `softfuse.attention` was given a dense mask.
+    """
     q, k, v = inputs("cpu", *eager.shape[2:], dtype=torch.float64, batch=len(eager))
     with attention_calls() as calls:
         output = like_eager(torch.nn.Module(), q, k, v, ours)[0]
@@ -63,7 +66,7 @@ FREE = {
 @pytest.mark.parametrize("use", FREE)
 def test_slices_and_moves_need_no_dense_mask(kind, use):
     dense = assert_attends_alike(*map(FREE[use], both(kind)))
-    # Without the last key, the last query is past the keys, which neither alignment can state.
+    # Without the last key, the last query's diagonal lies beyond the keys, which neither alignment can express.
     assert dense == (kind in DENSE) or use == "first keys"
 
 

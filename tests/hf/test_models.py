@@ -21,9 +21,9 @@ SHARED_KEYS = {"num_kv_shared_layers": 2}
 
 
 def assert_like_eager(family, run, device="cpu", variant="stock"):
-    """Returns the calls that reached `softfuse.attention`, of which there must be some."""
+    """Returns the calls that reached `softfuse.attention`, and asserts that there was at least one."""
     eager = family.get("eager")
-    eager.set_experts_implementation("eager")  # The grouped product has no float64.
+    eager.set_experts_implementation("eager")  # The grouped matmul does not support float64.
     inputs = scenarios.Inputs(eager.to("cpu", torch.float32))
     with torch.no_grad():
         expected = run(eager.to(device, torch.float64), inputs)
@@ -158,7 +158,7 @@ def test_what_padded_queries_give_does_not_reach_real_tokens():
 
 @pytest.mark.parametrize("boolean", [False, True])
 def test_a_mask_of_four_dims_from_the_caller(boolean):
-    """A boolean one keeps the keys that are True, as in sdpa. Eager attention would add it as ones and zeros."""
+    """A boolean mask keeps the keys that are True, as in sdpa. Eager attention would add it as ones and zeros."""
     family, keep = Family("llama", "causal"), (torch.rand(2, 1, 12, 12) < 0.5) | torch.eye(12, dtype=torch.bool)
 
     def run(model, inputs):
@@ -207,7 +207,7 @@ def test_a_sink_for_each_query_is_refused():
     ids=lambda given: next(iter(given)),
 )
 def test_an_argument_that_may_change_the_result_is_refused(given):
-    """Llama hands them all to its attention function, and its eager attention has no softcap and no bias."""
+    """Llama forwards all these arguments to its attention function, but its eager attention has no softcap or bias."""
     with pytest.raises(NotImplementedError, match=f'attn_implementation="softfuse".* {next(iter(given))}'):
         Family("llama", "causal").get("softfuse")(tokens(2, 8), **given)
 

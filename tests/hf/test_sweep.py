@@ -34,7 +34,7 @@ SAMPLE = {
     "qwen2_vl": {"image", "packed image", "packed with planes"},
     "mllama": {"image", "generated from image"},
 }
-"""Types that agree, with scenarios that must be among those that ran."""
+"""Model types that must agree with eager attention, each with the scenarios that must have run for it."""
 OTHERS = {
     "grounding-dino": "differ as sdpa does",
     "blt": "differ as sdpa does",
@@ -68,13 +68,13 @@ def test_a_model_that_is_counted_apart(kind):
 
 
 def plant_in_patterns(monkeypatch, change):
-    understood = hook._understood
+    split_mask = hook._split_mask
 
     def changed(mask, queries, keys):
-        pattern, added = understood(mask, queries, keys)
+        pattern, added = split_mask(mask, queries, keys)
         return change(pattern, queries, keys), added
 
-    monkeypatch.setattr(hook, "_understood", changed)
+    monkeypatch.setattr(hook, "_split_mask", changed)
 
 
 FAULTS = {

@@ -25,18 +25,18 @@ class Result(NamedTuple):
     verdict: str
     detail: str = ""
     reached: bool = False
-    """Whether this is its task's first result that agrees, and that changes when `softfuse.attention` is spoiled."""
+    """Whether this is its task's first result that both agrees and changes when `softfuse.attention` is corrupted."""
     dense: bool = False
-    """Whether any such call had a mask of queries × keys that only states causality and padding."""
+    """Whether any call to `softfuse.attention` had a queries × keys mask that encodes only causality and padding."""
 
 
 def results_of(kind, device="cpu", announce=lambda task, scenario, implementation: None):
-    """Yields a result for each task and each scenario that applies. `announce` hears what is about to run."""
+    """Yields a result for each task and each scenario that applies. `announce` is called before each run."""
     for task in tasks_of(kind):
         announce(task, "build", "eager")
         try:
             family = Family(kind, task)
-            inputs = Inputs(family.get("eager"))  # On a GPU, a guess that is out of range would end the process.
+            inputs = Inputs(family.get("eager"))  # Probe on the CPU: on a GPU, a bad index would end the process.
         except Exception as error:
             yield Result(task, "build", NOT_RUN, _described(error))
             continue
@@ -58,7 +58,7 @@ def results_of(kind, device="cpu", announce=lambda task, scenario, implementatio
 
 
 def outcome(results):
-    """What a model type's results come to. It agrees only if softfuse's attention shaped a result that agrees."""
+    """The overall outcome for a model type. It is "agree" only if an agreeing result depends on softfuse's output."""
     verdicts = {result.verdict for result in results}
     if WRONG in verdicts or CRASHED in verdicts:
         return "wrong" if WRONG in verdicts else "crashed"
@@ -74,7 +74,7 @@ def outcome(results):
 
 def _run(scenario, model, inputs):
     for module in model.modules():
-        if getattr(module, "rope_deltas", None) is not None:  # Qwen2-VL and its kin remember their last image.
+        if getattr(module, "rope_deltas", None) is not None:  # Models like Qwen2-VL cache this from the last image.
             module.rope_deltas = None
     torch.manual_seed(0)
     with torch.no_grad():
@@ -111,7 +111,11 @@ def _judge(run, variant, prove):
 
 
 def _convention_that_explains(run, variant):
-    """Grounding DINO amplifies float32's rounding past the tolerance. Many other models cannot run in float64."""
+    """The entry of `CONVENTIONS` that accounts for the whole difference from eager attention, or None.
+
+    It tries both dtypes: Grounding DINO amplifies float32's rounding past the tolerance, and many other models cannot
+    run in float64.
+    """
     for cast, (reason, imitating_eager) in itertools.product((Module.float, Module.double), CONVENTIONS.items()):
         with imitating_eager(), contextlib.suppress(RuntimeError):
             if relative_error(run("softfuse", variant, cast), run("eager", "stock", cast)) <= TOLERANCE:
@@ -120,11 +124,11 @@ def _convention_that_explains(run, variant):
 
 
 def _depends_on_attention(run, variant, expected):
-    """A gate at zero, or results that skip a layer, would let any attention agree."""
+    """Whether corrupting attention changes the results. With a zero gate or a skipped layer, anything would agree."""
     with attention_calls(spoil=lambda output: output.flip(-1)):
         try:
             return relative_error(run("softfuse", variant), expected) > 10 * TOLERANCE
-        except Exception:  # Generation can take another course, which the model may reject.
+        except Exception:  # The corruption can change the generated tokens, which the model may then reject.
             return False
 
 

@@ -1,4 +1,4 @@
-"""For Hugging Face transformers 5, which is imported only once `register` is called."""
+"""Attention and loss for Hugging Face transformers 5. Transformers is not imported until `register` is called."""
 
 from softfuse.hf.attention import attention_forward
 from softfuse.hf.loss import causal_lm_loss

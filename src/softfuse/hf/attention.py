@@ -14,17 +14,20 @@ from softfuse.ops.attention.dense import attention
 
 NAME = 'attn_implementation="softfuse"'
 HARMLESS = {
-    # The mask states these for eager attention. They are there for FlashAttention, which takes no mask.
+    # These are passed for FlashAttention, which takes no mask. Eager attention relies on the mask instead.
     *("position_ids", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "deterministic"),
-    # A model hands its own keyword arguments down to every layer. These are meant for its other parts.
+    # A model forwards its keyword arguments to every layer. These are meant for other parts of the model.
     *("use_cache", "cache_position", "logits_to_keep", "seq_idx", "token_type_ids", "mm_token_type_ids"),
     *("input_ids", "grid_thw", "return_dict", "output_hidden_states", "output_router_logits"),
     *("labels", "shift_labels", "num_items_in_batch", "ignore_index"),
     *("label_smoothing", "z_loss", "inplace_backward"),
 }
-"""Arguments with no effect on eager attention. `register` can add more. An unknown one is refused unless it is None."""
+"""Keyword arguments that have no effect on eager attention, and are ignored. `register` can add more.
+
+An argument that is in neither this set nor `OPTIONS` raises an error unless it is None.
+"""
 OPTIONS = frozenset(("softcap", "s_aux", "position_bias", "output_attentions"))
-"""The arguments that `_attend` acts on."""
+"""The keyword arguments that `_attend` acts on."""
 
 
 def like_eager(
@@ -39,7 +42,7 @@ def like_eager(
     sliding_window: int | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
-    """The function that `register` installs. As in eager attention, the mask alone says which keys a query sees."""
+    """The attention function that `register` installs. As in eager attention, only the mask decides what is masked."""
     _refuse_unknown(module, kwargs)
     queries, keys = query.shape[-2], key.shape[-2]
     would_hide_keys = queries > 1 or (sliding_window is not None and sliding_window < keys)
@@ -49,16 +52,16 @@ def like_eager(
             " causal here and other implementations would. Make the mask with create_causal_mask, or have the layer"
             " call softfuse.hf.attention_forward, which obeys is_causal and sliding_window"
         )
-    pattern, added = _understood(attention_mask, queries, keys)
+    pattern, bias = _split_mask(attention_mask, queries, keys)
     if pattern.diagonal is not None and kwargs.get("cu_seq_lens_q") is not None:
         _warn_if_packed(kwargs["cu_seq_lens_q"], query)
-    return _attend(module, query, key, value, pattern, added, dropout if module.training else 0.0, scaling, **kwargs)
+    return _attend(module, query, key, value, pattern, bias, dropout if module.training else 0.0, scaling, **kwargs)
 
 
-def in_place_of(eager: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
-    """`like_eager`, for a layer whose eager function is known. An option which that function lacks is refused."""
+def replacing_eager(eager: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
+    """Calls `like_eager` for a layer whose eager function is known, but refuses options that `eager` would ignore."""
     for option in ("softcap", "position_bias"):
-        if kwargs.get(option) is not None and not _takes(eager, option):
+        if kwargs.get(option) is not None and not _uses_argument(eager, option):
             raise NotImplementedError(f"{NAME} was given {option}, which this model's eager attention does not take")
     return like_eager(*args, **kwargs)
 
@@ -78,26 +81,27 @@ def attention_forward(
     position_bias: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
-    """For a caller that states causality, a window and packed sequences as arguments, as to FlashAttention.
+    """Attention that takes causality, the sliding window and packed sequences as arguments, as FlashAttention does.
 
-    A mask, where there is one, already holds causality and the window. Without one, self-attention is causal unless
+    If there is a mask, it must already include causality and the window. Without one, self-attention is causal unless
     `is_causal` or the module's attribute of that name says otherwise.
     """
     _refuse_unknown(module, kwargs)
     queries, keys = query.shape[-2], key.shape[-2]
-    pattern, added = _understood(attention_mask, queries, keys)
+    pattern, bias = _split_mask(attention_mask, queries, keys)
     declared = _declares_causal(module, is_causal)
     if attention_mask is None and declared is None and queries not in (1, keys):
         raise NotImplementedError(f"{NAME} needs is_causal or an attention_mask for {queries} queries and {keys} keys")
     if attention_mask is None and (declared is None or declared):
-        # One query sees the whole cache. With more, the extra keys are the unwritten end of a static cache.
+        # A single query is a decode step, and attends to the whole cache. With several queries, any extra keys are the
+        # unwritten end of a static cache, so the alignment is top left.
         pattern = Pattern(None, keys - 1 if queries == 1 else 0, sliding_window)
     elif attention_mask is None and sliding_window is not None and max(queries, keys) > sliding_window:
         raise NotImplementedError(f"{NAME} needs an attention_mask for a sliding_window that is not causal")
     if kwargs.get("cu_seq_lens_q") is not None:
-        apart = _same_sequence(query, key, kwargs["cu_seq_lens_q"], kwargs.get("cu_seq_lens_k"))
-        pattern = pattern._replace(keep=apart if pattern.keep is None else pattern.keep & apart)
-    return _attend(module, query, key, value, pattern, added, dropout, scaling, softcap, s_aux, position_bias, **kwargs)
+        same_sequence = _packed_sequence_mask(query, key, kwargs["cu_seq_lens_q"], kwargs.get("cu_seq_lens_k"))
+        pattern = pattern._replace(keep=same_sequence if pattern.keep is None else pattern.keep & same_sequence)
+    return _attend(module, query, key, value, pattern, bias, dropout, scaling, softcap, s_aux, position_bias, **kwargs)
 
 
 def _attend(
@@ -106,7 +110,7 @@ def _attend(
     key: Tensor,
     value: Tensor,
     pattern: Pattern,
-    added: Tensor | None,
+    bias: Tensor | None,
     dropout: float,
     scaling: float | None,
     /,
@@ -119,20 +123,23 @@ def _attend(
     if output_attentions is None:
         output_attentions = getattr(getattr(module, "config", None), "output_attentions", False)
     if output_attentions:
-        raise NotImplementedError(f'{NAME} never holds the weights that output_attentions asks for; "eager" does')
+        raise NotImplementedError(
+            f'{NAME} does not support output_attentions, as it never materialises the attention weights; use "eager"'
+        )
     if not query.dim() == key.dim() == value.dim() == 4:
         raise NotImplementedError(f"{NAME} needs (batch, heads, tokens, dim), not a query of {tuple(query.shape)}")
 
     queries, keys = query.shape[2], key.shape[2]
     if position_bias is not None:
-        added = position_bias if added is None else added + position_bias
+        bias = position_bias if bias is None else bias + position_bias
     mask, diagonal, window = pattern
     if diagonal is not None and diagonal != 0 and not 0 < queries + diagonal <= keys:
+        # Neither top-left nor bottom-right alignment can express this diagonal.
         mask, diagonal, window = pattern.dense(queries, keys, query.device), None, None
-    if added is not None:
-        mask = added if mask is None else added.where(mask, -math.inf)
+    if bias is not None:
+        mask = bias if mask is None else bias.where(mask, -math.inf)
     if diagonal is not None and diagonal != 0 and queries + diagonal < keys:
-        # No query sees the keys past the last one's diagonal. Without them, the alignment is bottom right.
+        # No query attends to the keys beyond the last query's diagonal. Slicing them off gives bottom-right alignment.
         seen = queries + diagonal
         key, value, mask = key[:, :, :seen], value[:, :, :seen], None if mask is None else mask[..., :seen]
     output = attention(
@@ -162,8 +169,8 @@ def _refuse_unknown(module: torch.nn.Module, arguments: dict[str, Any]) -> None:
             )
 
 
-def _understood(mask: Tensor | None, queries: int, keys: int) -> tuple[Pattern, Tensor | None]:
-    """Splits a model's mask into the keys that it keeps, and what it adds to their scores."""
+def _split_mask(mask: Tensor | None, queries: int, keys: int) -> tuple[Pattern, Tensor | None]:
+    """Splits a model's mask into a `Pattern` of the keys that it keeps, and a bias to add to the scores (or None)."""
     if isinstance(mask, LazyMask):
         if mask.is_described() and mask.shape[2] == queries and mask.shape[3] == keys:
             return mask.pattern, None
@@ -176,8 +183,12 @@ def _understood(mask: Tensor | None, queries: int, keys: int) -> tuple[Pattern, 
     return (Pattern(), mask) if mask.is_floating_point() else (Pattern(mask), None)
 
 
-def _takes(function: Callable[..., Any], name: str) -> bool:
-    """Every layer asks in every step, so the slow `inspect.signature` serves only wrapped functions."""
+def _uses_argument(function: Callable[..., Any], name: str) -> bool:
+    """Whether `function` has a parameter, or a local variable, called `name`.
+
+    Every layer calls this in every step, so the code object is checked first. The slow `inspect.signature` is needed
+    only to see through a wrapped function.
+    """
     names = getattr(getattr(function, "__code__", None), "co_varnames", ())
     return name in names or name in inspect.signature(function).parameters
 
@@ -187,9 +198,9 @@ def _declares_causal(module: torch.nn.Module, is_causal: bool | None) -> bool | 
 
 
 def _warn_if_packed(boundaries: Tensor, query: Tensor) -> None:
-    """For a plainly causal mask: the caller has given boundaries inside its rows, and transformers has ignored them."""
+    """Warns if `cu_seq_lens_q` has boundaries inside a batch entry, which an ordinary causal mask would ignore."""
     batch, _, queries, _ = query.shape
-    # torch.compile cannot read the boundaries, so there their number alone decides.
+    # torch.compile cannot read the values of the boundaries, so there the warning depends only on how many there are.
     if boundaries.numel() > batch + 1 and (torch.compiler.is_compiling() or (boundaries % queries).any()):
         warn_of_ignored_boundaries()
 
@@ -202,8 +213,8 @@ def warn_of_ignored_boundaries() -> None:
     )
 
 
-def _same_sequence(query: Tensor, key: Tensor, query_ends: Tensor, key_ends: Tensor | None) -> Tensor:
-    """The mask that keeps packed sequences apart. The boundaries count the tokens of the flattened batch."""
+def _packed_sequence_mask(query: Tensor, key: Tensor, query_ends: Tensor, key_ends: Tensor | None) -> Tensor:
+    """The mask that separates packed sequences. The boundaries are token offsets into the flattened batch."""
     if key_ends is None:
         raise NotImplementedError(f"{NAME} supports cu_seq_lens_q only with cu_seq_lens_k")
     of_query, of_key = (

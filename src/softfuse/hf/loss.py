@@ -28,11 +28,12 @@ def causal_lm_loss(
     vocab_start: int | None = None,
     **kwargs: Any,
 ) -> Tensor:
-    """The stock next-token loss, with no float32 copy of the logits: `model.loss_function = causal_lm_loss`.
+    """Transformers' next-token loss, without a float32 copy of the logits: `model.loss_function = causal_lm_loss`.
 
-    The labels are shifted, unless `shift_labels` holds them so already. The loss is the mean over the labels that are
-    not ignored, or their sum over `num_items_in_batch`. The keyword-only options are those of `cross_entropy`; bind
-    them with `functools.partial`. Models pass their own keyword arguments on, which are ignored as by the stock loss.
+    `labels` is shifted by one token, unless `shift_labels` gives labels that are already shifted. The loss is the mean
+    over the labels that are not ignored or, with `num_items_in_batch`, their sum divided by that number. The
+    keyword-only options are those of `cross_entropy`; bind them with `functools.partial`. Models forward their own
+    keyword arguments to the loss, and like transformers' loss this function ignores the ones that it does not know.
     """
     name = "causal_lm_loss"
     check_tensor(name, "logits", logits)

@@ -1,4 +1,4 @@
-"""The mask function that `register` installs. Importing this imports transformers."""
+"""The mask function that `register` installs. Importing this module imports transformers."""
 
 from collections.abc import Callable
 from types import FunctionType
@@ -23,14 +23,14 @@ def create_mask(
     device: torch.device | str = "cpu",
     **options: Any,
 ) -> Tensor | None:
-    """What transformers' `eager_mask` gives, as a `LazyMask`. It is None exactly where that is: nothing is masked."""
+    """Transformers' `eager_mask`, as a `LazyMask`. Returns None exactly when `eager_mask` does: nothing is masked."""
     options |= {"batch_size": batch_size, "q_length": q_length, "kv_length": kv_length, "mask_function": mask_function}
     options |= {"dtype": dtype, "device": device}
     if not _allows_subclasses():
         return stock.eager_mask(**options)  # type: ignore[no-any-return]
     pattern = _causal_pattern(options)
     if pattern is None:
-        # A bidirectional mask is the same for every query, so one row states it.
+        # A bidirectional mask is the same for every query, so one row of it is enough.
         rows = 1 if mask_function is stock.bidirectional_mask_function else q_length
         keep = stock.sdpa_mask(**options | {"q_length": rows, "allow_is_causal_skip": False})
         if keep is None:
@@ -48,8 +48,9 @@ def _causal_pattern(options: dict[str, Any]) -> Pattern | None:
         return None
     first_query, first_key = options.get("q_offset", 0), options.get("kv_offset", 0)
     if isinstance(first_query, Tensor) or isinstance(first_key, Tensor):
-        # A static cache counts its tokens on the device. One query's row of the mask costs less than reading the count.
-        if options["q_length"] == 1 or is_tracing() or not all(_is_number(x) for x in (first_query, first_key)):
+        # A static cache keeps its token count on the device, and reading it synchronises. For a single query, it is
+        # cheaper to build the one row of the mask.
+        if options["q_length"] == 1 or is_tracing() or not all(_is_scalar(x) for x in (first_query, first_key)):
             return None
         first_query, first_key = int(first_query), int(first_key)
     diagonal, keys, padding = first_query - first_key, options["kv_length"], options.get("attention_mask")
@@ -62,7 +63,10 @@ def _causal_pattern(options: dict[str, Any]) -> Pattern | None:
 
 
 def _fits_one_window(options: dict[str, Any]) -> bool:
-    """With `allow_is_causal_skip`, transformers states that a mask is causal within `local_size` tokens."""
+    """Whether all keys lie within the first `local_size` tokens, so that a local mask is an ordinary causal one.
+
+    Transformers sets `allow_is_causal_skip` only for a mask that is causal within `local_size` tokens.
+    """
     size, first_key = options.get("local_size"), options.get("kv_offset", 0)
     if not options.get("allow_is_causal_skip") or size is None or isinstance(first_key, Tensor):
         return False
@@ -70,17 +74,21 @@ def _fits_one_window(options: dict[str, Any]) -> bool:
 
 
 def _is_sliding_window(function: Callable[..., Any], size: int) -> bool:
-    """Chunked attention has a `local_size` too. torch.compile cannot look into a closure, so it gets a dense mask."""
+    """Whether `function` is transformers' causal sliding-window mask function for this window size.
+
+    `local_size` alone does not tell, because chunked attention sets it too. torch.compile cannot inspect a closure, so
+    under it the answer is False, and the model gets a dense mask.
+    """
     sliding = stock.sliding_window_causal_mask_function(size)
     return not torch.compiler.is_dynamo_compiling() and _are_equal(function, sliding)
 
 
-def _is_number(offset: Tensor | int) -> bool:
+def _is_scalar(offset: Tensor | int) -> bool:
     return not isinstance(offset, Tensor) or offset.numel() == 1
 
 
 def _are_equal(a: Any, b: Any) -> bool:
-    """Whether two mask functions are the same code around the same integers, and so give the same mask."""
+    """Whether two mask functions have the same code and close over the same integers, and so give the same mask."""
     if isinstance(a, FunctionType) and isinstance(b, FunctionType):
         return a.__code__ is b.__code__ and _are_equal(_captured(a), _captured(b))
     if isinstance(a, tuple) and isinstance(b, tuple):
@@ -93,7 +101,7 @@ def _captured(function: FunctionType) -> tuple[Any, ...]:
 
 
 def _allows_subclasses() -> bool:
-    """Exporters, tracers and torch.func replace tensors with their own kinds, which cannot also be a `LazyMask`."""
+    """Whether a `LazyMask` can be used. Export, tracing and torch.func substitute tensor types of their own."""
     if torch.compiler.is_dynamo_compiling():
         return not is_exporting()
     return (

@@ -1,4 +1,4 @@
-"""Eager attention's mask, held as a description until something reads its values."""
+"""Eager attention's mask, stored as a description until something reads its values."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -30,15 +30,16 @@ class Pattern(NamedTuple):
 class LazyMask(Tensor):
     """The additive (batch, 1, queries, keys) mask of eager attention: 0 where `pattern` keeps a key, else `finfo.min`.
 
-    A model may use it as it would use that tensor. Its shape, a slice of its queries or keys, and a move to another
-    device or dtype need no values. Any other operation builds the values and runs on them, so a model that edits its
-    mask, or has attention of its own, computes what it does under eager attention.
+    A model can use it like that tensor. Reading its shape, slicing its queries or keys, and moving it to another device
+    or dtype all keep it lazy. Any other operation materialises the values and runs on them. So a model that edits its
+    mask, or implements attention itself, computes the same as under eager attention.
     """
 
     pattern: Pattern
     origin: "tuple[LazyMask, Callable[[Tensor], Tensor]] | None"
     """The mask that this one was derived from, and the operation that derives it."""
     built: Tensor | None
+    """The materialised values, once something has needed them."""
 
     @staticmethod
     def of(pattern: Pattern, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> "LazyMask":
@@ -48,14 +49,14 @@ class LazyMask(Tensor):
         return mask
 
     def is_described(self) -> bool:
-        """Whether `pattern` can be trusted. Once the values are built, the model may have changed them in place."""
+        """Whether `pattern` still describes the mask. The model may have edited materialised values in place."""
         if self.built is None:
             return self.origin is None or self.origin[0].is_described()
-        # Checkpointing needs a layer to save the same tensors when it runs again, after later layers read the mask.
-        # Only then is it worth waiting for the device to compare the values.
-        if not torch.is_grad_enabled() or self.built.requires_grad or not _can_wait_for(self.built):
+        # Activation checkpointing needs a layer to save the same tensors when it is recomputed, even if a later layer
+        # has materialised the mask since. So with gradients on, it is worth synchronising to check for edits.
+        if not torch.is_grad_enabled() or self.built.requires_grad or not _can_synchronize(self.built):
             return False
-        return torch.equal(self.built, _unshared(self).materialized())
+        return torch.equal(self.built, _unedited_copy(self).materialized())
 
     def materialized(self) -> Tensor:
         if self.built is None and self.origin is not None:
@@ -69,7 +70,7 @@ class LazyMask(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in _METADATA or _is_compiler_looking():
+        if func in _METADATA or _is_compiler_inspecting():
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         if func in _DERIVATIONS and isinstance(args[0], LazyMask) and args[0].is_described():
@@ -78,26 +79,26 @@ class LazyMask(Tensor):
             if derived is not None:
                 if derived is not mask:
                     # A slice is a view, which shares later edits with its mask. A move is a copy, which does not.
-                    source = mask if func is Tensor.__getitem__ else _unshared(mask)
+                    source = mask if func is Tensor.__getitem__ else _unedited_copy(mask)
                     derived.origin = (source, lambda values: func(values, *rest, **kwargs))
                 return derived
         args, kwargs = tree_map_only(LazyMask, LazyMask.materialized, (args, kwargs))
         return func(*args, **kwargs)
 
 
-def _can_wait_for(values: Tensor) -> bool:
+def _can_synchronize(values: Tensor) -> bool:
     if torch.compiler.is_compiling() or values.is_meta:
         return False
     return not (values.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
-def _is_compiler_looking() -> bool:
+def _is_compiler_inspecting() -> bool:
     """Whether torch.compile is inspecting its own input, as opposed to tracing the model's use of it."""
     return not torch.compiler.is_dynamo_compiling() and torch._guards.CompileContext.try_get() is not None
 
 
 def _sliced(mask: LazyMask, index: Any) -> LazyMask | None:
-    """Serves `mask[:, :, a:b, c:d]` in any spelling, and gives None for every other index."""
+    """Handles `mask[:, :, a:b, c:d]` and equivalent indices lazily. Returns None for any other index."""
     spans = list(index) if isinstance(index, tuple) else [index]
     whole = [slice(None)] * 4
     spans = [*whole[: 5 - len(spans)], *spans[1:]] if spans and spans[0] is ... else spans + whole[len(spans) :]
@@ -117,7 +118,7 @@ def _sliced(mask: LazyMask, index: Any) -> LazyMask | None:
 
 
 def _moved(mask: LazyMask, *args: Any, **kwargs: Any) -> LazyMask | None:
-    """Serves `mask.to(...)` for a floating dtype, as a model that spans several devices or precisions calls it."""
+    """Handles `mask.to(...)` lazily for floating dtypes. Models that span several devices or precisions call it."""
     before = torch.empty((0, 0, 0, 0), dtype=mask.dtype, device=mask.device)
     after = before.to(*args, **kwargs)
     if after is before:
@@ -129,14 +130,15 @@ def _moved(mask: LazyMask, *args: Any, **kwargs: Any) -> LazyMask | None:
     return LazyMask.of(pattern, mask.shape, after.dtype, after.device)
 
 
-def _unshared(mask: LazyMask) -> LazyMask:
+def _unedited_copy(mask: LazyMask) -> LazyMask:
+    """A copy that shares no materialised values with `mask` or its origins, and so sees none of their edits."""
     copy = LazyMask.of(mask.pattern, mask.shape, mask.dtype, mask.device)
-    copy.origin = None if mask.origin is None else (_unshared(mask.origin[0]), mask.origin[1])
+    copy.origin = None if mask.origin is None else (_unedited_copy(mask.origin[0]), mask.origin[1])
     return copy
 
 
 def _contiguous(mask: LazyMask, **options: Any) -> LazyMask | None:
-    """A whole mask is contiguous already. Whether a slice would be copied is left to its values."""
+    """An original mask is contiguous already. A derived one may need a copy, so it returns None to be materialised."""
     return mask if mask.origin is None and not options else None
 
 
@@ -146,6 +148,7 @@ _DERIVATIONS: dict[Any, Callable[..., LazyMask | None]] = {
     Tensor.contiguous: _contiguous,
     Tensor.detach: lambda mask: mask,
 }
+"""The operations that can keep a mask lazy. A handler returns None if its arguments need the values after all."""
 _PROPERTIES = ("shape", "ndim", "dtype", "device", "layout", "requires_grad", "is_cpu", "is_cuda", "is_meta")
 _METADATA = {
     *(getattr(Tensor, name).__get__ for name in _PROPERTIES),

@@ -1,4 +1,4 @@
-"""Enters softfuse in transformers' tables of attention and mask functions."""
+"""Registers softfuse in transformers' tables of attention and mask functions."""
 
 import functools
 import sys
@@ -7,14 +7,14 @@ from typing import Any, NoReturn
 
 import torch
 
-from softfuse.hf.attention import HARMLESS, NAME, in_place_of, like_eager, warn_of_ignored_boundaries
+from softfuse.hf.attention import HARMLESS, NAME, like_eager, replacing_eager, warn_of_ignored_boundaries
 
 
 def register(*, harmless: Iterable[str] = ()) -> None:
     """Enables `attn_implementation="softfuse"`.
 
     `harmless` names further keyword arguments that reach the attention layers but have no effect on attention. They are
-    ignored from now on, in every model. Any other unknown argument is refused.
+    ignored from now on, in every model. Any other unknown argument raises `NotImplementedError`.
     """
     from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
@@ -25,7 +25,7 @@ def register(*, harmless: Iterable[str] = ()) -> None:
         raise TypeError(f"register: harmless must be a list of argument names, not {harmless!r}")
     HARMLESS.update(names)
     # With this mark, torch.compile runs the function while it traces, and so warns without a graph break.
-    # As a decorator, it would make every `import softfuse` import dynamo, which is slow.
+    # Applying the mark as a decorator would make every `import softfuse` import dynamo, which is slow.
     torch.compiler.assume_constant_result(warn_of_ignored_boundaries)  # type: ignore[no-untyped-call]
     AttentionInterface.register("softfuse", like_eager)
     AttentionMaskInterface.register("softfuse", create_mask)
@@ -43,20 +43,21 @@ def _wrap(owner: type, name: str, wrapper: Callable[[Any], Any]) -> None:
 
 
 def _with_eager_function(look_up: Callable[..., Any]) -> Callable[..., Any]:
-    """A layer names its eager function as the default of its lookup, which is the only place to learn it."""
+    """Wraps `get_interface` to capture a layer's eager function, which is visible only as that lookup's default."""
 
     def found(table: Any, attn_implementation: str, default: Callable[..., Any] | None) -> Any:
         function = look_up(table, attn_implementation, default)
-        return functools.partial(in_place_of, default) if function is like_eager and default else function
+        return functools.partial(replacing_eager, default) if function is like_eager and default else function
 
     return found
 
 
 def _with_refusals(choose: Callable[..., str]) -> Callable[..., str]:
-    """Turns the `KeyError: 'softfuse'` of a model with its own table of attention classes, such as GIT, into a refusal.
+    """Wraps `get_correct_attn_implementation`, to give a clear error for a model with its own attention classes.
 
-    Transformers has no hook before that lookup, so the method that validates the name adds the refusal to the tables.
-    This changes only the error: a model that never looks our name up is not affected.
+    Such a model, GIT for example, looks the name up in its own table and would raise `KeyError: 'softfuse'`.
+    Transformers has no hook before that lookup, so this wrapper adds an entry that raises `NotImplementedError` to each
+    table. Only the error changes: a model that never looks up "softfuse" is not affected.
     """
 
     def checked(model: Any, *args: Any, **kwargs: Any) -> str:
