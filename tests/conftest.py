@@ -2,28 +2,27 @@
 
 import gc
 import os
+import re
 from functools import partial
 
 import numpy
 import pytest
 import torch
 from emulator import COMPILER, HOPPER, Emulator
-from emulator.lab import EmulatedProgram
 from emulator.triton import mend_interpreter
-from support import THOROUGH, needs_triton
+from support import THOROUGH, forget, needs_triton
 
 import softfuse
-from softfuse.cpu import arrays
-from softfuse.cpu import backend as cpu_engine
-from softfuse.cuda.rows import backend as engine
+from softfuse.cpu import backend as cpu_backend
+from softfuse.cpu.program import Program as CpuProgram
+from softfuse.cuda import runtime
+from softfuse.cuda.runtime.driver import Gpu
 from softfuse.dispatch import modes
-from softfuse.dispatch import replay as shortcut
-from softfuse.lab import program, timing
+from softfuse.lab import timing
 from softfuse.ops import checks
 from softfuse.ops.checks import transforms
-from softfuse.triton import backend as triton_engine
+from softfuse.triton import backend as triton_backend
 from softfuse.triton import program as triton_program
-from softfuse.triton.program import Program
 from softfuse.triton.tuning import Card
 
 HAS_GPU = torch.cuda.is_available() and not torch.version.hip and torch.cuda.get_device_capability() >= (8, 0)
@@ -69,11 +68,7 @@ def builds(tmp_path_factory):
 def _clean_slate():
     torch.manual_seed(0)
     yield
-    engine.forget()
-    cpu_engine.forget()
-    arrays.forget()
-    triton_engine.forget()
-    shortcut.forget()
+    forget()
 
 
 @pytest.fixture
@@ -84,11 +79,10 @@ def emulate(builds, monkeypatch):
 
     def install(device=HOPPER, edit=None):
         emulator = Emulator(builds, device, edit)
-        monkeypatch.setitem(engine.RUNTIMES, "cpu", lambda index: emulator)
-        monkeypatch.setitem(program.LOADERS, "cpu", partial(EmulatedProgram, emulator))
-        program.load.cache_clear()
-        engine.forget()
-        shortcut.forget()
+        monkeypatch.setitem(runtime.RUNTIMES, "cpu", lambda index: emulator)
+        # CPU tensors now stand for a GPU's, which the CPU backend would not take.
+        monkeypatch.setattr(cpu_backend, "serves", lambda device_type, forced: forced and device_type == "cpu")
+        forget()
         return emulator
 
     return install
@@ -154,30 +148,30 @@ def pretend_card(monkeypatch):
     """Plans attention for another GPU."""
 
     def install(*description, **more):
-        monkeypatch.setattr(triton_engine, "_open", lambda device: Card(*description, **more))
-        shortcut.forget()
+        monkeypatch.setattr(triton_backend, "_open", lambda device: Card(*description, **more))
+        forget()
 
     return install
 
 
 @pytest.fixture
-def first_runs(monkeypatch):
-    """The attention launches that run for the first time, with real tensors among their arguments."""
-    seen, run = [], triton_program.first_run
-    monkeypatch.setattr(triton_program, "first_run", lambda launch: seen.append(launch) or run(launch))
+def triton_compilations(monkeypatch):
+    """(launch, arguments) for each attention kernel that is prepared. The inputs among the arguments are real."""
+    seen, compile_launch = [], triton_program.compile_launch
+    monkeypatch.setattr(triton_program, "compile_launch", lambda *given: seen.append(given) or compile_launch(*given))
     return seen
 
 
 @pytest.fixture
 def triton_launches(monkeypatch):
     """Each launch of an attention kernel, in order."""
-    seen, run = [], Program.__call__
+    seen, run = [], triton_program.Program.run
 
-    def spy(self, tensors):
+    def spy(self, *arguments):
         seen.extend(self.launches)
-        run(self, tensors)
+        run(self, *arguments)
 
-    monkeypatch.setattr(Program, "__call__", spy)
+    monkeypatch.setattr(triton_program.Program, "run", spy)
     return seen
 
 
@@ -185,26 +179,30 @@ def triton_launches(monkeypatch):
 def values_unseen(monkeypatch):
     """As on a GPU, where no check may look at a tensor's values."""
     for module in (checks, modes, transforms):
-        monkeypatch.setattr(module, "can_look", lambda tensor: False)
+        monkeypatch.setattr(module, "can_read_values", lambda tensor: False)
 
 
 @pytest.fixture
 def launches(monkeypatch):
     """The operation of each kernel launch, in order."""
     names = []
-    prepare = engine.Prepared.__init__
 
-    def spy(self, plan, run, *rest):
-        def counted(*addresses):
-            names.append(plan.kernel.operation.name)
-            run(*addresses)
+    def spy(load):
+        def spying_load(self, program):
+            bind = load(self, program)
+            name = re.sub(r"^softfuse_|_(warp|block|cluster|split|column)(_\d)?$", "", program.launches[0].entry)
+            return lambda arguments: partial(counted, name, bind(arguments))
 
-        prepare(self, plan, counted, *rest)
+        return spying_load
 
-    def on_cpu(self, *arguments, run=cpu_engine.Program.__call__):
-        names.append(self.plan.operation.name)
-        run(self, *arguments)
+    def counted(name, launch, *arguments):
+        names.append(name)
+        launch(*arguments)
 
-    monkeypatch.setattr(engine.Prepared, "__init__", spy)
-    monkeypatch.setattr(cpu_engine.Program, "__call__", on_cpu)
+    def on_cpu(self, *arguments, run=CpuProgram.run):
+        counted(self.plan.operation.name, run, self, *arguments)
+
+    for kind in (Gpu, Emulator):
+        monkeypatch.setattr(kind, "load", spy(kind.load))
+    monkeypatch.setattr(CpuProgram, "run", on_cpu)
     return names

@@ -5,7 +5,8 @@ from softfuse import moved as moved
 from softfuse import numpy as numpy  # Not in __all__, where it would hide NumPy itself.
 from softfuse.dispatch.settings import batch_invariant, use_backend
 from softfuse.ops.attention.dense import Attended, attention
-from softfuse.ops.attention.paged import merge_attention, paged_attention
+from softfuse.ops.attention.merge import merge_attention
+from softfuse.ops.attention.paged import paged_attention
 from softfuse.ops.explain import Explanation, explain
 from softfuse.ops.rows.functions import log_softmax, logsumexp, rms_softmax, softmax
 from softfuse.ops.rows.losses import TokenLogprobs, cross_entropy, token_logprobs

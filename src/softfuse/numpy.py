@@ -13,11 +13,14 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch.compiler import is_dynamo_compiling
 
+from softfuse.core import private
 from softfuse.core.call import PLAIN, Call, Options
+from softfuse.core.errors import Unavailable, Unsupported
 from softfuse.cpu import arrays
 from softfuse.dispatch import backends
 from softfuse.dispatch.settings import current
 from softfuse.ops import checks
+from softfuse.ops.rows.family import ROWS
 from softfuse.reference import arrays as formulas
 
 __all__ = ["log_softmax", "logsumexp", "rms_softmax", "softmax"]
@@ -59,7 +62,7 @@ def logsumexp(
     if b is not None or dtype.itemsize > _FLOAT64.itemsize:
         array, weights, dtype = _check_weights(a, array, 1 if b is None else b)
         axes = _check_axes(name, axis, array.ndim)
-        backends.allow_fallback(name, "no kernel takes b or long doubles", current.settings)
+        backends.fall_back(name, "no kernel takes b or long doubles", current.settings)
         size, sign = formulas.signed_logsumexp(array, weights, axes)
         results = [size, sign] if return_sign else [np.where(sign < 0, np.nan, size)]
     else:
@@ -72,9 +75,9 @@ def logsumexp(
     return tuple(results) if return_sign else results[0]
 
 
-@torch._disable_dynamo  # type: ignore[attr-defined]
+@private.disable_dynamo  # type: ignore[untyped-decorator]
 def _untraced(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """torch.compile takes NumPy code for its own, and cannot follow this."""
+    """Hides a call from torch.compile, which traces NumPy code too and cannot follow ours."""
     return function(*args, **kwargs)
 
 
@@ -84,7 +87,7 @@ def _normalise(name: str, given: ArrayLike, axis: Axis, options: Options) -> Arr
     x, dtype = _check_array(name, "x", given)
     axes, out = _check_axes(name, axis, x.ndim), np.empty_like(x, dtype)
     if dtype.itemsize > _FLOAT64.itemsize:
-        backends.allow_fallback(name, "no kernel takes long doubles", current.settings)
+        backends.fall_back(name, "no kernel takes long doubles", current.settings)
         out[...] = formulas.normalise(name, x, axes, options.eps)
     elif not (arrays.can_read(x) and _run(name, x, out, axes, options)):
         # The values go into the result first, laid out so that the axes merge, and are normalised there.
@@ -97,7 +100,7 @@ def _normalise(name: str, given: ArrayLike, axis: Axis, options: Options) -> Arr
 
 
 def _reduce(a: Array, axes: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    """It keeps the axes. Where they do not merge, the longest is reduced first."""
+    """The reduced axes stay, with size 1. Where they do not merge into one, the longest is reduced first."""
     out = np.empty([1 if d in axes else size for d, size in enumerate(a.shape)], dtype)
     if _run("logsumexp", a, out, axes, PLAIN):
         return out
@@ -106,19 +109,22 @@ def _reduce(a: Array, axes: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
 
 
 def _run(name: str, x: Array, out: Array, axes: tuple[int, ...], options: Options) -> bool:
-    """False if the axes cannot be seen as one."""
+    """Writes the result to `out`. Returns False, having done nothing, if the axes do not merge into one."""
     settings = current.settings
-    refusal = backends.refusal("cpu", f"{name} of arrays", settings) or options.float32_objection
-    merged = backends.attempt(
-        name, settings, refusal, lambda: arrays.run(name, x, out, axes, options, settings.invariant)
-    )
-    if not isinstance(merged, str):
-        return merged
+    reason, is_broken = options.float64_reason, False
+    if settings.backend not in (None, "cpu"):
+        reason = f"that backend has no {name} of arrays"
+    if reason is None:
+        try:
+            return arrays.run(name, x, out, axes, options, settings.invariant)
+        except Unsupported as error:
+            reason, is_broken = str(error), isinstance(error, Unavailable)
+    backends.fall_back(name, reason, settings, is_broken)
     last = range(x.ndim - len(axes), x.ndim)
     rows, results = np.moveaxis(x, axes, last), np.moveaxis(out, axes, last)
     shape = (math.prod(rows.shape[: last.start]), math.prod(rows.shape[last.start :]))
     input = torch.from_numpy(rows.astype(out.dtype, order="C").reshape(shape))
-    result = backends.row_reference(Call(name, 1, input.dtype, options), {"input": input}, settings)
+    (result,) = ROWS.reference(Call(name, 1, input.dtype, options), {"input": input}, settings)
     results[...] = result.numpy().reshape(results.shape)
     return True
 

@@ -105,7 +105,7 @@ def test_a_wrong_contender_is_not_timed_and_the_rest_are(command, monkeypatch, o
 
 @pytest.mark.parametrize(("backend", "failures"), [("cuda", 2), ("triton", 1)])
 def test_a_fallback_is_a_failure_where_kernels_are_expected(model, monkeypatch, backend, failures):
-    monkeypatch.setattr("softfuse.triton.backend.objection", lambda *_: "it is broken")
+    monkeypatch.setattr("softfuse.triton.backend.unsupported_reason", lambda *_: "it is broken")
     monkeypatch.setattr(
         steps, "forced_on_gpu", lambda name, _: softfuse.use_backend(name if name == backend else "reference")
     )

@@ -12,8 +12,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import softfuse
+from softfuse.dispatch import routes
 from softfuse.lab import accuracy
-from softfuse.ops.attention.family import ATTENTION
 from softfuse.reference import attention as reference
 
 OPTIONS = {"window": 3, "align": "bottom_right", "softcap": 2.0}
@@ -175,9 +175,9 @@ def test_a_sequence_does_not_depend_on_its_batch(attention_device):
 
 @pytest.fixture
 def checked(monkeypatch):
-    """The calls that went the long way."""
-    seen, forward = [], ATTENTION.forward
-    monkeypatch.setattr(ATTENTION, "forward", lambda *args: seen.append(args[0]) or forward(*args))
+    """The calls that were checked and routed, and so were not replayed."""
+    seen, forward = [], routes.forward
+    monkeypatch.setattr(routes, "forward", lambda *args: seen.append(args[1]) or forward(*args))
     return seen
 
 

@@ -4,16 +4,16 @@ import subprocess
 import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 from support import NAMES, assert_right, assert_right_gradient, logits
 
 import softfuse
-from softfuse.core.errors import Unavailable
-from softfuse.cuda.rows import backend as engine
-from softfuse.cuda.runtime import nvrtc as compile
+from softfuse.core.errors import Unavailable, Unsupported
+from softfuse.cpu import backend as cpu_backend
+from softfuse.cuda.runtime import RUNTIMES, nvrtc
 from softfuse.dispatch import backends
 
 
@@ -125,7 +125,7 @@ def test_a_broken_compiler_falls_back_with_one_warning(emulate, monkeypatch, sta
     if stage == "compiling":
         monkeypatch.setattr(emulator, "load", fail)
     else:
-        monkeypatch.setitem(engine.RUNTIMES, "cpu", fail)
+        monkeypatch.setitem(RUNTIMES, "cpu", fail)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for name in NAMES:
@@ -138,26 +138,30 @@ def test_a_broken_compiler_falls_back_with_one_warning(emulate, monkeypatch, sta
 @pytest.mark.gpu
 def test_a_gpu_without_the_compiler_library(kernel_device, monkeypatch):
     monkeypatch.setattr(backends, "_reported", set())
-    monkeypatch.setattr(compile, "_nvrtc", compile._nvrtc.__wrapped__)
+    monkeypatch.setattr(nvrtc, "_nvrtc", nvrtc._nvrtc.__wrapped__)
     monkeypatch.setitem(sys.modules, "cuda.bindings", None)
     x = logits(3, 64, device=kernel_device)
     with pytest.warns(RuntimeWarning, match="cuda-bindings"):
         assert_right("softmax", softfuse.softmax(x), x)
 
 
-def test_a_cluster_that_the_hardware_refuses_is_planned_again(emulate, monkeypatch):
+def test_each_backend_that_is_passed_over_gives_its_reason():
+    served = softfuse.explain("softmax", logits(3, 64))
+    assert (served.backend, served.refusals) == ("cpu", (("cuda", "the cuda backend has no kernels for cpu tensors"),))
+    assert "not cuda  the cuda backend has no kernels for cpu tensors" in str(served)
+    refused = softfuse.explain("sample", logits(3, 64).double())
+    assert (refused.backend, refused.reason) == ("reference", "there are no kernels for torch.float64")
+    assert refused.refusals == (*served.refusals, ("cpu", refused.reason))
+
+
+def test_the_next_backend_serves_when_one_cannot_compile(emulate, monkeypatch, launches):
     emulator = emulate()
-    load = emulator.load
-
-    def refuse_16(plan, eps):
-        if plan.kernel.schedule.cluster < 16:
-            return load(plan, eps)
-        emulator.device = replace(emulator.device, max_cluster=8)
-
-    monkeypatch.setattr(emulator, "load", refuse_16)
-    x = logits(1, 131072)
-    assert_right("softmax", softfuse.softmax(x), x)
-    assert softfuse.explain("softmax", x).plan.kernel.schedule.cluster == 8
+    monkeypatch.setattr(cpu_backend, "serves", lambda device_type, forced: True)
+    monkeypatch.setattr(emulator, "load", mock.Mock(side_effect=Unsupported("no such kernel")))
+    explanation = softfuse.explain("softmax", logits(3, 64))
+    assert (explanation.backend, explanation.refusals) == ("cpu", (("cuda", "no such kernel"),))
+    assert_right_gradient("softmax", logits(3, 64))
+    assert launches == ["softmax", "softmax_backward"]
 
 
 def test_importing_loads_no_compiler_and_no_lab():

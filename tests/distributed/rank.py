@@ -14,7 +14,7 @@ from emulator import Emulator
 from support import INF, assert_matches, exact_logprobs, exact_loss, logits
 
 import softfuse
-from softfuse.cuda.rows import backend as engine
+from softfuse.cuda.runtime import RUNTIMES
 from softfuse.ops.rows import shards
 
 RANK, SIZE = map(int, sys.argv[1:3])
@@ -193,7 +193,7 @@ if __name__ == "__main__":
     nccl, timeout = BACKEND == "nccl", datetime.timedelta(seconds=120)
     dist.init_process_group("nccl" if nccl else "gloo", f"file://{STORE}", timeout, SIZE, RANK)
     if (BACKEND, DEVICE) == ("cuda", "cpu"):
-        engine.RUNTIMES["cpu"] = lambda index: Emulator(BUILDS)
+        RUNTIMES["cpu"] = lambda index: Emulator(BUILDS)
     with softfuse.use_backend("cuda" if nccl else BACKEND):
         for scenario in [captured_with_nccl] if nccl else SCENARIOS:
             torch.manual_seed(0)

@@ -10,7 +10,9 @@ import functools
 import hashlib
 import itertools
 import os
+import re
 import shutil
+import struct
 import subprocess
 import tempfile
 import threading
@@ -18,17 +20,19 @@ from pathlib import Path
 
 import numpy as np
 
-from softfuse.cuda.rows import source
-from softfuse.cuda.rows.schedule import Device
 from softfuse.cuda.rows.tuning import STATIC_SHARED_BYTES
-from softfuse.lab import program
+from softfuse.cuda.runtime.device import Device
+from softfuse.cuda.runtime.source import read_header
 
 HERE = Path(__file__).parent
 COMPILER = shutil.which(os.environ.get("CXX", "g++"))
 HOPPER = Device("emulated H200", (9, 0), 232_448, 16, 50 * 2**20, 4.8e12, 132 * 2048)
 AMPERE = Device("emulated A100", (8, 0), 166_912, 1, 40 * 2**20, 2e12, 108 * 2048)
 MAX_STATIC_BYTES = 48 * 1024
+MULTIPROCESSORS, THREADS_EACH, SHARED_BYTES_EACH = 4, 512, 16 * 1024
+"""Cooperative launches meet a small GPU, so that a few short rows already need several of them."""
 
+_LAB_KERNEL = re.compile(r"^LAB_KERNEL\((\w+)\)", re.MULTILINE)
 _REPLACED = ("base/macros.cuh", "base/ptx.cuh", "machine.h")
 _FLAGS = [
     "-std=c++17",
@@ -65,62 +69,74 @@ class _Launch(ctypes.Structure):
         ("kernel", ctypes.c_void_p),
         ("arguments", ctypes.c_void_p),
         ("regions", ctypes.POINTER(_Region)),
-        *((name, ctypes.c_int64) for name in ("region_count", *_SHAPE, "starts_early", "seed", *_COUNTERS)),
+        *((name, ctypes.c_int64) for name in ("region_count", *_SHAPE, "is_dependent", "seed", *_COUNTERS)),
     )
 
 
 class Emulator:
-    """A `softfuse.cuda.engine.Runtime`. `edit` maps a header's name to (old, new) text, to plant a bug in it."""
+    """A `softfuse.cuda.runtime.Runtime`. `edit` maps a header's name to (old, new) text, to plant a bug in it."""
 
     def __init__(self, builds, device=HOPPER, edit=None):
         self.device = device
         self.traffic = collections.Counter()
-        self._builds = Path(builds)
-        self._headers = program.headers() | {name: (HERE / Path(name).name).read_text() for name in _REPLACED}
-        for name, (old, new) in (edit or {}).items():
-            assert old in self._headers[name]
-            self._headers[name] = self._headers[name].replace(old, new)
+        self._builds, self._edit = Path(builds), edit or {}
 
-    def load(self, plan, options):
-        kernels = self.build(source.source(plan.kernel), source.entry_points(plan.kernel)).values()
-        layout, rest = source.arguments(plan, options)
-        schedule = plan.kernel.schedule
-        static_limit = STATIC_SHARED_BYTES if schedule.uses_shared else MAX_STATIC_BYTES
+    def compile(self, source):
+        """The kernels are built by `load`, which knows their names."""
 
-        def launch(*values):
-            addresses = values[-len(plan.layout.operands) - 1 :]
-            maps = [_value_map(plan.layout, operand) for operand in plan.layout.operands]
-            maps.append((np.ones(plan.scratch_bytes, np.uint8), 1))
-            output = len(plan.layout.operands) - 1
-            regions = [
-                (address, flags, size, i != output, i >= output or (i, plan.kernel.operation.samples) == (1, True))
-                for i, (address, (flags, size)) in enumerate(zip(addresses, maps, strict=True))
-            ]
-            # NaN, except where that means "not there yet" and the kernels have to write it themselves.
-            ctypes.memset(addresses[-1], 0x3F if plan.kernel.trail else 0xFF, plan.scratch_bytes)
-            for kernel, blocks in zip(kernels, plan.grids, strict=True):
-                shape = (blocks, schedule.threads, schedule.cluster, plan.shared_bytes, static_limit)
-                self.run(kernel, layout.pack(*values, rest), regions, shape, schedule, starts_early=True)
+    def resident_blocks(self, source, launch):
+        each = min(THREADS_EACH // launch.threads, SHARED_BYTES_EACH // launch.shared_bytes)
+        return MULTIPROCESSORS * each
 
-        return launch
+    def load(self, program):
+        kernels = self._build(program.source, [launch.entry for launch in program.launches])
+        for launch in program.launches:
+            if launch.cooperative and launch.blocks > self.resident_blocks(program.source, launch):
+                raise Fault(f"a cooperative launch of {launch.blocks} blocks cannot be resident")
+        # Scratch starts as NaN, except where NaN means "not there yet" and the kernels have to write it themselves.
+        garbage = 0x3F if "trailing.cuh" in program.source.text else 0xFF
 
-    def build(self, text, names):
+        def run(arguments, operands):
+            filled, addresses = bytearray(arguments), [x.data_ptr() for x in operands]
+            struct.pack_into(f"{len(operands)}Q", filled, program.arguments.pointers_offset, *addresses)
+            regions = []
+            for x, use in zip(operands, program.operands, strict=True):
+                regions.append((x.data_ptr(), _value_map(x), x.itemsize, use != "output", use != "input"))
+                if use == "scratch":
+                    ctypes.memset(x.data_ptr(), garbage, x.nbytes)
+            for launch in program.launches:
+                together = launch.blocks if launch.cooperative else launch.cluster
+                holds_a_row = launch.shared_bytes and not launch.cooperative
+                static_limit = STATIC_SHARED_BYTES if holds_a_row else MAX_STATIC_BYTES
+                shape = (launch.blocks, launch.threads, together, launch.shared_bytes, static_limit)
+                is_dependent = launch.dependent != "never"
+                self.run(kernels[launch.entry], bytes(filled), regions, shape, launch.entry, is_dependent)
+
+        return lambda arguments: functools.partial(run, arguments)
+
+    def _build(self, source, names):
         """The named kernels of a source, each of which takes one struct."""
+        headers = source.headers() | {name: (HERE / Path(name).name).read_text() for name in _REPLACED}
+        for name, (old, new) in self._edit.items():
+            assert old in read_header(name, (("lab", "softfuse.lab"),))
+            headers[name] = headers.get(name, "").replace(old, new)
+        # One library serves all of the lab's kernels in a file.
+        names = [f"softfuse_{name}" for name in _LAB_KERNEL.findall("".join(headers.values()))] or names
         entries = [
             f'extern "C" void run_{name}(const void* arguments) {{ enter({name}, arguments); }}' for name in names
         ]
         with _one_at_a_time:
             _machine(self._builds)
-            library = _library(self._builds, "\n".join([text, *entries]), *self._headers.items())
+            library = _library(self._builds, "\n".join([source.text, *entries]), *headers.items())
         return {name: ctypes.cast(library[f"run_{name}"], ctypes.c_void_p) for name in names}
 
-    def run(self, kernel, arguments, regions, shape, label, starts_early=False):
+    def run(self, kernel, arguments, regions, shape, label, is_dependent=False):
         """A region is (address, a flag per element, element bytes, readable, writable). `shape` follows `_SHAPE`."""
         table = (_Region * len(regions))(
             *(_Region(start, flags.size * size, flags.ctypes.data, size, *may) for start, flags, size, *may in regions)
         )
         buffer = ctypes.create_string_buffer(arguments)
-        record = _Launch(kernel, ctypes.addressof(buffer), table, len(table), *shape, starts_early, next(_seeds))
+        record = _Launch(kernel, ctypes.addressof(buffer), table, len(table), *shape, is_dependent, next(_seeds))
         with _one_at_a_time:
             failure = _machine(self._builds).emulate(ctypes.byref(record))
         if failure:
@@ -128,14 +144,13 @@ class Emulator:
         self.traffic.update({name: getattr(record, name) for name in _COUNTERS})
 
 
-def _value_map(layout, operand):
-    """One flag for each element from an operand's first to its last, set where it is a value of the operand."""
-    shape = (*layout.batch, operand.fields or layout.width)
-    strides = (*operand.strides, operand.step)
+def _value_map(tensor):
+    """One flag for each element from a tensor's first to its last, set where it is a value of the tensor."""
+    shape, strides = tensor.shape, tensor.stride()
     span = 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     flags = np.zeros(span, np.uint8)
     np.lib.stride_tricks.as_strided(flags, shape, strides)[...] = 1
-    return flags, operand.dtype.itemsize
+    return flags
 
 
 @functools.cache

@@ -28,7 +28,7 @@ struct Launch {
   void (*kernel)(const void*);
   const void* arguments;
   const Region* regions;
-  int64_t region_count, blocks, threads, cluster, dynamic_bytes, static_limit, starts_early, seed;
+  int64_t region_count, blocks, threads, cluster, dynamic_bytes, static_limit, is_dependent, seed;
   int64_t loaded, stored, vector_loaded, vector_stored, prefetched;  // byte counts, which the emulator fills in
   int64_t block_barriers;
 };
@@ -190,7 +190,7 @@ void run_cluster(unsigned first_block) {
 }
 
 bool allowed(const void* address, int64_t bytes, int64_t Region::*permission) {
-  require(fiber().has_waited || !launch->starts_early, "a global access before the earlier kernels had finished");
+  require(fiber().has_waited || !launch->is_dependent, "a global access before the earlier kernels had finished");
   return std::any_of(launch->regions, launch->regions + launch->region_count, [&](const Region& region) {
     const int64_t offset = static_cast<const char*>(address) - region.start;
     return region.*permission && offset >= 0 && offset + bytes <= region.bytes &&

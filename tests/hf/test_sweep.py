@@ -10,7 +10,7 @@ from hf.models import model_types
 from hf.scenarios import SCENARIOS
 from hf.verdicts import AGREES, CRASHED, WRONG, outcome, results_of
 
-from softfuse.dispatch.modes import has_saved_tensor_hooks
+from softfuse.core.private import has_saved_tensor_hooks
 from softfuse.hf import attention as hook
 from softfuse.hf.masks import Pattern
 

@@ -32,9 +32,9 @@ for capability in map(int, sys.argv[1:]):
 @pytest.mark.parametrize("architecture", CARDS)
 def test_no_cuda_kernel_spills(file, architecture):
     pytest.importorskip("cuda.bindings", reason="NVRTC is not offered on this platform")
-    kernels = program.headers()[file].count("\nLAB_KERNEL")
+    kernels = program.source(file, 128).headers()[f"lab/{file}"].count("\nLAB_KERNEL")
     for threads in THREADS[file] if THOROUGH or architecture == "sm_90" else THREADS[file][-1:]:
-        assert_compiles_cleanly(program.Source(file, threads).text, program.headers(), architecture, kernels)
+        assert_compiles_cleanly(program.source(file, threads), architecture, kernels)
 
 
 def test_the_triton_kernels_compile(tmp_path):

@@ -15,8 +15,7 @@ from soak.children import DEADLINE_SECONDS, progress, report, say
 from support import bits
 
 from softfuse.core import cache
-from softfuse.cuda.rows import backend as engine
-from softfuse.cuda.rows import source
+from softfuse.cuda.rows import backend, source
 from softfuse.triton import program
 
 TORN_BYTES = 200
@@ -26,18 +25,18 @@ TORN_BYTES = 200
 def recording():
     """The names of the GPU kernels that calls make ready, and where the row kernels among them hold a row."""
     seen = {"kernels": [], "holders": []}
-    prepare, first_run = engine.Prepared.__init__, program.first_run
+    program_of, compile_launch = backend.program_of, program.compile_launch
 
-    def prepared(self, plan, *rest, **more):
+    def row_program(plan):
         seen["kernels"] += source.entry_points(plan.kernel)
         seen["holders"].append(plan.kernel.schedule.hold)
-        prepare(self, plan, *rest, **more)
+        return program_of(plan)
 
-    def run(launch):
+    def compiled(launch, arguments):
         seen["kernels"].append(launch.kernel.fn.__name__)
-        return first_run(launch)
+        return compile_launch(launch, arguments)
 
-    with mock.patch.object(engine.Prepared, "__init__", prepared), mock.patch.object(program, "first_run", run):
+    with mock.patch.object(backend, "program_of", row_program), mock.patch.object(program, "compile_launch", compiled):
         yield seen
 
 

@@ -12,13 +12,15 @@ import torch
 from emulator import AMPERE, HOPPER
 
 import softfuse
-from softfuse.cuda.rows import backend as engine
+from softfuse.cpu import arrays
+from softfuse.cuda import runtime
 from softfuse.cuda.rows import tuning
 from softfuse.cuda.rows.schedule import Device, Schedule
-from softfuse.cuda.runtime import nvrtc as compile
-from softfuse.dispatch import replay as shortcut
+from softfuse.cuda.runtime import nvrtc
+from softfuse.dispatch import replay
 from softfuse.dispatch.settings import use_schedule
-from softfuse.lab import accuracy
+from softfuse.lab import accuracy, program
+from softfuse.triton import backend as triton_backend
 
 NAMES = ("softmax", "log_softmax", "logsumexp", "rms_softmax")
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -53,6 +55,13 @@ SCHEDULES = {
     "column-cluster": (Schedule(8, 2, cluster=4, columns=8), 203),
     "column-split": (Schedule(2, 2, hold="stream", split=True, columns=32), 701),
 }
+
+
+def forget():
+    """Empties every cache of prepared calls and open devices."""
+    for module in (replay, runtime, arrays, triton_backend):
+        module.forget()
+    program.load.cache_clear()
 
 
 def short(value):
@@ -179,15 +188,14 @@ def release(version):
     return tuple(map(int, version.split(".")[:2]))
 
 
-def assert_compiles_cleanly(text, headers, architecture, kernels, dynamic_bytes=0, may_spill=False):
+def assert_compiles_cleanly(source, architecture, kernels, dynamic_bytes=0, may_spill=False):
     """No kernel spills, outgrows the card's shared memory, or has an instruction that becomes a call to the driver."""
     # Beside a driver, newer compilers keep a cache of their own, and report nothing for what they find in it.
-    has_cache = release(compile.version()) >= (12, 9)
-    with mock.patch.object(compile, "OPTIONS", compile.OPTIONS + ("--no-cache",) * has_cache):
-        cubin, log = compile.compile_text(text, headers, architecture)
+    has_cache = release(nvrtc.version()) >= (12, 9)
+    cubin, log = nvrtc.compile(source._replace(options=source.options + ("--no-cache",) * has_cache), architecture)
     spills = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores", log)
     assert len(spills) == kernels, log
-    assert may_spill or spills == [("0", "0")] * kernels, f"{text}\n{log}"
+    assert may_spill or spills == [("0", "0")] * kernels, f"{source.text}\n{log}"
     assert "warning" not in log
     assert re.findall(rb"__cuda_syscall\w*", cubin) == []
     static_bytes = max(map(int, re.findall(r"(\d+) bytes smem", log)), default=0)
@@ -198,7 +206,7 @@ def assert_compiles_cleanly(text, headers, architecture, kernels, dynamic_bytes=
 def forced(label, device):
     """Forces one of SCHEDULES, and gives its width."""
     schedule, width = SCHEDULES[label]
-    limits = engine.runtime(device).device
+    limits = runtime.runtime_of(device).device
     if schedule.cluster > limits.max_cluster or (schedule.uses_shared and not limits.has_bulk_copy):
         pytest.skip(f"{limits.name} cannot run this schedule")
     with use_schedule(schedule):
@@ -207,11 +215,7 @@ def forced(label, device):
 
 @contextlib.contextmanager
 def retuned(name, rule):
-    """Replaces a function of cuda/tuning.py. No plan is remembered from one side of it to the other."""
-
-    def forget():
-        engine.forget()
-        shortcut.forget()
+    """Replaces a function of cuda/rows/tuning.py. No cached plan crosses from one side of it to the other."""
 
     with mock.patch.object(tuning, name, rule):
         forget()

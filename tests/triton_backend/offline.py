@@ -1,6 +1,6 @@
 """Compiles the launches of real calls for a GPU that need not be there, and prints a line of JSON for each.
 
-python tests/attention/offline.py CAPABILITY DTYPE:DIM:plain|long|boolean|everything ...
+python tests/triton_backend/offline.py CAPABILITY DTYPE:DIM:plain|long|boolean|everything ...
 """
 
 import json
@@ -11,8 +11,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import softfuse
-from softfuse.triton import backend as engine
-from softfuse.triton import program, tuning
+from softfuse.triton import backend, program, tuning
 
 
 class Driver:
@@ -30,15 +29,16 @@ class Driver:
 
 
 def pretend(capability, report):
-    def compile_only(launch):
-        report(launch.kernel.warmup(*launch.arguments, grid=(1,), **launch.options))
+    def compile_only(launch, arguments):
+        report(launch.kernel.warmup(*arguments, grid=(1,), **launch.options))
 
     triton.runtime.driver.set_active(Driver(capability))
     triton.knobs.runtime.jit_post_compile_hook = lambda **details: (
         None
     )  # Servers set one, and get every argument as JSON.
-    engine._open = lambda device: tuning.Card(108, capability == 90)
-    program.first_run = compile_only
+    backend._open = lambda device: tuning.Card(108, capability == 90)
+    program.compile_launch = compile_only
+    program.Program.run = lambda *arguments: None
 
 
 def call_everything(dtype, dim, variant):

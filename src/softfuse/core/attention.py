@@ -1,67 +1,135 @@
 """A checked attention call, in the terms that every backend shares.
 
-Its tensors go by role. For `attention`, "query", "key", "value" and "mask" are (batch, heads, rows, columns), and the
-mask broadcasts. "sinks" has a logit for each query head. `paged_attention` adds "table" and "lengths"; its "query" has
-one row, and its "key" and "value" have a page where the others have a sequence. `merge_attention` takes pairs of
-"output0" and "lse0", "output1" and "lse1" and so on, each a stack of parts along one more dim in front.
+The tensors go by role. "query", "key", "value" and "mask" are (batch, heads, rows, columns), and the mask broadcasts.
+"sinks" has a logit for each query head. `Keys` describes the roles that depend on how the keys are stored.
 
-A backward pass also has the results, "output", "lse" and "state", and the gradients "grad" and "grad_lse".
+A backward pass also has the forward pass's outputs, `SAVED`, and the upstream gradients "grad" and "grad_lse".
 """
 
+import enum
 import math
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from softfuse.core.call import Tensors
+from softfuse.core.call import MAX_FACTOR, Tensors
 
-RESULTS = ("output", "lse", "state")
-"""The last is a kernel's own record of each row's maximum and sum, which `lse` has rounded into one number."""
+SAVED = ("output", "lse", "state")
+"""What a forward pass over dense keys leaves. Every backend writes the same, so any backward pass can follow it.
+
+"state" keeps apart the two numbers that "lse" rounds into one. For each query it holds m, the largest score, and
+log2(d), where d is the softmax's denominator once m has been subtracted. With `Scaling`'s scores and unit, a
+probability is `exp((score - m) * unit) / d`. If a sink is the largest logit, m may be that, divided by the unit.
+"""
 
 
-class Attending(NamedTuple):
-    name: str
+class Keys(enum.Enum):
+    """How the keys and values are stored."""
+
+    DENSE = enum.auto()
+    PAGED = enum.auto()
+    """The first dim of "key" and "value" counts pages. "table" and "lengths" locate each sequence's keys, and "query"
+    has one row."""
+
+
+class Scaling(NamedTuple):
+    """A score is `softcap * tanh(inner * q·k)`, without each step that is None. A logit is `unit` times a score."""
+
+    scale: float
+    unit: float
+    inner: float | None = None
+    softcap: float | None = None
+
+
+class Attention(NamedTuple):
+    keys: Keys
     scale: float | None = None
     softcap: float | None = None
     causal: str | None = None
-    """The alignment."""
+    """The alignment, or None if the call is not causal."""
     window: int | None = None
     dropout: float = 0.0
-    """It comes with the seeds "query_noise" and "key_noise"."""
-    wanted: str = ""
-    """The roles whose gradients a backward pass gives, with spaces between them."""
+    """The probability. A call with dropout has the random tensors "query_noise" and "key_noise" too."""
+    wanted: tuple[str, ...] = ()
+    """For a backward pass, the roles whose gradients it gives."""
+
+    @property
+    def name(self) -> str:
+        return "paged_attention" if self.keys is Keys.PAGED else "attention"
+
+    @property
+    def variant(self) -> Hashable:
+        scaling = (self.softcap is None, self.defers_scale(False))
+        return self.keys, scaling, self.causal, self.window, self.dropout == 0, self.wanted
 
     def scale_for(self, dim: int) -> float:
         return 1 / math.sqrt(max(dim, 1)) if self.scale is None else self.scale
 
+    def defers_scale(self, adds_mask: bool) -> bool:
+        """Whether the scale is applied only after the maximum has been subtracted, so that it cannot overflow."""
+        in_range = self.scale is None or 1 / MAX_FACTOR < self.scale < MAX_FACTOR
+        return in_range and self.softcap is None and not adds_mask
+
+    def scaling(self, dim: int, adds_mask: bool) -> Scaling:
+        scale = self.scale_for(dim)
+        if self.softcap is not None:
+            return Scaling(scale, 1.0, min(max(scale / self.softcap, -MAX_FACTOR), MAX_FACTOR), self.softcap)
+        return Scaling(scale, scale) if self.defers_scale(adds_mask) else Scaling(scale, 1.0, scale)
+
     def band(self, queries: int, keys: int) -> tuple[int, int]:
-        """Query i keeps the keys from i + low to i + high, both included."""
+        """(low, high): query i keeps the keys from i + low to i + high, both included."""
         if self.causal is None:
             return -queries, keys
         high = keys - queries if self.causal == "bottom_right" else 0
         return -queries if self.window is None else max(high - self.window + 1, -queries), high
 
 
-def parts_of(tensors: Tensors) -> list[tuple[Tensor, Tensor]]:
-    """The stacks of a merge."""
+class Merge(NamedTuple):
+    """`merge_attention`. Its roles are "output0" and "lse0", "output1" and "lse1", and so on.
+
+    Each pair is a stack of partial results, along one more dim in front.
+    """
+
+    wanted: tuple[str, ...] = ()
+    """For a backward pass, the roles whose gradients it gives."""
+
+    @property
+    def name(self) -> str:
+        return "merge_attention"
+
+    @property
+    def variant(self) -> Hashable:
+        return self.wanted
+
+
+def has_additive_mask(tensors: Tensors) -> bool:
+    return "mask" in tensors and tensors["mask"].is_floating_point()
+
+
+def stacks_of(tensors: Tensors) -> list[tuple[Tensor, Tensor]]:
+    """The outputs and lses of each stack of a merge."""
     return [(tensors[f"output{i}"], tensors[f"lse{i}"]) for i in range(len(tensors)) if f"lse{i}" in tensors]
 
 
-def empty_results(call: Attending, tensors: Tensors) -> list[Tensor]:
+def empty_outputs(call: Attention | Merge, tensors: Tensors) -> Tensors:
+    """Uninitialised outputs. Those of a backward pass are called "query_grad" and so on."""
     if call.wanted:
-        return [_laid_out_as(tensors[role], tensors[role].shape[-1]) for role in call.wanted.split()]
-    if call.name == "merge_attention":
-        output = _laid_out_as(tensors["output0"][0], tensors["output0"].shape[-1])
+        return {f"{role}_grad": laid_out_as(tensors[role], tensors[role].shape[-1]) for role in call.wanted}
+    if isinstance(call, Merge):
+        output = laid_out_as(tensors["output0"][0], tensors["output0"].shape[-1])
     else:
-        output = _laid_out_as(tensors["query"], tensors["value"].shape[-1])
+        output = laid_out_as(tensors["query"], tensors["value"].shape[-1])
     rows, wide = output.shape[:-1], torch.promote_types(output.dtype, torch.float32)
-    results = [output, output.new_empty(rows, dtype=wide)]
-    return [*results, output.new_empty((*rows, 2), dtype=wide)] if call.name == "attention" else results
+    outputs = {"output": output, "lse": output.new_empty(rows, dtype=wide)}
+    if isinstance(call, Attention) and call.keys is Keys.DENSE:
+        outputs["state"] = output.new_empty((*rows, 2), dtype=wide)
+    return outputs
 
 
-def _laid_out_as(tensor: Tensor, columns: int) -> Tensor:
-    """Heads that were split from one projection stay side by side, so that joining them again copies nothing."""
+def laid_out_as(tensor: Tensor, columns: int) -> Tensor:
+    """A new tensor. Heads that were split from one projection stay adjacent, so joining them again copies nothing."""
     if tensor.dim() == 4 and 0 < tensor.stride(1) < tensor.stride(2):
         batch, heads, rows, _ = tensor.shape
         return tensor.new_empty_strided(

@@ -12,7 +12,7 @@ _reported: set[Path | None] = set()
 
 
 def directory() -> Path | None:
-    """None if the place is in a home directory that is unknown."""
+    """The cache's folder, or None if that lies in a home directory that cannot be found."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "softfuse")
     try:
         return Path(os.environ.get("SOFTFUSE_CACHE_DIR") or default).expanduser()
@@ -29,13 +29,13 @@ def read(key: str) -> bytes | None:
         entry = _path(key).read_bytes()
     except OSError:
         return None
-    seal, payload = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
-    return payload if seal == _seal(key, payload) else None
+    checksum, payload = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
+    return payload if checksum == _checksum(key, payload) else None
 
 
 def write(key: str, payload: bytes) -> None:
     try:
-        _replace(_path(key), _seal(key, payload) + payload)
+        _replace(_path(key), _checksum(key, payload) + payload)
     except OSError as error:
         if directory() not in _reported:
             _reported.add(directory())
@@ -54,8 +54,8 @@ def _path(key: str) -> Path:
     return folder / f"{key}.kernel"
 
 
-def _seal(key: str, payload: bytes) -> bytes:
-    """Covers the key too, so that a sound entry under the wrong name is a miss."""
+def _checksum(key: str, payload: bytes) -> bytes:
+    """The entry's checksum. It covers the key too, so that an intact entry under the wrong name is a miss."""
     return hashlib.sha256(key.encode() + payload).digest()
 
 

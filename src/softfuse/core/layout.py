@@ -20,17 +20,17 @@ SCATTERED_ROW_BYTES = 1024
 
 
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    """As torch gives them, for an empty tensor too."""
+    """The strides that torch gives a contiguous tensor, even an empty one."""
     return tuple(math.prod(max(size, 1) for size in shape[d + 1 :]) for d in range(len(shape)))
 
 
 class View(NamedTuple):
-    """All that a plan may know about an operand, beside the shape."""
+    """All that a plan may know about an operand, apart from the shape."""
 
     dtype: torch.dtype
     strides: tuple[int, ...]
     misalignment: int = 0
-    """Bytes past a vector boundary."""
+    """The offset of its address past a vector boundary, in bytes."""
 
     @staticmethod
     def fresh(shape: Sequence[int], dtype: torch.dtype) -> "View":
@@ -40,17 +40,17 @@ class View(NamedTuple):
 
 @dataclass(frozen=True)
 class Operand:
-    """Distances count elements."""
+    """One tensor of a `Layout`. Offsets and strides count elements."""
 
     dtype: torch.dtype
     fields: int
-    """Of a per-row operand; 0 for one that runs along the row."""
+    """How many values it has for each row, or 0 if it runs along the row."""
     start: int
-    """Distance past a vector boundary."""
+    """The offset of its first element past a vector boundary."""
     step: int
-    """Stride along the row."""
+    """The stride along the row."""
     strides: tuple[int, ...]
-    """One for each batch dim."""
+    """The stride of each batch dim."""
 
     @property
     def per_row(self) -> bool:
@@ -74,12 +74,12 @@ class Operand:
 class Layout:
     width: int
     batch: tuple[int, ...]
-    """Sizes of the other dims, innermost first, merged where every operand allows it. Never empty."""
+    """The sizes of the other dims, innermost first, merged where every operand allows it. There is at least one."""
     operands: tuple[Operand, ...]
     query_strides: tuple[int, ...]
-    """A causal row's number along the dim before its own, as strides."""
+    """Under causality, these strides give a row's query index, as an operand's strides give its offset."""
     queries: int
-    """The size of that dim."""
+    """The size of the query dim, which is the one before the row's."""
 
     @property
     def rows(self) -> int:
@@ -103,7 +103,7 @@ def lay_out(operation: Operation, shape: Sequence[int], dim: int, views: Sequenc
     interleaved = [i for i, step in along_rows if any(0 < abs(by[i]) < step for _, by in dims)]
     dims.sort(key=lambda entry: abs(entry[1][interleaved[0] if interleaved else 0]) or math.inf)
     if "mask" in operation.rows and not interleaved and width * views[0].dtype.itemsize >= SCATTERED_ROW_BYTES:
-        # The rows that share a row of a large mask run together, so that it comes from memory once.
+        # Rows that use the same row of a large mask are numbered consecutively, so that it is read from memory once.
         mask = operation.rows.index("mask")
         between_uses = math.prod(size for size, _ in itertools.takewhile(lambda entry: entry[1][mask], dims))
         if between_uses * width * views[mask].dtype.itemsize > CACHED_MASK_BYTES:
@@ -127,11 +127,10 @@ def lay_out(operation: Operation, shape: Sequence[int], dim: int, views: Sequenc
 
 
 def lay_out_call(call: Call, operands: Tensors) -> tuple[Operation, Layout]:
-    """The operands may include the "output"."""
-    shape, operation = operands["input"].shape, OPERATIONS[call.name].given(operands, call.options)
-    fresh = View.fresh(operation.shapes(shape, call.dim)[-1], call.dtype)
-    views = [_broadcast(operands[role]) for role in operation.roles]
-    views.append(_broadcast(operands["output"]) if "output" in operands else fresh)
+    """The operands include the outputs. An output with one value for each row may lack the dim of the row."""
+    shape, operation = operands["input"].shape, OPERATIONS[call.name].given(operands, call.options, call.request)
+    tensors = [operands[role] for role in operation.roles]
+    views = [_broadcast(x if x.dim() == len(shape) else x.unsqueeze(call.dim)) for x in tensors]
     return operation, lay_out(operation, shape, call.dim, views)
 
 

@@ -13,7 +13,7 @@ from types import FrameType
 from softfuse.core.errors import Unavailable
 
 _interrupted: set[str] = set()
-"""The libraries whose loading was cut short all the same."""
+"""The libraries whose loading was interrupted nevertheless, as by a second Ctrl-C."""
 
 
 @contextlib.contextmanager

@@ -3,38 +3,47 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from softfuse.core.call import Options, Request
+from softfuse.core.call import NO_REQUEST, Options, Request
 
 OPTIONAL_ROWS = ("logits", "mask", "weight")
 OPTIONAL_SCALARS = ("lengths", "temperatures", "token_weight")
 NAMED_ROLES = (*OPTIONAL_ROWS, *OPTIONAL_SCALARS, "token", "record", "grad")
-SAMPLING_ROLES = ("drawn", *Request._fields)
-"""The first is written: it takes the tokens, and the output their log-probabilities."""
+"""The roles that kernel source refers to by name."""
 SWITCHES = ("softcap", "signed", "causal", "ignores", "smooths")
+"""Compile-time flags. "signed" is a scale that is not positive, and "ignores" an `ignore_index`."""
 
 
 @dataclass(frozen=True)
 class Operation:
-    """Operands come in this order: the row inputs, the per-row inputs, the output. `Tensors` explains the roles."""
+    """`core.call.Tensors` explains the roles."""
 
     name: str
     rows: tuple[str, ...] = ("input",)
+    """The inputs that have a value for each position in a row."""
     scalars: tuple[str, ...] = ()
+    """The inputs that have one value, or one record, for each row."""
     fields: int = 0
-    """The values in a per-row output; 0 if the output is a row."""
+    """How many values "output" has for each row, or 0 if it is a whole row."""
     record_fields: int = 1
-    """The values in a per-row "record", and in its "grad"."""
+    """How many values the per-row inputs "record" and "grad" have for each row."""
     rounds: int = 1
-    """How many times the formula calls `row.reduce`."""
+    """How many reductions the formula makes."""
     state_bytes: int = 8
     """The size of the largest state that it reduces."""
     switches: tuple[str, ...] = ()
     of_losses: bool = False
-    """Whether its row is a batch's losses, which the kernel ahead of it leaves."""
+    """Whether its one row is a batch's losses, which the previous kernel has just written."""
+    outputs: tuple[str, ...] = ("output",)
+    """The last is always "output". Any other has one value for each row."""
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return self.rows + self.scalars
 
     @property
     def roles(self) -> tuple[str, ...]:
-        return self.rows + self.scalars
+        """Every operand, in the kernel's order: those along the row, those per row, and then "output"."""
+        return self.rows + self.outputs[:-1] + self.scalars + self.outputs[-1:]
 
     @property
     def row_inputs(self) -> int:
@@ -46,38 +55,39 @@ class Operation:
 
     @property
     def operands(self) -> int:
-        return len(self.roles) + 1
+        return len(self.roles)
 
     @property
     def samples(self) -> bool:
-        """Its kernel takes a `Request` at each launch."""
-        return "drawn" in self.scalars
+        """Whether its kernel takes a `Request` at each launch."""
+        return self.name == "sample"
 
     @property
     def shortens(self) -> bool:
-        """Whether a row may end anywhere."""
+        """Whether causality or a length may end a row before its full width."""
         return "causal" in self.switches or "lengths" in self.scalars
 
     def fields_of(self, operand: int) -> int:
-        """0 for an operand that runs along the row."""
-        if operand == len(self.roles):
+        """How many values an operand has for each row, or 0 if it runs along the row."""
+        role = self.roles[operand]
+        if role == "output":
             return self.fields
-        if operand < self.row_inputs:
+        if role in self.rows:
             return 0
-        return self.record_fields if self.roles[operand] in ("record", "grad") else 1
+        return self.record_fields if role in ("record", "grad") else 1
 
     def shapes(self, shape: Sequence[int], dim: int) -> list[list[int]]:
-        """Of each operand once broadcast, given the first one's. A per-row operand has its fields along `dim`."""
+        """Each operand's shape after broadcasting, given the input's. A per-row operand has its fields along `dim`."""
         return [
             [fields if fields and d == dim else size for d, size in enumerate(shape)]
             for fields in map(self.fields_of, range(self.operands))
         ]
 
-    def given(self, roles: Collection[str], options: Options) -> "Operation":
-        """The variant that takes these inputs and follows these options."""
+    def given(self, roles: Collection[str], options: Options, request: Request = NO_REQUEST) -> "Operation":
+        """The form of the operation that takes these inputs. It may depend only on what `Call.variant` holds."""
         if self.samples:
-            scalars = tuple(role for role in SAMPLING_ROLES if role in roles)
-            return replace(self, scalars=scalars, switches=("filters",) * options.filters)
+            scalars = tuple(role for role in Request._fields if role in roles)
+            return replace(self, scalars=scalars, switches=("filters",) * request.filters(roles))
         roles = [role for role in roles if role != "weight" or options.label_smoothing]
         rows = self.rows + tuple(role for role in OPTIONAL_ROWS if role in roles)
         scalars = self.scalars + tuple(role for role in OPTIONAL_SCALARS if role in roles)
@@ -88,9 +98,8 @@ class Operation:
             "ignores": options.ignore_index is not None,
             "smooths": options.label_smoothing != 0,
         }
-        scaled = (options.scale, options.temperature) != (1, 1)
-        plain = rows + scalars == self.roles and "token" not in scalars and not scaled and not any(wanted.values())
-        switches = () if plain else ("transformed", *(name for name, on in wanted.items() if on))
+        transforms = rows + scalars != self.inputs or "token" in scalars or options.is_scaled or any(wanted.values())
+        switches = ("transformed", *(name for name, on in wanted.items() if on)) if transforms else ()
         state_bytes = 16 if wanted["smooths"] and self.rounds else self.state_bytes
         return replace(self, rows=rows, scalars=scalars, switches=switches, state_bytes=state_bytes)
 
@@ -114,6 +123,6 @@ OPERATIONS = {
         Operation("token_logprobs", scalars=_TOKEN, fields=4, state_bytes=16),
         Operation("token_logprobs_shard", scalars=_TOKEN, fields=4, state_bytes=16),
         Operation("token_logprobs_backward", scalars=_RECORDED, record_fields=4, rounds=0),
-        Operation("sample", scalars=("drawn",), fields=1, rounds=2),
+        Operation("sample", fields=1, rounds=2, outputs=("drawn", "output")),
     )
 }

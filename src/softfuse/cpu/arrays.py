@@ -1,4 +1,4 @@
-"""The same kernels on NumPy arrays, whose strides may be negative, and whose rows may span several axes."""
+"""The CPU kernels on NumPy arrays, whose strides may be negative, and whose rows may span several axes."""
 
 import itertools
 import math
@@ -24,13 +24,16 @@ def can_read(x: Array) -> bool:
 
 
 def run(name: str, x: Array, out: Array, axes: tuple[int, ...], options: Options, invariant: bool) -> bool:
-    """`out` has the rank of `x`. False, with nothing done, if the axes do not merge. Raises `Unsupported`."""
+    """`out` has the rank of `x`. Returns False, having done nothing, if the axes do not merge into one.
+
+    Raises `Unsupported` if no kernel can serve.
+    """
     if not out.size:
         return True
-    key = (name, options, invariant, axes, x.shape, x.dtype, x.strides, out.dtype, out.strides)
+    key = (name, options.variant, invariant, axes, x.shape, x.dtype, x.strides, out.dtype, out.strides)
     (program,) = _programs.get(key, lambda: (_program(name, x, out, axes, options, invariant),))
     if program:
-        program((x.ctypes.data, out.ctypes.data))
+        program.bind(options)((x.ctypes.data, out.ctypes.data))
     return program is not None
 
 

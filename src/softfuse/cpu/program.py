@@ -1,46 +1,52 @@
-"""A plan, written down as the kernels read it, with the routines that it needs."""
+"""A plan in the form that the kernels read, with the routines that it needs."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable
+from functools import partial
 
 import numpy as np
 import torch
 
-from softfuse.core.call import Options, Request
+from softfuse.core.call import NO_REQUEST, Options, Request
 from softfuse.cpu import memory, records, routines, threads
 from softfuse.cpu.plan import Plan, Step
 from softfuse.cpu.records import LANES, ROLES, SLOTS, WHOLE
 
-NO_REQUEST = Request()
 _STEP = struct.Struct("4q")
 _STATES_OF_SAMPLING = 3
+_ROW = records.row_record(np.float64)
 
 
 class Program:
-    """Good for any operands of the plan's layout. It takes their addresses in the order of `roles`."""
+    """It serves any operands of the plan's layout, and any options of the same variant."""
 
     def __init__(self, plan: Plan, options: Options) -> None:
-        self.plan = plan
-        given = (*plan.operation.roles, "output")
-        self.roles = tuple(role for role in ROLES if role in given)[:-1]
+        self.plan, self._options = plan, options
+        self.roles = tuple(role for role in ROLES if role in plan.operation.roles)
         self._tables = _Tables(plan, options)
+        self._first_table = _with_numbers(self._tables.memory, options)
         self._launch = threads.launcher(routines.address("drive", "float32"))
-        self._pack = struct.Struct("10q3d" + "".join("Q" if role in given else "8x" for role in ROLES)).pack_into
+        self._pack = struct.Struct("10q3d" + "".join("Q" if role in self.roles else "8x" for role in ROLES)).pack_into
         self._by_threads: dict[int, tuple[list[Step], int, int]] = {}
 
-    def __call__(self, addresses: Sequence[int], request: Request = NO_REQUEST) -> None:
+    def bind(self, options: Options, request: Request = NO_REQUEST) -> Callable[[Iterable[int]], None]:
+        """A function of the operands' addresses, in the order of `roles`."""
+        table = self._first_table if options == self._options else _with_numbers(self._tables.memory, options)
+        return partial(self.run, table, request)
+
+    def run(self, table: tuple[int, np.ndarray], request: Request, addresses: Iterable[int]) -> None:
         count = torch.get_num_threads()
         steps, states, size = self._by_threads.get(count) or self._by_threads.setdefault(count, self._arrange(count))
         scratch = memory.borrow(size)
         base, view = scratch.address, scratch.view
-        self._pack(view, 0, 0, 0, 0, 0, self._tables.address, base + _WORKERS, base + states, *request, *addresses)
+        self._pack(view, 0, 0, 0, 0, 0, table[0], base + _WORKERS, base + states, *request, *addresses)
         for workers, tasks, parts, phase in steps:
             _STEP.pack_into(view, 0, 0, tasks, parts, phase)
             self._launch(workers, base)
         memory.give_back(scratch)
 
     def _arrange(self, count: int) -> tuple[list[Step], int, int]:
-        """The steps, where in the scratch the states start, and where they end."""
+        """For `count` threads: the steps, and the offsets in the scratch at which the states start and end."""
         steps = self.plan.steps(count)
         states = _WORKERS + steps[0].threads * self._tables.worker_bytes
         owners = steps[0].threads if steps[0].phase == WHOLE else self.plan.groups
@@ -48,23 +54,32 @@ class Program:
 
 
 _WORKERS = memory.aligned(records.LAUNCH.itemsize + 8 * len(ROLES))
-"""Where in the scratch they start."""
+"""The offset in the scratch at which the workers' memory starts."""
+
+
+def _with_numbers(table: np.ndarray, options: Options) -> tuple[int, np.ndarray]:
+    """A copy of the table with a call's numbers in it, after its address. Other threads may be reading the original."""
+    table = table.copy()
+    row = table[: records.ROW_BYTES].view(_ROW)
+    row["eps"], row["inner"], row["softcap"] = options.eps, options.inner, options.softcap or 0.0
+    row["factor"], row["smoothing"], row["z_loss"] = options.factor, options.label_smoothing, options.z_loss
+    row["ignore_index"] = options.ignore_index or 0
+    return table.ctypes.data, table
 
 
 class _Tables:
-    """The Row that every worker starts from, its operands, and the batch dims."""
+    """The Row record that every worker starts from, the records of its operands, and the table of batch dims."""
 
     def __init__(self, plan: Plan, options: Options) -> None:
         operation, layout = plan.operation, plan.layout
         self._plan, self._options = plan, options
-        self._given = dict(zip((*operation.roles, "output"), layout.operands, strict=True))
+        self._given = dict(zip(operation.roles, layout.operands, strict=True))
         self._real = str(plan.real).removeprefix("torch.")
         self._vector_bytes = LANES * plan.real.itemsize
 
-        self._memory = np.zeros(records.PLAN_BYTES, np.uint8)
+        self.memory = np.zeros(records.PLAN_BYTES, np.uint8)
         self._batch = np.zeros((len(layout.batch), records.QUERY + 2), np.int64)
-        self.address = self._memory.ctypes.data
-        operands = self._memory[records.ROW_BYTES :].view(records.OPERAND)
+        operands = self.memory[records.ROW_BYTES :].view(records.OPERAND)
         self._describe_operands(operands)
         self.worker_bytes = self._place_buffers(operands)
 
@@ -73,8 +88,8 @@ class _Tables:
         self.state_bytes = self._state_stride * (_STATES_OF_SAMPLING if operation.samples else records.STATE_FIELDS)
         self._terms = self.state_bytes if plan.keeps_terms else 0
         self.state_bytes += plan.keeps_terms * plan.tiles * plan.tile_vectors * self._vector_bytes
-        row = self._memory[: records.ROW_BYTES].view(records.row_record(np.float64))
-        for name, value in (self._numbers() | self._routines()).items():
+        row = self.memory[: records.ROW_BYTES].view(_ROW)
+        for name, value in (self._sizes() | self._routines()).items():
             row[name] = value
 
     def _describe_operands(self, operands: np.ndarray) -> None:
@@ -95,7 +110,7 @@ class _Tables:
         operands["stride"][records.QUERY] = layout.query_strides[0]
 
     def _place_buffers(self, operands: np.ndarray) -> int:
-        """Returns where they end. Each is a line longer than it need be, so that they start in different cache sets."""
+        """Returns where a worker's buffers end. Each is padded by a cache line, to start in another cache set."""
         tile, switches = self._plan.tile_vectors, self._plan.operation.switches
         vectors = {role: operand.fields or tile for role, operand in self._given.items()} | {"lengths": 2, "scales": 5}
         if "smooths" in switches:
@@ -111,7 +126,7 @@ class _Tables:
             end += count * self._vector_bytes + memory.ALIGNMENT
         return end
 
-    def _numbers(self) -> dict[str, float]:
+    def _sizes(self) -> dict[str, float]:
         plan, layout, options = self._plan, self._plan.layout, self._options
         return {
             **{"width": layout.width, "columns": plan.columns, "span": plan.span, "tiles": plan.tiles},
@@ -123,9 +138,6 @@ class _Tables:
             "causal": options.causal is not None,
             "diagonal": options.diagonal(layout.queries, layout.width),
             "ignores": options.ignore_index is not None,
-            "ignore_index": options.ignore_index or 0,
-            **{"eps": options.eps, "inner": options.inner, "softcap": options.softcap or 0.0},
-            **{"factor": options.factor, "smoothing": options.label_smoothing, "z_loss": options.z_loss},
         }
 
     @property
@@ -137,12 +149,12 @@ class _Tables:
         return self._plan.operation.shortens or self._options.ignore_index is not None
 
     def _routines(self) -> dict[str, int]:
-        """Only those that the call will run."""
+        """The address of each routine that the call will run. The others are never compiled."""
         operation, mask = self._plan.operation, self._given.get("mask")
         is_backward, from_result = operation.name.endswith("_backward"), "grad" in operation.rows
         changes_values = mask is not None or "softcap" in operation.switches or "signed" in operation.switches
         rescales = "temperatures" in self._given or (mask is not None and mask.dtype != torch.bool)
-        has_slope = changes_values or rescales or self._options.factor != 1
+        has_slope = changes_values or rescales or self._options.is_scaled
         needed = {
             "transform": changes_values and not from_result,
             "pull_back": is_backward and (has_slope or self._shortens),

@@ -1,4 +1,4 @@
-"""Machine code, a routine at a time: from the kernel cache if it is there, and from Numba if not.
+"""Loads each routine's machine code: from the kernel cache if it is there, and otherwise from Numba.
 
 Numba's own cache is not used. It notices a change to one source file only, fails on a damaged entry, and has to import
 the whole compiler to load anything.
@@ -20,7 +20,7 @@ from softfuse.core.loading import loading
 SYMBOL = "softfuse_routine"
 
 _loaded: dict[tuple[str, str], tuple[int, Any]] = {}
-"""Each address, with the engine that owns its memory."""
+"""The address of each routine, with the LLVM engine that owns its memory."""
 _lock = threading.RLock()
 if hasattr(os, "register_at_fork"):  # A child must not inherit a compiler that is halfway through its work.
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
@@ -35,7 +35,7 @@ def address(name: str, real: str) -> int:
 
 
 def converts_float16() -> bool:
-    """Without an instruction for it, LLVM would call a library that may not be there."""
+    """Whether the processor converts float16. Otherwise LLVM would call a library function that may be missing."""
     with _lock:
         return platform.machine().lower() in ("aarch64", "arm64") or "+f16c" in _processor()[2]
 

@@ -1,1 +1,1 @@
-"""The NVIDIA row engine: plan a kernel, compile it with NVRTC, launch it."""
+"""Kernels in CUDA C++, and the runtime that compiles them with NVRTC and launches them."""

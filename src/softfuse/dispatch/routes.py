@@ -1,183 +1,138 @@
-"""How a call meets the rest of torch. There are three routes, in rising order of host time:
+"""How a checked call meets the rest of torch. There are three routes, in rising order of host time:
 
-- direct: a plain tensor in eager mode goes to a backend, inside an `autograd.Function` if it needs a gradient;
-- operator: whatever traces or intercepts torch operations sees one `torch.library` operator, torch.ops.softfuse.*;
-- formula: what has to look inside the operation (torch.func, forward AD, DTensor) gets the reference.
+- direct: plain tensors in eager mode go to a backend, inside an `autograd.Function` if they need a gradient;
+- operator: whatever traces or intercepts torch's operations sees one `torch.library` operator, torch.ops.softfuse.*;
+- formula: whatever has to look inside the operation (torch.func, forward-mode AD, DTensor) gets the reference.
 """
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from softfuse.core.call import Tensors
-from softfuse.core.recording import is_exporting
-from softfuse.dispatch import backends, modes
-from softfuse.dispatch.settings import Settings
+from softfuse.core import private
+from softfuse.core.backend import C, Settings
+from softfuse.core.call import Results, Tensors
+from softfuse.dispatch import backends, modes, replay, sites
+from softfuse.dispatch.backends import Choice
+from softfuse.dispatch.execution import Executable
+from softfuse.dispatch.family import Family, Finish, Route, Run
+from softfuse.dispatch.sites import Site
 
 
-class _Named(Protocol):
-    @property
-    def name(self) -> str: ...
+def forward(
+    family: Family[C], call: C, tensors: Tensors, settings: Settings, finish: Finish = tuple, site: Site | None = None
+) -> Any:
+    """Returns `finish(outputs)`. Only a kernel on the direct route writes to an output that is among the tensors."""
+    if _formula_reason(family, call, tensors, settings):
+        return finish(family.formula(call, tensors, settings))
+    return _opaque(family, call, tensors, settings, finish, site)
 
 
-C = TypeVar("C", bound=_Named)
-K = TypeVar("K")
-R = TypeVar("R")
-Route = Callable[[C, Tensors, Settings], R]
+def backward(family: Family[C], call: C, tensors: Tensors, settings: Settings) -> Results:
+    """A backward pass. The formula may serve even under a forced backend, as no kernel has higher derivatives."""
+    roles, given = tuple(tensors), tuple(tensors.values())
+    key: replay.Key = ("backward", (family, call.variant, roles, settings), ())
+    if run := replay.find(key, given, (call,)):
+        return run(given)  # type: ignore[no-any-return]
+    if modes.wants_gradient(given) or any(map(modes.needs_formula, given)):
+        return family.formula(call, tensors, settings)
+    site = Site(key, roles, given, (call,), _second)
+    return _opaque(family, call, tensors, settings, tuple, site)  # type: ignore[no-any-return]
 
-_library = torch.library.Library("softfuse", "DEF")
+
+def compute(family: Family[C], call: C, tensors: Tensors, settings: Settings) -> Results:
+    """Where the direct and operator routes end. The tensors have real memory, and autograd is not recording."""
+    return _runner(family, call, tensors, settings)[0](tuple(tensors.values()))  # type: ignore[no-any-return]
 
 
-class Family(ABC, Generic[C, K, R]):
-    """Operations whose calls are a C, whose kernels are a K, and whose results are an R.
+def explained(family: Family[C], call: C, tensors: Tensors, settings: Settings) -> Choice:
+    """What will serve when `forward` is called. It raises and warns as that would."""
+    if reason := _formula_reason(family, call, tensors, settings):
+        refusals = {each.NAME: backends.refusal(each, call, tensors, settings) or reason for each in family.backends}
+        return Choice("reference", None, {}, refusals, reason)
+    choice = backends.choose(family, call, tensors, settings)
+    if choice.reason:
+        backends.fall_back(call.name, choice.reason, settings, choice.is_broken)
+    return choice
 
-    A subclass describes them, in the methods down to `empty`. Those from `forward` on make every decision.
-    """
 
-    @abstractmethod
-    def objection(self, call: C, tensors: Tensors, settings: Settings) -> str | None:
-        """Why no kernel will run, as far as that is known without a device or a compiler."""
+def as_results(returned: Any) -> Results:
+    """The outputs that an operator returned."""
+    return (returned,) if isinstance(returned, Tensor) else tuple(returned)
 
-    @abstractmethod
-    def prepare(self, call: C, tensors: Tensors, settings: Settings, out: Tensor | None) -> K:
-        """Raises `Unsupported` if no kernel can serve."""
 
-    @abstractmethod
-    def launch(self, kernel: K, call: C, tensors: Tensors, out: Tensor | None) -> R: ...
+def _formula_reason(family: Family[C], call: C, tensors: Tensors, settings: Settings) -> str | None:
+    """Why a forward pass takes the formula route. Raises if there is a reason and a backend is forced."""
+    reason = family.prefers_formula(call, tensors, settings) if family.prefers_formula else _is_portable(settings)
+    for tensor in tensors.values():
+        reason = reason or modes.needs_formula(tensor)
+    if not reason and modes.wants_gradient(tensors.values()):
+        reason = family.missing_gradient(call, tensors)
+    if reason:
+        reason = backends.unsupported_reason(family.backends, call, tensors, settings) or reason
+        backends.fall_back(call.name, reason, settings)
+    return reason
 
-    @abstractmethod
-    def fallback(self, call: C, tensors: Tensors, settings: Settings) -> R:
-        """The reference in a kernel's place, with results that are laid out as the kernel's."""
 
-    def formula(self, call: C, tensors: Tensors, settings: Settings) -> R:
-        """The reference, for autograd or a transform to look into."""
-        return self.fallback(call, tensors, settings)
+def _is_portable(settings: Settings) -> str | None:
+    if settings.backend == "reference" and not settings.invariant and private.is_exporting():
+        return "an export under use_backend('reference') holds only torch's own operations"
+    return None
 
-    def formula_in_operator(self, call: C, tensors: Tensors, settings: Settings) -> R:
-        """The same, with the results of the operator's schema."""
-        return self.formula(call, tensors, settings)
 
-    def prefers_formula(self, call: C, tensors: Tensors, settings: Settings) -> str | None:
-        """Why a forward pass is better left open to autograd and compilers, though nothing has to look inside it."""
-        is_portable = settings.backend == "reference" and not settings.invariant and is_exporting()
-        return "an export under use_backend('reference') holds only torch's own operations" if is_portable else None
+def _opaque(family: Family[C], call: C, tensors: Tensors, settings: Settings, finish: Finish, site: Site | None) -> Any:
+    """The two routes on which torch sees nothing of the formula."""
+    if any(map(modes.needs_operator, tensors.values())):
+        operator = getattr(torch.ops.softfuse, call.name)
+        return finish(as_results(operator(*family.operator.pack(call, tensors, settings))))
+    run, choice = _runner(family, call, tensors, settings)
+    if site and choice:
+        sites.remember(site, family, call, tensors, settings, choice, finish)
+    if family.differentiate and modes.wants_gradient(tensors.values()):
+        return family.differentiate(call, tensors, settings, run, finish)
+    return finish(run(tuple(tensors.values())))
 
-    @abstractmethod
-    def missing_gradient(self, call: C, tensors: Tensors) -> str | None:
-        """Given that some tensor wants a gradient: why `recorded` cannot give it."""
 
-    def recorded(self, call: C, tensors: Tensors, settings: Settings, run: Route[C, R]) -> R:
-        """The result of `run`, with a backward pass that calls `backward`."""
-        raise NotImplementedError
+def _runner(family: Family[C], call: C, tensors: Tensors, settings: Settings) -> tuple[Run, Choice | None]:
+    """What computes the outputs from these tensors, and the choice of backend if one runs directly on them."""
+    roles, given = tuple(tensors), tuple(tensors.values())
 
-    @abstractmethod
-    def pack(self, call: C, tensors: Tensors, settings: Settings) -> Sequence[Any]:
-        """The operator's arguments."""
+    def by(route: Route[C]) -> tuple[Run, None]:
+        return lambda given: route(call, dict(zip(roles, given, strict=True)), settings), None
 
-    @abstractmethod
-    def unpack(self, name: str, arguments: Sequence[Any]) -> tuple[C, Tensors, Settings]: ...
-
-    @abstractmethod
-    def empty(self, call: C, tensors: Tensors) -> R:
-        """The operator's results, without values."""
-
-    def forward(self, call: C, tensors: Tensors, settings: Settings, out: Tensor | None = None) -> R:
-        """A kernel on the direct route writes the first result to `out`. Every other way gives a new tensor."""
-        if self._formula_reason(call, tensors, settings):
-            return self.formula(call, tensors, settings)
-        return self._closed(call, tensors, settings, out)
-
-    def backward(self, call: C, tensors: Tensors, settings: Settings, out: Tensor | None = None) -> R:
-        """The same, but the formula may serve under a forced backend: no kernel has higher derivatives."""
-        if modes.wants_gradient(tensors.values()) or any(map(modes.needs_formula, tensors.values())):
-            return self.formula(call, tensors, settings)
-        return self._closed(call, tensors, settings, out)
-
-    def compute(self, call: C, tensors: Tensors, settings: Settings, out: Tensor | None = None) -> R:
-        """The end of the direct route and of the operator's, where the tensors have real memory."""
+    if family.own_route and (route := family.own_route(call)):
+        return by(route)
+    key: replay.Key = ("prepared", (family, call.variant, roles, settings), ())
+    found = replay.find(key, given, is_routed=True)
+    if found is None:
         for role, tensor in tensors.items():  # A backward pass, or an exported graph, has checked nothing.
             modes.check_allocated(call.name, role, tensor)
-        tensors = {role: tensor.clone() if modes.is_lazy(tensor) else tensor for role, tensor in tensors.items()}
-        out = None if out is None or modes.is_lazy(out) else out
-        kernel = self.select(call, tensors, settings, out)
-        if isinstance(kernel, str):
-            return self.fallback(call, tensors, settings)
-        if out is not None:
-            torch.autograd.graph.increment_version(out)
-        return self.launch(kernel, call, tensors, out)
+        if any(map(modes.is_lazy, given)):
+            return by(lambda call, tensors, settings: compute(family, call, _materialized(tensors), settings))
+        found = _prepare(key, family, call, tensors, settings)
+    choice, executable = found
+    if executable is None:
+        backends.fall_back(call.name, choice.reason, settings, choice.is_broken)
+        return by(family.reference)
+    return executable.bind(call, tuple), choice
 
-    def select(self, call: C, tensors: Tensors, settings: Settings, out: Tensor | None = None) -> K | str:
-        """A kernel, or the reason why the reference has to serve."""
-        objection = self.objection(call, tensors, settings)
-        return backends.attempt(call.name, settings, objection, lambda: self.prepare(call, tensors, settings, out))
 
-    def explained(self, call: C, tensors: Tensors, settings: Settings, out: Tensor | None = None) -> K | str:
-        """What `select` will say when `forward` gets to it, or why it will not."""
-        return self._formula_reason(call, tensors, settings) or self.select(call, tensors, settings, out)
+def _prepare(
+    key: replay.Key, family: Family[C], call: C, tensors: Tensors, settings: Settings
+) -> tuple[Choice, Executable[C] | None]:
+    roles, given = tuple(tensors), tuple(tensors.values())
+    choice = backends.choose(family, call, tensors, settings)
+    prepared = choice.prepared
+    found = choice, Executable(prepared, choice.outputs, roles, given[0].device) if prepared else None
+    if prepared or choice.is_broken:  # A compilation that fails is slow too.
+        replay.keep(key, roles, given, (), lambda: found, prepared.resizable if prepared else None)
+    return found
 
-    def repeatable(
-        self,
-        call: C,
-        tensors: Tensors,
-        settings: Settings,
-        given: Tensors,
-        out: Tensor | None = None,
-        **results: Tensor,
-    ) -> K | None:
-        """The kernel, if the call took the direct route to one, on views of the `given` tensors."""
-        addressed = modes.are_addressed(given, tensors | results)
-        kernel = self.select(call, tensors, settings, out) if addressed else None
-        return None if isinstance(kernel, str) else kernel
 
-    def define(self, name: str, schema: str) -> None:
-        """Makes the operator, whose arguments arrive checked.
+def _materialized(tensors: Tensors) -> Tensors:
+    return {role: tensor.clone() if modes.is_lazy(tensor) else tensor for role, tensor in tensors.items()}
 
-        An exported graph calls it with no Python of ours around it, so it does its own autograd: the kind that
-        `torch.library.register_autograd` provides would drop forward-mode derivatives without a word.
-        """
-        _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
-        operator = getattr(torch.ops.softfuse, name).default
 
-        def below_autograd(arguments: Sequence[Any]) -> Any:
-            with torch._C._AutoDispatchBelowAutograd():
-                return operator(*arguments)
-
-        def differentiate(*arguments: Any) -> Any:
-            call, tensors, settings = self.unpack(name, arguments)
-            wanted = modes.wants_gradient(tensors.values())
-            if any(map(modes.is_transformed, tensors.values())) or (wanted and self.missing_gradient(call, tensors)):
-                return self.formula_in_operator(call, tensors, settings)
-            if wanted:
-                return self.recorded(call, tensors, settings, lambda *task: below_autograd(self.pack(*task)))
-            return below_autograd(arguments)
-
-        run = torch._disable_dynamo(lambda *arguments: self.compute(*self.unpack(name, arguments)))  # type: ignore[attr-defined]
-        _library.impl(name, run, "CompositeExplicitAutograd")
-        _library.impl(name, differentiate, "Autograd")
-        torch.library.register_fake(
-            operator, lambda *arguments: self.empty(*self.unpack(name, arguments)[:2]), lib=_library
-        )
-
-    def _formula_reason(self, call: C, tensors: Tensors, settings: Settings) -> str | None:
-        """Raises if there is one and a backend is forced."""
-        reason = self.prefers_formula(call, tensors, settings)
-        for tensor in tensors.values():
-            reason = reason or modes.needs_formula(tensor)
-        if not reason and modes.wants_gradient(tensors.values()):
-            reason = self.missing_gradient(call, tensors)
-        if reason:
-            reason = self.objection(call, tensors, settings) or reason
-            backends.allow_fallback(call.name, reason, settings)
-        return reason
-
-    def _closed(self, call: C, tensors: Tensors, settings: Settings, out: Tensor | None) -> R:
-        """The two routes on which torch sees nothing of the formula."""
-        if any(map(modes.needs_operator, tensors.values())):
-            result: R = getattr(torch.ops.softfuse, call.name)(*self.pack(call, tensors, settings))
-            return result
-        if modes.wants_gradient(tensors.values()):
-            return self.recorded(call, tensors, settings, self.compute)
-        return self.compute(call, tensors, settings, out)
+def _second(first: C, second: C) -> C:
+    return second

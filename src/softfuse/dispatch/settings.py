@@ -1,21 +1,13 @@
-"""Choices that hold for a stretch of code. Like `torch.no_grad`, they belong to the thread that makes them."""
+"""Choices that hold within a `with` block. Like `torch.no_grad`, they belong to the thread that makes them."""
 
 import contextlib
 import threading
 from collections.abc import Iterator
-from typing import NamedTuple
 
+from softfuse.core.backend import Settings
 from softfuse.cuda.rows.schedule import Schedule
 
 BACKENDS = ("cuda", "triton", "cpu", "reference")
-
-
-class Settings(NamedTuple):
-    """A backward pass runs under the settings of its forward pass."""
-
-    backend: str | None = None
-    invariant: bool = False
-    schedule: Schedule | None = None
 
 
 class _Thread(threading.local):

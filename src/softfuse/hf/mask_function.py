@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import masking_utils as stock
 from transformers.utils.import_utils import is_tracing
 
-from softfuse.core.recording import is_exporting
+from softfuse.core import private
 from softfuse.hf.masks import LazyMask, Pattern
 
 
@@ -103,7 +103,5 @@ def _captured(function: FunctionType) -> tuple[Any, ...]:
 def _allows_subclasses() -> bool:
     """Whether a `LazyMask` can be used. Export, tracing and torch.func substitute tensor types of their own."""
     if torch.compiler.is_dynamo_compiling():
-        return not is_exporting()
-    return (
-        not (torch._C._is_tracing() or torch._C._are_functorch_transforms_active()) and type(torch.empty(0)) is Tensor
-    )
+        return not private.is_exporting()
+    return not (private.is_jit_tracing() or private.functorch_is_active()) and type(torch.empty(0)) is Tensor

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+
+from softfuse.core import private
 
 
 class Pattern(NamedTuple):
@@ -71,7 +72,7 @@ class LazyMask(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in _METADATA or _is_compiler_inspecting():
-            with torch._C.DisableTorchFunctionSubclass():
+            with private.without_subclass_functions():
                 return func(*args, **kwargs)
         if func in _DERIVATIONS and isinstance(args[0], LazyMask) and args[0].is_described():
             mask, *rest = args
@@ -82,7 +83,7 @@ class LazyMask(Tensor):
                     source = mask if func is Tensor.__getitem__ else _unedited_copy(mask)
                     derived.origin = (source, lambda values: func(values, *rest, **kwargs))
                 return derived
-        args, kwargs = tree_map_only(LazyMask, LazyMask.materialized, (args, kwargs))
+        args, kwargs = private.tree_map_only(LazyMask, LazyMask.materialized, (args, kwargs))
         return func(*args, **kwargs)
 
 
@@ -94,7 +95,7 @@ def _can_synchronize(values: Tensor) -> bool:
 
 def _is_compiler_inspecting() -> bool:
     """Whether torch.compile is inspecting its own input, as opposed to tracing the model's use of it."""
-    return not torch.compiler.is_dynamo_compiling() and torch._guards.CompileContext.try_get() is not None
+    return not torch.compiler.is_dynamo_compiling() and private.compile_context() is not None
 
 
 def _sliced(mask: LazyMask, index: Any) -> LazyMask | None:

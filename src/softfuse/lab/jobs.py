@@ -4,24 +4,24 @@ from typing import Any, NamedTuple
 
 import torch
 
-from softfuse.core.call import Call, Options, Tensors
+from softfuse.core.call import Call, Options, Request, Tensors
 from softfuse.core.layout import lay_out_call
 from softfuse.core.operations import OPERATIONS, Operation
 from softfuse.cuda.rows.plan import Plan, plan
 from softfuse.cuda.rows.schedule import Device, Schedule
 
 SCALE = 0.125
-"""That of attention with 64 dims a head."""
+"""The scale of attention at a head dim of 64."""
 VARIANTS: dict[str, tuple[dict[str, torch.dtype | None], dict[str, Any]]] = {
     "causal": ({}, {"scale": SCALE, "causal": "top_left"}),
     "bool": ({"mask": torch.bool}, {"scale": SCALE}),
     "additive": ({"mask": None}, {"scale": SCALE}),
     "softcap": ({}, {"softcap": 30.0}),
     "smooth": ({}, {"label_smoothing": 0.1}),
-    "filters": ({}, {"filters": True}),
+    "filters": ({}, {}),
     "weight": ({"weight": torch.float32}, {}),
 }
-"""What may follow a kernel's name, as in softmax+bool+causal: the dtypes of more inputs, and options."""
+"""What may follow a kernel's name, as in softmax+bool+causal. Each adds inputs, given by dtype, and options."""
 
 
 class Job(NamedTuple):
@@ -31,20 +31,22 @@ class Job(NamedTuple):
     dim: int
 
     def operands(self, device: str) -> tuple[Call, Tensors]:
-        """Uninitialised. A mask is the same along dim 1, as for the heads of attention."""
+        """The call, and its uninitialised inputs and outputs. A mask is broadcast along dim 1, as over heads."""
         name, *variants = self.name.split("+")
         dtypes = {role: dtype for variant in variants for role, dtype in VARIANTS[variant][0].items()}
         options = Options(ignore_index=-100 if name.startswith("cross_entropy") else None)
         for variant in variants:
             options = options._replace(**VARIANTS[variant][1])
+        request = Request(top_p=0.9) if "filters" in variants else Request()
         if name == "sample":
             dtypes |= {"drawn": torch.int64, "seed": torch.int64}
         if options.softcap and "grad" in OPERATIONS[name].rows:
             dtypes["logits"] = None
-        operation = OPERATIONS[name].given(dtypes, options)
+        operation = OPERATIONS[name].given(dtypes, options, request)
         if "token" in operation.roles:
             dtypes |= {"token": torch.int64, "record": torch.float32, "grad": torch.float32}
-        shapes = dict(zip(operation.roles, operation.shapes(self.shape, self.dim), strict=False))
+        dtypes["output"] = result = torch.float32 if operation.fields > 1 or operation.samples else self.dtype
+        shapes = dict(zip(operation.roles, operation.shapes(self.shape, self.dim), strict=True))
         if "mask" in shapes and len(self.shape) > 2:
             shapes["mask"][1] = 1
         if "weight" in shapes:
@@ -52,9 +54,7 @@ class Job(NamedTuple):
         tensors = {
             r: torch.empty(shape, dtype=dtypes.get(r) or self.dtype, device=device) for r, shape in shapes.items()
         }
-        return Call(
-            name, self.dim, torch.float32 if operation.fields > 1 or operation.samples else self.dtype, options
-        ), tensors
+        return Call(name, self.dim, result, options, request), tensors
 
     @property
     def operation(self) -> Operation:

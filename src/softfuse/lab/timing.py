@@ -14,6 +14,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from softfuse.core import private
+
 Call = Callable[[], object]
 T = TypeVar("T")
 
@@ -141,7 +143,7 @@ def event_interval(call: Call, calls: int, before: Call) -> float:
     """
     held, start, end = (torch.cuda.Event(enable_timing=True) for _ in range(3))
     for cycles in SPIN_CYCLES:
-        torch.cuda._sleep(cycles)
+        private.spin_gpu(cycles)
         held.record()
         before()
         start.record()

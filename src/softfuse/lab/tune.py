@@ -1,4 +1,4 @@
-"""Times every plausible schedule of a kernel, for whoever maintains cuda/tuning.py. It needs a GPU.
+"""Times every plausible schedule of a kernel, for whoever maintains cuda/rows/tuning.py. It needs a GPU.
 
     python -m softfuse.lab.tune softmax,softmax_backward bfloat16,float32 4096 50257 64x131072 8192x8192:0 > sweep.jsonl
 
@@ -17,13 +17,15 @@ from functools import partial
 
 import torch
 
+from softfuse.core.backend import Settings
 from softfuse.core.errors import Unsupported
 from softfuse.core.operations import OPERATIONS
-from softfuse.cuda.rows import backend as engine
+from softfuse.cuda.rows import backend
 from softfuse.cuda.rows.plan import Plan
 from softfuse.cuda.rows.schedule import Device, Schedule
+from softfuse.cuda.rows.source import source
 from softfuse.cuda.rows.tuning import SHORT_STEP, divide_up
-from softfuse.cuda.runtime import nvrtc
+from softfuse.cuda.runtime import nvrtc, runtime_of
 from softfuse.lab import timing
 from softfuse.lab.bench.cases import DTYPES, GPU_VALUES
 from softfuse.lab.jobs import VARIANTS, Job
@@ -36,7 +38,7 @@ def _row_schedules(job: Job) -> Iterator[partial[Schedule]]:
     vectors = job.shape[job.dim] * job.dtype.itemsize // 16
     for lanes in (1, 2, 4, 8, 16, 32):
         each = divide_up(job.shape[job.dim], lanes * SHORT_STEP) * SHORT_STEP
-        if 8 <= each <= 36 and each * operation.operands * job.dtype.itemsize <= 288:  # What shared memory holds.
+        if 8 <= each <= 36 and each * operation.operands * job.dtype.itemsize <= 288:  # It must fit shared memory.
             yield partial(Schedule, lanes, each, vector=False)
     if not operation.rounds and vectors > 1024:
         for lanes, chunks in itertools.product((128, 256, 512), (1, 2, 4, 8)):
@@ -76,7 +78,7 @@ def _column_schedules(job: Job) -> Iterator[partial[Schedule]]:
 
 
 def candidates(job: Job, device: Device) -> list[Plan]:
-    """The tuned plan comes first."""
+    """The plans to try. The one that the tuning rules choose comes first."""
     plans = [job.plan(device)]
     for make in _row_schedules(job) if job.dim == len(job.shape) - 1 else _column_schedules(job):
         with contextlib.suppress(ValueError, Unsupported):
@@ -94,19 +96,23 @@ def sweep(job: Job, plans: list[Plan]) -> dict[str, object]:
         tensors["input"] = getattr(torch, call.name.removesuffix("_backward"))(tensors["input"], job.dim)
     if "record" in tensors:
         tensors["record"].abs_().add_(8)
-    input, out = tensors["input"], engine.prepare(call, tensors)(tensors)
+    input, out = tensors["input"], tensors["output"]
     short = input.nbytes < 2**27
     clock = partial(timing.device_time, device=out.device) if short else partial(timing.event_time, repeats=9)
     times, expected = {}, None
     for candidate in plans:
         schedule = candidate.kernel.schedule
         with contextlib.suppress(Unsupported):
-            kernel = engine.prepare(call, tensors, out, schedule=schedule)
-            sample = kernel(tensors, out.fill_(torch.nan)).flatten()[::61].double()
+            prepared = backend.prepare(call, tensors, Settings(schedule=schedule))
+            scratch = {role: torch.empty_like(each, device=out.device) for role, each in prepared.scratch.items()}
+            launch = partial(prepared.bind(call), [(tensors | scratch)[role] for role in prepared.operands])
+            out.fill_(torch.nan)
+            launch()
+            sample = out.flatten()[::61].double()
             expected = sample if expected is None else expected
             if not (sample - expected).norm() <= 0.01 * expected.norm():
                 raise RuntimeError(f"{job} gives another result with {schedule}")
-            times[schedule] = round(clock(partial(kernel, tensors, out)), 2)
+            times[schedule] = round(clock(launch), 2)
     return {
         "job": [job.name, str(job.dtype), job.shape, job.dim],
         "copy": round(clock(partial(torch.neg, input)), 2),
@@ -135,10 +141,10 @@ def main() -> None:
     if not torch.cuda.is_available():
         parser.error("tuning needs a GPU")
 
-    device = engine.runtime(torch.device("cuda", torch.cuda.current_device())).device
+    device = runtime_of(torch.device("cuda", torch.cuda.current_device())).device
     jobs = [Job(name, DTYPES[dtype], *geometry) for name in names for dtype in dtypes for geometry in options.inputs]
     plans = {job: candidates(job, device) for job in jobs}
-    kernels = {candidate.kernel for group in plans.values() for candidate in group}
+    kernels = {source(candidate.kernel) for group in plans.values() for candidate in group}
     print(f"compiling {len(kernels)} kernels for {device.name}", file=sys.stderr)
     with multiprocessing.get_context("spawn").Pool() as pool:
         pool.map(partial(nvrtc.cubin, architecture=device.architecture), kernels, chunksize=4)

@@ -8,50 +8,48 @@ from typing import Any
 
 import torch
 
-from softfuse.core import traffic
-from softfuse.core.attention import Attending
+from softfuse.core import private, traffic
 from softfuse.core.call import Call, Options, Tensors
-from softfuse.cpu import backend as cpu
 from softfuse.cpu.plan import Schedule
 from softfuse.cuda.rows.plan import Plan
-from softfuse.dispatch import backends
+from softfuse.dispatch import routes
+from softfuse.dispatch.backends import Choice
+from softfuse.dispatch.family import Family
 from softfuse.dispatch.settings import current
-from softfuse.ops.attention import dense as attention
-from softfuse.ops.attention import paged as decoding
-from softfuse.ops.attention.family import ATTENTION
+from softfuse.ops.attention import dense, merge, paged
+from softfuse.ops.attention.family import ATTENTION, MERGE
 from softfuse.ops.checks import spellings
 from softfuse.ops.checks.out import check_out
-from softfuse.ops.rows import functions as rows
-from softfuse.ops.rows import losses as logits
-from softfuse.ops.rows import shards
+from softfuse.ops.rows import functions, losses, shards
 from softfuse.ops.rows.family import ROWS
-from softfuse.ops.sampling import function as sampling
 from softfuse.ops.sampling.checks import check_sample
+from softfuse.ops.sampling.family import SAMPLING
+from softfuse.ops.sampling.function import sample
 from softfuse.triton import plan as tiled
 from softfuse.triton import traffic as tiled_traffic
 
 
 def _check_logsumexp(**arguments: Any) -> tuple[Call, Tensors]:
-    call, held, _ = rows.check_logsumexp(**arguments)
-    return call, {"input": held}
+    call, checked, _ = functions.check_logsumexp(**arguments)
+    return call, {"input": checked}
 
 
 def _check_cross_entropy(size_average: Any, reduce: Any, reduction: str, **others: Any) -> tuple[Call, Tensors]:
-    return logits.check_cross_entropy(reduction=spellings.current_reduction(size_average, reduce, reduction), **others)
+    return losses.check_cross_entropy(reduction=spellings.current_reduction(size_average, reduce, reduction), **others)
 
 
 _CHECKS: dict[Callable[..., Any], Callable[..., tuple[Call, Tensors]]] = {
-    rows.softmax: partial(rows.check_softmax, "softmax"),
-    rows.log_softmax: partial(rows.check_softmax, "log_softmax"),
-    rows.logsumexp: _check_logsumexp,
-    rows.rms_softmax: rows.check_rms_softmax,
-    logits.cross_entropy: _check_cross_entropy,
-    logits.token_logprobs: logits.check_token_logprobs,
+    functions.softmax: partial(functions.check_softmax, "softmax"),
+    functions.log_softmax: partial(functions.check_softmax, "log_softmax"),
+    functions.logsumexp: _check_logsumexp,
+    functions.rms_softmax: functions.check_rms_softmax,
+    losses.cross_entropy: _check_cross_entropy,
+    losses.token_logprobs: losses.check_token_logprobs,
 }
-_ATTENTION_CHECKS: dict[Callable[..., Any], Callable[..., tuple[Attending, Tensors, Any]]] = {
-    attention.attention: attention.check_attention,
-    decoding.paged_attention: decoding.check_paged,
-    decoding.merge_attention: decoding.check_merge,
+_ATTENTION_CHECKS: dict[Callable[..., Any], Callable[..., tuple[Any, ...]]] = {
+    dense.attention: dense.check_attention,
+    paged.paged_attention: paged.check_paged,
+    merge.merge_attention: merge.check_merge,
 }
 _ACCESS = {
     "aligned": "aligned vectors",
@@ -69,18 +67,20 @@ class Explanation:
     backend: str
     """One of "cuda", "triton", "cpu" and "reference"."""
     reason: str | None
-    """Why no kernel serves; None if one does."""
+    """Why no kernel serves, or None if one does."""
     bytes_read: int
     bytes_written: int
-    """For the reference, both counts are lower bounds. What `lengths` or `ignore_index` drop is counted as read."""
+    """For the reference, both counts are lower bounds. What `lengths` or `ignore_index` skip is counted as read."""
     copies_input: bool
     """Whether a cast, or dims that do not merge, cost a copy first. The byte counts leave it out."""
     plan: Plan | None = None
-    """The engine's own record. Its fields may change between releases."""
+    """The CUDA backend's plan. Its fields may change between releases, as may those of the next two."""
     tiling: tiled.Plan | None = None
-    """The same, for the attention kernels."""
+    """The Triton backend's plan."""
     threading: Schedule | None = None
-    """The same, for the CPU kernels."""
+    """The CPU backend's schedule."""
+    refusals: tuple[tuple[str, str], ...] = ()
+    """Each backend that was passed over, in order of preference, with its reason."""
 
     @property
     def schedule(self) -> str | None:
@@ -105,6 +105,7 @@ class Explanation:
         else:
             lines["reason"] = str(self.reason)
             lines["bytes"] = f"at least {moved}"
+        lines |= {f"not {backend}": why for backend, why in self.refusals if why != self.reason}
         if self.copies_input:
             lines["copy"] = "the input is cast or rearranged first"
         return "\n".join([self.operation, *(f"  {label:<9} {text}" for label, text in lines.items())])
@@ -114,7 +115,7 @@ class Explanation:
 
 def explain(op: Callable[..., Any] | str, *args: Any, **kwargs: Any) -> Explanation:
     """What `op(*args, **kwargs)` would run; print it. It raises what the call would, and may compile a kernel."""
-    known = (*_CHECKS, sampling.sample, *_ATTENTION_CHECKS)
+    known = (*_CHECKS, sample, *_ATTENTION_CHECKS)
     function = next((function for function in known if op is function or op == function.__name__), None)
     if function is None:
         names = ", ".join(function.__name__ for function in known)
@@ -125,52 +126,52 @@ def explain(op: Callable[..., Any] | str, *args: Any, **kwargs: Any) -> Explanat
     bound.apply_defaults()
     if function in _ATTENTION_CHECKS:
         return _explain_attention(function, bound.arguments)
-    if function is sampling.sample:
+    if function is sample:
         return _explain_sample(bound.arguments)
     input, out = next(iter(bound.arguments.values())), bound.arguments.get("out")
     call, tensors = _CHECKS[function](**bound.arguments)
-    if out is not None and (call.name == "logsumexp" or not check_out(call, tensors, input, out)):
-        out = None  # The result is copied into it.
-    held, settings = tensors["input"], current.settings
+    if out is not None and call.name != "logsumexp" and check_out(call, tensors, input, out):
+        tensors["output"] = out
+    checked, name = tensors["input"], call.name
     if "probabilities" in tensors:
-        call, tensors = (
-            Call("log_softmax", call.dim, call.dtype, Options(softcap=call.options.softcap)),
-            {"input": held},
-        )
-    name = call.name
+        call = Call("log_softmax", call.dim, call.dtype, Options(softcap=call.options.softcap))
+        name, tensors = call.name, {"input": checked}
     if call.options.group:
         call, tensors = shards.for_state(call, tensors, 0)
-
-    copies = held is not input and not torch._C._is_alias_of(held, input)  # type: ignore[attr-defined]
-    return _of_rows(name, call, tensors, ROWS.explained(call, tensors, settings, out), copies)
+    return _explain_rows(ROWS, name, call, tensors, checked is not input and not private.is_alias_of(checked, input))
 
 
-def _of_rows(name: str, call: Call, tensors: Tensors, found: backends.RowKernel | str, copies: bool) -> Explanation:
-    if isinstance(found, str):
-        least = traffic.of_call(call, tensors)
-        return Explanation(name, "reference", found, least.read, least.written, copies)
-    moved = traffic.of_call(call, tensors, found.plan.passes)
-    if isinstance(found, cpu.Prepared):
-        schedule = found.plan.schedule(torch.get_num_threads())
-        return Explanation(name, "cpu", None, moved.read, moved.written, copies, threading=schedule)
-    return Explanation(name, "cuda", None, moved.read, moved.written, copies, found.plan)
+def _explain_rows(family: Family[Call], name: str, call: Call, tensors: Tensors, copies: bool) -> Explanation:
+    choice = routes.explained(family, call, tensors, current.settings)
+    plan: Any = choice.prepared.plan if choice.prepared else None
+    moved = traffic.of_call(call, tensors, plan.passes if plan else 1)
+    if choice.backend == "cpu":
+        return _explanation(name, choice, moved, copies, threading=plan.schedule(torch.get_num_threads()))
+    return _explanation(name, choice, moved, copies, plan=plan)
 
 
 def _explain_sample(arguments: dict[str, Any]) -> Explanation:
-    request, tensors = check_sample(**arguments)
-    logits, settings = tensors["input"], current.settings
+    call, tensors = check_sample(**arguments)
     if arguments["seed"] is None:
+        logits = tensors["input"]
         tensors["seed"] = logits.new_empty((*logits.shape[:-1], 1), dtype=torch.int64)
-    call, operands = sampling.engine_call(request, tensors)
-    return _of_rows(call.name, call, operands, sampling.SAMPLING.explained(request, tensors, settings), False)
+    return _explain_rows(SAMPLING, call.name, call, tensors, False)
 
 
 def _explain_attention(function: Callable[..., Any], arguments: dict[str, Any]) -> Explanation:
-    call, tensors, _ = _ATTENTION_CHECKS[function](**arguments)
+    call, tensors = _ATTENTION_CHECKS[function](**arguments)[:2]
     given = [x for value in arguments.values() for x in (value if isinstance(value, list | tuple) else [value])]
     given = [x for x in given if isinstance(x, torch.Tensor)]
-    copies = not all(any(torch._C._is_alias_of(held, x) for x in given) for held in tensors.values())  # type: ignore[attr-defined]
-    found, moved = ATTENTION.explained(call, tensors, current.settings), tiled_traffic.of_call(call, tensors)
-    if isinstance(found, str):
-        return Explanation(call.name, "reference", found, moved.read, moved.written, copies)
-    return Explanation(call.name, "triton", None, moved.read, moved.written, copies, tiling=found)
+    copies = not all(any(private.is_alias_of(checked, x) for x in given) for checked in tensors.values())
+    choice = routes.explained(
+        MERGE if function is merge.merge_attention else ATTENTION, call, tensors, current.settings
+    )
+    moved = tiled_traffic.of_call(call, {role: tensor for role, tensor in tensors.items() if role != "output"})
+    return _explanation(call.name, choice, moved, copies, tiling=choice.prepared.plan if choice.prepared else None)
+
+
+def _explanation(name: str, choice: Choice, moved: traffic.Traffic, copies: bool, **plans: Any) -> Explanation:
+    refusals = tuple(choice.refusals.items())
+    return Explanation(
+        name, choice.backend, choice.reason, moved.read, moved.written, copies, refusals=refusals, **plans
+    )

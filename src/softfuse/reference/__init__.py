@@ -6,9 +6,16 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from softfuse.core.attention import RESULTS, Attending
+from softfuse.core.attention import SAVED, Attention, Keys, Merge
 from softfuse.core.call import Call, Tensors
 from softfuse.reference import attention, decoding, logits, rows, transform
+
+
+def mean_loss(call: Call, tensors: Tensors) -> Tensor:
+    """The mean of a batch's losses, and the sum of the weights that it was divided by."""
+    weight = tensors["weights"].sum()
+    return torch.stack([tensors["input"].sum() / weight, weight])
+
 
 FORMULAS: dict[str, Callable[[Call, Tensors], Tensor]] = {
     "softmax": rows.softmax,
@@ -22,6 +29,7 @@ FORMULAS: dict[str, Callable[[Call, Tensors], Tensor]] = {
     "cross_entropy": logits.forward,
     "cross_entropy_shard": logits.state,
     "cross_entropy_backward": logits.backward,
+    "mean_loss": mean_loss,
     "token_logprobs": logits.forward,
     "token_logprobs_shard": logits.state,
     "token_logprobs_backward": logits.backward,
@@ -30,7 +38,7 @@ FORMULAS: dict[str, Callable[[Call, Tensors], Tensor]] = {
 
 def run(call: Call, tensors: Tensors) -> Tensor:
     """The formula in float32 or wider, as a contiguous tensor of the call's dtype."""
-    wide = torch.promote_types(call.dtype, torch.float64 if call.options.float32_objection else torch.float32)
+    wide = torch.promote_types(call.dtype, torch.float64 if call.options.float64_reason else torch.float32)
     if "mask" in tensors:
         wide = torch.promote_types(wide, tensors["mask"].dtype)
     widened = {role: t.to(wide) if t.is_floating_point() or t.is_complex() else t for role, t in tensors.items()}
@@ -38,7 +46,7 @@ def run(call: Call, tensors: Tensors) -> Tensor:
 
 
 def run_row_by_row(call: Call, tensors: Tensors) -> Tensor:
-    """Torch picks an order of summation from the whole shape and the address, so each row goes alone, in new memory."""
+    """Runs each row alone, in new memory, because torch's order of summation depends on the shape and the address."""
     input = tensors["input"]
     if input.dim() == 0 or input.numel() == 0 or input.is_meta:
         return run(call, tensors)
@@ -55,39 +63,38 @@ def run_row_by_row(call: Call, tensors: Tensors) -> Tensor:
     return torch.stack(results).view(*batch, -1).movedim(-1, call.dim).contiguous()
 
 
-def attend(call: Attending, tensors: Tensors) -> list[Tensor]:
-    """An attention call's output and lse, or the gradients that it wants. The arithmetic is float32 or wider."""
+def attend(call: Attention | Merge, tensors: Tensors) -> list[Tensor]:
+    """An attention call's outputs, or the gradients that it wants. The arithmetic is float32 or wider."""
     first = next(iter(tensors.values()))
     wide, device = torch.promote_types(first.dtype, torch.float32), first.device.type
     autocasts = device != "meta" and torch.is_autocast_enabled(device)
     with torch.autocast(device, enabled=False) if autocasts else contextlib.nullcontext():
-        if call.name == "paged_attention":
+        if isinstance(call, Attention) and call.keys is Keys.PAGED:
             results = decoding.paged(call, tensors, wide)
         else:
-            formulas = {
-                "attention": (attention.forward, attention.backward),
-                "merge_attention": (decoding.merge, decoding.merge_backward),
-            }
             # A mask may be as large as the scores, so it is widened only where it is added.
             inputs = {
                 role: tensor.to(wide) if tensor.is_floating_point() and role != "mask" else tensor
                 for role, tensor in tensors.items()
-                if role not in RESULTS
+                if role not in SAVED
             }
-            results = formulas[call.name][bool(call.wanted)](call, inputs)
-    dtypes = [tensors[role].dtype for role in call.wanted.split()] or [first.dtype, wide]
-    return [result.to(dtype) for result, dtype in zip(results, dtypes, strict=True)]
+            if isinstance(call, Merge):
+                results = decoding.merge_backward(call, inputs) if call.wanted else decoding.merge(inputs)
+            else:
+                results = attention.backward(call, inputs) if call.wanted else attention.forward(call, inputs)
+    dtypes = [tensors[role].dtype for role in call.wanted] or [first.dtype, wide, wide]
+    return [result.to(dtype) for result, dtype in zip(results, dtypes, strict=False)]
 
 
-def attend_one_by_one(call: Attending, tensors: Tensors) -> list[Tensor]:
-    """Each sequence alone, in new memory: slabs, and torch's order of summation, depend on the size of the batch."""
-    dim = int(call.name == "merge_attention")
+def attend_one_by_one(call: Attention | Merge, tensors: Tensors) -> list[Tensor]:
+    """Runs each sequence alone, in new memory, because the slabs and torch's order of summation depend on the batch."""
+    dim, is_paged = int(isinstance(call, Merge)), isinstance(call, Attention) and call.keys is Keys.PAGED
     batch = next(iter(tensors.values())).shape[dim]
     if batch == 0:
         return attend(call, tensors)
 
     def is_shared(role: str) -> bool:
-        is_cache = "table" in tensors and role in ("key", "value")
+        is_cache = is_paged and role in ("key", "value")
         return role == "sinks" or is_cache or (role == "mask" and tensors[role].shape[0] == 1)
 
     def own(role: str, i: int) -> Tensor:
@@ -98,5 +105,5 @@ def attend_one_by_one(call: Attending, tensors: Tensors) -> list[Tensor]:
     results = zip(*(attend(call, {role: own(role, i) for role in tensors}) for i in range(batch)), strict=True)
     if not call.wanted:
         return [torch.cat(each) for each in results]
-    pairs = zip(call.wanted.split(), results, strict=True)
+    pairs = zip(call.wanted, results, strict=True)
     return [torch.stack(each).sum(0) if is_shared(role) else torch.cat(each, dim) for role, each in pairs]

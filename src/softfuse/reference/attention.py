@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from softfuse.core.attention import Attending
+from softfuse.core.attention import Attention, has_additive_mask
 from softfuse.core.call import Tensors
-from softfuse.core.recording import is_recording
+from softfuse.core.tensors import is_recording
 from softfuse.reference import factories
 from softfuse.reference.state import weigh
 
@@ -21,9 +21,12 @@ MIN_SLAB_QUERIES = 16
 class Softmax(NamedTuple):
     probabilities: Tensor
     lse: Tensor
-    """With a last dim of size 1, as `sink` has."""
+    """This and the remaining fields have a last dim of size 1."""
     sink: Tensor | None
     """The probability that goes to no key."""
+    maximum: Tensor
+    total: Tensor
+    """The denominator, once the maximum has been subtracted."""
 
 
 def softmax(logits: Tensor, sinks: Tensor | None = None) -> Softmax:
@@ -34,11 +37,11 @@ def softmax(logits: Tensor, sinks: Tensor | None = None) -> Softmax:
     top, weights = weigh(logits, -1)[:2]
     total, lse = denominator(top, weights.sum(-1, keepdim=True))
     shares = weights / total
-    return Softmax(shares[..., :keys], lse, None if sinks is None else shares[..., keys:])
+    return Softmax(shares[..., :keys], lse, None if sinks is None else shares[..., keys:], top, total)
 
 
 def with_sinks(logits: Tensor, sinks: Tensor | None) -> Tensor:
-    """As one more column, which is -inf if there are none."""
+    """Appends the sinks to the logits as one more column, which is -inf if there are no sinks."""
     column = logits.new_full((), -math.inf) if sinks is None else sinks[:, None, None].to(logits.dtype)
     return torch.cat([logits, column.expand(*logits.shape[:-1], 1)], -1)
 
@@ -50,15 +53,15 @@ def denominator(top: Tensor, total: Tensor) -> tuple[Tensor, Tensor]:
     return total, (top + total.log()).masked_fill(is_empty, -math.inf)
 
 
-def scale_of(call: Attending, query: Tensor) -> Tensor | float:
+def scale_of(call: Attention, query: Tensor) -> Tensor | float:
     """A recorded graph computes the default scale, so that it follows the head dim."""
     if call.scale is None and is_recording():
         return query.new_ones((query.shape[-1],)).sum().clamp(min=1).rsqrt()
     return call.scale_for(query.shape[-1])
 
 
-def capped(call: Attending, scores: Tensor) -> tuple[Tensor, Tensor | float]:
-    """Under the softcap, and its derivative."""
+def capped(call: Attention, scores: Tensor) -> tuple[Tensor, Tensor | float]:
+    """The scores after the softcap, and the softcap's derivative."""
     if call.softcap is None:
         return scores, 1.0
     squashed = torch.tanh(scores / call.softcap)
@@ -71,7 +74,7 @@ class _Slab(NamedTuple):
     softmax: Softmax
     keep: Tensor | None
     slope: Tensor | float
-    """Of the logits by the products."""
+    """The derivative of the logits with respect to q·k."""
     survival: Tensor | None
     """What dropout multiplies the probabilities by."""
 
@@ -79,17 +82,22 @@ class _Slab(NamedTuple):
         return x if self.survival is None else x * self.survival
 
 
-def forward(call: Attending, tensors: Tensors) -> list[Tensor]:
-    tensors, outputs, lses = _prepared(call, tensors), [], []
+def forward(call: Attention, tensors: Tensors) -> list[Tensor]:
+    """The output, the lse and the state, as `core.attention.SAVED` defines them."""
+    tensors, outputs, lses, states = _prepared(call, tensors), [], [], []
     for slab in _slabs(call, tensors):
         outputs.append(grouped(slab.after_dropout(slab.softmax.probabilities), tensors["value"][:, :, slab.columns]))
         lses.append(slab.softmax.lse[..., 0])
-    return [torch.cat(outputs[::-1], 2), torch.cat(lses[::-1], 2)]
+        states.append(torch.cat([slab.softmax.maximum, slab.softmax.total.detach().log2()], -1))
+    state = torch.cat(states[::-1], 2)
+    if call.defers_scale(has_additive_mask(tensors)):
+        state = torch.cat([state[..., :1] / scale_of(call, tensors["query"]), state[..., 1:]], -1)
+    return [torch.cat(outputs[::-1], 2), torch.cat(lses[::-1], 2), state]
 
 
-def backward(call: Attending, tensors: Tensors) -> list[Tensor]:
-    """From the inputs alone, so that it can be differentiated again."""
-    tensors, wanted = _prepared(call, tensors), call.wanted.split()
+def backward(call: Attention, tensors: Tensors) -> list[Tensor]:
+    """The gradients. They are computed from the inputs alone, so that they can be differentiated again."""
+    tensors, wanted = _prepared(call, tensors), call.wanted
     query, key, value, grad = (tensors[role] for role in ("query", "key", "value", "grad"))
     sums: Tensors = {}
 
@@ -100,7 +108,7 @@ def backward(call: Attending, tensors: Tensors) -> list[Tensor]:
         target.add_(part.sum_to_size(target.shape))
 
     for slab in _slabs(call, tensors):
-        rows, columns, (p, _, sink), whole = slab.rows, slab.columns, slab.softmax, slice(None)
+        rows, columns, (p, _, sink, _, _), whole = slab.rows, slab.columns, slab.softmax, slice(None)
         do = _window(grad, rows, whole)
         dp = slab.after_dropout(grouped(do, value[:, :, columns].mT))
         mean = (p * dp).sum(-1, keepdim=True)
@@ -122,20 +130,23 @@ def backward(call: Attending, tensors: Tensors) -> list[Tensor]:
     return [sums[role] for role in wanted]
 
 
-def _prepared(call: Attending, tensors: Tensors) -> Tensors:
-    """Zero times a dropped NaN would be NaN. Such keys become zeros, and "unsound" spoils the rows that keep them."""
+def _prepared(call: Attention, tensors: Tensors) -> Tensors:
+    """Zeroes non-finite keys and values, since a masked NaN would leak through 0 * NaN.
+
+    "non_finite" marks them, so that a query that does attend to one still gets NaN.
+    """
     if call.causal is None and "mask" not in tensors:
         return tensors
     tensors, heads, flags = dict(tensors), tensors["query"].shape[1], []
     for role in ("key", "value"):
-        sound = tensors[role].isfinite().all(-1, keepdim=True)
-        tensors[role] = tensors[role].where(sound, 0.0)
-        flags.append(sound.transpose(2, 3).repeat_interleave(heads // sound.shape[1], 1))
-    return {**tensors, "unsound": ~(flags[0] & flags[1])}
+        finite = tensors[role].isfinite().all(-1, keepdim=True)
+        tensors[role] = tensors[role].where(finite, 0.0)
+        flags.append(finite.transpose(2, 3).repeat_interleave(heads // finite.shape[1], 1))
+    return {**tensors, "non_finite": ~(flags[0] & flags[1])}
 
 
-def _slabs(call: Attending, tensors: Tensors) -> Iterator[_Slab]:
-    """The last queries first: their slab is the largest, so the others fit in the memory that it frees."""
+def _slabs(call: Attention, tensors: Tensors) -> Iterator[_Slab]:
+    """The last queries come first. Their slab is the largest, so the others fit in the memory that it frees."""
     (batch, heads, queries, _), keys = tensors["query"].shape, tensors["key"].shape[2]
     if is_recording():
         yield _slab(call, tensors, slice(0, queries), slice(0, keys))
@@ -149,7 +160,7 @@ def _slabs(call: Attending, tensors: Tensors) -> Iterator[_Slab]:
         yield _slab(call, tensors, slice(first, stop), slice(start, min(max(stop + high, start), keys)))
 
 
-def _slab(call: Attending, tensors: Tensors, rows: slice, columns: slice) -> _Slab:
+def _slab(call: Attention, tensors: Tensors, rows: slice, columns: slice) -> _Slab:
     query, keep, survival = tensors["query"], None, None
     scale = scale_of(call, query)
     logits, slope = capped(call, grouped(query[:, :, rows], tensors["key"][:, :, columns].mT) * scale)
@@ -163,7 +174,7 @@ def _slab(call: Attending, tensors: Tensors, rows: slice, columns: slice) -> _Sl
             logits, mask = logits + mask.to(logits.dtype), mask != -math.inf
         keep = mask if keep is None else keep & mask
     if keep is not None:
-        logits = logits.masked_fill(tensors["unsound"][..., columns], math.nan).where(keep, -math.inf)
+        logits = logits.masked_fill(tensors["non_finite"][..., columns], math.nan).where(keep, -math.inf)
         logits = logits.contiguous()  # They have taken the mask's strides, on which the order of a sum depends.
     if call.dropout:
         draws = _scrambled(tensors["query_noise"][:, :, rows] ^ tensors["key_noise"][..., columns])
@@ -179,7 +190,7 @@ def _scrambled(bits: Tensor) -> Tensor:
 
 
 def _window(tensor: Tensor, rows: slice, columns: slice) -> Tensor:
-    """A dim of size 1 broadcasts, but for an empty window."""
+    """The tensor's part within these rows and columns. A dim of size 1 broadcasts, unless the part is empty."""
     for dim, span in ((2, rows), (3, columns)):
         if span.start is not None:
             size = span.stop - span.start
@@ -188,7 +199,7 @@ def _window(tensor: Tensor, rows: slice, columns: slice) -> Tensor:
 
 
 def _by_key_head(x: Tensor, key: Tensor) -> Tensor:
-    """The rows of the query heads that share a head of keys, one after another."""
+    """Reshapes x so that the rows of all the query heads that share a KV head follow one another."""
     batch, heads, rows, columns = x.shape
     return x.reshape(batch, key.shape[1], heads // key.shape[1] * rows, columns)
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from softfuse.core.attention import Attending, parts_of
+from softfuse.core.attention import Attention, Merge, stacks_of
 from softfuse.core.call import Tensors
-from softfuse.core.recording import is_recording
+from softfuse.core.tensors import is_recording
 from softfuse.reference import attention, factories
 from softfuse.reference.state import weigh
 
@@ -17,8 +17,8 @@ SLAB_VALUES = 2**24
 """The most of a cache that is gathered and widened at a time."""
 
 
-def paged(call: Attending, tensors: Tensors, wide: torch.dtype) -> list[Tensor]:
-    """Slabs are all of one size and are added in order, so that a wider table only adds zeros."""
+def paged(call: Attention, tensors: Tensors, wide: torch.dtype) -> list[Tensor]:
+    """The slabs are all of one size and are summed in order, so that a wider table changes no bit."""
     query, table, lengths = tensors["query"].contiguous().to(wide), tensors["table"], tensors["lengths"].long()[:, None]
     (batch, width), (pages, key_heads, page, dim) = table.shape, tensors["key"].shape
     span = width * page if call.window is None or is_recording() else min(width * page, call.window)
@@ -32,7 +32,7 @@ def paged(call: Attending, tensors: Tensors, wide: torch.dtype) -> list[Tensor]:
     numbers = torch.nn.functional.pad(table.long(), (0, 1), value=-1).gather(1, (positions // page).clamp(max=width))
     keep = positions < lengths
     known = (numbers >= 0) & (numbers < pages)
-    spoilt = (lengths > width * page) | (keep & ~known).any(1, keepdim=True)
+    invalid = (lengths > width * page) | (keep & ~known).any(1, keepdim=True)
     numbers, keep = numbers.where(known, 0), keep & known
 
     spans = [slice(i * step, (i + 1) * step) for i in range(count)]
@@ -50,31 +50,31 @@ def paged(call: Attending, tensors: Tensors, wide: torch.dtype) -> list[Tensor]:
     for at, values in zip(spans, slabs(tensors["value"]), strict=True):
         weights = every_weight[..., at].contiguous()
         total, weighted = total + weights.sum(-1, keepdim=True), weighted + attention.grouped(weights, values)
-    total, lse = attention.denominator(top, total.masked_fill(spoilt[..., None, None], math.nan))
+    total, lse = attention.denominator(top, total.masked_fill(invalid[..., None, None], math.nan))
     return [weighted / total, lse[..., 0]]
 
 
 def _weighed(tensors: Tensors) -> tuple[list[Tensor], tuple[Tensor, ...], Tensor]:
-    """Each stack's outputs, with zeros for an empty part; the parts' shares; and the joint lse."""
-    stacks = parts_of(tensors)
-    shares, lse, _ = attention.softmax(torch.cat([lses for _, lses in stacks]).movedim(0, -1))
+    """Each stack's outputs, with zeros for an empty part, then each part's softmax weight, then the joint lse."""
+    stacks = stacks_of(tensors)
+    shares, lse = attention.softmax(torch.cat([lses for _, lses in stacks]).movedim(0, -1))[:2]
     outputs = [outputs.masked_fill(lses.isneginf()[..., None], 0.0) for outputs, lses in stacks]
     return outputs, shares.movedim(-1, 0)[..., None].split([each.shape[0] for each in outputs]), lse[..., 0]
 
 
-def merge(call: Attending, tensors: Tensors) -> list[Tensor]:
+def merge(tensors: Tensors) -> list[Tensor]:
     outputs, shares, lse = _weighed(tensors)
     return [_mixed(outputs, shares), lse]
 
 
-def merge_backward(call: Attending, tensors: Tensors) -> list[Tensor]:
+def merge_backward(call: Merge, tensors: Tensors) -> list[Tensor]:
     (outputs, shares, _), grad = _weighed(tensors), tensors["grad"]
     found: Tensors = {}
     merged = _mixed(outputs, shares)
     for i, (output, share) in enumerate(zip(outputs, shares, strict=True)):
         pull = (grad * (output - merged)).sum(-1) + tensors.get("grad_lse", 0.0)
         found |= {f"output{i}": share * grad, f"lse{i}": (share[..., 0] * pull).masked_fill(share[..., 0] == 0, 0.0)}
-    return [found[role] for role in call.wanted.split()]
+    return [found[role] for role in call.wanted]
 
 
 def _mixed(outputs: list[Tensor], shares: tuple[Tensor, ...]) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from softfuse.core.subclasses import wraps_its_data
+from softfuse.core.tensors import wraps_its_data
 
 
 def arange(like: Tensor, size: int) -> Tensor:

@@ -4,20 +4,21 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+
+from softfuse.core import private
 
 
 class Weighed(NamedTuple):
     top: Tensor
-    """The joint maximum, as a constant. It keeps the dim."""
+    """The joint maximum, detached. The merged dim stays, with size 1."""
     weights: Tensor
     """What multiplies each state's sums, before they are added up."""
     powers: Tensor
-    """Their logarithms."""
+    """The logarithms of the weights."""
 
 
 def weigh(maxima: Tensor, dim: int, factor: Tensor | None = None) -> Weighed:
-    """The merge of the states along `dim`, whose logits are `factor` times these."""
+    """Merges the states along `dim`. With a `factor`, a logit is that many times its entry in `maxima`."""
     top = maxima.detach().amax(dim, keepdim=True)
     gaps = maxima - _finite(top)
     powers = gaps if factor is None else times(gaps, factor)
@@ -25,13 +26,13 @@ def weigh(maxima: Tensor, dim: int, factor: Tensor | None = None) -> Weighed:
 
 
 def origin(x: Tensor, dim: int) -> Tensor:
-    """The maximum, as a constant to subtract."""
+    """The maximum along `dim`, detached and made finite, for subtracting before an exponential."""
     return _finite(x.detach().amax(dim, keepdim=True))
 
 
 def times(gap: Tensor, scale: Tensor) -> Tensor:
-    """The product, where an infinite `gap` adds nothing to the derivative by `scale`."""
-    if not scale.requires_grad and not torch._C._are_functorch_transforms_active() and forward_ad._current_level < 0:
+    """The product, where an infinite `gap` adds nothing to the derivative with respect to `scale`."""
+    if not scale.requires_grad and not private.functorch_is_active() and not private.forward_ad_is_active():
         return gap * scale
     infinite = gap.isinf()
     return torch.where(infinite, gap * scale.detach(), gap.masked_fill(infinite, 0.0) * scale)

@@ -1,128 +1,145 @@
-"""The front door of the attention kernels: whether they can serve, and running them."""
+"""The Triton backend of attention and of its merge: from a call to a compiled program."""
 
 import importlib
+import math
+from collections.abc import Hashable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from softfuse.core.attention import RESULTS, Attending, empty_results
+from softfuse.core.attention import Attention, Keys, Merge, has_additive_mask, laid_out_as
+from softfuse.core.backend import Launch, Prepared, Resizable, Settings
 from softfuse.core.call import Tensors
 from softfuse.core.errors import Unavailable, Unsupported
 from softfuse.core.memo import Memo
+from softfuse.core.tensors import described
 from softfuse.triton import tuning
-from softfuse.triton.arguments import Operand
-from softfuse.triton.plan import Plan, cdiv, plan
-from softfuse.triton.program import Program
+from softfuse.triton.plan import MAX_LENGTH, Plan, key_count, length_class, plan, plan_merge
+from softfuse.triton.program import Program, stride_reader
 from softfuse.triton.tuning import Card
 
+NAME = "triton"
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-MAX_LENGTH = 2**29
-"""Sums of positions stay within 32 bits."""
 MAX_MERGED_DIM = 4096
 INTERPRETED = Card(multiprocessors=8, is_hopper=True)
 
 _cards: Memo[Card] = Memo()
-_programs: Memo[Program] = Memo()
-_failures: dict[tuple[object, ...], str] = {}
-"""Why Triton could not compile, by `_family`."""
+_failures: dict[Hashable, str] = {}
+"""Why Triton could not compile a kind of kernel. Calls of other lengths would fail too, and take seconds to."""
 
 
-def objection(call: Attending, tensors: Tensors, forced: bool) -> str | None:
-    """Why no kernel serves, as far as that is known without opening the device. Triton's interpreter must be forced."""
-    first = next(iter(tensors.values()))
-    if call.dropout:
+def serves(device_type: str, forced: bool) -> bool:
+    """Triton's interpreter, which takes CPU tensors, is too slow to be chosen unless it is forced."""
+    return device_type == "cuda" or (forced and device_type == "cpu")
+
+
+def unsupported_reason(call: Attention | Merge, tensors: Tensors) -> str | None:
+    if "mask" in call.wanted or ("mask" in tensors and tensors["mask"].requires_grad and torch.is_grad_enabled()):
+        return "no kernel gives the gradient of a mask"
+    if isinstance(call, Attention) and call.dropout:
         return "no kernel has dropout"
-    if first.device.type != "cuda" and not (forced and first.device.type == "cpu"):
-        return f"there are no kernels for {first.device.type} tensors"
     for tensor in tensors.values():
         if tensor.is_floating_point() and tensor.dtype not in DTYPES:
             return f"there are no kernels for {tensor.dtype}"
     return None
 
 
-def prepare(call: Attending, tensors: Tensors, invariant: bool) -> Plan:
-    """Raises `Unsupported` if no kernel can serve."""
-    first = next(iter(tensors.values()))
-    if call.name == "merge_attention":
-        dim, limit, length = first.shape[-1], MAX_MERGED_DIM, first.shape[2] * first.shape[3]
-    else:
-        key, pages = tensors["key"], tensors["table"].shape[1] if "table" in tensors else 1
-        dim, limit = max(key.shape[3], tensors["value"].shape[3]), tuning.MAX_DIM
-        length = max(first.shape[2], key.shape[2] * pages)
-    if dim > limit:
-        raise Unsupported(f"the kernels take head dims up to {limit}, not {dim}")
-    if length > MAX_LENGTH:
-        raise Unsupported(f"the kernels take up to {MAX_LENGTH:,} tokens, not {length:,}")
-    if _failures and (failure := _failures.get(_family(call, tensors))):
-        raise Unavailable(failure)
-    return plan(call, tensors, _open(first.device), invariant)
-
-
-def run(call: Attending, tensors: Tensors, chosen: Plan, out: Tensor | None = None) -> list[Tensor]:
-    """Raises `Unavailable` if Triton cannot compile. From then on, `prepare` refuses such calls."""
+def prepare(call: Attention | Merge, operands: Tensors, settings: Settings) -> Prepared[Attention | Merge]:
+    first = next(iter(operands.values()))
+    kind = (call.name, bool(call.wanted), first.device, first.dtype, first.shape[-1])
+    if kind in _failures:
+        raise Unavailable(_failures[kind])
     try:
-        return _gradients(call, tensors, chosen) if chosen.kind == "backward" else _results(call, tensors, chosen, out)
+        if isinstance(call, Merge):
+            return _prepare_merge(operands)
+        return _prepare_attention(call, operands, settings.invariant)  # type: ignore[return-value]
     except Unavailable as error:
-        _failures[_family(call, tensors)] = str(error)
+        _failures[kind] = str(error)
         raise
-
-
-def program(call: Attending, operands: Tensors, chosen: Plan) -> Program:
-    """The operands are the inputs and the results."""
-    device = operands["output"].device
-    key = (call, chosen, device, *((r, t.dtype, t.shape, t.stride(), t.data_ptr() % 16) for r, t in operands.items()))
-
-    def make() -> Program:
-        from softfuse.triton.launches import Builder
-
-        built = Builder(call, {role: Operand.of(tensor) for role, tensor in operands.items()}, chosen)
-        return Program(built.operands, built.scratch, built.launches, device)
-
-    return _programs.get(key, make)
 
 
 def forget() -> None:
-    _programs.clear()
     _failures.clear()
 
 
-def _family(call: Attending, tensors: Tensors) -> tuple[object, ...]:
-    """The same for a forward pass and its backward pass, whose kernel cannot follow the reference's forward pass."""
-    first = next(iter(tensors.values()))
-    return call.name, first.device, first.dtype, first.shape[-1]
+def _prepare_merge(operands: Tensors) -> Prepared[Attention | Merge]:
+    outputs = operands["output0"]
+    _check_limits(outputs.shape[-1], MAX_MERGED_DIM, outputs.shape[2] * outputs.shape[3])
+    chosen = plan_merge(operands, _open(outputs.device))
+    from softfuse.triton.launches import merge_launch
+
+    program = Program(operands, {}, [merge_launch(operands, chosen)], None)
+    return Prepared(chosen, program.roles, lambda call: partial(program.run, None))
 
 
-def _results(call: Attending, tensors: Tensors, chosen: Plan, out: Tensor | None) -> list[Tensor]:
-    results = empty_results(call, tensors)
-    results[0] = results[0] if out is None else out
-    operands = tensors | dict(zip(RESULTS, results, strict=False))
-    launches = program(call, operands, chosen)
-    if out is None or launches.is_compiled or out.data_ptr() != tensors["query"].data_ptr():
-        launches(operands)
-        return results
-    query = out.clone()  # One launch may overwrite the query, and the next one then fail to compile.
-    try:
-        launches(operands)
-    except Unavailable:
-        out.copy_(query)
-        raise
-    return results
+def _prepare_attention(call: Attention, operands: Tensors, invariant: bool) -> Prepared[Attention]:
+    (batch, _, queries, dim), keys = operands["query"].shape, key_count(call, operands)
+    _check_limits(max(dim, operands["value"].shape[3]), tuning.MAX_DIM, max(queries, keys))
+    length = length_class(batch, queries, keys, call.window)
+    chosen = plan(call, operands, length, _open(operands["query"].device), invariant)
+    from softfuse.triton.launches import Builder
+
+    # The backward kernels write all three gradients, wanted or not.
+    unwanted = [role for role in ("query", "key", "value") if call.wanted and role not in call.wanted]
+    scratch = {f"{role}_grad": laid_out_as(described(operands[role]), operands[role].shape[3]) for role in unwanted}
+    built = Builder(call, operands | scratch, chosen, length)
+    scratch |= built.scratch
+    resizable, adds_mask = _resizable(call, operands, chosen), has_additive_mask(operands)
+    dims = resizable.dims if resizable else {}
+    program = Program(operands | scratch, dims, built.launches, call.scaling(dim, adds_mask))
+
+    def bind(call: Attention) -> Launch:
+        launch = partial(program.run, call.scaling(dim, adds_mask))
+        return partial(_with_sinks_gradient, launch, program.roles) if "sinks" in call.wanted else launch
+
+    return Prepared(chosen, program.roles, bind, scratch, resizable)
 
 
-def _gradients(call: Attending, tensors: Tensors, chosen: Plan) -> list[Tensor]:
-    roles, lse, grad = ("query", "key", "value"), tensors["lse"], tensors["grad"]
-    found = dict(zip(roles, empty_results(call._replace(wanted=" ".join(roles)), tensors), strict=True))
-    queries = lse.shape[2]
-    terms = lse.new_empty((*lse.shape[:2], 3, cdiv(queries, tuning.TERMS_PADDING) * tuning.TERMS_PADDING))
-    operands = tensors | {f"{role}_grad": result for role, result in found.items()} | {"terms": terms}
-    if grad.stride(-1) != 1:  # As from `output.sum()`. Every tile of keys would read it a value at a time.
-        operands["grad"] = grad.contiguous()
-    program(call, operands, chosen)(operands)
-    if "sinks" in call.wanted:
-        sinks = tensors["sinks"]
-        shares = torch.exp(sinks[:, None] - lse).masked_fill(lse.isneginf(), 0.0)
-        found["sinks"] = -(shares * terms[:, :, 2, :queries]).sum((0, 2)).to(sinks.dtype)
-    return [found[role] for role in call.wanted.split()]
+def _check_limits(dim: int, max_dim: int, length: int) -> None:
+    if dim > max_dim:
+        raise Unsupported(f"the kernels take head dims up to {max_dim}, not {dim}")
+    if length > MAX_LENGTH:
+        raise Unsupported(f"the kernels take up to {MAX_LENGTH:,} tokens, not {length:,}")
+
+
+def _resizable(call: Attention, operands: Tensors, chosen: Plan) -> Resizable | None:
+    """In a forward pass, the keys may grow: dense ones with their mask, and paged ones through a wider table."""
+    is_paged, (batch, _, queries, _) = call.keys is Keys.PAGED, operands["query"].shape
+    dims = {"table": -1} if is_paged else {"key": -2, "value": -2}
+    size = operands["table"].shape[-1] if is_paged else operands["key"].shape[-2]
+    if call.wanted or size < 2:  # A dim of size 1 has no stride to follow.
+        return None
+    if "mask" in operands and operands["mask"].shape[-1] == size:
+        dims["mask"] = -1
+    page, window = operands["key"].shape[2] if is_paged else 1, call.window
+    readers = [(stride_reader(operands[role]), dim) for role, dim in dims.items()]
+    may_scan = chosen.kind == "prefill" and "mask" in operands
+
+    def signature(tensors: Sequence[Tensor]) -> object:
+        sizes, strides = [], []
+        for tensor, (read, dim) in zip(tensors, readers, strict=True):
+            sizes.append(tensor.shape[dim])
+            strides.append(_stride_classes(read(tensor)))
+        size = sizes[0]
+        length = length_class(batch, queries, size * page, window)
+        return min(sizes) == max(sizes) > 1, length, may_scan and length.scans_mask and size % 16 == 0, strides
+
+    return Resizable(dims, signature)
+
+
+def _stride_classes(strides: Sequence[int]) -> list[int]:
+    """Triton specialises on whether an integer is 1, a multiple of 16, or past 32 bits. TMA needs aligned strides."""
+    return [stride if stride < 2 else -math.gcd(stride, 16) - 32 * (stride >= 2**31) for stride in strides]
+
+
+def _with_sinks_gradient(launch: Launch, roles: Sequence[str], operands: Sequence[Tensor]) -> None:
+    """The first backward kernel leaves each query's mean gradient in "terms", from which torch gets this one."""
+    launch(operands)
+    tensors = dict(zip(roles, operands, strict=True))
+    lse = tensors["lse"]
+    shares = torch.exp(tensors["sinks"][:, None] - lse).masked_fill(lse.isneginf(), 0.0)
+    tensors["sinks_grad"].copy_(-(shares * tensors["terms"][:, :, 2, : lse.shape[2]]).sum((0, 2)))
 
 
 def _open(device: torch.device) -> Card:

@@ -1,4 +1,8 @@
-"""From a call's operands to the launches that compute it. Importing this imports Triton."""
+"""From a plan to its launches and their arguments. Importing this module imports Triton.
+
+What can be decided once is decided here. Each launch then has a function that reads the rest from a call's `Frame`:
+addresses, the scaling, and the number and strides of the keys.
+"""
 
 import functools
 import math
@@ -9,155 +13,183 @@ import torch
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from softfuse.core.attention import Attending
+from softfuse.core.attention import SAVED, Attention, Keys, stacks_of
+from softfuse.core.call import Tensors
 from softfuse.triton import tuning
-from softfuse.triton.arguments import Constants, Operand, Scaling, Sizes, View
+from softfuse.triton.arguments import Constants, Sizes, View
 from softfuse.triton.kernels import backward, decode, forward, merge, ranges
-from softfuse.triton.plan import Plan, cdiv, padded
-from softfuse.triton.program import Launch
+from softfuse.triton.plan import LengthClass, Plan, cdiv, padded
+from softfuse.triton.program import Frame, KernelLaunch, strides_of
 from softfuse.triton.tuning import Tiles
 
 SPAN_VALUES = 16
-"""A range has four. With strides that are multiples of 16, the number of tiles makes no new kernel."""
+"""The int32s of a mask's range. Four would do, but Triton would specialise on strides that 16 does not divide."""
+
+_Argument = Callable[[Frame], Any]
+
+
+def merge_launch(operands: Tensors, plan: Plan) -> KernelLaunch:
+    stacked = [role for i in range(len(stacks_of(operands))) for role in (f"output{i}", f"lse{i}")]
+    strides = {role: (strides_of(operands[role], 1), strides_of(operands[role])[0]) for role in stacked}
+    depth, _, heads, queries, dim = operands["output0"].shape
+
+    def arguments(frame: Frame) -> tuple[Any, ...]:
+        # Each operand of a stack is a view of its first part, and the stride from one part to the next.
+        each = [(View(frame.views[role].data, *within), between) for role, (within, between) in strides.items()]
+        stacks = tuple(outputs + lses for outputs, lses in zip(each[::2], each[1::2], strict=True))
+        return stacks, tuple(map(frame.views.get, SAVED)), depth, heads, queries, plan.tiles.block_m, dim
+
+    return KernelLaunch(merge.softfuse_merge_attention, plan.programs, arguments, tiles=plan.tiles)
 
 
 class Builder:
-    """The operands are the inputs by role, and the results: "output", "lse" and "state", or "query_grad" and so on."""
+    """Collects the `launches` of an attention call, and the `scratch` that they need, as meta tensors."""
 
-    def __init__(self, call: Attending, operands: dict[str, Operand], plan: Plan) -> None:
-        self.call, self.operands, self.plan = call, operands, plan
-        self.launches: list[Launch] = []
-        self.scratch: list[Operand] = []
-        kinds: dict[str, Callable[[], None]] = {
-            "prefill": self._prefill,
-            "backward": self._backward,
-            "decode": self._decode,
-            "merge": self._merge,
-        }
-        kinds[plan.kind]()
+    def __init__(self, call: Attention, operands: Tensors, plan: Plan, length: LengthClass) -> None:
+        self._call, self._operands, self._plan, self._length = call, operands, plan, length
+        self._batch, self._heads, self._queries, self._dim = operands["query"].shape
+        _, self._key_heads, _, self._value_dim = operands["value"].shape
+        self.launches: list[KernelLaunch] = []
+        self.scratch: Tensors = {}
+        {"prefill": self._prefill, "backward": self._backward, "decode": self._decode}[plan.kind]()
 
     def _prefill(self) -> None:
-        tiles = self.plan.tiles
-        inputs = (*self._sources(tiles.block_m, tiles.block_n), self._spans(tiles, by_keys=False), self._view("sinks"))
-        self._add_tiled(forward.softfuse_attention, (*inputs, self._views("output", "lse", "state")), tiles, "query")
+        tiles = self._plan.tiles
+        inputs = (*self._sources(tiles.block_m, tiles.block_n), self._spans(tiles, by_keys=False), _view("sinks"))
+        self._add_tiled(forward.softfuse_attention, (*inputs, _views(*SAVED)), tiles, "query")
 
     def _backward(self) -> None:
-        tiles = self.plan.tiles
+        tiles = self._plan.tiles
+        rows = cdiv(self._queries, tuning.TERMS_PADDING) * tuning.TERMS_PADDING
+        self._allocate("terms", (self._batch, self._heads, 3, rows), torch.float32)
         inputs = (*self._sources(tiles.block_m, tiles.block_n), self._spans(tiles, by_keys=False))
-        others = (self._views("output", "state", "grad_lse"), self._views("query_grad", "terms"))
+        others = (_views("output", "state", "grad_lse"), _views("query_grad", "terms"))
         self._add_tiled(backward.softfuse_attention_queries, (*inputs, *others), tiles, "query")
 
-        assert self.plan.key_tiles
-        tiles, terms = self.plan.key_tiles, self.operands["terms"]
+        assert self._plan.key_tiles
+        tiles = self._plan.key_tiles
         inputs = (*self._sources(tiles.block_n, tiles.block_m), self._spans(tiles, by_keys=True))
-        inputs += (self._source(terms, terms.shape, 1, tiles.block_n),)
-        dk, dv = self._views("key_grad", "value_grad")
-        for results in ((dk, None), (None, dv)) if tiles.separate_gradients else ((dk, dv),):
-            self._add_tiled(backward.softfuse_attention_keys, (*inputs, results), tiles, "key")
+        inputs += (self._source("terms", self.scratch["terms"].shape, None, 1, tiles.block_n),)
+        separately = (("key_grad", None), (None, "value_grad"))
+        for results in separately if tiles.separate_gradients else (("key_grad", "value_grad"),):
+            self._add_tiled(backward.softfuse_attention_keys, (*inputs, _views(*results)), tiles, "key")
 
     def _decode(self) -> None:
-        plan, (batch, heads, _, _) = self.plan, self.operands["query"].shape
-        pages, key_heads, page, value_dim = self.operands["value"].shape
-        if "table" in self.operands:
-            capacity = self.operands["table"].shape[1] * page if pages else 0
-        else:
-            capacity, page = min(self.call.band(1, page)[1] + 1, page), 0
-        parts = pending = None
+        call, plan, batch, heads, key_heads = self._call, self._plan, self._batch, self._heads, self._key_heads
+        pages, _, page, _ = self._operands["value"].shape
+        is_paged, pending = call.keys is Keys.PAGED, min(batch, plan.workers or 0)
         if plan.workers:
-            # A part is its weighted values, its maximum and its total, and starts on a 64-byte boundary.
-            parts = self._scratch((2 * plan.workers, heads, padded(value_dim) + 16), torch.float32).view()
-            pending = self._scratch((min(batch, plan.workers), 3), torch.int32)
-        *inputs, sinks = self._views("query", "key", "value", "table", "lengths", "mask", "sinks")
-        results, scaling = self._views("output", "lse", "state"), self._scaling()
-        numbers = (batch, key_heads, pages, capacity, min(self.call.window or capacity, capacity))
-        constants = self._constants(plan.tiles, page)
-        arguments = (*inputs, sinks, results, parts, pending, *numbers, scaling, constants)
-        self.launches.append(Launch(decode.softfuse_decode, plan.programs, arguments, plan.tiles))
-        if pending:
-            merged = (parts, pending, sinks, results, heads, scaling.unit, constants)
-            self.launches.append(Launch(decode.softfuse_decode_merge, pending.shape[0] * heads, merged, tuning.MERGING))
+            # A partial result is its weighted values, its maximum and its sum, and starts on a 64-byte boundary.
+            self._allocate("parts", (2 * plan.workers, heads, padded(self._value_dim) + 16), torch.float32)
+            self._allocate("pending", (pending, 3), torch.int32)
 
-    def _merge(self) -> None:
-        stacks: list[tuple[View, int, View, int]] = []
-        while f"lse{len(stacks)}" in self.operands:
-            outputs, lses = (self.operands[f"{role}{len(stacks)}"] for role in ("output", "lse"))
-            stacks.append((outputs.view(1), outputs.strides[0], lses.view(1), lses.strides[0]))
-        depth, _, heads, queries, dim = self.operands["output0"].shape
-        tiles, results = self.plan.tiles, self._views("output", "lse", "state")
-        arguments = (tuple(stacks), results, depth, heads, queries, tiles.block_m, dim)
-        self.launches.append(Launch(merge.softfuse_merge_attention, self.plan.programs, arguments, tiles))
+        def arguments(frame: Frame) -> tuple[Any, ...]:
+            if is_paged:
+                capacity = frame.tensors["table"].shape[-1] * page if pages else 0
+            else:
+                keys = frame.tensors["key"].shape[-2]
+                capacity = min(call.band(1, keys)[1] + 1, keys)
+            views = frame.views
+            inputs = map(views.get, ("query", "key", "value", "table", "lengths", "mask", "sinks"))
+            scratch = (views["parts"], views["pending"].data) if plan.workers else (None, None)
+            sizes = (batch, key_heads, pages, capacity, min(call.window or capacity, capacity))
+            return *inputs, tuple(map(views.get, SAVED)), *scratch, *sizes, frame.scaling
 
-    def _add_tiled(self, kernel: Any, tensors: tuple[Any, ...], tiles: Tiles, owner: str) -> None:
-        """A program for each tile of the `owner`'s rows."""
-        query, key, value = (self.operands[role] for role in ("query", "key", "value"))
-        (batch, heads, queries, dim), (_, key_heads, keys, value_dim) = query.shape, value.shape
-        _, own_heads, rows, _ = self.operands[owner].shape
-        cached = max(tuning.CACHED_BYTES // max(max(keys, queries) * (dim + value_dim) * key.dtype.itemsize, 1), 1)
-        together = min(cached * own_heads // key_heads, batch * own_heads)
-        sizes = Sizes(batch, heads, queries, keys, *self.call.band(queries, keys), together)
-        arguments = (*tensors, *sizes, self._scaling(), self._constants(tiles))
-        self.launches.append(Launch(kernel, batch * own_heads * cdiv(rows, tiles.block_m), arguments, tiles))
+        def merge_arguments(frame: Frame) -> tuple[Any, ...]:
+            assert frame.scaling
+            views, results = frame.views, tuple(map(frame.views.get, SAVED))
+            return views["parts"], views["pending"].data, views.get("sinks"), results, heads, frame.scaling.unit
 
-    def _spans(self, tiles: Tiles, by_keys: bool) -> View | None:
-        """Adds the launch that finds the ranges of a boolean mask, if that pays."""
-        (batch, heads, queries, _), (_, key_heads, keys, _) = self.operands["query"].shape, self.operands["key"].shape
-        mask = self._view("mask")
-        if not mask or mask.data.dtype.is_floating_point or queries * keys < tuning.MIN_SCANNED_SCORES:
-            return None
-        if by_keys and mask.head and heads != key_heads:  # The heads of a group would need one range.
-            return None
-        rows, columns = (keys, queries) if by_keys else (queries, keys)
-        shape = (batch if mask.batch else 1, heads if mask.head else 1, cdiv(rows, tiles.block_m))
-        spans = self._scratch((*shape, SPAN_VALUES), torch.int32).view()
-        arguments = (
-            mask.transposed() if by_keys else mask,
-            spans,
-            shape[1],
-            rows,
-            columns,
-            tiles.block_m,
-            tiles.block_n,
-        )
-        self.launches.append(Launch(ranges.softfuse_mask_spans, math.prod(shape), arguments))
-        return spans
+        constants = self._constants(plan.tiles, page if is_paged else 0)
+        self.launches.append(KernelLaunch(decode.softfuse_decode, plan.programs, arguments, constants, plan.tiles))
+        if plan.workers:
+            kernel = decode.softfuse_decode_merge
+            self.launches.append(KernelLaunch(kernel, pending * heads, merge_arguments, constants, tuning.MERGING))
 
-    def _sources(self, queries: int, keys: int) -> list[Any]:
-        """Query, key, value, the gradient if there is one, and the mask, for tiles of so many queries and keys."""
-        rows = {"query": queries, "key": keys, "value": keys, "grad": queries}
-        tiled = [(self.operands[role], count) for role, count in rows.items() if role in self.operands]
-        sources = [self._source(operand, operand.shape, count, padded(operand.shape[3])) for operand, count in tiled]
-        mask, scores = self.operands.get("mask"), (*self.operands["query"].shape[:3], self.operands["key"].shape[2])
-        return [*sources, mask and self._source(mask, scores, queries, keys)]
+    def _add_tiled(self, kernel: Any, operands: tuple[_Argument, ...], tiles: Tiles, owner: str) -> None:
+        """Adds a launch with a program for each tile of the `owner`'s rows."""
+        call, batch, heads, queries, key_heads = self._call, self._batch, self._heads, self._queries, self._key_heads
+        _, own_heads, rows, _ = self._operands[owner].shape
+        token_bytes = (self._dim + self._value_dim) * self._operands["key"].itemsize
 
-    def _source(self, operand: Operand, shape: tuple[int, ...], rows: int, columns: int) -> Any:
-        """A descriptor, where the copy engine can read the tensor and put one block after another in shared memory."""
-        view, size = operand.view(), operand.dtype.itemsize
-        aligned = not (operand.data_ptr() | (view.batch | view.head | view.row) * size) % 16
-        if self.plan.card.is_hopper and aligned and view.column == 1 and all(shape) and not rows * columns * size % 128:
-            return TensorDescriptor(operand, list(shape), list(view[1:]), [1, 1, rows, columns])
-        return view
+        def arguments(frame: Frame) -> tuple[Any, ...]:
+            keys = frame.tensors["key"].shape[-2]
+            cached = max(tuning.CACHED_BYTES // max(max(keys, queries) * token_bytes, 1), 1)
+            together = min(cached * own_heads // key_heads, batch * own_heads)
+            sizes = Sizes(batch, heads, queries, keys, *call.band(queries, keys), together)
+            return *[operand(frame) for operand in operands], *sizes, frame.scaling
+
+        programs = batch * own_heads * cdiv(rows, tiles.block_m)
+        self.launches.append(KernelLaunch(kernel, programs, arguments, self._constants(tiles), tiles))
+
+    def _spans(self, tiles: Tiles, by_keys: bool) -> _Argument:
+        """Adds the launch that finds which tiles a boolean mask keeps, if that pays. The argument is its result."""
+        mask, queries = self._operands.get("mask"), self._queries
+        if mask is None or mask.is_floating_point() or not self._length.scans_mask:
+            return _view(None)
+        by_batch, by_head, _, _ = strides_of(mask)
+        if by_keys and by_head and self._heads != self._key_heads:  # The heads of a group would need one joint range.
+            return _view(None)
+        role, rows = ("key_spans", self._operands["key"].shape[2]) if by_keys else ("query_spans", queries)
+        shape = (self._batch if by_batch else 1, self._heads if by_head else 1, cdiv(rows, tiles.block_m))
+        self._allocate(role, (*shape, SPAN_VALUES), torch.int32)
+
+        def arguments(frame: Frame) -> tuple[Any, ...]:
+            view, keys = frame.views["mask"], frame.tensors["key"].shape[-2]
+            view, columns = (view.transposed(), queries) if by_keys else (view, keys)
+            return view, frame.views[role], shape[1], rows, columns, tiles.block_m, tiles.block_n
+
+        self.launches.append(KernelLaunch(ranges.softfuse_mask_spans, math.prod(shape), arguments))
+        return _view(role)
+
+    def _sources(self, queries: int, keys: int) -> list[_Argument]:
+        """Query, key, value, any upstream gradient, and the mask, for tiles of so many queries and keys."""
+        operands, sources = self._operands, []
+        for role in ("query", "key", "value", "grad") if "grad" in operands else ("query", "key", "value"):
+            shape, key_dim = operands[role].shape, 2 if role in ("key", "value") else None
+            sources.append(self._source(role, shape, key_dim, keys if key_dim else queries, padded(shape[3])))
+        scores = (*operands["query"].shape[:3], operands["key"].shape[2])
+        return [*sources, self._source("mask", scores, 3, queries, keys) if "mask" in operands else _view(None)]
+
+    def _source(self, role: str, shape: tuple[int, ...], key_dim: int | None, rows: int, columns: int) -> _Argument:
+        """A TMA descriptor where TMA can load the tensor's tiles, or else a view. Dim `key_dim` counts the keys."""
+        tensor = (self._operands | self.scratch)[role]
+        (batch, head, row, column), size = strides_of(tensor), tensor.itemsize
+        aligned = not (tensor.data_ptr() | (batch | head | row) * size) % 16 and not rows * columns * size % 128
+        if not (self._plan.card.is_hopper and aligned and column == 1 and all(shape)):
+            return _view(role)
+        fields = vars(TensorDescriptor(tensor, list(shape), [batch, head, row, column], [1, 1, rows, columns]))
+        fields["base"] = None
+
+        def descriptor(frame: Frame) -> Any:
+            sizes = list(shape)
+            if key_dim:
+                sizes[key_dim] = frame.tensors["key"].shape[-2]
+            # The constructor's checks, which have passed above, would take as long as a launch.
+            described = object.__new__(TensorDescriptor)
+            vars(described).update(fields, base=frame.tensors[role], shape=sizes, strides=list(frame.views[role][1:]))
+            return described
+
+        return descriptor
 
     def _constants(self, tiles: Tiles, page: int = 0) -> Constants:
-        (_, heads, _, dim), (_, key_heads, _, value_dim) = self.operands["query"].shape, self.operands["value"].shape
-        shapes = (heads // key_heads, dim, value_dim, "mask" in self.operands, page)
-        scanned = tuning.scanned_lengths(self.operands["query"].shape[0]) if self.plan.workers else 0
-        return _wrapped(tiles.block_m, tiles.block_n, tiles.stages, tiles.in_registers, *shapes, scanned)
+        shapes = (self._heads // self._key_heads, self._dim, self._value_dim, "mask" in self._operands, page)
+        scanned = tuning.scanned_lengths(self._batch) if self._plan.workers else 0
+        return _constexpr(tiles.block_m, tiles.block_n, tiles.stages, tiles.in_registers, *shapes, scanned)
 
-    def _scaling(self) -> Scaling:
-        adds = "mask" in self.operands and self.operands["mask"].dtype.is_floating_point
-        return Scaling.of(self.call.scale_for(self.operands["query"].shape[3]), self.call.softcap, adds)
+    def _allocate(self, role: str, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+        self.scratch[role] = torch.empty(shape, dtype=dtype, device="meta")
 
-    def _scratch(self, shape: tuple[int, ...], dtype: torch.dtype) -> Operand:
-        self.scratch.append(Operand.contiguous(shape, dtype))
-        return self.scratch[-1]
 
-    def _view(self, role: str) -> View | None:
-        return self.operands[role].view() if role in self.operands else None
+def _view(role: str | None) -> _Argument:
+    """The argument is None if the call has no such operand."""
+    return lambda frame: frame.views.get(role)  # type: ignore[arg-type]
 
-    def _views(self, *roles: str) -> tuple[View | None, ...]:
-        return tuple(map(self._view, roles))
+
+def _views(*roles: str | None) -> _Argument:
+    return lambda frame: tuple(map(frame.views.get, roles))  # type: ignore[arg-type]
 
 
 @functools.cache
-def _wrapped(*constants: int) -> Constants:
+def _constexpr(*constants: int) -> Constants:
     return Constants(*map(tl.constexpr, constants))

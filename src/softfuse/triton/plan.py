@@ -2,10 +2,15 @@
 
 from typing import NamedTuple
 
-from softfuse.core.attention import Attending
+from softfuse.core.attention import Attention, Keys
 from softfuse.core.call import Tensors
 from softfuse.triton import tuning
 from softfuse.triton.tuning import Card, Tiles
+
+MAX_LENGTH = 2**29
+"""Up to this many tokens, sums of positions stay within 32 bits."""
+MIN_BLOCK = 16
+"""The shortest side of a tensor core's tile."""
 
 
 class Plan(NamedTuple):
@@ -15,9 +20,9 @@ class Plan(NamedTuple):
     tiles: Tiles
     programs: int
     workers: int | None = None
-    """Among which decoding splits the keys. None if each sequence has its own."""
+    """How many workers split-KV divides the keys among. None if each sequence has one worker to itself."""
     key_tiles: Tiles | None = None
-    """Of a backward pass's second kernel."""
+    """The tiles of a backward pass's second kernel, which gives the gradients of the keys and values."""
 
     def __str__(self) -> str:
         tiles, programs = self.tiles, f"{self.kind}: {self.programs:,} programs"
@@ -29,24 +34,46 @@ class Plan(NamedTuple):
         return f"{programs}, {tiles.block_n} keys at a time, {shared}"
 
 
+class LengthClass(NamedTuple):
+    """All that a forward pass's plan may know of the number of keys. So one plan serves a growing KV cache."""
+
+    fits: bool
+    may_split: bool
+    is_long: bool
+    scans_mask: bool
+    """Whether a boolean mask is large enough for a launch that finds its empty tiles."""
+
+
+def length_class(batch: int, queries: int, keys: int, window: int | None) -> LengthClass:
+    seen = min(keys, window or keys)
+    may_split = seen >= tuning.MIN_SPLIT_KEYS and batch * (seen // MIN_BLOCK + 2) < 2**30  # Tiles are counted in int32.
+    scans_mask = queries * keys >= tuning.MIN_SCANNED_SCORES
+    return LengthClass(max(queries, keys) <= MAX_LENGTH, may_split, seen >= tuning.LONG_RUN, scans_mask)
+
+
+def key_count(call: Attention, tensors: Tensors) -> int:
+    """For paged keys, the most that a row of the block table can hold."""
+    return tensors["key"].shape[2] * (tensors["table"].shape[1] if call.keys is Keys.PAGED else 1)
+
+
 def cdiv(size: int, step: int) -> int:
     return -(-size // step)
 
 
 def padded(dim: int) -> int:
-    """A tile's side is a power of two, and a tensor core's is 16."""
+    """A tile's side is a power of two, and at least 16."""
     return max(16, 1 << (dim - 1).bit_length())
 
 
-def plan(call: Attending, tensors: Tensors, card: Card, invariant: bool) -> Plan:
-    if call.name == "merge_attention":
-        _, batch, heads, queries, dim = tensors["output0"].shape
-        tiles = Tiles(max(tuning.MERGED_VALUES // padded(dim), 1), 1, 4, 1)
-        return Plan("merge", card, tiles, batch * cdiv(heads * queries, tiles.block_m))
-    (batch, heads, queries, dim), (_, key_heads, keys, value_dim) = tensors["query"].shape, tensors["value"].shape
-    mask, paged = tensors.get("mask"), "table" in tensors
-    keys *= tensors["table"].shape[1] if paged else 1
-    run = min(keys, call.window or keys)
+def plan_merge(tensors: Tensors, card: Card) -> Plan:
+    _, batch, heads, queries, dim = tensors["output0"].shape
+    tiles = Tiles(max(tuning.MERGED_VALUES // padded(dim), 1), 1, 4, 1)
+    return Plan("merge", card, tiles, batch * cdiv(heads * queries, tiles.block_m))
+
+
+def plan(call: Attention, tensors: Tensors, length: LengthClass, card: Card, invariant: bool) -> Plan:
+    (batch, heads, queries, dim), (_, key_heads, _, value_dim) = tensors["query"].shape, tensors["value"].shape
+    mask, paged = tensors.get("mask"), call.keys is Keys.PAGED
 
     def tiles_for(kernel: str, is_long: bool = False) -> Tiles:
         is_plain = call.softcap is None and mask is None
@@ -58,14 +85,13 @@ def plan(call: Attending, tensors: Tensors, card: Card, invariant: bool) -> Plan
         return Plan("backward", card, tiles, batch * heads * cdiv(queries, tiles.block_m), key_tiles=tiles_for("keys"))
     shared_mask = mask is None or mask.shape[1] == 1 or mask.stride(1) == 0
     if not (paged or (queries == 1 and shared_mask and not invariant)):
-        tiles = tiles_for("forward", min(queries, run) >= tuning.LONG_RUN)
+        tiles = tiles_for("forward", length.is_long and queries >= tuning.LONG_RUN)
         return Plan("prefill", card, tiles, batch * heads * cdiv(queries, tiles.block_m))
 
     tiles = tiles_for("decode")
-    lanes = key_heads * cdiv(heads // key_heads, tiles.block_m)
-    countable = batch * (run // tiles.block_n + 2) < 2**30
-    if invariant or not batch * lanes or run < tuning.MIN_SPLIT_KEYS or not countable:
-        return Plan("decode", card, tiles, batch * lanes)
-    tiles = tiles_for("decode", paged and batch * lanes <= card.multiprocessors and run >= tuning.LONG_RUN)
-    workers = max(card.multiprocessors * tiles.resident // lanes, 1)
-    return Plan("decode", card, tiles, workers * lanes, workers)
+    per_worker = key_heads * cdiv(heads // key_heads, tiles.block_m)
+    if invariant or not batch * per_worker or not length.may_split:
+        return Plan("decode", card, tiles, batch * per_worker)
+    tiles = tiles_for("decode", paged and batch * per_worker <= card.multiprocessors and length.is_long)
+    workers = max(card.multiprocessors * tiles.resident // per_worker, 1)
+    return Plan("decode", card, tiles, workers * per_worker, workers)

@@ -2,21 +2,20 @@
 
 import math
 
-import torch
-
-from softfuse.core.attention import Attending, empty_results
+from softfuse.core.attention import Attention, Keys, Merge, empty_outputs
 from softfuse.core.call import Tensors
+from softfuse.core.tensors import described
 from softfuse.core.traffic import Traffic, stored
 
 
-def of_call(call: Attending, tensors: Tensors) -> Traffic:
+def of_call(call: Attention | Merge, tensors: Tensors) -> Traffic:
     """Only the device knows the lengths of paged sequences, so each is taken to fill its row of the table."""
     values = {role: stored(tensor) for role, tensor in tensors.items()}
-    if "table" in tensors:
+    if isinstance(call, Attention) and call.keys is Keys.PAGED:
         batch, width = tensors["table"].shape
         for role in ("key", "value"):
             _, heads, page, dim = tensors[role].shape
             values[role] = math.prod((batch, min(width * page, call.window or width * page), heads, dim))
-    results = empty_results(call, {role: torch.empty_like(tensor, device="meta") for role, tensor in tensors.items()})
+    results = empty_outputs(call, {role: described(tensor) for role, tensor in tensors.items()}).values()
     read = sum(count * tensors[role].itemsize for role, count in values.items())
     return Traffic(read, sum(result.nbytes for result in results))

@@ -1,31 +1,20 @@
-"""The real compiler, which needs no GPU, and the disk cache."""
-
-import re
-import sys
-import warnings
-from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
+"""The row kernels through the real compiler, which needs no GPU."""
 
 import pytest
 import torch
-from emulator import AMPERE, HOPPER
+from emulator import HOPPER
 from support import CARDS, DTYPES, SCHEDULES, THOROUGH, assert_compiles_cleanly
 
-from softfuse.core import cache
 from softfuse.core.call import Call
-from softfuse.core.errors import Unavailable
 from softfuse.core.layout import lay_out_call
 from softfuse.core.operations import OPERATIONS
 from softfuse.cuda.rows import plan as planning
-from softfuse.cuda.rows.source import headers, source
-from softfuse.cuda.runtime import nvrtc as compile
-from softfuse.lab import program
+from softfuse.cuda.rows.source import source
 from softfuse.lab.bench import cases
 from softfuse.lab.jobs import Job
 
 pytest.importorskip("cuda.bindings", reason="NVRTC is not offered on this platform")
 
-KERNEL = Job("softmax", torch.float32, (2, 64), 1).plan(AMPERE).kernel
 FAMILIES = [
     *(name for name in OPERATIONS if name != "mean_loss"),
     *("softmax+causal", "softmax+bool", "log_softmax+additive+softcap", "softmax_backward+bool+softcap"),
@@ -42,26 +31,13 @@ SHAPES = [
 
 def assert_plan_compiles(plan, architecture, may_spill=False):
     text, kernels = source(plan.kernel), len(plan.kernel.launches)
-    assert_compiles_cleanly(text, headers(), architecture, kernels, plan.shared_bytes, may_spill)
+    assert_compiles_cleanly(text, architecture, kernels, plan.shared_bytes, may_spill)
 
 
 def distinct_plans(jobs, architecture):
     """For each kernel, the plan that takes the most shared memory."""
     plans = [job.plan(CARDS[architecture]) for job in jobs]
     return list({plan.kernel: plan for plan in sorted(plans, key=lambda plan: plan.shared_bytes)}.values())
-
-
-@pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.setenv("SOFTFUSE_CACHE_DIR", str(tmp_path / "cache"))
-    return tmp_path / "cache"
-
-
-@pytest.fixture
-def compilations(monkeypatch):
-    done, real = [], compile.compile_kernel
-    monkeypatch.setattr(compile, "compile_kernel", lambda *arguments: done.append(arguments) or real(*arguments))
-    return done
 
 
 @pytest.mark.parametrize("width", [33, 77, 250, 1001])
@@ -109,7 +85,8 @@ def test_every_family_compiles_for_every_architecture(architecture, family):
 def test_the_mean_of_a_loss_compiles(architecture):
     for rows in (256, 4096, 10**6):
         losses, weights, *_ = torch.empty(rows, 6, device="meta").unbind(1)
-        operation, layout = lay_out_call(Call("mean_loss", 0, torch.float32), {"input": losses, "weights": weights})
+        operands = {"input": losses, "weights": weights, "output": torch.empty(2, device="meta")}
+        operation, layout = lay_out_call(Call("mean_loss", 0, torch.float32), operands)
         assert_plan_compiles(planning.plan(operation, layout, CARDS[architecture]), architecture)
 
 
@@ -141,95 +118,3 @@ def test_the_longest_row_that_is_read_once_is_the_documented_one(architecture, n
     longest, longer = (Job(name, torch.float32, (64, 256 * k), 1).plan(CARDS[architecture]) for k in (kib, kib + 1))
     assert (longest.passes, longer.passes) == (1, 2)
     assert_plan_compiles(longest, architecture)
-
-
-def test_the_cache_is_keyed_on_all_that_shapes_the_code(compilations, monkeypatch):
-    first = compile.cubin(KERNEL, "sm_90")
-    assert first.startswith(b"\x7fELF")
-    assert compile.cubin(KERNEL, "sm_90") == first
-    assert len(compilations) == 1
-
-    compile.cubin(KERNEL, "sm_80")
-    compile.cubin(Job("softmax", torch.float16, (2, 64), 1).plan(HOPPER).kernel, "sm_90")
-    edited = compile.headers() | {"base/bits.cuh": compile.headers()["base/bits.cuh"] + "\n"}
-    for name, value in (("version", lambda: "0.0"), ("OPTIONS", (*compile.OPTIONS, "-w")), ("headers", lambda: edited)):
-        monkeypatch.setattr(compile, name, value)
-        compile.cubin(KERNEL, "sm_90")
-    assert len(compilations) == 6
-
-
-@pytest.mark.parametrize(
-    "damage",
-    [lambda old, other: b"", lambda old, other: old[:-9], lambda old, other: old[:-1] + b"?", lambda old, other: other],
-    ids=["empty", "cut short", "one byte changed", "another kernel's entry"],
-)
-def test_a_damaged_entry_is_compiled_again_and_mended(folder, compilations, damage):
-    good = compile.cubin(KERNEL, "sm_90")
-    (entry,) = folder.iterdir()
-    cache.write("other", b"\x7fELF of another kernel")
-    entry.write_bytes(damage(entry.read_bytes(), (folder / "other.kernel").read_bytes()))
-    assert compile.cubin(KERNEL, "sm_90") == compile.cubin(KERNEL, "sm_90") == good
-    assert len(compilations) == 2
-
-
-def test_a_cache_that_cannot_be_written_warns_once(folder):
-    folder.write_text("a file, where the folder should be")
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        codes = [compile.cubin(KERNEL, architecture) for architecture in ("sm_80", "sm_90")]
-    assert all(code.startswith(b"\x7fELF") for code in codes)
-    assert ["SOFTFUSE_CACHE_DIR" in str(warning.message) for warning in caught] == [True]
-    assert folder.read_text() == "a file, where the folder should be"
-
-
-def test_readers_never_see_half_an_entry(folder):
-    payload = bytes(range(256)) * 4096
-    with ThreadPoolExecutor(4) as pool:
-        assert set(pool.map(lambda _: cache.write("key", payload) or cache.read("key"), range(40))) == {payload}
-    assert [path.name for path in folder.iterdir()] == ["key.kernel"]
-
-
-def test_an_architecture_that_the_compiler_does_not_know():
-    with pytest.raises(Unavailable, match="cannot compile for sm_999"):
-        compile.cubin(KERNEL, "sm_999")
-
-
-@pytest.mark.parametrize(
-    ("card", "chosen"),
-    [("sm_103", "sm_100"), ("sm_121", "sm_120"), ("sm_88", "sm_86"), *((a, a) for a in ("sm_87", "sm_90a", "sm_110"))],
-)
-def test_the_target_is_the_newest_that_the_card_runs(monkeypatch, card, chosen):
-    """The list is that of NVRTC 12.8."""
-    known = [50, 52, 53, 60, 61, 62, 70, 72, 75, 80, 86, 87, 89, 90, 100, 101, 120]
-    monkeypatch.setattr(compile, "_nvrtc", lambda: SimpleNamespace(nvrtcGetSupportedArchs=lambda: (0, known)))
-    assert compile.target(card) == chosen
-
-
-def test_a_card_that_is_newer_than_the_compiler_gets_code():
-    assert compile.cubin(KERNEL, "sm_99") == compile.cubin(KERNEL, "sm_90")
-    assert "'sm_90'" in compile.compile_text(program.Source("ladder.cuh", 128).text, program.headers(), "sm_99").log
-
-
-@pytest.mark.parametrize(
-    ("cuda", "packages"),
-    [
-        ("12.8", '"cuda-bindings==12.*" nvidia-cuda-nvrtc-cu12'),
-        ("13.0", '"cuda-bindings==13.*" "nvidia-cuda-nvrtc==13.*"'),
-    ],
-)
-def test_a_missing_compiler_is_reported_with_what_to_install(monkeypatch, cuda, packages):
-    monkeypatch.setattr(torch.version, "cuda", cuda)
-    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
-    monkeypatch.setattr(compile, "_nvrtc", compile._nvrtc.__wrapped__)
-    with pytest.raises(Unavailable, match=f"NVRTC.*cuda.bindings.*pip install {re.escape(packages)}"):
-        compile.version()
-
-
-@pytest.mark.parametrize(("variable", "place"), [("SOFTFUSE_CACHE_DIR", "x"), ("XDG_CACHE_HOME", "x/softfuse")])
-def test_a_tilde_in_the_cache_folder_is_the_home_folder(tmp_path, monkeypatch, variable, place):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.delenv("SOFTFUSE_CACHE_DIR")
-    monkeypatch.setenv("HOME", str(tmp_path / "home"))
-    monkeypatch.setenv(variable, "~/x")
-    cache.write("key", b"code")
-    assert list(tmp_path.rglob("*.kernel")) == [tmp_path / "home" / place / "key.kernel"]

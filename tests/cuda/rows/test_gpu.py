@@ -4,10 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import DTYPES, NAMES, SCHEDULES, assert_right, forced, logits, rows_for, short
+from support import DTYPES, NAMES, SCHEDULES, assert_right, forced, forget, logits, rows_for, short
 
 import softfuse
-from softfuse.cuda.rows import backend as engine
 from softfuse.lab import accuracy
 from softfuse.lab.bench.cases import Case
 from softfuse.lab.bench.contenders import PEERS
@@ -21,7 +20,7 @@ def test_a_first_call_inside_a_capture_follows_its_input(device, label, tmp_path
     graph = torch.cuda.CUDAGraph()
     with forced(label, device) as width:
         x = rows_for(label, 9, width, torch.float32, device)
-        engine.forget()
+        forget()
         with torch.cuda.graph(graph):
             result = softfuse.rms_softmax(x)
     assert list(tmp_path.iterdir())

@@ -11,7 +11,6 @@ from softfuse.core.errors import Unsupported
 from softfuse.core.layout import View, lay_out
 from softfuse.core.operations import OPERATIONS
 from softfuse.cuda.rows.schedule import Device, Schedule
-from softfuse.cuda.runtime.launch import starts_early
 from softfuse.lab.bench.cases import WIDTHS
 from softfuse.lab.jobs import Job
 
@@ -75,12 +74,6 @@ def test_the_batch_changes_a_schedule_only_where_no_sum_depends_on_the_lanes(nam
             free = not OPERATIONS[name].rounds or all(kernel.tree_sums for kernel in kernels)
             assert free or len({kernel.schedule for kernel in kernels}) == 1
             assert len({(kernel.tree_sums, kernel.chunk, kernel.head) for kernel in kernels}) == 1
-
-
-def test_off_the_default_stream_a_kernel_starts_early_only_behind_one_that_admits_it():
-    loss, mean = (Job(name, torch.float32, (1, 33), 1).plan(HOPPER) for name in ("cross_entropy", "mean_loss"))
-    assert [starts_early(loss, step, stream) for step, stream in ((0, 0), (0, 7), (1, 7))] == [True, False, True]
-    assert starts_early(mean, 0, 7)
 
 
 @pytest.mark.parametrize("name", ["logsumexp", "cross_entropy", "token_logprobs"])

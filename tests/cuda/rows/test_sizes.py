@@ -6,8 +6,8 @@ from emulator import AMPERE
 from support import NAMES, THOROUGH, assert_right, assert_right_gradient, logits, short, thorough
 
 import softfuse
-from softfuse.cuda.rows import backend as engine
 from softfuse.cuda.rows.schedule import Device
+from softfuse.cuda.runtime import runtime_of
 from softfuse.lab.jobs import Job
 
 
@@ -16,7 +16,7 @@ def limits(name, dtype, device, upto, columns=False):
 
     def schedule(width):
         job = Job(name, dtype, (width, 64), 0) if columns else Job(name, dtype, (2, width), 1)
-        return job.plan(engine.runtime(device).device).kernel.schedule
+        return job.plan(runtime_of(device).device).kernel.schedule
 
     def search(low, high):
         if schedule(low) == schedule(high):
@@ -68,7 +68,7 @@ def test_vocabularies(device, name, dtype, width):
     assert_right_gradient(name, x)
     explanation = softfuse.explain(name, x)
     assert explanation.bytes_read == explanation.bytes_written == x.nbytes or explanation.plan.kernel.schedule.split
-    assert explanation.schedule == "cluster" or engine.runtime(device).device.max_cluster < 16
+    assert explanation.schedule == "cluster" or runtime_of(device).device.max_cluster < 16
 
 
 @pytest.mark.parametrize("name", ["softmax", thorough("logsumexp")])

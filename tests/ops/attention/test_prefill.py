@@ -11,6 +11,7 @@ import softfuse
 from softfuse.lab import accuracy
 from softfuse.reference import attention as reference
 from softfuse.triton import tuning
+from softfuse.triton.program import Program
 
 
 @pytest.fixture(autouse=True)
@@ -81,14 +82,21 @@ def test_every_option_at_once(attention_device):
 
 
 @pytest.mark.parametrize("pattern", ["padded", "holes", "keys"])
-def test_the_empty_and_full_tiles_of_a_boolean_mask(triton_device, first_runs, monkeypatch, pattern):
+def test_the_empty_and_full_tiles_of_a_boolean_mask(triton_device, monkeypatch, pattern):
     monkeypatch.setattr(tuning, "MIN_SCANNED_SCORES", 0)
+    runs, run = [], Program.run
+
+    def spy(self, scaling, operands):
+        runs.append(dict(zip(self.roles, operands, strict=True)))
+        run(self, scaling, operands)
+
+    monkeypatch.setattr(Program, "run", spy)
     mask = torch.ones(2, 1, 1 if pattern == "keys" else 140, 330, dtype=torch.bool)
     mask[0, ..., :70] = False
     mask[1, ..., 150 if pattern == "holes" else slice(130, None)] = False
     mask = mask.tril(200) if pattern == "padded" else mask
     assert_attends(*inputs(triton_device, 140, 330, heads=(1, 1), batch=2), attn_mask=mask.to(triton_device))
-    spans = first_runs[0].arguments[1].data[:, 0, 0, :4].tolist()
+    spans = runs[0]["query_spans"][:, 0, 0, :4].tolist()
     expected = {"padded": [[1, 2, 3, 5], [0, 0, 2, 3]], "holes": [[1, 2, 5, 6], [0, 0, 0, 6]]}
     assert spans == expected.get(pattern, [[1, 2, 5, 6], [0, 0, 2, 3]])
 
@@ -118,7 +126,7 @@ def test_seeded_shapes_with_the_tiles_and_loads_of_other_cards(triton_device, pr
 
 
 @pytest.mark.parametrize("layout", ["fused", "offset", "columns", "expanded"])
-def test_views_are_not_copied(triton_device, first_runs, layout):
+def test_views_are_not_copied(triton_device, triton_compilations, layout):
     base = torch.randn(2, 20, 3, 2, 16).to(triton_device, torch.float16)
     if layout == "offset":
         base = torch.cat([base.new_zeros(1), base.flatten()])[1:].view(base.shape)
@@ -128,8 +136,8 @@ def test_views_are_not_copied(triton_device, first_runs, layout):
         base = base[:1, :, :, :1].expand(base.shape)
     views = base.permute(2, 0, 3, 1, 4).unbind()
     assert_attends(*views, is_causal=True)
-    for launch in first_runs:
-        read = [source.data if isinstance(source, tuple) else source.base for source in launch.arguments[:3]]
+    for _, arguments in triton_compilations:
+        read = [source.data if isinstance(source, tuple) else source.base for source in arguments[:3]]
         assert [x.data_ptr() for x in read] == [x.data_ptr() for x in views]
 
 

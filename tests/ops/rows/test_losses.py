@@ -24,7 +24,7 @@ from support import (
 import softfuse
 from softfuse import cross_entropy, token_logprobs
 from softfuse.core.errors import Unavailable
-from softfuse.cuda.rows import backend as engine
+from softfuse.cuda.rows import backend
 from softfuse.lab import accuracy
 
 EXTRAS = {"label_smoothing": 0.2, "z_loss": 1e-3, "softcap": 40.0}
@@ -373,12 +373,12 @@ def test_the_mean_takes_one_kernel_and_may_be_changed_in_place(device, launches,
 
 
 def test_a_mean_whose_kernel_fails_is_no_silent_fallback(device, monkeypatch):
-    def prepare(call, *rest, real=engine.prepare):
+    def prepare(call, *rest, real=backend.prepare):
         if call.name == "mean_loss":
             raise Unavailable("no room")
         return real(call, *rest)
 
-    monkeypatch.setattr(engine, "prepare", prepare)
+    monkeypatch.setattr(backend, "prepare", prepare)
     x = logits(4, 8, device=device)
-    with pytest.raises(RuntimeError, match=r"cross_entropy: .* forced, but no room"):
+    with pytest.raises(RuntimeError, match=r"mean_loss: .* forced, but no room"):
         cross_entropy(x, targets(x))

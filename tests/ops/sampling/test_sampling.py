@@ -178,7 +178,7 @@ def test_the_most_extreme_draws_land_on_kept_tokens(emulate, bits, token):
 
 
 def test_a_setting_out_of_range_on_a_gpu_gives_minus_one(any_backend, monkeypatch):
-    monkeypatch.setattr("softfuse.dispatch.modes.can_look", lambda tensor: False)
+    monkeypatch.setattr("softfuse.dispatch.modes.can_read_values", lambda tensor: False)
     x = logits(3, 1003, device=any_backend)
     for name, good, bad in (
         ("temperature", 1, (-1, INF, NAN)),

@@ -1,1 +1,1 @@
-"""The CUDA backend of the row operations, the losses and sampling."""
+"""The row kernels' plans, source and arguments."""

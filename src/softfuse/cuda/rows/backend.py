@@ -1,124 +1,73 @@
-"""The engine's front door: from tensors to a kernel that is ready to run on them."""
+"""The CUDA backend of the row operations, the losses and sampling: from a call to a program for the runtime."""
 
-from collections.abc import Callable, Sequence
-from typing import Protocol
+import contextlib
 
 import torch
-from torch import Tensor
 
-from softfuse.core.call import Call, Options, Tensors, Unary
+from softfuse.core.backend import Prepared, Settings
+from softfuse.core.call import Call, Tensors
 from softfuse.core.errors import Unsupported
-from softfuse.core.layout import VECTOR_BYTES, lay_out_call
-from softfuse.core.memo import Memo
+from softfuse.core.layout import lay_out_call
+from softfuse.cuda.rows import arguments, source
 from softfuse.cuda.rows.plan import Plan, plan
-from softfuse.cuda.rows.schedule import Device, Schedule
-from softfuse.cuda.rows.source import C_TYPES
-from softfuse.cuda.runtime.driver import Gpu
-from softfuse.cuda.runtime.launch import Launcher
+from softfuse.cuda.runtime import RUNTIMES, Runtime, runtime_of
+from softfuse.cuda.runtime.program import ClusterTooLarge, KernelLaunch, Program, Use
+
+NAME = "cuda"
 
 
-class Runtime(Protocol):
-    """Something that runs kernels: a GPU, or the tests' emulator."""
-
-    device: Device
-
-    def load(self, plan: Plan, options: Options) -> Callable[..., None] | None:
-        """A function of the operands' addresses and the scratch's.
-
-        None if the plan asks too much of the hardware; `device` then holds the tighter limit.
-        """
+def serves(device_type: str, forced: bool) -> bool:
+    return device_type in RUNTIMES
 
 
-RUNTIMES: dict[str, Callable[[int], Runtime]] = {"cuda": Gpu}
-"""By device type."""
-
-_open: Memo[Runtime] = Memo()
-_prepared: Memo["Prepared"] = Memo()
-
-
-class Prepared:
-    """A loaded kernel with its arguments, good for any tensors of the same layout."""
-
-    def __init__(self, plan: Plan, launch: Callable[..., None], shape: Sequence[int], device: torch.device) -> None:
-        self.plan = plan
-        self.launch = launch
-        self.roles = plan.kernel.operation.roles
-        self.shape = tuple(shape)
-        self.dtype = plan.layout.operands[-1].dtype
-        self.device = device
-        self.scratch_bytes = plan.scratch_bytes
-
-    def __call__(self, tensors: Tensors, out: Tensor | None = None, request: Sequence[float] = ()) -> Tensor:
-        if out is None:
-            out = torch.empty(self.shape, dtype=self.dtype, device=self.device)
-        # Each call has its own scratch from torch's allocator, which knows about streams and graphs.
-        scratch = torch.empty(self.scratch_bytes, dtype=torch.uint8, device=self.device) if self.scratch_bytes else None
-        addresses = [tensors[role].data_ptr() for role in self.roles]
-        self.launch(*request, *addresses, out.data_ptr(), 0 if scratch is None else scratch.data_ptr())
-        return out
-
-    def unary(self, shape: Sequence[int]) -> Unary:
-        """The same for one input and a new result of `shape`, in less host time."""
-        shape = tuple(shape)
-
-        def general(input: Tensor, address: int) -> Tensor:
-            return self({"input": input}, torch.empty(shape, dtype=self.dtype, device=self.device))
-
-        return self.launch.unary(shape, self.dtype, general) if isinstance(self.launch, Launcher) else general
-
-
-def objection(device: torch.device, *dtypes: torch.dtype) -> str | None:
-    """Why no kernel serves such tensors, as far as that is known without opening the device."""
-    if device.type not in RUNTIMES:
-        return f"there are no CUDA kernels for {device.type} tensors"
-    for dtype in dtypes:
-        if dtype not in C_TYPES:
+def unsupported_reason(call: Call, tensors: Tensors) -> str | None:
+    mask = tensors.get("mask")
+    additive = () if mask is None or mask.dtype == torch.bool else (mask.dtype,)
+    for dtype in (tensors["input"].dtype, *additive, call.dtype):
+        if dtype not in source.C_TYPES:
             return f"there are no kernels for {dtype}"
-    return None
+    return call.options.float64_reason
 
 
-def objection_to(tensors: Tensors) -> str | None:
-    input, mask = tensors["input"], tensors.get("mask")
-    if mask is None or mask.dtype == torch.bool:
-        return objection(input.device, input.dtype)
-    return objection(input.device, input.dtype, mask.dtype)
-
-
-def runtime(device: torch.device) -> Runtime:
-    return _open.get(device, lambda: RUNTIMES[device.type](device.index))
-
-
-def prepare(
-    call: Call, tensors: Tensors, out: Tensor | None = None, invariant: bool = False, schedule: Schedule | None = None
-) -> Prepared:
-    """Raises `Unsupported` if no kernel can serve."""
-    operands = tensors if out is None else {**tensors, "output": out}
-    views = [(role, t.dtype, t.shape, t.stride(), t.data_ptr() % VECTOR_BYTES) for role, t in operands.items()]
-    key = (call, tensors["input"].device, invariant, schedule, *views)
-    return _prepared.get(key, lambda: _prepare(call, operands, invariant, schedule))
-
-
-def forget() -> None:
-    """Drops every open device and prepared call."""
-    _open.clear()
-    _prepared.clear()
-
-
-def _prepare(call: Call, operands: Tensors, invariant: bool, schedule: Schedule | None) -> Prepared:
-    device = operands["input"].device
-    if reason := objection_to(operands) or objection(device, call.dtype):
-        raise Unsupported(reason)
+def prepare(call: Call, operands: Tensors, settings: Settings) -> Prepared[Call]:
     if any(tensor.data_ptr() % tensor.itemsize for tensor in operands.values()):
         raise Unsupported("the tensor's address is not a multiple of its element size")
     operation, layout = lay_out_call(call, operands)
-    result = operation.shapes(operands["input"].shape, call.dim)[-1]
-    target = runtime(device)
+    runtime = runtime_of(operands["input"].device)
     while True:
-        chosen = plan(operation, layout, target.device, invariant, schedule)
-        launch = _nothing if 0 in result else target.load(chosen, call.options)
-        if launch:
-            return Prepared(chosen, launch, result, device)
+        # The sampler cuts every row in the same places, so that no draw depends on a row's address.
+        chosen = plan(operation, layout, runtime.device, settings.invariant or operation.samples, settings.schedule)
+        if not operands["output"].numel():
+            return Prepared(chosen, operation.roles, lambda call: lambda operands: None)
+        with contextlib.suppress(ClusterTooLarge):  # The device now has a lower limit to plan with.
+            return _load(runtime, chosen, call)
 
 
-def _nothing(*addresses: int) -> None:
-    """The launch for an empty result."""
+def _load(runtime: Runtime, chosen: Plan, call: Call) -> Prepared[Call]:
+    program = program_of(chosen)
+    launcher, pack = runtime.load(program), arguments.packer(chosen, program.arguments, call.options)
+    # Each call takes its own scratch from torch's allocator, which knows about streams and graphs.
+    size = chosen.scratch_bytes
+    scratch = {"partials": torch.empty(size, dtype=torch.uint8, device="meta")} if size else {}
+    return Prepared(chosen, (*chosen.kernel.operation.roles, *scratch), lambda call: launcher(pack(call)), scratch)
+
+
+def program_of(chosen: Plan) -> Program:
+    kernel, operation, schedule = chosen.kernel, chosen.kernel.operation, chosen.kernel.schedule
+    # Programmatic dependent launch saves 0.8 µs in a stream and costs 0.2 µs in a CUDA graph, so it is for the default
+    # stream, which is never captured. It gains in a graph too if the previous kernel triggers it early, as a loss and
+    # each launch of a split row do.
+    launches = tuple(
+        KernelLaunch(
+            entry,
+            blocks,
+            schedule.threads,
+            chosen.shared_bytes,
+            schedule.cluster,
+            dependent="always" if step > 0 or operation.of_losses else "default_stream",
+        )
+        for step, (entry, blocks) in enumerate(zip(source.entry_points(kernel), chosen.grids, strict=True))
+    )
+    uses: list[Use] = ["output" if role in operation.outputs else "input" for role in operation.roles]
+    uses += ["scratch"] if chosen.scratch_bytes else []
+    return Program(source.source(kernel), launches, arguments.struct_of(kernel), tuple(uses))

@@ -1,55 +1,33 @@
-"""Who owns a row, and where it waits."""
+"""How threads and blocks are assigned to a row, and where they keep it between its read and its write."""
 
 from dataclasses import dataclass
 from typing import Literal
 
-WARP = 32
+from softfuse.cuda.runtime.device import WARP, Device
+
+__all__ = ["WARP", "Device", "Schedule"]
+
 MIN_THREADS = 128
-"""Rows with fewer threads than this share a block."""
-
-
-@dataclass(frozen=True)
-class Device:
-    """The plain facts about a GPU that a plan depends on."""
-
-    name: str
-    capability: tuple[int, int]
-    shared_bytes: int
-    """The most that one block may use."""
-    max_cluster: int
-    """1 on a GPU without clusters."""
-    l2_bytes: int = 0
-    bytes_per_second: float = 0
-    """Of its memory, at the peak."""
-    threads: int = 0
-    """That can be resident at once."""
-
-    @property
-    def architecture(self) -> str:
-        return "sm_{}{}".format(*self.capability)
-
-    @property
-    def has_bulk_copy(self) -> bool:
-        return self.capability >= (9, 0)
+"""The size of a block whose rows have at most a warp each."""
 
 
 @dataclass(frozen=True)
 class Schedule:
     lanes: int
-    """Threads of one block that work on the same row."""
+    """The threads of one block that work on the same row."""
     chunks: int
-    """Chunks that a thread has in hand at once. A chunk is 16 bytes of a row, or one value if not `vector`."""
+    """How many chunks a thread holds at once. A chunk is 16 bytes of a row, or one value if not `vector`."""
     cluster: int = 1
-    """Blocks per row that exchange their states on chip."""
+    """The blocks of one row, which exchange their states through distributed shared memory."""
     hold: Literal["registers", "shared", "both", "stream"] = "registers"
-    """With "both", one tile stays in registers and the rest in shared memory. "stream" reads for each pass."""
+    """With "both", one tile is in registers and the rest in shared memory. "stream" rereads the row in each pass."""
     split: bool = False
     """Whether a row's blocks leave partial states for another launch to merge."""
     columns: int = 1
-    """Rows that are interleaved thread by thread."""
+    """How many rows are interleaved thread by thread, for a dim that is not the innermost."""
     vector: bool = True
     direct: bool = False
-    """Whether single values always travel by themselves, and are never staged."""
+    """Whether single values always go straight to and from global memory, and are never staged in shared memory."""
 
     def __post_init__(self) -> None:
         span = self.lanes * self.columns
@@ -73,7 +51,7 @@ class Schedule:
 
     @property
     def stages(self) -> bool:
-        """Whether rows that lie back to back pass through shared memory. See kernels/dense.cuh."""
+        """Whether contiguous rows are staged in shared memory. See kernels/rows/dense.cuh."""
         return not (self.vector or self.direct) and self.kind == "warp" and self.hold == "registers"
 
     @property
@@ -82,13 +60,13 @@ class Schedule:
 
     @property
     def threads(self) -> int:
-        """Per block."""
+        """The threads of a block."""
         span = self.lanes * self.columns
         return span if self._owns_blocks or span > WARP else MIN_THREADS
 
     @property
     def tile(self) -> int:
-        """Chunks of one row that a block has in hand at once."""
+        """The chunks of one row that a block holds in registers at once."""
         return self.lanes * self.chunks
 
     @property

@@ -1,26 +1,22 @@
-"""The two things that cross from Python to CUDA C++: a kernel's constants, and its arguments."""
+"""The translation unit of a row kernel: its plan as C++ constants, followed by the headers that use them."""
 
 import functools
-import struct
-from importlib import resources
 
 import torch
 
-from softfuse.core.call import Options
-from softfuse.core.operations import NAMED_ROLES, SAMPLING_ROLES, SWITCHES
-from softfuse.cuda.rows.plan import Kernel, Plan
+from softfuse.core.call import Request
+from softfuse.core.operations import NAMED_ROLES, SWITCHES
+from softfuse.cuda.rows.arguments import struct_of
+from softfuse.cuda.rows.plan import Kernel
 from softfuse.cuda.rows.tuning import MAX_SHARED_TILES, PARTS_CHECKED
+from softfuse.cuda.runtime.source import Source
 
+OPTIONS = ("--fmad=false",)
+"""Without contraction, a product is fused only where the source says fmaf. That keeps `(x - max) * scale` exact, and
+keeps the kernels for different alignments in agreement to the last bit."""
 C_TYPES = {torch.float16: "Half", torch.bfloat16: "BFloat16", torch.float32: "float"}
 OTHER_TYPES = {torch.bool: "Bool", torch.int32: "int", torch.int64: "i64"}
-"""For masks, lengths and tokens."""
-
-
-@functools.cache
-def headers(package: str = "softfuse.cuda") -> dict[str, str]:
-    root = resources.files(package) / "kernels"
-    folders = {"lab": root} if package == "softfuse.lab" else {folder.name: folder for folder in root.iterdir()}
-    return {f"{name}/{f.name}": f.read_text(encoding="utf-8") for name in folders for f in folders[name].iterdir()}
+"""The types of masks, lengths and tokens."""
 
 
 def entry_points(kernel: Kernel) -> list[str]:
@@ -29,9 +25,10 @@ def entry_points(kernel: Kernel) -> list[str]:
     return [f"{stem}_{launch}" if kernel.schedule.split else stem for launch in kernel.launches]
 
 
-def source(kernel: Kernel) -> str:
+@functools.cache
+def source(kernel: Kernel) -> Source:
     operation, schedule = kernel.operation, kernel.schedule
-    roles, switches = (SAMPLING_ROLES, (*SWITCHES, "filters")) if operation.samples else ((), SWITCHES)
+    roles, switches = (("drawn", *Request._fields), (*SWITCHES, "filters")) if operation.samples else ((), SWITCHES)
     numbers = {
         "THREADS": schedule.threads,
         "LANES": schedule.lanes,
@@ -80,32 +77,4 @@ def source(kernel: Kernel) -> str:
             for name, launch in zip(entry_points(kernel), kernel.launches, strict=True)
         ),
     ]
-    return "\n".join(lines) + "\n"
-
-
-def arguments(plan: Plan, options: Options) -> tuple[struct.Struct, bytes]:
-    """`Arguments` of kernels/place.cuh: a format for (*operand addresses, scratch address, rest), and that rest.
-
-    For sampling, the fields of a `Request` come first.
-    """
-    layout = plan.layout
-    numbers = [
-        layout.rows,
-        layout.width,
-        plan.share,
-        *layout.batch,
-        *(stride for operand in layout.operands for stride in operand.strides),
-        *(operand.step for operand in layout.operands),
-    ]
-    drops = (*layout.query_strides, options.diagonal(layout.queries, layout.width), options.ignore_index or 0)
-    floats = (
-        options.eps,
-        options.inner,
-        options.softcap or 0.0,
-        options.factor,
-        options.label_smoothing,
-        options.z_loss,
-    )
-    rest = struct.pack(f"={len(numbers)}qI6f4x{len(drops)}q", *numbers, plan.parts, *floats, *drops)
-    request = "3q3f4x" if plan.kernel.operation.samples else ""
-    return struct.Struct(f"={request}{len(layout.operands) + 1}Q{len(rest)}s"), rest
+    return Source("\n".join(lines) + "\n" + struct_of(kernel).checks(), OPTIONS)

@@ -7,13 +7,12 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
-
+from softfuse.core import private
 from softfuse.core.errors import Unavailable
 
 
 def checked(result: tuple[Any, ...], doing: str) -> Any:
-    """The value of a driver call, which comes after its status."""
+    """The value that a driver call returned after its status. Raises if the status is an error."""
     if result[0]:
         raise Unavailable(f"the CUDA driver failed to {doing}: {result[0].name}")
     return result[-1]
@@ -24,29 +23,33 @@ class Contexts:
         self.driver, self.index = driver, index
         self._device = checked(driver.cuDeviceGet(index), "find the device")
         self._primary = checked(driver.cuDevicePrimaryCtxRetain(self._device), "open the device")
-        self.primary_address = int(self._primary)
+        self._primary_address = int(self._primary)
 
     def primary(self) -> contextlib.AbstractContextManager[None]:
         return self._pushed(self._primary)
 
     def launch(self, name: str, send: Callable[[int], Any]) -> None:
-        """Makes a launch, in order on torch's current stream, when the primary context is not current or refused it.
+        """Repeats a launch that the current context refused, in order with torch's current stream.
 
-        `send` takes a stream and gives the driver's status.
+        `send` launches on a given stream, and returns the driver's status.
         """
-        driver, stream = self.driver, torch._C._cuda_getCurrentRawStream(self.index)
+        driver, stream = self.driver, private.current_stream(self.index)
         status, device = driver.cuCtxGetDevice()
-        # A new thread has no context, and a tensor need not be on the current device.
+        if status and private.current_device() == self.index:
+            # A new thread has no context. It keeps this one, as it would after its first call to the CUDA runtime.
+            checked(driver.cuCtxSetCurrent(self._primary), "select the device")
+            status, device = driver.cuCtxGetDevice()
+        # A tensor need not be on the current device.
         with self.primary() if status or int(device) != int(self._device) else contextlib.nullcontext():
             if status := send(stream):
                 unknown, owner = driver.cuStreamGetCtx(stream)
-                if not unknown and int(owner) != self.primary_address:
+                if not unknown and int(owner) != self._primary_address:
                     status = self._in_primary(owner, stream, send)
         if status:
             raise RuntimeError(f"softfuse could not launch {name}: {status.name}")
 
     def _in_primary(self, owner: Any, stream: int, send: Callable[[int], Any]) -> Any:
-        """For a context that does not share our kernels, or a green context with too few SMs for a cluster."""
+        """Launches in the primary context, if the caller's lacks our kernels or has too few SMs for a cluster."""
         self._order((owner, stream), (self._primary, 0))
         with self.primary():
             status = send(0)
@@ -54,7 +57,7 @@ class Contexts:
         return status
 
     def _order(self, first: tuple[Any, int], then: tuple[Any, int]) -> None:
-        """Makes one stream wait for another, with no wait on the host. Each comes with its context."""
+        """Makes one stream wait for another, with no wait on the host. Each is given as (context, stream)."""
         driver = self.driver
         with self._pushed(first[0]):
             event = checked(driver.cuEventCreate(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING), "make an event")

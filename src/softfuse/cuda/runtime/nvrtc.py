@@ -1,7 +1,6 @@
 """CUDA C++ to machine code, through NVRTC. It needs no GPU and no toolkit."""
 
 import functools
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -9,12 +8,9 @@ import torch
 from softfuse.core import cache
 from softfuse.core.errors import Unavailable
 from softfuse.core.loading import loading
-from softfuse.cuda.rows.plan import Kernel
-from softfuse.cuda.rows.source import headers, source
+from softfuse.cuda.runtime.source import Source
 
-# With no contraction, a product is fused only where the source says fmaf. That keeps `(x - max) * scale`
-# exact, and keeps the variants of a kernel for different alignments in agreement to the last bit.
-OPTIONS = ("--std=c++17", "--device-as-default-execution-space", "--fmad=false", "--ptxas-options=-v")
+OPTIONS = ("--std=c++17", "--device-as-default-execution-space", "--ptxas-options=-v")
 TEGRA = {87, 101}
 """The architectures of Jetson Orin and Thor. Binary compatibility between minor versions does not cover them."""
 
@@ -60,26 +56,25 @@ def target(architecture: str) -> str:
     return f"sm_{max(compatible, default=number)}"
 
 
-def cubin(kernel: Kernel, architecture: str) -> bytes:
-    """From the disk cache if it is there."""
-    key = cache.key_of(source(kernel), *headers().values(), *OPTIONS, architecture, version())
+def cubin(source: Source, architecture: str) -> bytes:
+    """The machine code for a card of `architecture`, from the kernel cache if it is there."""
+    if not source.is_cached:
+        return compile(source, architecture).cubin
+    options = (*OPTIONS, *source.options, source.target or architecture, version())
+    key = cache.key_of(source.text, *source.headers().values(), *options)
     code = cache.read(key)
     if code is None:
-        code = compile_kernel(kernel, architecture).cubin
+        code = compile(source, architecture).cubin
         cache.write(key, code)
     return code
 
 
-def compile_kernel(kernel: Kernel, architecture: str) -> Compiled:
-    return compile_text(source(kernel), headers(), architecture)
-
-
-def compile_text(text: str, included: Mapping[str, str], architecture: str) -> Compiled:
-    nvrtc, architecture = _nvrtc(), target(architecture)
-    names = [name.encode() for name in included]
-    texts = [header.encode() for header in included.values()]
-    options = [option.encode() for option in (*OPTIONS, f"--gpu-architecture={architecture}")]
-    status, program = nvrtc.nvrtcCreateProgram(text.encode(), b"softfuse.cu", len(names), texts, names)
+def compile(source: Source, architecture: str) -> Compiled:
+    nvrtc, architecture, headers = _nvrtc(), target(source.target or architecture), source.headers()
+    names = [name.encode() for name in headers]
+    texts = [header.encode() for header in headers.values()]
+    options = [option.encode() for option in (*OPTIONS, *source.options, f"--gpu-architecture={architecture}")]
+    status, program = nvrtc.nvrtcCreateProgram(source.text.encode(), b"softfuse.cu", len(names), texts, names)
     if status:
         raise Unavailable(f"NVRTC {version()} cannot start a compilation: {status.name}")
     try:
@@ -97,5 +92,5 @@ def _fetch(program: Any, get_size: Any, get: Any) -> bytes:
     status, size = get_size(program)
     buffer = bytearray(size)
     if status or get(program, buffer)[0]:
-        raise Unavailable(f"NVRTC {version()} did not hand over its output")
+        raise Unavailable(f"NVRTC {version()} did not return its output")
     return bytes(buffer)

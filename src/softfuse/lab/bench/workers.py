@@ -15,6 +15,7 @@ from multiprocessing.synchronize import Lock
 
 import torch
 
+from softfuse.core import private
 from softfuse.lab import timing
 from softfuse.lab.bench import measure
 from softfuse.lab.bench.cases import SAMPLING, Case
@@ -126,8 +127,7 @@ def _compiling_unlocked(contender: Contender) -> Contender:
             function = contender.build(case)  # This resets Dynamo, which removes the callbacks of earlier cases.
         finally:
             _gpu_lock.acquire()
-        torch._dynamo.callback_handler.register_start_callback(lambda _: _release_gpu())
-        torch._dynamo.callback_handler.register_end_callback(lambda _: _gpu_lock.acquire())
+        private.on_compilation(lambda _: _release_gpu(), lambda _: _gpu_lock.acquire())
         return function
 
     return replace(contender, build=build)

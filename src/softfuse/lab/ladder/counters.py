@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from softfuse.core import private
 from softfuse.lab import verify
 from softfuse.lab.ladder.rungs import RUNGS, Rung
 from softfuse.lab.ladder.runs import Counters
@@ -18,7 +19,7 @@ Shape = tuple[int, int]
 METRICS = {"dram__bytes_read.sum": 1, "dram__bytes_write.sum": 1, "lts__t_sectors_srcunit_tex_op_read.sum": 32}
 """The metrics, in the order of the fields of `Counters`, each mapped to its unit in bytes."""
 MARKER = "spin_kernel"
-"""The kernel of `torch.cuda._sleep`. It is launched before each rung, to separate the rungs in the profile."""
+"""The kernel of `private.spin_gpu`. It is launched before each rung, to separate the rungs in the profile."""
 
 
 def measure(shapes: Sequence[Shape], device: torch.device) -> dict[Shape, dict[str, Counters]]:
@@ -70,7 +71,7 @@ def _profiled(device: str, *shapes: str) -> None:
         for rung in _rungs_for(x.shape[1]):
             rung.function(x)
             with torch.cuda.profiler.profile():
-                torch.cuda._sleep(1)
+                private.spin_gpu(1)
                 rung.function(x)
 
 

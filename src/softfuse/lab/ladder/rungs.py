@@ -12,6 +12,7 @@ from softfuse.core.operations import OPERATIONS
 from softfuse.cuda.rows.plan import MAX_BLOCKS
 from softfuse.cuda.rows.schedule import WARP
 from softfuse.cuda.rows.tuning import divide_up
+from softfuse.cuda.runtime import RUNTIMES
 from softfuse.lab import program
 from softfuse.lab.checks import check_matrix
 
@@ -75,7 +76,7 @@ def triton_online_over_tiles(x: Tensor) -> Tensor:
 
 def library(x: Tensor) -> Tensor:
     """`softfuse.softmax`, whose rows wait on chip across as many as 16 blocks."""
-    check_matrix("library", x, program.LOADERS)
+    check_matrix("library", x, RUNTIMES)
     with softfuse.use_backend("cuda"):
         return softfuse.softmax(x, -1)
 
@@ -87,10 +88,10 @@ def without_maximum(x: Tensor) -> Tensor:
 
 def _cuda(name: str, x: Tensor, team: int) -> Tensor:
     """`team` threads own each row."""
-    check_matrix(name, x, program.LOADERS)
+    check_matrix(name, x, RUNTIMES)
     threads, y = max(team, SMALL_BLOCK), torch.empty_like(x)
-    launch = program.Launch(name, divide_up(len(x) * team, threads), (x, y, *x.shape))
-    program.load(x.device, program.Source("ladder.cuh", threads)).bind(launch)()
+    sizes = {"rows": x.shape[0], "width": x.shape[1]}
+    program.load(x.device, "ladder.cuh", threads).bind(name, divide_up(len(x) * team, threads), (x, y), sizes)()
     return y
 
 

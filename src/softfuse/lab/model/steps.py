@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 import softfuse
+from softfuse.core import private
 from softfuse.lab.model.runs import STOCK, Case, Shape
 
 SHAPES = {"cuda": Shape(16, 2048, 32, 8, 8192, 128256, "bfloat16"), "cpu": Shape(2, 32, 4, 1, 128, 128256, "float32")}
@@ -92,7 +93,7 @@ class Step:
             for heads, count in ((config.num_attention_heads, queries), (config.num_key_value_heads, keys))
         )
         try:
-            choice = torch._fused_sdp_choice(query, key, key, is_causal=training, enable_gqa=True)
+            choice = private.fused_sdp_choice(query, key, key, is_causal=training, enable_gqa=True)
             return str(SDPBackend(choice).name).lower().removesuffix("_attention")
         except (AttributeError, RuntimeError, TypeError):  # The function is private.
             return "unknown"

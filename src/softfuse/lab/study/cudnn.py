@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from softfuse.core import private
+
 NCHW, FLOAT, ACCURATE, INSTANCE = 0, 0, 1, 0
 """cuDNN's enums for the layout, the dtype, the algorithm that subtracts the maximum, and one softmax per image."""
 MAX_VALUES = 2**31 - 1
@@ -53,7 +55,7 @@ def bind_softmax(x: Tensor, y: Tensor) -> Callable[[], None]:
     stream = ctypes.c_void_p()
 
     def run() -> None:
-        stream.value = torch._C._cuda_getCurrentRawStream(x.device.index)
+        stream.value = private.current_stream(x.device.index)
         _call("cudnnSetStream", handle, stream)
         source, target = ctypes.c_void_p(x.data_ptr()), ctypes.c_void_p(y.data_ptr())
         _call("cudnnSoftmaxForward", handle, ACCURATE, INSTANCE, one, descriptor, source, zero, descriptor, target)

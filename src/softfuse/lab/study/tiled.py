@@ -14,17 +14,20 @@ from softfuse.core import traffic
 from softfuse.core.layout import VECTOR_BYTES
 from softfuse.core.operations import OPERATIONS
 from softfuse.cuda.rows.tuning import divide_up
+from softfuse.cuda.runtime import RUNTIMES
 from softfuse.lab import program, timing
 from softfuse.lab.bench.contenders import EPS
 from softfuse.lab.checks import check_matrix
 from softfuse.ops.checks import check_eps
 
 CHUNK = 4
-"""Values that move together."""
+"""The values in one vector load."""
 MAX_WIDTH = 2**30
 BLOCK_SIZES = (128, 256, 512, 1024)
 TABLES, SLOT_BYTES, COUNTER_BYTES = 3, 8, 128
-"""See kernels/tiles.cuh and kernels/retained.cuh."""
+"""The sizes of the scratch in kernels/tiles.cuh and kernels/retained.cuh."""
+
+_Launch = Callable[[], None]
 
 
 class DoesNotFit(ValueError):
@@ -34,7 +37,7 @@ class DoesNotFit(ValueError):
 @dataclass(frozen=True)
 class Tiling:
     tile: int = 4096
-    """Values of a row per block."""
+    """How many values of a row each block takes."""
     threads: int = 256
 
     def __post_init__(self) -> None:
@@ -48,10 +51,10 @@ class Tiling:
 class Ready:
     call: Callable[[], Tensor]
     bytes_moved: int | None = None
-    """What the kernels ask of global memory, statistics aside. None where they are not ours."""
+    """What the kernels read and write in global memory, without their partial states. None for a peer."""
     compile_seconds: float | None = None
     allocate_seconds: float | None = None
-    """None where each call allocates for itself."""
+    """None for a variant that allocates its output on every call."""
 
     def __call__(self) -> Tensor:
         return self.call()
@@ -65,7 +68,7 @@ class _Job:
     """`Job` of kernels/tiles.cuh, and the memory that it points to."""
 
     def __init__(self, name: str, file: str, x: Tensor, tiling: Tiling, eps: float) -> None:
-        check_matrix(name, x, program.LOADERS)
+        check_matrix(name, x, RUNTIMES)
         if not isinstance(tiling, Tiling):
             raise TypeError(f"{name}: tiling must be a Tiling, not {type(tiling).__name__}")
         self.rows, self.width = x.shape
@@ -77,28 +80,32 @@ class _Job:
             raise ValueError(f"{name}: x must start on a {VECTOR_BYTES}-byte boundary; pass x.clone()")
         self.x, self.eps, self.tile = x, check_eps(name, eps), min(tiling.tile, self.width)
         self.tiles = divide_up(self.width, self.tile)
-        self.program = program.load(x.device, program.Source(file, tiling.threads))
+        self.kernels = program.load(x.device, file, tiling.threads)
         (self.y, *self.scratch), self.allocate_seconds = timing.timed(self._allocate, x.device)
 
     def _allocate(self) -> tuple[Tensor, Tensor, Tensor]:
         tables = self.x.new_empty(TABLES * self.rows * self.tiles * SLOT_BYTES, dtype=torch.uint8)
         return torch.empty_like(self.x), tables, self.x.new_zeros(self.rows * COUNTER_BYTES, dtype=torch.uint8)
 
-    def arguments(self, first_row: int = 0) -> tuple[Tensor | int | float, ...]:
-        return (self.x, self.y, *self.scratch, self.rows, first_row, self.width, self.tile, self.tiles, self.eps)
+    def launch(self, kernel: str, blocks: int, first_row: int = 0, shared_bytes: int = 0) -> _Launch:
+        """A launch that holds its tiles in shared memory is cooperative, as its blocks wait for each other."""
+        numbers = {"rows": self.rows, "first_row": first_row, "width": self.width, "eps": self.eps}
+        numbers |= {"tile": self.tile, "tiles": self.tiles}
+        tensors = (self.x, self.y, *self.scratch)
+        return self.kernels.bind(kernel, blocks, tensors, numbers, shared_bytes, cooperative=shared_bytes > 0)
 
-    def per_tile(self, *kernels: str) -> list[program.Launch]:
-        return [program.Launch(kernel, self.rows * self.tiles, self.arguments()) for kernel in kernels]
+    def per_tile(self, *kernels: str) -> list[_Launch]:
+        return [self.launch(kernel, self.rows * self.tiles) for kernel in kernels]
 
-    def ready(self, launches: Sequence[program.Launch], reads: int, writes: int = 1) -> Ready:
-        steps, y = [self.program.bind(launch) for launch in launches], self.y
+    def ready(self, steps: Sequence[_Launch], reads: int, writes: int = 1) -> Ready:
+        y = self.y
 
         def call() -> Tensor:
             for step in steps:
                 step()
             return y
 
-        return Ready(call, bytes_moved(self.x, reads, writes), self.program.compile_seconds, self.allocate_seconds)
+        return Ready(call, bytes_moved(self.x, reads, writes), self.kernels.compile_seconds, self.allocate_seconds)
 
 
 DEFAULT = Tiling()
@@ -110,7 +117,7 @@ def nine_kernels(x: Tensor, tiling: Tiling = DEFAULT, eps: float = EPS) -> Ready
     launches = []
     for statistic, step in (("squares", "scale"), ("max", "exp"), ("sum", "divide")):
         reduce_tiles, apply = job.per_tile(f"nine_tile_{statistic}", f"nine_{step}")
-        launches += [reduce_tiles, program.Launch(f"nine_row_{statistic}", job.rows, job.arguments()), apply]
+        launches += [reduce_tiles, job.launch(f"nine_row_{statistic}", job.rows), apply]
     return job.ready(launches, reads=6, writes=3)
 
 
@@ -133,12 +140,12 @@ def local1(x: Tensor, tiling: Tiling = DEFAULT, eps: float = EPS) -> Ready:
 
 
 def retained_grid_barrier(x: Tensor, tiling: Tiling = DEFAULT, eps: float = EPS) -> Ready:
-    """Tiles wait in shared memory, and every block waits for the whole grid. May raise `DoesNotFit`."""
+    """Tiles stay in shared memory, and every block waits for the whole grid. May raise `DoesNotFit`."""
     return _retained("retained_grid_barrier", x, tiling, eps)
 
 
 def retained_row_barrier(x: Tensor, tiling: Tiling = DEFAULT, eps: float = EPS) -> Ready:
-    """The same, but a block waits only for those of its row."""
+    """As `retained_grid_barrier`, but a block waits only for the blocks of its own row."""
     return _retained("retained_row_barrier", x, tiling, eps)
 
 
@@ -152,14 +159,14 @@ def _retained(name: str, x: Tensor, tiling: Tiling, eps: float) -> Ready:
     """As few launches as the occupancy allows, with the rows shared evenly among them."""
     job = _Job(name, "retained.cuh", x, tiling, eps)
     shared_bytes = job.tile * x.itemsize
-    capacity = job.program.capacity(name, shared_bytes)
+    capacity = job.kernels.resident_blocks(name, shared_bytes)
     if capacity < job.tiles:
         raise DoesNotFit(
             f"{name}: a row of x is {job.tiles:,} tiles of {job.tile:,} values, and this GPU holds {capacity:,} at once"
         )
     each = divide_up(job.rows, divide_up(job.rows, capacity // job.tiles))
     launches = [
-        program.Launch(name, min(each, job.rows - first) * job.tiles, job.arguments(first), shared_bytes, True)
+        job.launch(name, min(each, job.rows - first) * job.tiles, first, shared_bytes)
         for first in range(0, job.rows, each)
     ]
     return job.ready(launches, reads=1)

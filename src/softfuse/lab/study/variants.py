@@ -10,9 +10,11 @@ from torch import Tensor
 
 import softfuse
 from softfuse.core import traffic
+from softfuse.core.backend import Settings
 from softfuse.core.call import Call, Options
-from softfuse.cuda.rows import backend as engine
-from softfuse.lab import program, timing
+from softfuse.cuda.rows import backend
+from softfuse.cuda.runtime import RUNTIMES
+from softfuse.lab import timing
 from softfuse.lab.bench import contenders
 from softfuse.lab.bench.cases import Case
 from softfuse.lab.bench.contenders import EPS
@@ -45,17 +47,19 @@ def torch_compile(x: Tensor) -> Ready:
 
 def library(x: Tensor) -> Ready:
     """The library's kernel, launched on ready buffers as the study's own are."""
-    check_matrix("library", x, program.LOADERS)
+    check_matrix("library", x, RUNTIMES)
     y, allocate_seconds = timing.timed(partial(torch.empty_like, x), x.device)
     job = Call("rms_softmax", 1, x.dtype, Options(eps=EPS)), {"input": x}
-    kernel, seconds = timing.timed(partial(engine.prepare, *job, y), x.device)
-    scratch = x.new_empty(kernel.scratch_bytes, dtype=torch.uint8)
+    prepare = partial(backend.prepare, job[0], {"input": x, "output": y}, Settings())
+    prepared, seconds = timing.timed(prepare, x.device)
+    scratch = [torch.empty_like(each, device=x.device) for each in prepared.scratch.values()]
+    launch, operands = prepared.bind(job[0]), (x, y, *scratch)
 
     def call() -> Tensor:
-        kernel.launch(x.data_ptr(), y.data_ptr(), scratch.data_ptr())
+        launch(operands)
         return y
 
-    return Ready(call, traffic.of_call(*job, kernel.plan.passes).total, seconds, allocate_seconds)
+    return Ready(call, traffic.of_call(*job, prepared.plan.passes).total, seconds, allocate_seconds)
 
 
 def library_call(x: Tensor) -> Ready:

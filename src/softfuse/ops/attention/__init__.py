@@ -1,6 +1,12 @@
 """Attention, paged attention and the merge of partial results."""
 
-# Released pickles look these names up here. Those of `torch.fx` graphs include the private one.
-from softfuse.ops.attention.dense import Attended, _attention, attention
+from typing import Any
 
-__all__ = ["Attended", "_attention", "attention"]
+from softfuse.ops.attention.dense import Attended, _attend, attention  # Released pickles look the public names up here.
+
+__all__ = ["Attended", "attention"]
+
+
+def _attention(key: object, given: object, *arguments: Any) -> Any:
+    """A `torch.fx` graph that was traced with the released version calls this."""
+    return _attend(*arguments)

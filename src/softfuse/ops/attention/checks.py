@@ -3,31 +3,39 @@
 import torch
 from torch import Tensor
 
-from softfuse.core.attention import Attending
+from softfuse.core.attention import Attention, Keys
 from softfuse.core.call import TINY, Tensors
 from softfuse.ops import checks
 from softfuse.ops.checks.spellings import as_float
 
 
-def present(**tensors: Tensor | None) -> Tensors:
-    return {role: tensor for role, tensor in tensors.items() if tensor is not None}
+def check_options(
+    keys: Keys,
+    scale: float | None,
+    softcap: float | None,
+    window: int | None,
+    causal: str | None = None,
+    dropout: float = 0.0,
+) -> Attention:
+    call = with_scaling(Attention(keys, causal=causal, dropout=dropout), scale, softcap)
+    if window is not None:
+        window = checks.check_varying_integer(call.name, "window", window)
+        if window < 1:
+            raise ValueError(f"{call.name}: window must be 1 or more, or None, not {window}")
+    return call._replace(window=window)
 
 
-def check_options(name: str, scale: float | None, softcap: float | None, window: int | None) -> Attending:
+def with_scaling(call: Attention, scale: float | None, softcap: float | None) -> Attention:
     if scale is not None:
-        scale = checks.check_number(name, "scale", as_float(scale))
+        scale = checks.check_number(call.name, "scale", as_float(scale))
     if softcap is not None:
         # Float32 would round a smaller cap to zero. Any cap this small makes all the weights equal.
-        softcap = max(checks.check_number(name, "softcap", softcap, "positive"), TINY)
-    if window is not None:
-        window = checks.check_varying_integer(name, "window", window)
-        if window < 1:
-            raise ValueError(f"{name}: window must be 1 or more, or None, not {window}")
-    return Attending(name, scale, softcap, window=window)
+        softcap = max(checks.check_number(call.name, "softcap", softcap, "positive"), TINY)
+    return call._replace(scale=scale, softcap=softcap)
 
 
 def check_alike(name: str, tensors: Tensors) -> None:
-    """Floating tensors, by the names of their arguments, with one dtype and one device."""
+    """The tensors, given by argument name, must be floating and share one dtype and one device."""
     first, model = next(iter(tensors.items()))
     for argument, tensor in tensors.items():
         checks.check_beside(name, argument, tensor, first, model)

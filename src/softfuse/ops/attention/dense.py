@@ -3,19 +3,20 @@
 import math
 import sys
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Literal, NamedTuple, overload
 
 import torch
 from torch import Tensor
 
-from softfuse.core.attention import Attending
-from softfuse.core.call import Tensors
-from softfuse.dispatch import backends, modes
-from softfuse.dispatch import replay as shortcut
+from softfuse.core.attention import Attention, Keys
+from softfuse.core.call import Results, Tensors
+from softfuse.dispatch import backends, modes, replay, routes
 from softfuse.dispatch.settings import current
+from softfuse.dispatch.sites import Site
 from softfuse.ops import checks
 from softfuse.ops.attention import checks as shared
-from softfuse.ops.attention.family import ATTENTION, remember
+from softfuse.ops.attention.family import ATTENTION
 from softfuse.ops.checks.spellings import as_float
 from softfuse.ops.checks.transforms import ALIGNMENTS, broadcasts
 from softfuse.reference import factories, stock
@@ -63,21 +64,28 @@ def attention(
     included, so it is causal. `softcap` bounds the scaled scores before the mask is added. `sinks` holds a logit for
     each query head that joins the denominator only. A query that keeps no key gives zeros.
     """
-    given = shared.present(query=query, key=key, value=value, mask=attn_mask, sinks=sinks)
-    known = shortcut.key_of(NAME, (dropout_p, is_causal, scale, enable_gqa, align, window, softcap, return_lse), given)
-    if run := shortcut.find(known, given):
-        output, lse = run(given)
-        return Attended(output, lse) if return_lse else output
     options = (scale, enable_gqa, align, window, softcap, sinks, return_lse)
-    return _attention(known, given, query, key, value, attn_mask, dropout_p, is_causal, *options)
+    return _attend(query, key, value, attn_mask, dropout_p, is_causal, *options)
 
 
 @torch.fx.wrap
-def _attention(known: shortcut.Key | None, given: Tensors, *arguments: Any) -> Tensor | Attended:
-    query, key, value, *_, return_lse = arguments
+def _attend(*arguments: Any) -> Tensor | Attended:
+    query, key, value, mask, dropout_p, is_causal, *keywords = arguments
+    scale, enable_gqa, align, window, softcap, sinks, return_lse = keywords
+    given: tuple[Any, ...] = (query, key, value)
+    roles: tuple[str, ...] = ("query", "key", "value")
+    if mask is not None:
+        given, roles = (*given, mask), (*roles, "mask")
+    if sinks is not None:
+        given, roles = (*given, sinks), (*roles, "sinks")
+    numbers = (scale, softcap)
+    known = replay.key_of((NAME, roles), (dropout_p, is_causal, enable_gqa, align, window, return_lse), numbers)
+    if run := replay.find(known, given, numbers):
+        return run(given)  # type: ignore[no-any-return]
+
     settings = current.settings
     if checks.has_torch_only_layout(query) and arguments[8:] == ("top_left", None, None, None, False):
-        backends.allow_fallback(NAME, "the kernels need dense tensors", settings)
+        backends.fall_back(NAME, "the kernels need dense tensors", settings)
         options = dict(zip(("attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa"), arguments[3:8], strict=True))
         return stock.scaled_dot_product_attention(query, key, value, **options)
     call, tensors, rows = check_attention(*arguments)
@@ -87,11 +95,15 @@ def _attention(known: shortcut.Key | None, given: Tensors, *arguments: Any) -> T
         (batch, heads, queries, _), keys = tensors["query"].shape, key.shape[-2]
         for role, shape in (("query_noise", (queries, 1)), ("key_noise", (1, keys))):
             tensors[role] = factories.randint(query, 2**32, (batch, heads, *shape))
-    results = ATTENTION.forward(call, tensors, settings)
+    site, finish = Site(known, roles, given, numbers, shared.with_scaling), partial(_returned, rows, return_lse)
+    return routes.forward(ATTENTION, call, tensors, settings, finish, site)  # type: ignore[no-any-return]
+
+
+def _returned(rows: Sequence[int], return_lse: bool, results: Results) -> Tensor | Attended:
+    """`rows` is the shape that the caller expects of the lse."""
     output, lse = results[:2]
     if len(rows) != 3:
-        output, lse = output.reshape(*rows, value.shape[-1]), lse.reshape(rows)
-    remember(known, given, call, tensors, results, output, lse)
+        output, lse = output.reshape(*rows, output.shape[-1]), lse.reshape(rows)
     return Attended(output, lse) if return_lse else output
 
 
@@ -109,7 +121,7 @@ def check_attention(
     softcap: float | None,
     sinks: Tensor | None,
     return_lse: bool,
-) -> tuple[Attending, Tensors, list[int]]:
+) -> tuple[Attention, Tensors, list[int]]:
     """The call, its tensors, and the result's shape without its last dim."""
     for argument, flag in (("is_causal", is_causal), ("enable_gqa", enable_gqa), ("return_lse", return_lse)):
         checks.check_flag(NAME, argument, flag)
@@ -125,7 +137,7 @@ def check_attention(
             bias = None  # Torch takes these as is_causal=True, whatever lengths they were made for.
         attn_mask, is_causal, align = None, True, "top_left" if bias is None else "bottom_right"
     causal = align if is_causal or window is not None else None
-    call = shared.check_options(NAME, scale, softcap, window)._replace(causal=causal, dropout=dropout_p)
+    call = shared.check_options(Keys.DENSE, scale, softcap, window, causal, dropout_p)
 
     tensors = {"query": query, "key": key, "value": value}
     for role, tensor in tensors.items():
@@ -178,7 +190,7 @@ def _batch(tensors: Tensors) -> list[int]:
 
 
 def _heads(tensors: Tensors, enable_gqa: bool) -> tuple[int, int]:
-    """Of the result, and of the keys and values once they have the same number."""
+    """The heads of the result, and the KV heads once keys and values have been given the same number."""
     counts = {role: tensor.shape[-3] if tensor.dim() > 2 else 1 for role, tensor in tensors.items()}
     heads, keys, values = counts.values()
     if heads == 1 and not enable_gqa:
@@ -195,7 +207,7 @@ def _on_four_dims(tensor: Tensor, batch: Sequence[int], heads: int) -> Tensor:
     if tensor.dim() == 4 and len(batch) == 1 and tensor.shape[0] == batch[0] and tensor.shape[1] == heads:
         return tensor
     own = tensor.shape[-3] if tensor.dim() > 2 else 1
-    if own == 0 and heads:  # No query heads either, but a group needs a head of keys.
+    if own == 0 and heads:  # There are no query heads either, but the kernels need at least one KV head.
         tensor = tensor.sum(-3, keepdim=True)
     elif own != 1 and own != heads:
         tensor = tensor.repeat_interleave(heads // own, -3)
@@ -214,7 +226,7 @@ def _mask(mask: Tensor, query: Tensor, scores: Sequence[int], batch: Sequence[in
     return mask if len(batch) == 1 else _on_four_dims(mask, batch, mask.shape[-3])
 
 
-def _torch_has(call: Attending, tensors: Tensors) -> bool:
+def _torch_has(call: Attention, tensors: Tensors) -> bool:
     """Whether torch's own attention takes the call as it is. Its kernels have dropout."""
     square = tensors["query"].shape[2] == tensors["key"].shape[2]
     plainly_causal = "mask" not in tensors and (call.causal == "top_left" or square)
@@ -224,7 +236,7 @@ def _torch_has(call: Attending, tensors: Tensors) -> bool:
     return call.dropout < 1 and not extras and (call.causal is None or plainly_causal)
 
 
-def _by_torch(call: Attending, tensors: Tensors) -> Tensor:
+def _by_torch(call: Attention, tensors: Tensors) -> Tensor:
     query, key, value, mask = tensors["query"], tensors["key"], tensors["value"], tensors.get("mask")
     options = (call.dropout, call.causal is not None)
     grouped = bool(query.shape[1] != key.shape[1])

@@ -4,12 +4,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+from softfuse.core import private
 
 
-def tell_counters() -> None:
-    """Gives the formula to the counters that are running. Their module, which has a registry, imports Triton."""
-    for mode in _get_current_dispatch_mode_stack():
+def register_with_counters() -> None:
+    """Adds the formula to each active counter. Torch's global registry is avoided, as importing it imports Triton."""
+    for mode in private.dispatch_modes():
         registry = getattr(getattr(mode, "counter", None), "flop_registry", {})
         for operator in (torch.ops.softfuse.attention, torch.ops.softfuse.paged_attention):
             registry.setdefault(operator, _flops)

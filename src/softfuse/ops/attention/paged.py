@@ -1,25 +1,23 @@
-"""`paged_attention` and `merge_attention`."""
+"""`paged_attention`."""
 
-import math
-from collections.abc import Sequence
-from typing import Literal, overload
+from functools import partial
+from typing import Any, Literal, overload
 
-import torch
 from torch import Tensor
 
-from softfuse.core.attention import Attending
-from softfuse.core.call import Tensors
-from softfuse.dispatch import replay as shortcut
+from softfuse.core.attention import Attention, Keys
+from softfuse.core.call import Results, Tensors
+from softfuse.dispatch import replay, routes
 from softfuse.dispatch.settings import current
+from softfuse.dispatch.sites import Site
 from softfuse.ops import checks
 from softfuse.ops.attention import checks as shared
 from softfuse.ops.attention.dense import Attended
-from softfuse.ops.attention.family import ATTENTION, remember
-from softfuse.ops.checks import overlap
-from softfuse.ops.checks.out import check_destination
+from softfuse.ops.attention.family import ATTENTION
+from softfuse.ops.attention.merge import merge_attention as merge_attention  # Released pickles look it up here.
+from softfuse.ops.checks.out import check_destination, check_memory
 
-MAX_UNSTACKED = 8
-"""A longer sequence of parts is stacked first: each length has a kernel of its own."""
+_ARGUMENTS = ("query", "key_cache", "value_cache", "block_table", "lengths", "sinks")
 
 
 @overload
@@ -54,29 +52,37 @@ def paged_attention(
     page `block_table[b, t // page_size]`. What lies past a length, or before a window, is never read. A page number
     outside the cache, or a length past the table, makes that sequence's results NaN.
     """
-    options = (scale, window, softcap, sinks, return_lse, out)
-    given = shared.present(query=query, key=key_cache, value=value_cache, table=block_table, lengths=lengths)
-    given |= shared.present(sinks=sinks, output=out)
-    known = shortcut.key_of("paged_attention", (scale, window, softcap, return_lse), given)
-    # Memory that `out` shares with an input needs the whole check.
-    if (run := shortcut.find(known, given)) and (out is None or _is_apart(out, given)):
-        output, lse = run(given)
-        if out is not None:
-            torch.autograd.graph.increment_version(out)
-        return Attended(output, lse) if return_lse else output
-
-    call, tensors, direct = check_paged(query, key_cache, value_cache, block_table, lengths, *options)
-    target = out[:, :, None] if out is not None and direct else None
-    results = ATTENTION.forward(call, tensors, current.settings, target)
-    output, lse = results[0][:, :, 0], results[1][:, :, 0]
+    given: tuple[Any, ...] = (query, key_cache, value_cache, block_table, lengths)
+    roles: tuple[str, ...] = ("query", "key", "value", "table", "lengths")
+    if sinks is not None:
+        given, roles = (*given, sinks), (*roles, "sinks")
     if out is not None:
-        output = out if results[0] is target else out.copy_(output)
-    remember(known, given, call, tensors, results, output, lse)
-    return Attended(output, lse) if return_lse else output
+        given, roles = (*given, out), (*roles, "output")
+    numbers = (scale, softcap)
+    known = replay.key_of(("paged_attention", roles), (window, return_lse), numbers)
+    if run := replay.find(known, given, numbers):
+        return run(given)  # type: ignore[no-any-return]
+
+    options = (scale, window, softcap, sinks, return_lse, out)
+    call, tensors = check_paged(query, key_cache, value_cache, block_table, lengths, *options)
+    site = Site(known, roles, given, numbers, shared.with_scaling, () if out is None else (_check_out_again,))
+    result: Any = routes.forward(ATTENTION, call, tensors, current.settings, partial(_returned, return_lse), site)
+    if out is None:
+        return result  # type: ignore[no-any-return]
+    output = result.output if return_lse else result
+    if "output" not in tensors or output.data_ptr() != out.data_ptr():
+        out.copy_(output)
+    return Attended(out, result.lse) if return_lse else out
 
 
-def _is_apart(out: Tensor, given: Tensors) -> bool:
-    return not any(overlap.share_storage(tensor, out) for role, tensor in given.items() if role != "output")
+def _returned(return_lse: bool, results: Results) -> Tensor | Attended:
+    """Drops the dim of the one query. In a replay the output may be the caller's `out`, which has no such dim."""
+    output = results[0] if results[0].dim() == 3 else results[0].select(2, 0)
+    return Attended(output, results[1].select(2, 0)) if return_lse else output
+
+
+def _check_out_again(call: Attention, given: tuple[Tensor, ...]) -> None:
+    check_memory(call.name, dict(zip(_ARGUMENTS, given[:-1], strict=False)), given[-1], may_be=("query",))
 
 
 def check_paged(
@@ -91,10 +97,10 @@ def check_paged(
     sinks: Tensor | None,
     return_lse: bool,
     out: Tensor | None,
-) -> tuple[Attending, Tensors, bool]:
-    """The call, its tensors, and whether a kernel may write to `out`."""
+) -> tuple[Attention, Tensors]:
+    """The call and its tensors. `out` is among them, as "output", if a kernel may write straight to it."""
     name = "paged_attention"
-    call = shared.check_options(name, scale, softcap, window)
+    call = shared.check_options(Keys.PAGED, scale, softcap, window)
     checks.check_flag(name, "return_lse", return_lse)
     cache = "pages, page_size, kv_heads, dim"
     floating = {"query": query, "key_cache": key_cache, "value_cache": value_cache}
@@ -127,60 +133,10 @@ def check_paged(
     if sinks is not None:
         tensors["sinks"] = arguments["sinks"] = shared.check_sinks(name, sinks, query, heads)
     if out is None:
-        return call, tensors, False
+        return call, tensors
     shared.check_alike(name, {"query": query, "out": out})
     if out.shape != (shape := (batch, heads, value_cache.shape[3])):
         raise RuntimeError(f"{name}: out has shape {tuple(out.shape)}, but the result has {shape}")
-    return call, tensors, check_destination(name, arguments, out, may_be=("query",))
-
-
-def merge_attention(outputs: Sequence[Tensor] | Tensor, lses: Sequence[Tensor] | Tensor) -> Attended:
-    """Attention over the union of disjoint sets of keys, from the output and lse of attention over each.
-
-    Both are sequences, or tensors stacked on dim 0. A part whose lse is -inf is empty, whatever its output holds.
-    """
-    call, tensors, shape = check_merge(outputs, lses)
-    output, lse = ATTENTION.forward(call, tensors, current.settings)
-    return Attended(output.reshape(shape), lse.reshape(shape[:-1]))
-
-
-def check_merge(
-    outputs: Sequence[Tensor] | Tensor, lses: Sequence[Tensor] | Tensor
-) -> tuple[Attending, Tensors, torch.Size]:
-    """The call, its tensors, and the output's shape."""
-    name = "merge_attention"
-    stacks = [_stacks(name, "outputs", outputs), _stacks(name, "lses", lses)]
-    counts = [sum(stack.shape[0] for stack in each) for each in stacks]
-    if counts[0] != counts[1]:
-        raise ValueError(f"{name}: outputs has {counts[0]} parts, but lses has {counts[1]}")
-    output, lse = stacks[0][0], stacks[1][0]
-    checks.check_beside(name, "lses", lse, "outputs", output)
-    shape = output.shape[1:]
-    if not shape or lse.shape[1:] != shape[:-1]:
-        shapes = f"{tuple(lse.shape[1:])}, but one of outputs has {tuple(shape)}"
-        raise RuntimeError(f"{name}: a part of lses has shape {shapes}; it must be the same without the last dim")
-    if len(stacks[0]) != len(stacks[1]) or len(stacks[0]) > MAX_UNSTACKED:
-        stacks = [each if len(each) == 1 else [torch.cat(each)] for each in stacks]
-    inner = [1, 1, *shape[:-1]][-2:]
-    rows, tensors = (math.prod(shape[:-3]), *inner), {}
-    for i, (output, lse) in enumerate(zip(*stacks, strict=True)):
-        tensors[f"output{i}"] = output.reshape(output.shape[0], *rows, shape[-1])
-        tensors[f"lse{i}"] = lse.reshape(lse.shape[0], *rows)
-    return Attending(name), tensors, shape
-
-
-def _stacks(name: str, argument: str, parts: Sequence[Tensor] | Tensor) -> list[Tensor]:
-    if not isinstance(parts, Tensor | Sequence):
-        raise TypeError(f"{name}: {argument} must be a sequence of tensors, or a tensor, not {type(parts).__name__}")
-    if isinstance(parts, Tensor):
-        shared.check_alike(name, {argument: parts})
-        if parts.dim() and parts.shape[0]:
-            return [parts]
-    elif parts:
-        shared.check_alike(name, {f"{argument}[{i}]": part for i, part in enumerate(parts)})
-        for i, part in enumerate(parts):
-            if part.shape != parts[0].shape:
-                shapes = f"{tuple(part.shape)}, but {argument}[0] has {tuple(parts[0].shape)}"
-                raise RuntimeError(f"{name}: {argument}[{i}] has shape {shapes}")
-        return [part[None] for part in parts]
-    raise ValueError(f"{name}: {argument} must hold at least one part")
+    if check_destination(name, arguments, out, may_be=("query",)):
+        tensors["output"] = out[:, :, None]
+    return call, tensors

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.masked import MaskedTensor
 
 from softfuse.core.call import Call, Tensors
-from softfuse.dispatch.modes import autocast_dtype, can_look, check_allocated
+from softfuse.dispatch.modes import autocast_dtype, can_read_values, check_allocated
 from softfuse.ops.checks.spellings import implicit_dim
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -23,7 +23,10 @@ MAX_NUMBER = torch.finfo(torch.float32).max
 def normalisation(
     name: str, input: Tensor, dim: int | None, dtype: torch.dtype | None, out: Tensor | None
 ) -> tuple[Call, Tensor]:
-    """For results of the input's shape. The input comes back in that dtype, or in one that widens to it exactly."""
+    """Checks a call whose result has the input's shape.
+
+    Returns the call, and the input in the result's dtype or in one that widens to that exactly.
+    """
     check_tensor(name, "input", input)
     dim = check_dim(name, dim, input.dim())
     if dtype is None:
@@ -42,7 +45,7 @@ def normalisation(
 def reduction(
     name: str, input: Tensor, dim: int | Sequence[int] | None, keepdim: bool, out: Tensor | None = None
 ) -> tuple[Call, Tensor, list[int]]:
-    """A call over one dim, its input, and the shape to give its result."""
+    """Checks a reduction. Returns it as a call over one dim, that call's input, and the shape to give the result."""
     check_tensor(name, "input", input)
     check_flag(name, "keepdim", keepdim)
     rank = input.dim()
@@ -96,7 +99,7 @@ def check_integer(name: str, argument: str, value: int) -> int:
 
 
 def check_varying_integer(name: str, argument: str, value: int) -> int:
-    """A compiler is not asked for its value, so that one graph serves them all."""
+    """Under a compiler the integer's value is not read, so that one graph serves every value."""
     if isinstance(value, torch.SymInt) or (type(value) is int and torch.compiler.is_compiling()):
         return value
     return check_integer(name, argument, value)
@@ -104,7 +107,7 @@ def check_varying_integer(name: str, argument: str, value: int) -> int:
 
 def unwrapped(value: Any) -> Any:
     """As in torch, a 0-dim tensor on the CPU stands for its number."""
-    is_number = isinstance(value, Tensor) and value.dim() == 0 and not value.requires_grad and can_look(value)
+    is_number = isinstance(value, Tensor) and value.dim() == 0 and not value.requires_grad and can_read_values(value)
     return value.item() if is_number else value
 
 
@@ -143,16 +146,16 @@ def as_indices(tensor: Tensor) -> Tensor:
 
 
 def check_classes(call: Call, tensors: Tensors, classes: int) -> None:
-    """Tokens on a GPU are left to the kernel, which gives NaN."""
+    """Tokens on a GPU are not read here. There the kernel gives NaN for one that is out of range."""
     name, token = call.name, tensors["token"]
     if "weight" in tensors and tensors["weight"].numel() != classes:
         raise RuntimeError(f"{name}: weight has {tensors['weight'].numel()} entries, but there are {classes} classes")
-    if can_look(token):
+    if can_read_values(token):
         check_within(call, token, classes)
 
 
 def extremes(tensor: Tensor) -> tuple[float, float]:
-    """Of a tensor on the CPU. Both are NaN if it holds one. Python is faster than torch at a few integers."""
+    """The minimum and maximum of a CPU tensor, both NaN if it holds one. For a few integers, Python beats torch."""
     if tensor.numel() == 0:
         return math.inf, -math.inf
     if tensor.dim() == 1 and tensor.numel() <= 32 and not tensor.is_floating_point():

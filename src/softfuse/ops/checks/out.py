@@ -5,13 +5,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from softfuse.core import private
 from softfuse.core.call import Call, Tensors
 from softfuse.dispatch import modes
+from softfuse.dispatch.sites import ValueCheck
 from softfuse.ops.checks import check_beside, overlap
 
 
 def check_out(call: Call, tensors: Tensors, input: Tensor, out: Tensor) -> bool:
-    """Returns whether all have real addresses, as a kernel needs. `input` is the caller's tensor, before any cast."""
+    """Returns whether a kernel may write straight to `out`. `input` is the caller's tensor, before any cast."""
     name = call.name
     check_beside(name, "out", out, "input", input)
     fits = _check_shape(name, out, input.shape)
@@ -31,26 +33,49 @@ def copied(result: Tensor, out: Tensor) -> Tensor:
 
 
 def _check_shape(name: str, out: Tensor, shape: Sequence[int]) -> bool:
-    """False for an empty `out` that is to be resized, as in torch. A view would grow over its neighbours."""
+    """Returns False for an empty `out`, which is resized as in torch. A view is not, as it would overrun its base."""
     fits = tuple(out.shape) == tuple(shape)
-    if not fits and (out.numel() or out._base is not None):
+    if not fits and (out.numel() or private.base_of(out) is not None):
         raise RuntimeError(f"{name}: out has shape {tuple(out.shape)}, but the result has {tuple(shape)}")
     return fits
 
 
 def check_destination(name: str, inputs: Tensors, out: Tensor, may_be: Sequence[str] | None) -> bool:
-    """The checks that need no shape. `out` may be an input named in `may_be`, but no part of one. None allows both."""
+    """The checks that need no shape. Returns whether a kernel may write straight to `out`.
+
+    `out` may be the very same memory as an input named in `may_be`, but may not otherwise overlap any.
+    None allows every overlap.
+    """
     arguments = {**inputs, "out": out}
     if modes.wants_gradient(arguments.values()):
         culprit = next(role for role, tensor in arguments.items() if tensor.requires_grad)
         raise RuntimeError(f"{name}: out= does not support autograd, but {culprit} requires grad")
     direct = all(map(modes.is_direct, arguments.values()))
     if direct:
-        _check_memory(name, {} if may_be is None else inputs, out, may_be or ())
-    return direct
+        check_memory(name, {} if may_be is None else inputs, out, may_be or ())
+    return direct and not modes.is_lazy(out)
 
 
-def _check_memory(name: str, arguments: Tensors, out: Tensor, may_be: Sequence[str]) -> None:
+def overlap_check(roles: Sequence[str], tensors: Sequence[Tensor]) -> ValueCheck:
+    """`check_out`'s test of the memory, for a replay whose last tensor is `out`. Most calls need only its addresses."""
+    *inputs, out = tensors
+    out_bytes = overlap.extent(out)
+    others = [(place, overlap.extent(x), overlap.same_layout(x, out)) for place, x in enumerate(inputs)]
+
+    def check(call: Call, given: tuple[Tensor, ...]) -> None:
+        out = given[-1]
+        start, is_doubtful = out.data_ptr(), out.is_inference() and not torch.is_inference_mode_enabled()
+        for place, size, may_coincide in others:
+            distance = start - given[place].data_ptr()
+            if -out_bytes < distance < size and (distance or not may_coincide):
+                is_doubtful = True
+        if is_doubtful:
+            check_memory(call.name, dict(zip(roles, given[:-1], strict=False)), out, roles)
+
+    return check
+
+
+def check_memory(name: str, arguments: Tensors, out: Tensor, may_be: Sequence[str]) -> None:
     if out.is_inference() and not torch.is_inference_mode_enabled():
         raise RuntimeError(f"{name}: out was made in inference mode, and cannot be written outside it")
     if out.numel() == 0:

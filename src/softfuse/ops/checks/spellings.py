@@ -8,9 +8,9 @@ from typing import Any, TypeVar, cast
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import _reduction
 
-from softfuse.dispatch.replay import repeat
+from softfuse.core import private
+from softfuse.dispatch.replay import Key, find
 
 F = TypeVar("F", bound=Callable[..., Tensor])
 
@@ -26,19 +26,24 @@ class _Unset:
 _UNSET: Any = _Unset()
 
 
+def plain_key(name: str, dim: Any) -> Key | None:
+    """The replay's key for a call with an input, a dim that is an int, and nothing else."""
+    return name, dim, ()
+
+
 def with_torch_spellings(function: F) -> F:
     """Lets `function(input, dim=-1, ...)` take torch's aliases, and the `_stacklevel` of `torch.nn.functional`.
 
-    The wrapper replays a known call without options itself, so that it adds no host time to the commonest call.
+    The wrapper itself replays a call that has no options, so that it adds no host time to the commonest call.
     """
     name = function.__name__
 
     @functools.wraps(function)
     def entry(input: Any = _UNSET, dim: Any = _UNSET, *rest: Any, **options: Any) -> Tensor:
         if not rest and not options:
-            result = repeat(name, input, -1 if type(dim) is _Unset else dim)
-            if result is not None:
-                return result
+            index, given = -1 if type(dim) is _Unset else dim, (input,)
+            if type(index) is int and (run := find((name, index, ()), given)):  # This is `plain_key`, inlined.
+                return run(given)  # type: ignore[no-any-return]
         if rest or type(input) is _Unset or not _UNUSUAL.isdisjoint(options):
             arguments, options = respell(name, input, dim, *rest, **options)
             return function(*arguments, **options)
@@ -77,7 +82,7 @@ def implicit_dim(name: str, rank: int) -> int:
 def current_reduction(size_average: bool | None, reduce: bool | None, reduction: str) -> str:
     """The `reduction` that torch's deprecated spellings stand for."""
     if size_average is not None or reduce is not None:
-        return _reduction.legacy_get_string(size_average, reduce)
+        return private.legacy_reduction(size_average, reduce)
     return "mean" if isinstance(reduction, str) and reduction == "elementwise_mean" else reduction
 
 

@@ -1,4 +1,4 @@
-"""Checks the arguments of z = cap(scale * x) / temperature + mask, and those that drop entries."""
+"""Checks the arguments of z = cap(scale * x) / temperature + mask, and those that mask entries out."""
 
 import math
 import numbers
@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from softfuse.core.call import TINY, Call, Options, Tensors
-from softfuse.dispatch.modes import can_look
+from softfuse.dispatch.modes import can_read_values
+from softfuse.dispatch.sites import ValueCheck
 from softfuse.ops import checks
 from softfuse.reference import transform
 
 ALIGNMENTS = ("top_left", "bottom_right")
-MAX_APART = 2.0**30
+MAX_UNFOLDED_SCALE = 2.0**30
 """A scale above this, or below its reciprocal, is folded into a tensor of temperatures in float64.
 
 The ratio of scale and temperature may fit in float32 although neither of them does.
@@ -24,19 +25,46 @@ The ratio of scale and temperature may fit in float32 although neither of them d
 def scaled(
     call: Call, input: Tensor, scale: float, softcap: float | None, temperature: float | Tensor
 ) -> tuple[Call, Tensors]:
-    name, tensors = call.name, {"input": input}
-    scale = checks.check_number(name, "scale", scale)
-    if softcap is not None:
-        softcap = checks.check_number(name, "softcap", softcap, "positive")
+    tensors = {"input": input}
+    scale, softcap = _check_scale(call.name, scale, softcap)
     temperature = beside(temperature, input)
     if isinstance(temperature, Tensor):
         temperatures, temperature = _temperatures(call, input, temperature), 1.0
-        if softcap is None and scale and not 1 / MAX_APART <= abs(scale) <= MAX_APART:
+        if _is_folded(scale, softcap):
             temperatures, scale = temperatures.double() / abs(scale), math.copysign(1.0, scale)
         is_wide = call.dtype == torch.float64 and temperatures.dtype not in checks.FLOATS[:3]
         tensors["temperatures"] = temperatures.double() if is_wide else narrowed(temperatures)
-    temperature = checks.check_number(name, "temperature", temperature, "positive")
-    return Call(name, call.dim, call.dtype, Options(scale=scale, softcap=softcap, temperature=temperature)), tensors
+    return _scaled_call(call, scale, softcap, temperature), tensors
+
+
+def with_scaling(call: Call, scale: float, softcap: float | None, temperature: float | None) -> Call | None:
+    """The call with other numbers, for a replay. A temperature of None stands for a tensor of them."""
+    scale, softcap = _check_scale(call.name, scale, softcap)
+    if temperature is None and _is_folded(scale, softcap):
+        return None
+    return _scaled_call(call, scale, softcap, 1.0 if temperature is None else temperature)
+
+
+def value_checks(roles: Sequence[str], tensors: Tensors) -> tuple[ValueCheck, ...]:
+    """What a replay has to check again, if its tensors have these roles."""
+    if "temperatures" not in roles or "temperatures" not in tensors or not can_read_values(tensors["temperatures"]):
+        return ()
+    place = roles.index("temperatures")
+    return (lambda call, given: check_positive(call.name, given[place]),)
+
+
+def _check_scale(name: str, scale: float, softcap: float | None) -> tuple[float, float | None]:
+    scale = checks.check_number(name, "scale", scale)
+    return scale, None if softcap is None else checks.check_number(name, "softcap", softcap, "positive")
+
+
+def _is_folded(scale: float, softcap: float | None) -> bool:
+    return softcap is None and scale != 0 and not 1 / MAX_UNFOLDED_SCALE <= abs(scale) <= MAX_UNFOLDED_SCALE
+
+
+def _scaled_call(call: Call, scale: float, softcap: float | None, temperature: float) -> Call:
+    temperature = checks.check_number(call.name, "temperature", temperature, "positive")
+    return Call(call.name, call.dim, call.dtype, Options(0.0, scale, softcap, temperature, call.options.causal))
 
 
 def masked(
@@ -63,7 +91,7 @@ def masked(
     causal = call._replace(options=call.options._replace(causal=align))
     if call.dim == input.dim() - 1:
         return causal, tensors
-    # Along any other dim, what a row keeps is not its start.
+    # Along any other dim, the entries that a row keeps are not a prefix of it, so causality becomes a mask.
     keep = transform.positions(input, input.dim() - 1) < transform.causal_lengths(causal, input)
     if mask is not None:
         keep = keep & mask if mask.dtype == torch.bool else mask.where(keep, -math.inf)
@@ -76,13 +104,13 @@ def _temperatures(call: Call, input: Tensor, temperature: Tensor) -> Tensor:
     if temperature.dtype not in checks.FLOATS + checks.INTEGERS:
         raise TypeError(f"{name}: temperature must hold real numbers, not {temperature.dtype}")
     shaped = per_row(call, "temperature", temperature, input)
-    if can_look(temperature):
+    if can_read_values(temperature):
         check_positive(name, temperature)
     return shaped
 
 
 def narrowed(setting: Tensor) -> Tensor:
-    """In a floating dtype of at most 32 bits, in which a value that is not zero does not round to zero."""
+    """Casts to a floating dtype of at most 32 bits, without rounding any value to zero."""
     if setting.dtype == torch.float64:
         setting = setting.where(~(setting.abs() < TINY), setting.detach().sign() * TINY)
     return setting if setting.is_floating_point() and setting.itemsize <= 4 else setting.float()
@@ -108,7 +136,7 @@ def _lengths(call: Call, input: Tensor, lengths: Tensor | int) -> Tensor:
 
 
 def beside(value: Any, input: Tensor) -> Any:
-    """As in torch, a 0-dim tensor on the CPU goes with a tensor on any device."""
+    """As in torch, a 0-dim tensor on the CPU may go with an input on any device. Other values pass unchanged."""
     if not isinstance(value, Tensor) or value.dim() or value.device.type != "cpu" or value.device == input.device:
         return value
     value = checks.unwrapped(value)
@@ -116,7 +144,10 @@ def beside(value: Any, input: Tensor) -> Any:
 
 
 def per_row(call: Call, argument: str, value: Tensor, input: Tensor) -> Tensor:
-    """It broadcasts to the input's shape without `dim`, or has all the input's dims and size 1 along `dim`."""
+    """Gives a per-row argument the input's rank.
+
+    It must broadcast to the input's shape without `dim`, or have all the input's dims and size 1 along `dim`.
+    """
     rows = [size for d, size in enumerate(input.shape) if d != call.dim]
     if broadcasts(value.shape, rows):
         return _with_rank(value, len(rows)).unsqueeze(call.dim) if input.dim() else value

@@ -1,25 +1,26 @@
 """softmax, log_softmax, logsumexp and rms_softmax."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from softfuse.core.call import Call, Options, Tensors
-from softfuse.dispatch import backends
-from softfuse.dispatch.replay import remember, repeat
+from softfuse.core.call import Call, Options, Results, Tensors
+from softfuse.dispatch import backends, replay, routes
+from softfuse.dispatch.family import only
 from softfuse.dispatch.settings import current
+from softfuse.dispatch.sites import Site
 from softfuse.ops import checks
 from softfuse.ops.checks import transforms
-from softfuse.ops.checks.out import check_out, check_reduced_out, copied
-from softfuse.ops.checks.spellings import with_torch_spellings
-from softfuse.ops.rows import repeats
-from softfuse.ops.rows.family import ROWS, unary
+from softfuse.ops.checks.out import check_out, check_reduced_out, copied, overlap_check
+from softfuse.ops.checks.spellings import plain_key, with_torch_spellings
+from softfuse.ops.rows.family import ROWS
 from softfuse.reference import stock
 
 _ONE, _TOP_LEFT = 1.0, "top_left"
-"""Defaults that are told by identity, which costs the plain call least."""
+"""The default arguments. They are recognised by identity, which is the fastest test."""
 
 
 @with_torch_spellings
@@ -72,9 +73,7 @@ def rms_softmax(
     input: Tensor, dim: int = -1, dtype: torch.dtype | None = None, *, eps: float = 1e-5, out: Tensor | None = None
 ) -> Tensor:
     """`softmax(input / sqrt(mean(input * input) + eps))` along `dim`. A non-finite entry makes its row NaN."""
-    eps = checks.check_eps("rms_softmax", eps)
-    result = repeat("rms_softmax", input, dim, (dtype, eps)) if out is None else None
-    return _rms_softmax(input, dim, dtype, eps, out) if result is None else result
+    return _rms_softmax(input, dim, dtype, eps, out)
 
 
 @with_torch_spellings
@@ -82,8 +81,7 @@ def logsumexp(
     input: Tensor, dim: int | Sequence[int] | None = -1, keepdim: bool = False, *, out: Tensor | None = None
 ) -> Tensor:
     """`log(sum(exp(input)))` over one dim, several, or all for None: a drop-in for `torch.logsumexp`."""
-    result = repeat("logsumexp", input, dim, keepdim or None) if type(keepdim) is bool and out is None else None
-    return _logsumexp(input, dim, keepdim, out) if result is None else result
+    return _logsumexp(input, dim, keepdim, out)
 
 
 def check_softmax(
@@ -100,62 +98,58 @@ def check_softmax(
     lengths: Tensor | int | None,
     out: Tensor | None,
 ) -> tuple[Call, Tensors]:
-    call, held = checks.normalisation(name, input, dim, dtype, out)
+    call, checked = checks.normalisation(name, input, dim, dtype, out)
     if mask is lengths is None and _are_defaults(scale, softcap, temperature, is_causal, align):
-        return call, {"input": held}
-    call, tensors = transforms.scaled(call, held, scale, softcap, temperature)
+        return call, {"input": checked}
+    call, tensors = transforms.scaled(call, checked, scale, softcap, temperature)
     return transforms.masked(call, tensors, mask, is_causal, align, lengths)
 
 
 def check_rms_softmax(
     input: Tensor, dim: int, dtype: torch.dtype | None, eps: float, out: Tensor | None
 ) -> tuple[Call, Tensors]:
-    call, held = checks.normalisation("rms_softmax", input, dim, dtype, out)
-    return call._replace(options=Options(eps=checks.check_eps("rms_softmax", eps))), {"input": held}
+    call, checked = checks.normalisation("rms_softmax", input, dim, dtype, out)
+    return _with_eps(call, eps), {"input": checked}
 
 
 def check_logsumexp(
     input: Tensor, dim: int | Sequence[int] | None, keepdim: bool, out: Tensor | None
 ) -> tuple[Call, Tensor, list[int]]:
-    call, held, shape = checks.reduction("logsumexp", input, dim, keepdim, out)
+    call, checked, shape = checks.reduction("logsumexp", input, dim, keepdim, out)
     if out is not None:
         check_reduced_out(call, input, shape, out)
-    return call, held, shape
+    return call, checked, shape
 
 
 @torch.fx.wrap
 def _softmax(name: str, input: Tensor, dim: int | None, *rest: Any) -> Tensor:
     dtype, scale, softcap, temperature, mask, is_causal, align, lengths, out = rest
-    alone = out is mask is lengths is None and not isinstance(temperature, Tensor)
-    plain = alone and _are_defaults(scale, softcap, temperature, is_causal, align)
-    # With the types, a bad argument cannot pass for a good one.
-    option = (rest, tuple(map(type, rest))) if alone and not plain else dtype
-    if alone and (result := repeat(name, input, dim, option)) is not None:
-        return result
-    if plain and checks.has_torch_only_layout(input):
-        backends.allow_fallback(name, "the kernels need a dense tensor", current.settings)
-        return getattr(stock, name)(input, checks.check_dim(name, dim, input.dim()), dtype)  # type: ignore[no-any-return]
-    if not alone and out is None:
-        return _with_tensors(name, input, dim, *rest)
-    call, tensors = check_softmax(name, input, dim, *rest)
-    if out is not None:
-        return _write(call, tensors, input, out)
-    if len(tensors) > 1:
-        return ROWS.forward(call, tensors, current.settings)
-    return _first_time(call, tensors["input"], input.shape, input, dim, option)
-
-
-def _with_tensors(name: str, input: Tensor, dim: int | None, *rest: Any) -> Tensor:
-    dtype, scale, softcap, temperature, mask, is_causal, align, lengths, _ = rest
-    given = {"input": input}
+    given: tuple[Any, ...] = (input,)
+    roles: tuple[str, ...] = ("input",)
+    numbers: tuple[Any, ...] = (scale, softcap, temperature)
+    has_defaults = mask is lengths is None and _are_defaults(scale, softcap, temperature, is_causal, align)
     if mask is not None:
-        given["mask"] = mask
+        given, roles = (*given, mask), (*roles, "mask")
     if lengths is not None:
-        given["lengths"] = lengths
-    if isinstance(temperature, Tensor):
-        given["temperatures"], temperature = temperature, None
-    options = (dim, dtype, scale, softcap, temperature, is_causal, align)
-    return repeats.forward(name, options, given, lambda: check_softmax(name, input, dim, *rest))[1]
+        given, roles = (*given, lengths), (*roles, "lengths")
+    if temperature is not _ONE and isinstance(temperature, Tensor):
+        given, roles, numbers = (*given, temperature), (*roles, "temperatures"), (scale, softcap, None)
+    if out is not None:
+        given, roles = (*given, out), (*roles, "output")
+    if has_defaults and dtype is out is None and type(dim) is int:
+        key, numbers = plain_key(name, dim), ()
+    else:
+        key = replay.key_of((name, roles), (dim, dtype, is_causal, align), numbers)
+    if run := replay.find(key, given, numbers):
+        return run(given)  # type: ignore[no-any-return]
+
+    if has_defaults and out is None and checks.has_torch_only_layout(input):
+        backends.fall_back(name, "the kernels need a dense tensor", current.settings)
+        return getattr(stock, name)(input, checks.check_dim(name, dim, input.dim()), dtype)  # type: ignore[no-any-return]
+    call, tensors = check_softmax(name, input, dim, *rest)
+    key = None if dim is None else key  # Such a call warns every time.
+    site = Site(key, roles, given, numbers, transforms.with_scaling, transforms.value_checks(roles, tensors))
+    return _normalize(call, tensors, out, site)
 
 
 def _are_defaults(scale: object, softcap: object, temperature: object, is_causal: object, align: object) -> bool:
@@ -164,33 +158,38 @@ def _are_defaults(scale: object, softcap: object, temperature: object, is_causal
 
 @torch.fx.wrap
 def _rms_softmax(input: Tensor, dim: int, dtype: torch.dtype | None, eps: float, out: Tensor | None) -> Tensor:
+    given, roles = ((input,), ("input",)) if out is None else ((input, out), ("input", "output"))
+    key = replay.key_of(("rms_softmax", roles), (dim, dtype), (eps,))
+    if run := replay.find(key, given, (eps,)):
+        return run(given)  # type: ignore[no-any-return]
     call, tensors = check_rms_softmax(input, dim, dtype, eps, out)
-    if out is not None:
-        return _write(call, tensors, input, out)
-    return _first_time(call, tensors["input"], input.shape, input, dim, (dtype, eps))
+    return _normalize(call, tensors, out, Site(key, roles, given, (eps,), _with_eps))
+
+
+def _with_eps(call: Call, eps: float) -> Call:
+    return Call(call.name, call.dim, call.dtype, Options(eps=checks.check_eps(call.name, eps)))
 
 
 @torch.fx.wrap
-def _logsumexp(input: Tensor, dim: int | Sequence[int] | None, keepdim: bool, out: Tensor | None) -> Tensor:
-    call, held, shape = check_logsumexp(input, dim, keepdim, out)
-    if out is not None:
-        return copied(ROWS.forward(call, {"input": held}, current.settings).view(shape), out)
-    return _first_time(call, held, shape, input, dim, keepdim or None)
+def _logsumexp(input: Tensor, dim: int | Sequence[int] | None, keepdim: bool, out: Tensor | None = None) -> Tensor:
+    is_plain = keepdim is False and type(dim) is int
+    key = plain_key("logsumexp", dim) if is_plain else replay.key_of("logsumexp", (dim, keepdim))
+    if out is None and (run := replay.find(key, (input,))):
+        return run((input,))  # type: ignore[no-any-return]
+    call, checked, shape = check_logsumexp(input, dim, keepdim, out)
+    site = Site(key, ("input",), (input,)) if out is None else None
+    result: Tensor = routes.forward(ROWS, call, {"input": checked}, current.settings, partial(_viewed, shape), site)
+    return result if out is None else copied(result, out)
 
 
-def _first_time(call: Call, held: Tensor, shape: Sequence[int], input: Tensor, dim: object, option: object) -> Tensor:
-    """Runs a call of one tensor, and keeps it for `repeat` if it takes the direct route to a kernel."""
-    run = unary(call, input, shape, current.settings) if held is input else None
-    if run is None:
-        result = ROWS.forward(call, {"input": held}, current.settings)
-        return result.view(shape) if call.name == "logsumexp" else result
-    remember(call.name, input, dim, option, run)
-    return run(input, input.data_ptr())
+def _viewed(shape: Sequence[int], results: Results) -> Tensor:
+    return results[0].view(shape)
 
 
-def _write(call: Call, tensors: Tensors, input: Tensor, out: Tensor) -> Tensor:
-    if check_out(call, tensors, input, out):
-        result = ROWS.compute(call, tensors, current.settings, out)
-    else:
-        result = ROWS.forward(call, tensors, current.settings)
-    return out if result is out else copied(result, out)
+def _normalize(call: Call, tensors: Tensors, out: Tensor | None, site: Site) -> Tensor:
+    """Runs an operation whose result has the shape of its input."""
+    if out is not None and check_out(call, tensors, site.tensors[0], out):
+        tensors = {**tensors, "output": out}
+        site = site._replace(value_checks=(*site.value_checks, overlap_check(site.roles, site.tensors)))
+    result: Tensor = routes.forward(ROWS, call, tensors, current.settings, only, site)
+    return result if out is None or result is out else copied(result, out)

@@ -1,31 +1,27 @@
 """When `inplace_backward` may write the gradient over the logits."""
 
-import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from softfuse.core import private
 from softfuse.dispatch import modes
 from softfuse.ops.checks import overlap
 
 
 def may_overwrite(logits: Tensor) -> bool:
-    """For the logits that a backward pass has unpacked."""
+    """Call it during the backward pass, on the logits that autograd has unpacked."""
     if not modes.is_direct(logits) or overlap.overlaps_itself(logits):
         return False
-    base = logits if logits._base is None else logits._base
+    viewed = private.base_of(logits)
+    base = logits if viewed is None else viewed
     # Views share one version counter, so overwriting one part would make autograd reject the other, intact parts.
     is_part = logits.numel() < base.numel()
     # Logits computed in place may live in a buffer of the caller's, which could then become some leaf's `.grad`.
-    is_refilled = not base.is_leaf and base._version > 0
-    if (is_part or is_refilled) and _shares_its_storage(logits):
+    is_refilled = not base.is_leaf and private.version_of(base) > 0
+    own_users = 1 if viewed is None else 2  # The logits, and their base.
+    if (is_part or is_refilled) and private.storage_users(logits) > own_users:
         return False
     return not _accumulates(logits if logits.is_leaf else base)
-
-
-def _shares_its_storage(logits: Tensor) -> bool:
-    storage = logits.untyped_storage()
-    own_references = 2 if logits._base is None else 3  # The logits, their base, and `storage` itself.
-    return torch._C._storage_Use_Count(storage._cdata) > own_references
 
 
 def _accumulates(owner: Tensor) -> bool:
@@ -34,6 +30,6 @@ def _accumulates(owner: Tensor) -> bool:
         return owner.is_leaf
     node = get_gradient_edge(owner).node
     try:
-        return bool(torch._C._will_engine_execute_node(node))  # type: ignore[attr-defined]
+        return private.engine_will_execute(node)
     except RuntimeError:  # Torch raises where `torch.autograd.grad` returns this leaf's gradient.
         return False

@@ -5,18 +5,23 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from softfuse.core.call import Call, Tensors
-from softfuse.dispatch import modes
+from softfuse.core.backend import Settings
+from softfuse.core.call import Call, Results, Tensors
+from softfuse.cuda.rows import backend as cuda
+from softfuse.dispatch import backends, modes, replay, routes
 from softfuse.dispatch.settings import current
+from softfuse.dispatch.sites import Site, ValueCheck
 from softfuse.ops import checks
 from softfuse.ops.checks import transforms
 from softfuse.ops.checks.spellings import as_float, as_int, current_reduction
-from softfuse.ops.rows import functions as rows
-from softfuse.ops.rows import repeats, shards, sums
-from softfuse.ops.rows.reduction import reduced
+from softfuse.ops.rows import functions, shards, sums
+from softfuse.ops.rows.family import ROWS
+from softfuse.ops.rows.reduction import Reduction
 from softfuse.reference import transform
 
 REDUCTIONS = ("mean", "sum", "none")
+_MEAN = Call("mean_loss", 0, torch.float32)
+_MEAN_KEY: replay.Key = ("mean_loss", (), ())
 
 
 class TokenLogprobs(NamedTuple):
@@ -100,7 +105,7 @@ def check_cross_entropy(
     group: object,
     vocab_start: int | None,
 ) -> tuple[Call, Tensors]:
-    """Probability targets come back as "probabilities", in the place of "token"."""
+    """Targets that are probabilities get the role "probabilities" in place of "token"."""
     name = "cross_entropy"
     dtype = checks.check_logits(name, "input", input)
     checks.check_companion(name, "target", target, input)
@@ -117,7 +122,7 @@ def check_cross_entropy(
         target = _check_tokens(
             name, "target", target.squeeze(0) if input.dim() == target.dim() == 1 else target, input, dim
         )
-    # Classes that are neighbours in memory, as in logits.transpose(1, 2), are so in the gradient too.
+    # If the classes are contiguous, as in logits.transpose(1, 2), moving them last makes them so in the gradient too.
     # Ranks must agree on the layout of their states, whatever their strides.
     if input.dim() > 2 and (group is not None or input.stride(1) == 1):
         input, target, dim = input.movedim(1, -1), target.movedim(1, -1), input.dim() - 1
@@ -161,29 +166,84 @@ def check_token_logprobs(
 
 @torch.fx.wrap
 def _cross_entropy(input: Tensor, target: Tensor, *options: Any) -> Tensor:
-    _weight, _ignore_index, reduction, *_ = options
-    if isinstance(target, Tensor) and target.is_floating_point():
-        soft = _soft_losses(*check_cross_entropy(input, target, *options))
+    weight, ignore_index, reduction, label_smoothing, z_loss, softcap, *rest = options
+    given, numbers = (input, target), (ignore_index, label_smoothing, z_loss, softcap)
+    key = replay.key_of("cross_entropy", (weight, reduction, *rest), numbers)
+    if run := replay.find(key, given, numbers):
+        return run(given)  # type: ignore[no-any-return]
+
+    call, tensors = check_cross_entropy(input, target, *options)
+    if "probabilities" in tensors:
+        soft = _soft_losses(call, tensors)
         if reduction == "none":
             return soft
         total = sums.total(soft, range(soft.dim())).sum()
         return total if reduction == "sum" else total / soft.numel()
-    given = {"input": input, "token": target}
-    call, record = repeats.forward(
-        "cross_entropy", options, given, lambda: check_cross_entropy(input, target, *options)
-    )
-    return reduced(record, call.dim, reduction)
+    site = Site(key, ("input", "token"), given, numbers, _with_loss_numbers, _token_checks(call, tensors))
+    finish = Reduction(call.dim, reduction, _mean_by_kernel)
+    return routes.forward(ROWS, call, tensors, current.settings, finish, site)  # type: ignore[no-any-return]
+
+
+def _with_loss_numbers(call: Call, ignore_index: int, smoothing: float, z_loss: float, softcap: float | None) -> Call:
+    options = check_loss_options(call.name, ignore_index, "mean", smoothing, z_loss, call.options.inplace_backward)
+    softcap = None if softcap is None else checks.check_number(call.name, "softcap", softcap, "positive")
+    return call._replace(options=call.options._replace(softcap=softcap, **options))
+
+
+def _mean_by_kernel(record: Tensor) -> tuple[Tensor, Tensor] | None:
+    """torch would take two launches for the mean, and is slow to sum values that are not adjacent."""
+    if not (cuda.serves(record.device.type, False) and modes.is_direct(record) and record.is_contiguous()):
+        return None
+    rows = record if record.dim() == 2 else record.view(-1, record.shape[-1])
+    given = rows.select(1, 0), rows.select(1, 1)
+    if run := replay.find(_MEAN_KEY, given):
+        return run(given)  # type: ignore[no-any-return]
+    tensors, settings = {"input": given[0], "weights": given[1]}, current.settings
+    if modes.wants_gradient(given) or backends.refusal(cuda, _MEAN, tensors, settings):
+        return None
+    # The order of summation need not be invariant, and a forced schedule is meant for the loss's own kernel.
+    site = Site(_MEAN_KEY, tuple(tensors), given)
+    return routes.forward(ROWS, _MEAN, tensors, Settings(settings.backend), _mean_and_weight, site)  # type: ignore[no-any-return]
+
+
+def _mean_and_weight(results: Results) -> tuple[Tensor, Tensor]:
+    mean, weight = results[0].unbind()
+    return mean.data, weight  # To autograd, `.data` is not a view, so the caller may change the loss in place.
 
 
 @torch.fx.wrap
 def _token_logprobs(logits: Tensor, tokens: Tensor, temperature: float | Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    given = {"input": logits, "token": tokens}
+    softcap, *sharding = rest
+    given: tuple[Any, ...] = (logits, tokens)
+    roles: tuple[str, ...] = ("input", "token")
+    numbers: tuple[Any, ...] = (1.0, softcap, temperature)
     if isinstance(temperature, Tensor):
-        given["temperatures"] = temperature
-    options = (None if "temperatures" in given else temperature, *rest)
-    return repeats.two_fields(
-        "token_logprobs", options, given, lambda: check_token_logprobs(logits, tokens, temperature, *rest)
-    )
+        given, roles, numbers = (*given, temperature), (*roles, "temperatures"), (1.0, softcap, None)
+    key = replay.key_of(("token_logprobs", roles), tuple(sharding), numbers)
+    if run := replay.find(key, given, numbers):
+        return run(given)  # type: ignore[no-any-return]
+    call, tensors = check_token_logprobs(logits, tokens, temperature, *rest)
+    value_checks = transforms.value_checks(roles, tensors) + _token_checks(call, tensors)
+    site = Site(key, roles, given, numbers, transforms.with_scaling, value_checks)
+    return routes.forward(ROWS, call, tensors, current.settings, _first_two_fields, site)  # type: ignore[no-any-return]
+
+
+def _first_two_fields(results: Results) -> tuple[Tensor, Tensor]:
+    """As contiguous tensors that the caller may change in place."""
+    (record,) = results
+    dim = record.dim() - 1  # DTensor gives a wrong gradient for a `select` along a negative dim.
+    first, second = record.select(dim, 0), record.select(dim, 1)
+    if record.requires_grad or not modes.is_direct(record):
+        return first.clone(), second.clone()
+    return first.data.contiguous(), second.data.contiguous()  # To autograd, `.data` is not a view.
+
+
+def _token_checks(call: Call, tensors: Tensors) -> tuple[ValueCheck, ...]:
+    """For a replay whose second tensor is the tokens."""
+    if not modes.can_read_values(tensors["token"]):
+        return ()
+    classes = tensors["input"].shape[call.dim]
+    return (lambda call, given: checks.check_within(call, given[1], classes),)
 
 
 def _soft_losses(call: Call, tensors: Tensors) -> Tensor:
@@ -191,16 +251,18 @@ def _soft_losses(call: Call, tensors: Tensors) -> Tensor:
     aims = tensors["probabilities"].to(call.dtype)
     if options.label_smoothing:
         aims = aims * (1 - options.label_smoothing) + options.label_smoothing / max(input.shape[dim], 1)
-    logprobs = rows.log_softmax(input, dim, call.dtype, softcap=options.softcap)
+    logprobs = functions.log_softmax(input, dim, call.dtype, softcap=options.softcap)
     terms = logprobs * (aims * tensors["weight"] if "weight" in tensors else aims)
     losses = -(sums.pairwise(terms, dim) if current.settings.invariant else sums.total(terms, [dim])).squeeze(dim)
     if options.z_loss:
-        losses = losses + options.z_loss * rows.logsumexp(transform.capped(call, input.to(call.dtype)), dim).square()
+        losses = (
+            losses + options.z_loss * functions.logsumexp(transform.capped(call, input.to(call.dtype)), dim).square()
+        )
     return losses
 
 
 def _check_tokens(name: str, argument: str, tokens: Tensor, logits: Tensor, dim: int) -> Tensor:
-    """Returns them with `dim` put back."""
+    """Returns the tokens with a dim of size 1 at `dim`."""
     if tokens.dtype not in (torch.int64, torch.int32, torch.uint8):
         hint = ", or probabilities of the input's shape" if name == "cross_entropy" else ""
         raise RuntimeError(f"{name}: {argument} must be int64 or int32 class indices{hint}, not {tokens.dtype}")

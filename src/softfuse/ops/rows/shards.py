@@ -1,8 +1,8 @@
 """A vocabulary in slices, one for each rank of a process group.
 
-Each rank reduces its slice to a state, one all-gather shares the states, and every rank merges them. A rank has to
-know where its slice starts before that, so it remembers. The same message says what each rank assumed, which is how
-a start is first learnt, and how a stale one is caught.
+Each rank reduces its slice to a state, one all-gather shares the states, and every rank merges them. A rank needs the
+start of its slice before that exchange, so it caches the start from an earlier call, or else guesses it. The all-gather
+also carries each rank's width and assumed start. That is how a start is first learnt, and how a stale one is caught.
 """
 
 import enum
@@ -16,7 +16,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from softfuse.core.call import Call, Tensors
+from softfuse.core import private
+from softfuse.core.call import Call, Results, Tensors
 from softfuse.core.operations import OPERATIONS
 from softfuse.ops import checks
 from softfuse.reference import logits, transform
@@ -25,16 +26,16 @@ START_FIELDS, START_BASE = 2, 2**16
 """A sharded record ends with the slice's start, as two digits that a float32 holds exactly."""
 MAX_START = 2**24 * START_BASE
 ELSEWHERE, IGNORED = -1, -2
-"""Local tokens."""
+"""Within a slice, the token of a row whose token lies in an earlier slice, and of a row that is ignored."""
 
-_Compute = Callable[[Call, Tensors], Tensor]
+_Compute = Callable[[Call, Tensors], Results]
 _starts: weakref.WeakKeyDictionary[Any, dict[int, int]] = weakref.WeakKeyDictionary()
-"""By group and by the slice's width."""
+"""The cached start of this rank's slice, by process group and by the slice's width."""
 
 
 class _Source(enum.IntEnum):
     GUESSED = 0
-    REMEMBERED = 1
+    CACHED = 1
     GIVEN = 2
 
 
@@ -46,13 +47,13 @@ def group_name(name: str, group: object) -> str:
 
 def forward(call: Call, tensors: Tensors, compute: _Compute) -> Tensor:
     """`compute` runs a call on this rank alone."""
-    group: Any = dist.distributed_c10d._resolve_process_group(call.options.group)  # type: ignore[arg-type, attr-defined]
+    group = private.process_group_named(call.options.group)
     input = tensors["input"]
     width, known = input.shape[call.dim], _starts.setdefault(group, {})
     if call.options.vocab_start is not None:
         start, source = call.options.vocab_start, _Source.GIVEN
     elif width in known:
-        start, source = known[width], _Source.REMEMBERED
+        start, source = known[width], _Source.CACHED
     elif input.is_cuda and torch.cuda.is_current_stream_capturing():
         raise RuntimeError(f"{call.name}: before capturing a call with group=, run it once, or pass vocab_start")
     else:
@@ -71,17 +72,17 @@ def forward(call: Call, tensors: Tensors, compute: _Compute) -> Tensor:
 
     widths, assumed, _ = headers.unbind(1)
     ends = widths.cumsum(0)
-    sound = (ends - widths == assumed).all()
+    consistent = (ends - widths == assumed).all()
     if "weight" in tensors:
-        sound &= ends[-1] == tensors["weight"].numel()
-    whole = logits.merged(call, tensors, states.where(sound, math.nan))
+        consistent &= ends[-1] == tensors["weight"].numel()
+    whole = logits.merged(call, tensors, states.where(consistent, math.nan))
     record = logits.record(call, tensors, whole, ends[-1])
     digits = [torch.full_like(record.narrow(call.dim, 0, 1), digit) for digit in divmod(start, START_BASE)]
     return torch.cat([record, *digits], call.dim).contiguous()
 
 
 def for_backward(call: Call, tensors: Tensors) -> tuple[Call, Tensors]:
-    """The same call on this rank's slice alone. The record has all that it needs of the others."""
+    """The backward pass as a call on this rank's slice alone. The record holds all that it needs from other ranks."""
     sizes = [OPERATIONS[call.name].fields, 1, 1]
     (record, *digits), grad = tensors["record"].split(sizes, call.dim), tensors["grad"].narrow(call.dim, 0, sizes[0])
     high, low = (digit.flatten()[:1].long().sum() for digit in digits)
@@ -89,7 +90,7 @@ def for_backward(call: Call, tensors: Tensors) -> tuple[Call, Tensors]:
 
 
 def local(call: Call, tensors: Tensors, start: int | Tensor) -> tuple[Call, Tensors]:
-    """With tokens and class weights counted from the start of this rank's slice."""
+    """The call, with its tokens and class weights counted from the start of this rank's slice."""
     options, given = call.options, tensors["token"].long()
     token = (given - start).clamp(min=ELSEWHERE)
     if options.ignore_index is not None:
@@ -113,7 +114,7 @@ def _exchange(
     call: Call, tensors: Tensors, compute: _Compute, group: Any, start: int, source: _Source
 ) -> tuple[Tensor, Tensor]:
     """Every rank's (width, start, source), and its state."""
-    state = compute(*for_state(call, tensors, start))
+    (state,) = compute(*for_state(call, tensors, start))
     if call.name == "cross_entropy" and not call.options.label_smoothing:
         state = state.narrow(call.dim, 0, 3)
     # Filled on the device: a copy from the host would wait for it, and could not be captured.
@@ -127,7 +128,7 @@ def _exchange(
 
 
 def _reads_freely(input: Tensor, group: Any) -> bool:
-    """Gloo has waited for the GPU already."""
+    """Whether reading the gathered headers costs no extra wait. Gloo has synchronised with the GPU already."""
     return input.device.type == "cpu" or dist.get_backend(group) == "gloo"
 
 

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from softfuse.core.backend import Settings
 from softfuse.core.call import Call, Options, Tensors
 from softfuse.core.operations import OPERATIONS
-from softfuse.dispatch.settings import Settings
 
 
 class _Extras(NamedTuple):
     roles: tuple[str, ...] = ()
     options: tuple[str, ...] = ()
-    """Each as a type and a name."""
+    """Each as the schema declares it: a type and a name."""
 
 
 _MASKED = _Extras(
@@ -33,7 +33,7 @@ _EXTRAS = FORWARD | {
     f"{name}_backward": extras._replace(roles=("logits", *extras.roles)) if extras is _MASKED else extras
     for name, extras in FORWARD.items()
 }
-_ROLES = {name: OPERATIONS[name].roles + extras.roles for name, extras in _EXTRAS.items()}
+_ROLES = {name: OPERATIONS[name].inputs + extras.roles for name, extras in _EXTRAS.items()}
 _OPTIONS = {name: tuple(option.split()[1] for option in extras.options) for name, extras in _EXTRAS.items()}
 NAMES = tuple(_EXTRAS)
 

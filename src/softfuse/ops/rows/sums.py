@@ -1,4 +1,4 @@
-"""Sums around the kernels. Torch picks an order of summation from the whole shape and the number of threads."""
+"""Reproducible sums outside the kernels. Torch's order of summation depends on the shape and the thread count."""
 
 from collections.abc import Iterable
 from typing import Any

@@ -1,20 +1,22 @@
-"""From the arguments of `sample` to a request and its tensors."""
+"""From the arguments of `sample` to a call and its tensors."""
 
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from softfuse.core.call import TINY, Call, Request, Tensors
+from softfuse.core.call import NO_REQUEST, TINY, Call, Request, Tensors
 from softfuse.dispatch import modes
+from softfuse.dispatch.sites import ValueCheck
 from softfuse.ops import checks
 from softfuse.ops.checks import transforms
+from softfuse.ops.sampling.family import NAME, call_of
 
-NAME = "sample"
 MAX_WIDTH = 2**30
-"""A row's weights are added up in 62 bits, of which this leaves each at least 31."""
+"""A row's weights are summed in 62-bit fixed point. At this width, each weight still has 31 bits."""
 RANGES: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "temperature": ("zero or positive, and finite in float32", lambda x: (x >= 0) & (x <= checks.MAX_NUMBER)),
     "top_p": ("from 0 to 1", lambda x: (x >= 0) & (x <= 1)),
@@ -24,7 +26,7 @@ RANGES: dict[str, tuple[str, Callable[[Any], Any]]] = {
 
 def check_sample(
     logits: Tensor, temperature: Any, top_k: Any, top_p: Any, min_p: Any, seed: Any, position: Any, generator: Any
-) -> tuple[Request, Tensors]:
+) -> tuple[Call, Tensors]:
     checks.check_logits(NAME, "logits", logits)
     if logits.shape[-1] > MAX_WIDTH:
         raise ValueError(f"{NAME}: logits may have up to {MAX_WIDTH:,} tokens in a row, not {logits.shape[-1]:,}")
@@ -43,8 +45,27 @@ def check_sample(
             checks.check_companion(NAME, role, value, logits)
             tensors[role] = transforms.per_row(call, role, _check_tensor(role, value), logits)
         else:
-            values[role] = _check_fraction(role, value) if role in RANGES else check_integer(role, value)
-    return Request(**values), tensors
+            values[role] = _check_number(role, value)
+    return call_of(Request(**values), tensors), tensors
+
+
+def with_request(call: Call, *given: Any) -> Call:
+    """The call with other numbers, for a replay. There is one for each field of `Request`, or None for its default."""
+    values = [
+        default if value is None else _check_number(role, value)
+        for role, value, default in zip(Request._fields, given, NO_REQUEST, strict=True)
+    ]
+    return Call(NAME, call.dim, call.dtype, call.options, Request._make(values))
+
+
+def value_checks(roles: Sequence[str], tensors: Tensors) -> tuple[ValueCheck, ...]:
+    """What a replay has to check again, if its tensors have these roles."""
+    readable = [role for role in roles if role in RANGES and role in tensors and modes.can_read_values(tensors[role])]
+    return tuple(partial(_check_given, role, roles.index(role)) for role in readable)
+
+
+def _check_given(role: str, place: int, call: Call, given: tuple[Tensor, ...]) -> None:
+    check_range(role, given[place])
 
 
 def _varies(value: Any) -> bool:
@@ -72,7 +93,7 @@ def _check_tensor(role: str, value: Tensor) -> Tensor:
         return checks.as_indices(value)
     if value.dtype not in checks.FLOATS + checks.INTEGERS:
         raise TypeError(f"{NAME}: {role} must hold real numbers, not {value.dtype}")
-    if modes.can_look(value):
+    if modes.can_read_values(value):
         check_range(role, value)
     return transforms.narrowed(value)
 
@@ -84,15 +105,13 @@ def check_range(role: str, value: Tensor) -> None:
             raise ValueError(f"{NAME}: {role} must be {allowed}, but holds {extreme}")
 
 
-def _check_fraction(role: str, value: float) -> float:
+def _check_number(role: str, value: Any) -> Any:
+    if role not in RANGES:
+        if role == "seed" and isinstance(value, numbers.Integral) and 2**63 <= value < 2**64:  # type: ignore[operator]
+            return int(value) - 2**64  # `torch.initial_seed()` is unsigned.
+        return checks.check_varying_integer(NAME, role, value)
     allowed, is_allowed = RANGES[role]
     value = checks.check_number(NAME, role, value)
     if not is_allowed(value):
         raise ValueError(f"{NAME}: {role} must be {allowed}, not {value}")
     return TINY if 0 < value < TINY else value
-
-
-def check_integer(role: str, value: Any) -> int:
-    if role == "seed" and isinstance(value, numbers.Integral) and 2**63 <= value < 2**64:  # type: ignore[operator]
-        return int(value) - 2**64  # As from `torch.initial_seed()`.
-    return checks.check_varying_integer(NAME, role, value)

@@ -1,0 +1,45 @@
+"""What a client asks a runtime to run."""
+
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+from softfuse.core.backend import Launch
+from softfuse.core.errors import Unsupported
+from softfuse.cuda.runtime.source import Source
+from softfuse.cuda.runtime.structs import Struct
+
+Use = Literal["input", "output", "scratch", "persistent"]
+"""What kernels may do with an operand. They only read an input, and only write an output. They may do both to scratch,
+which starts undefined, and to persistent memory, which keeps its contents from one program to the next."""
+
+
+class KernelLaunch(NamedTuple):
+    entry: str
+    """The name of a kernel that takes one struct."""
+    blocks: int
+    threads: int
+    shared_bytes: int = 0
+    """The dynamic shared memory of each block."""
+    cluster: int = 1
+    """The blocks in a cluster, as the kernel was compiled."""
+    cooperative: bool = False
+    dependent: Literal["never", "default_stream", "always"] = "never"
+    """Where to use programmatic dependent launch. Such a kernel must wait for earlier ones before it touches memory."""
+
+
+class Program(NamedTuple):
+    """Launches that run in order, all with the same arguments."""
+
+    source: Source
+    launches: tuple[KernelLaunch, ...]
+    arguments: Struct
+    operands: tuple[Use, ...]
+    """One for each tensor that a launch takes. Their addresses go into the struct's first pointers, in order."""
+
+
+Launcher = Callable[[bytes], Launch]
+"""A loaded program. Given the packed struct, it returns the function that runs the program on some tensors."""
+
+
+class ClusterTooLarge(Unsupported):
+    """Small cards, and slices of a card, have too few SMs in one GPC for the largest clusters."""

@@ -1,0 +1,57 @@
+"""What `dispatch` needs to know about a family of operations."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic
+
+from torch import Tensor
+
+from softfuse.core.backend import Backend, C, Settings
+from softfuse.core.call import Results, Tensors
+
+Route = Callable[[C, Tensors, Settings], Results]
+Run = Callable[[tuple[Tensor, ...]], Any]
+"""A call whose other arguments are bound. It takes the tensors, in the order of their roles."""
+Finish = Callable[[Results], Any]
+"""Turns an operation's outputs into what its public function returns."""
+
+
+def only(results: Results) -> Tensor:
+    """The `Finish` of an operation with one output."""
+    return results[0]
+
+
+@dataclass(frozen=True, eq=False)
+class Operator(Generic[C]):
+    """How a family's calls cross into `torch.ops.softfuse`."""
+
+    pack: Callable[[C, Tensors, Settings], Sequence[Any]]
+    unpack: Callable[[str, Sequence[Any]], tuple[C, Tensors, Settings]]
+    """Takes the operator's name and its arguments."""
+    returns: Finish
+    """Gives the outputs the form that the schema declares: a tensor, a tuple or a list."""
+    formula: Route[C]
+    """`Family.formula` for use inside the operator. It gives every output, and may use no `autograd.Function`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Family(Generic[C]):
+    """Operations whose calls are a C."""
+
+    backends: tuple[Backend[C], ...]
+    """In order of preference. The reference serves if none of them can."""
+    outputs: Callable[[C, Tensors], Tensors]
+    """Declares the outputs, by role, as uninitialised tensors on the inputs' device."""
+    reference: Route[C]
+    """Computes the outputs in a backend's place, with the declared layout."""
+    formula: Route[C]
+    """The reference, for autograd or a transform to look into. It may leave out outputs that only a kernel needs."""
+    operator: Operator[C]
+    missing_gradient: Callable[[C, Tensors], str | None]
+    """Given that some tensor needs a gradient, why `differentiate` cannot give it."""
+    differentiate: Callable[[C, Tensors, Settings, Run, Finish], Any] | None = None
+    """Returns `finish(run(tensors))`, with a backward pass that calls `routes.backward`."""
+    prefers_formula: Callable[[C, Tensors, Settings], str | None] | None = None
+    """Why a forward pass is better left open to autograd and compilers, although nothing has to look inside it."""
+    own_route: Callable[[C], Route[C] | None] | None = None
+    """For a call that no single backend computes, such as one with a collective inside, what computes it instead."""

@@ -1,0 +1,53 @@
+"""Defines the operators in `torch.ops.softfuse`. Their arguments arrive checked."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from softfuse.core import private
+from softfuse.core.backend import C
+from softfuse.core.call import Results
+from softfuse.dispatch import modes, routes
+from softfuse.dispatch.family import Family
+
+_library = torch.library.Library("softfuse", "DEF")
+
+
+def define(family: Family[C], name: str, schema: str) -> None:
+    """An exported graph calls the operator with no Python of ours around it, so the operator does its own autograd.
+
+    The kind that `torch.library.register_autograd` provides would silently drop forward-mode derivatives.
+    """
+    _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+    operator, signature = getattr(torch.ops.softfuse, name).default, family.operator
+
+    def below_autograd(arguments: Sequence[Any]) -> Any:
+        with private.below_autograd():
+            return operator(*arguments)
+
+    def with_autograd(*arguments: Any) -> Any:
+        call, tensors, settings = signature.unpack(name, arguments)
+        wanted = modes.wants_gradient(tensors.values())
+        if any(map(modes.is_transformed, tensors.values())) or (wanted and family.missing_gradient(call, tensors)):
+            return signature.returns(signature.formula(call, tensors, settings))
+        if not (wanted and family.differentiate):
+            return below_autograd(arguments)
+
+        def run(given: tuple[Tensor, ...]) -> Results:
+            packed = signature.pack(call, dict(zip(tensors, given, strict=True)), settings)
+            return routes.as_results(below_autograd(packed))
+
+        return family.differentiate(call, tensors, settings, run, signature.returns)
+
+    def compute(*arguments: Any) -> Any:
+        return signature.returns(routes.compute(family, *signature.unpack(name, arguments)))
+
+    def fake(*arguments: Any) -> Any:
+        call, tensors, _ = signature.unpack(name, arguments)
+        return signature.returns(tuple(family.outputs(call, tensors).values()))
+
+    _library.impl(name, private.disable_dynamo(compute), "CompositeExplicitAutograd")
+    _library.impl(name, with_autograd, "Autograd")
+    torch.library.register_fake(operator, fake, lib=_library)
