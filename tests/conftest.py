@@ -165,13 +165,13 @@ def triton_compilations(monkeypatch):
 @pytest.fixture
 def triton_launches(monkeypatch):
     """Each launch of an attention kernel, in order."""
-    seen, run = [], triton_program.Program.run
+    seen, bind = [], triton_program.Program.bind
 
     def spy(self, *arguments):
-        seen.extend(self.launches)
-        run(self, *arguments)
+        launch = bind(self, *arguments)
+        return lambda *addresses: seen.extend(self.launches) or launch(*addresses)
 
-    monkeypatch.setattr(triton_program.Program, "run", spy)
+    monkeypatch.setattr(triton_program.Program, "bind", spy)
     return seen
 
 

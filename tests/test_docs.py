@@ -14,7 +14,7 @@ from softfuse.core.backend import Settings
 from softfuse.core.call import Call
 from softfuse.core.operations import OPERATIONS, Operation
 from softfuse.dispatch import routes
-from softfuse.dispatch.family import only
+from softfuse.dispatch.family import first_output
 from softfuse.lab import accuracy
 from softfuse.ops.rows.family import ROWS
 
@@ -66,7 +66,7 @@ def test_the_contributors_formula_is_a_kernel(emulate, monkeypatch):
     emulate(edit={"rows/operations.cuh": (before, formula + before)})
     monkeypatch.setitem(OPERATIONS, "normalize", Operation("normalize"))
     tensors = {"input": torch.rand(3, 50257)}
-    result = routes.forward(ROWS, Call("normalize", 1, torch.float32), tensors, Settings("cuda"), only)
+    result = routes.forward(ROWS, Call("normalize", 1, torch.float32), tensors, Settings("cuda"), first_output)
     exact = tensors["input"].double() / tensors["input"].double().sum(1, keepdim=True)
     assert accuracy.error("softmax", result, exact) < 1e-6
 

@@ -115,8 +115,16 @@ def test_what_is_known_of_a_tensor():
 
 def test_the_allocator_follows_a_layout(kernel_device):
     like = torch.empty(3, 5, dtype=torch.float16, device="meta").t()
-    new = private.allocator(like, kernel_device.type)()
+    new = private.EMPTY_STRIDED[kernel_device.type](tuple(like.shape), like.stride(), like.dtype)
     assert (new.shape, new.stride(), new.dtype, new.device) == (like.shape, like.stride(), like.dtype, kernel_device)
+
+
+def test_a_reinterpreted_tensor_shares_memory_but_is_no_view():
+    x = torch.arange(4.0)[1:]
+    value = private.reinterpret(x, (), (), 1)
+    assert (value.item(), value.data_ptr(), private.base_of(value)) == (2.0, x.data_ptr() + 4, None)
+    value += 1
+    assert private.version_of(x) == 0
 
 
 @pytest.mark.gpu
@@ -150,6 +158,7 @@ def test_kernels_still_serve_without_the_names_that_have_a_fallback():
     names = ["TensorGuards", "_empty_strided_cpu", "_empty_strided_cuda", "_cuda_getDevice", "_is_tracing"]
     names += ["_cuda_getCurrentRawStream", "_is_any_autocast_enabled", "_disable_dynamo", "_storage_Use_Count"]
     names += ["_top_saved_tensors_default_hooks", "_will_engine_execute_node", "FakeTensor", "FunctionalTensor"]
+    names += ["_reinterpret_tensor"]
     done = without(*names)
     assert done.returncode == 0, done.stderr
     assert [name for name in names if name not in done.stdout] == []

@@ -89,8 +89,8 @@ def test_a_loss_and_its_backward_pass_are_replayed_as_one_autograd_node(any_kern
         x, target = logits(6, 40, device=any_kernels), torch.randint(40, (6,), device=any_kernels)
         assert_matches(softfuse.cross_entropy, exact_loss, x, target, reduction=reduction)
     assert counts == {"checked": [], "planned": []}
-    node = softfuse.cross_entropy(x.requires_grad_(), target, reduction=reduction).grad_fn
-    assert node.next_functions[0][0].variable is x
+    loss = softfuse.cross_entropy(x.requires_grad_(), target, reduction=reduction)
+    assert loss.grad_fn.next_functions[0][0].variable is x
 
 
 @pytest.mark.parametrize("with_gradient", [False, True])
@@ -196,8 +196,10 @@ def test_out_is_replayed_and_still_checked(any_kernels, counts):
         with pytest.raises(RuntimeError, match="out partly overlaps input"):
             softfuse.softmax(source, out=target)
     assert torch.equal(pool, before)
-    assert_masked("softmax", softfuse.softmax(x, out=x), kept)
     assert counts == {"checked": [], "planned": []}
+    assert_masked("softmax", softfuse.softmax(x, out=x), kept)
+    with pytest.raises(RuntimeError, match="out partly overlaps input"):
+        softfuse.softmax(x, out=overlapping)
 
 
 def test_an_inference_tensor_is_not_written_outside_inference_mode(any_kernels):

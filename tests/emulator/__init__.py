@@ -96,14 +96,13 @@ class Emulator:
         # Scratch starts as NaN, except where NaN means "not there yet" and the kernels have to write it themselves.
         garbage = 0x3F if "trailing.cuh" in program.source.text else 0xFF
 
-        def run(arguments, operands):
-            filled, addresses = bytearray(arguments), [x.data_ptr() for x in operands]
-            struct.pack_into(f"{len(operands)}Q", filled, program.arguments.pointers_offset, *addresses)
-            regions = []
-            for x, use in zip(operands, program.operands, strict=True):
-                regions.append((x.data_ptr(), _value_map(x), x.itemsize, use != "output", use != "input"))
+        def run(arguments, *addresses):
+            filled, regions = bytearray(arguments), []
+            struct.pack_into(f"{len(addresses)}Q", filled, program.arguments.pointers_offset, *addresses)
+            for address, (use, layout) in zip(addresses, program.operands, strict=True):
+                regions.append((address, _value_map(layout), layout.itemsize, use != "output", use != "input"))
                 if use == "scratch":
-                    ctypes.memset(x.data_ptr(), garbage, x.nbytes)
+                    ctypes.memset(address, garbage, layout.nbytes)
             for launch in program.launches:
                 together = launch.blocks if launch.cooperative else launch.cluster
                 holds_a_row = launch.shared_bytes and not launch.cooperative

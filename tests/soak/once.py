@@ -25,18 +25,21 @@ TORN_BYTES = 200
 def recording():
     """The names of the GPU kernels that calls make ready, and where the row kernels among them hold a row."""
     seen = {"kernels": [], "holders": []}
-    program_of, compile_launch = backend.program_of, program.compile_launch
+    launches_of, compile_launch = backend.launches_of, program.compile_launch
 
-    def row_program(plan):
+    def row_launches(plan):
         seen["kernels"] += source.entry_points(plan.kernel)
         seen["holders"].append(plan.kernel.schedule.hold)
-        return program_of(plan)
+        return launches_of(plan)
 
     def compiled(launch, arguments):
         seen["kernels"].append(launch.kernel.fn.__name__)
         return compile_launch(launch, arguments)
 
-    with mock.patch.object(backend, "program_of", row_program), mock.patch.object(program, "compile_launch", compiled):
+    with (
+        mock.patch.object(backend, "launches_of", row_launches),
+        mock.patch.object(program, "compile_launch", compiled),
+    ):
         yield seen
 
 

@@ -38,7 +38,7 @@ def pretend(capability, report):
     )  # Servers set one, and get every argument as JSON.
     backend._open = lambda device: tuning.Card(108, capability == 90)
     program.compile_launch = compile_only
-    program.Program.run = lambda *arguments: None
+    program.Program.bind = lambda *arguments: lambda *addresses: None
 
 
 def call_everything(dtype, dim, variant):

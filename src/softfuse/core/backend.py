@@ -4,8 +4,6 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
-from torch import Tensor
-
 from softfuse.core.call import Tensors
 
 
@@ -31,17 +29,10 @@ class AnyCall(Protocol):
 
 C = TypeVar("C", bound=AnyCall)
 
-Launch = Callable[[Sequence[Tensor]], None]
-"""Runs the kernels on the current stream. It takes only the address from each operand, unless that is `Resizable`."""
-
-
-class Resizable(NamedTuple):
-    """Operands whose length and strides the kernels take at launch, so that a growing KV cache needs no new plan."""
-
-    dims: Mapping[str, int]
-    """For each such role, the dim whose size may change, counted back from the last."""
-    signature: Callable[[Sequence[Tensor]], object]
-    """Of those operands, in that order. The plan serves any operands with the signature that it was made for."""
+Launch = Callable[..., None]
+"""Takes the address of each operand, and runs the kernels on the current stream."""
+Layouts = tuple[tuple[Sequence[int], Sequence[int]], ...]
+"""The shape and the strides of each resizable operand. Leading dims that broadcast may be missing."""
 
 
 @dataclass(frozen=True)
@@ -52,11 +43,15 @@ class Prepared(Generic[C]):
     """The backend's own record of its decisions, for `explain`."""
     operands: tuple[str, ...]
     """The roles that a launch takes, in order: inputs, outputs and scratch."""
-    bind: Callable[[C], Launch]
-    """Turns a call's numbers, such as its temperature, into launch arguments."""
+    bind: Callable[[C, Layouts], Launch | None]
+    """Turns a call's numbers, such as its temperature, into launch arguments. None if the layouts need another plan."""
     scratch: Tensors = field(default_factory=dict)
     """Meta tensors that describe what each call has to allocate, besides its outputs."""
-    resizable: Resizable | None = None
+    resizable: Mapping[str, int] = field(default_factory=dict)
+    """The operands whose strides and length are launch arguments too, so that a growing KV cache needs no new plan.
+    Each role has the dim whose size may change, counted back from the last."""
+    epilogue: Callable[[Tensors], None] | None = None
+    """Torch operations that complete the outputs after the launch. It takes every operand."""
 
 
 class Backend(Protocol[C]):

@@ -8,7 +8,6 @@ that each still exists and still behaves as softfuse expects.
 import contextlib
 import pkgutil
 from collections.abc import Callable, Sequence
-from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -142,19 +141,20 @@ current_device: Callable[[], int] = _find("torch._C:_cuda_getDevice", torch.cuda
 current_stream: Callable[[int], int] = _find(
     "torch._C:_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
 )
-_EMPTY_STRIDED = {
+EMPTY_STRIDED: dict[str, Callable[..., Tensor]] = {
     kind: _find(
         f"torch._C:_dynamo.guards._empty_strided_{kind}",
         lambda shape, strides, dtype, kind=kind: torch.empty_strided(shape, strides, dtype=dtype, device=kind),
     )
     for kind in ("cpu", "cuda")
 }
+"""Each takes a shape, strides and a dtype, and allocates on the current device. It skips the dispatcher."""
+reinterpret: Callable[[Tensor, tuple[int, ...], tuple[int, ...], int], Tensor] = _find(
+    "torch._C:_dynamo.guards._reinterpret_tensor",
+    lambda x, shape, strides, offset: x.as_strided(shape, strides, x.storage_offset() + offset).data,
+)
+"""Another tensor in the same memory, `offset` elements further on. Autograd does not know it for a view."""
 _TensorGuards = _find("torch._C:_dynamo.guards.TensorGuards")
-
-
-def allocator(like: Tensor, device_type: str) -> Callable[[], Tensor]:
-    """Makes tensors with the layout of `like` on the current device. Like Inductor's code, it skips the dispatcher."""
-    return partial(_EMPTY_STRIDED[device_type], tuple(like.shape), like.stride(), like.dtype)
 
 
 def tensor_guard(tensor: Tensor, sizes: Sequence[int | None], strides: Sequence[int | None]) -> Callable[[Any], bool]:

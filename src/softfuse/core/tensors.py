@@ -22,6 +22,12 @@ def described(tensor: Tensor) -> Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
+def extent(tensor: Tensor) -> int:
+    """The bytes from the start of the tensor's first element to the end of its last."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.itemsize
+
+
 def is_recording() -> bool:
     """Whether torch is recording a graph that will run without our Python, perhaps on tensors of other sizes.
 

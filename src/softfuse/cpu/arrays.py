@@ -33,7 +33,7 @@ def run(name: str, x: Array, out: Array, axes: tuple[int, ...], options: Options
     key = (name, options.variant, invariant, axes, x.shape, x.dtype, x.strides, out.dtype, out.strides)
     (program,) = _programs.get(key, lambda: (_program(name, x, out, axes, options, invariant),))
     if program:
-        program.bind(options)((x.ctypes.data, out.ctypes.data))
+        program.bind(options)(x.ctypes.data, out.ctypes.data)
     return program is not None
 
 

@@ -1,11 +1,8 @@
 """The CPU backend of the row operations, the losses and sampling: from a call to a program for torch's threads."""
 
-from collections.abc import Sequence
-
 import torch
-from torch import Tensor
 
-from softfuse.core.backend import Launch, Prepared, Settings
+from softfuse.core.backend import Launch, Layouts, Prepared, Settings
 from softfuse.core.call import Call, Options, Tensors
 from softfuse.core.errors import Unsupported
 from softfuse.core.layout import Layout, lay_out_call
@@ -38,16 +35,14 @@ def prepare(call: Call, operands: Tensors, settings: Settings) -> Prepared[Call]
     size = operands["output"].nbytes
     wants_huge_pages = operands["output"].is_meta and size >= memory.HUGE_RESULT
 
-    def bind(call: Call) -> Launch:
+    def bind(call: Call, layouts: Layouts) -> Launch:
         run = program.bind(call.options, call.request)
 
-        def launch(operands: Sequence[Tensor]) -> None:
-            if wants_huge_pages:
-                memory.ask_for_huge_pages(operands[-1].data_ptr(), size)
-            if size:
-                run(map(Tensor.data_ptr, operands))
+        def on_huge_pages(*addresses: int) -> None:
+            memory.ask_for_huge_pages(addresses[-1], size)
+            run(*addresses)
 
-        return launch
+        return on_huge_pages if wants_huge_pages else run if size else lambda *addresses: None
 
     return Prepared(program.plan, program.roles, bind)
 

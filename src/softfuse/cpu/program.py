@@ -1,12 +1,12 @@
 """A plan in the form that the kernels read, with the routines that it needs."""
 
 import struct
-from collections.abc import Callable, Iterable
 from functools import partial
 
 import numpy as np
 import torch
 
+from softfuse.core.backend import Launch
 from softfuse.core.call import NO_REQUEST, Options, Request
 from softfuse.cpu import memory, records, routines, threads
 from softfuse.cpu.plan import Plan, Step
@@ -29,12 +29,12 @@ class Program:
         self._pack = struct.Struct("10q3d" + "".join("Q" if role in self.roles else "8x" for role in ROLES)).pack_into
         self._by_threads: dict[int, tuple[list[Step], int, int]] = {}
 
-    def bind(self, options: Options, request: Request = NO_REQUEST) -> Callable[[Iterable[int]], None]:
+    def bind(self, options: Options, request: Request = NO_REQUEST) -> Launch:
         """A function of the operands' addresses, in the order of `roles`."""
         table = self._first_table if options == self._options else _with_numbers(self._tables.memory, options)
         return partial(self.run, table, request)
 
-    def run(self, table: tuple[int, np.ndarray], request: Request, addresses: Iterable[int]) -> None:
+    def run(self, table: tuple[int, np.ndarray], request: Request, *addresses: int) -> None:
         count = torch.get_num_threads()
         steps, states, size = self._by_threads.get(count) or self._by_threads.setdefault(count, self._arrange(count))
         scratch = memory.borrow(size)

@@ -1,50 +1,68 @@
-"""Runs what a backend has prepared: allocates the outputs and the scratch, and launches."""
+"""Writes the code that runs what a backend has prepared: it allocates the outputs and the scratch, and launches.
 
-import operator
-from collections.abc import Callable
-from typing import Any, Generic
+In a script, the n-th given tensor is `tn`, its address is `an`, and the backend's launch is `launch`.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from softfuse.core import private
-from softfuse.core.backend import C, Prepared
-from softfuse.core.call import Tensors
-from softfuse.dispatch.family import Finish, Run
+from softfuse.core.backend import Prepared
+from softfuse.core.call import Results, Tensors
+from softfuse.core.script import Script
+from softfuse.dispatch.family import Finish, first_output
 
 
-class Executable(Generic[C]):
-    """For tensors that arrive in the order of `roles`. An output among them is written in place."""
-
-    def __init__(self, prepared: Prepared[C], outputs: Tensors, roles: tuple[str, ...], device: torch.device) -> None:
-        new = {role: like for role, like in (outputs | prepared.scratch).items() if role not in roles}
-        everything = (*roles, *new)
-        self._prepared, self._gpu = prepared, device.index if device.type == "cuda" else None
-        self._allocators = [private.allocator(like, device.type) for like in new.values()]
-        self._written = [roles.index(role) for role in outputs if role in roles]
-        self._reorder = None if everything == prepared.operands else _picker(everything, prepared.operands)
-        self._outputs = _picker(everything, tuple(outputs))
-
-    def bind(self, call: C, finish: Finish) -> Run:
-        """Its function sets the host time of a small call, so it reads nothing but local variables."""
-        launch, gpu, current_device = self._prepared.bind(call), self._gpu, private.current_device
-        allocators, written, reorder, outputs = self._allocators, self._written, self._reorder, self._outputs
-
-        def run(tensors: tuple[Tensor, ...]) -> Any:
-            if gpu is not None and current_device() != gpu:
-                with torch.cuda.device(gpu):
-                    return self.bind(call, finish)(tensors)
-            for allocate in allocators:
-                tensors += (allocate(),)
-            for place in written:
-                increment_version(tensors[place])
-            launch(reorder(tensors) if reorder else tensors)
-            return finish(outputs(tensors))
-
-        return run
+def runner(
+    prepared: Prepared[Any], outputs: Tensors, roles: Sequence[str], device: torch.device
+) -> Callable[..., Results]:
+    """A function of a launch and of a tensor for each role. It has no guard, and returns the outputs."""
+    script = Script("run", ["launch", *(f"t{n}" for n in range(len(roles)))])
+    script.add(*(f"a{n} = t{n}.data_ptr()" for n in range(len(roles))))
+    write_launch(script, prepared, outputs, roles, device, tuple)
+    return script.function()
 
 
-def _picker(roles: tuple[str, ...], wanted: tuple[str, ...]) -> Callable[[tuple[Tensor, ...]], tuple[Tensor, ...]]:
-    places = [roles.index(role) for role in wanted]
-    return operator.itemgetter(*places) if len(places) > 1 else operator.itemgetter(slice(places[0], places[0] + 1))
+def write_launch(
+    script: Script,
+    prepared: Prepared[Any],
+    outputs: Tensors,
+    roles: Sequence[str | None],
+    device: torch.device,
+    finish: Finish,
+    derived: Mapping[str, Callable[..., Tensor]] = {},
+) -> None:
+    """An output that is among the roles is written in place. A `derived` input is made from the given arguments."""
+    if device.type == "cuda":
+        script.add(
+            "if current_device() != gpu:",
+            f"    with on_device(gpu): return {script.name}({script.parameters})",
+            current_device=private.current_device,
+            on_device=torch.cuda.device,
+            gpu=device.index,
+        )
+    given = ", ".join(f"t{n}" for n in range(len(roles)))
+    names = {role: f"t{n}" for n, role in enumerate(roles)}
+    addresses = {role: f"a{n}" for n, role in enumerate(roles)}
+    for role, derive in derived.items():
+        script.add(f"{role} = derive_{role}({given})", **{f"derive_{role}": derive})
+    for role, like in (outputs | prepared.scratch).items():
+        if role in roles:
+            script.add(f"increment_version({names[role]})", increment_version=increment_version)
+        else:
+            layout = {f"{role}_shape": tuple(like.shape), f"{role}_strides": like.stride(), f"{role}_dtype": like.dtype}
+            script.add(f"{role} = empty({', '.join(layout)})", empty=private.EMPTY_STRIDED[device.type], **layout)
+    script.add(f"launch({', '.join(addresses.get(role, f'{role}.data_ptr()') for role in prepared.operands)})")
+    if prepared.epilogue:
+        operands = ", ".join(f"{role!r}: {names.get(role, role)}" for role in prepared.operands)
+        script.add(f"epilogue({{{operands}}})", epilogue=prepared.epilogue)
+    results = [names.get(role, role) for role in outputs]
+    if finish is first_output:
+        script.add(f"return {results[0]}")
+    else:
+        packed = f"({', '.join(results)},)"
+        script.add(f"return {packed}" if finish is tuple else f"return finish({packed})", finish=finish)

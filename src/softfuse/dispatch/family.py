@@ -4,21 +4,29 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic
 
+import torch
 from torch import Tensor
 
 from softfuse.core.backend import Backend, C, Settings
 from softfuse.core.call import Results, Tensors
 
 Route = Callable[[C, Tensors, Settings], Results]
-Run = Callable[[tuple[Tensor, ...]], Any]
+Run = Callable[..., Any]
 """A call whose other arguments are bound. It takes the tensors, in the order of their roles."""
+Inputs = dict[str, tuple[torch.dtype, bool]]
+"""The dtype of each input, and whether it requires a gradient, by role."""
 Finish = Callable[[Results], Any]
 """Turns an operation's outputs into what its public function returns."""
 
 
-def only(results: Results) -> Tensor:
-    """The `Finish` of an operation with one output."""
+def first_output(results: Results) -> Tensor:
+    """The `Finish` of a function that returns the first output as it is."""
     return results[0]
+
+
+def unwrapped_apply(node: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`node.apply` without its Python wrapper, which only serves torch.func. That takes the formula route."""
+    return super(torch.autograd.Function, node).apply  # type: ignore[misc,no-any-return]
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,8 +57,8 @@ class Family(Generic[C]):
     operator: Operator[C]
     missing_gradient: Callable[[C, Tensors], str | None]
     """Given that some tensor needs a gradient, why `differentiate` cannot give it."""
-    differentiate: Callable[[C, Tensors, Settings, Run, Finish], Any] | None = None
-    """Returns `finish(run(tensors))`, with a backward pass that calls `routes.backward`."""
+    differentiate: Callable[["Family[C]", C, Inputs, Settings, Run, Finish], Run] | None = None
+    """Makes the function `finish(run(*tensors))`, with a backward pass from `routes.backward`. A replay keeps it."""
     prefers_formula: Callable[[C, Tensors, Settings], str | None] | None = None
     """Why a forward pass is better left open to autograd and compilers, although nothing has to look inside it."""
     own_route: Callable[[C], Route[C] | None] | None = None

@@ -9,7 +9,7 @@ from torch import Tensor
 from softfuse.core import private
 from softfuse.core.backend import C
 from softfuse.core.call import Results
-from softfuse.dispatch import modes, routes
+from softfuse.dispatch import backends, modes, routes
 from softfuse.dispatch.family import Family
 
 _library = torch.library.Library("softfuse", "DEF")
@@ -35,11 +35,15 @@ def define(family: Family[C], name: str, schema: str) -> None:
         if not (wanted and family.differentiate):
             return below_autograd(arguments)
 
-        def run(given: tuple[Tensor, ...]) -> Results:
-            packed = signature.pack(call, dict(zip(tensors, given, strict=True)), settings)
+        if reason := backends.unsupported_reason(family.backends, call, tensors, settings):
+            backends.fall_back(name, reason, settings)  # Below autograd, a backend cannot see what needs a gradient.
+        inputs = modes.inputs_of(tensors)
+
+        def run(*given: Tensor) -> Results:
+            packed = signature.pack(call, dict(zip(inputs, given, strict=True)), settings)
             return routes.as_results(below_autograd(packed))
 
-        return family.differentiate(call, tensors, settings, run, signature.returns)
+        return family.differentiate(family, call, inputs, settings, run, signature.returns)(*tensors.values())
 
     def compute(*arguments: Any) -> Any:
         return signature.returns(routes.compute(family, *signature.unpack(name, arguments)))

@@ -4,15 +4,16 @@ A small call takes the GPU less time than the host needs to check, plan and laun
 direct route leaves an entry here, and a later call like it only allocates its results and launches. "Like it" means:
 
 - the same key, which holds the arguments that can change a plan, and the same settings;
-- tensors of the same type, dtype, device, shape, strides, alignment and `requires_grad`, except that `Resizable`
-  operands may have another length;
-- the same state of autocast, inference mode and, where a tensor requires a gradient, grad mode.
+- tensors of the same type, dtype, device, shape, strides, alignment and `requires_grad`;
+- the same state of autocast and of inference mode and, if a tensor requires a gradient, of grad mode;
+- an `out` that lies apart from each input as before, or overlaps it in exactly the same way.
 
-Numbers, such as a temperature, are not in the key. When they change, the entry checks them and binds them again.
+Numbers, such as a temperature, are not in the key. Nor are the lengths and strides of resizable operands, such as a KV
+cache. When either changes, the entry checks the new values and binds them as launch arguments.
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,15 +21,16 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from softfuse.core import memo, private
-from softfuse.core.backend import Resizable
+from softfuse.core.backend import Layouts
 from softfuse.core.private import is_watched
-from softfuse.core.tensors import PLAIN_TYPES
+from softfuse.core.script import Script
+from softfuse.core.tensors import PLAIN_TYPES, extent
 from softfuse.dispatch.settings import current
 
 Key = tuple[Hashable, Hashable, tuple[type, ...]]
 """A name, the options, and the types of the caller's arguments. With the types, `True` cannot pass for `1`."""
-Bind = Callable[..., Any]
-"""From a call's numbers to what `find` returns. It raises for a bad one, and gives None if the entry cannot serve."""
+Bind = Callable[[tuple[Any, ...], Layouts], Any]
+"""Takes a call's numbers and resizable layouts. It raises for a bad number, and gives None for another plan."""
 
 MAX_ENTRIES_PER_KEY = 32
 """The most entries that share a key and the shape of their first tensor."""
@@ -36,15 +38,7 @@ MAX_OFFSET = 2**40
 """The address of a freed tensor is its offset into its storage, which is below this. A GPU's addresses are above it."""
 
 _VALUE_TYPES = frozenset((type(None), bool, int, float, str, torch.dtype))
-_entries: OrderedDict[Hashable, tuple["_Entry", ...]] = OrderedDict()
-
-
-class _Entry:
-    __slots__ = ("applies", "bind", "bound", "guards")
-
-    def __init__(self, guards: Any, applies: Any, bind: Bind, numbers: tuple[Any, ...]) -> None:
-        self.guards, self.applies, self.bind = guards, applies, bind
-        self.bound = (numbers, bind(*numbers))  # One attribute, so that another thread sees both or neither.
+_entries: OrderedDict[Hashable, tuple[Callable[..., Any], ...]] = OrderedDict()
 
 
 def key_of(name: Hashable, options: tuple[Any, ...], numbers: tuple[Any, ...] = ()) -> Key | None:
@@ -52,82 +46,121 @@ def key_of(name: Hashable, options: tuple[Any, ...], numbers: tuple[Any, ...] = 
     return None if is_dynamo_compiling() else (name, options, tuple(map(type, options + numbers)))
 
 
-def find(key: Key | None, tensors: Sequence[Any], numbers: tuple[Any, ...] = (), is_routed: bool = False) -> Any:
-    """What an entry for such a call binds to these numbers, or None.
+def replay(key: Key | None, given: Sequence[Any], numbers: tuple[Any, ...] = (), is_routed: bool = False) -> Any:
+    """The result of the entry for such a call, or None if there is none.
 
     `is_routed` says that the call has already been sent to a backend, whatever is watching or subclassing tensors.
     """
-    if not is_routed and (is_watched() or type(tensors[0]) not in PLAIN_TYPES):
+    if not is_routed and (is_watched() or type(given[0]) not in PLAIN_TYPES):
         return None
     try:
-        entries = _entries.get((key, tensors[0].shape, current.settings), ())
+        entries = _entries.get((key, given[0].shape, current.settings), ())
     except (RuntimeError, TypeError):  # A nested tensor has no shape, and a bad argument may have no hash.
         return None
     for entry in entries:
-        for place, matches, misalignment in entry.guards:
-            tensor = tensors[place]
-            if not matches(tensor):
-                break
-            address = tensor.data_ptr()
-            if address & 15 != misalignment or (address < MAX_OFFSET and _is_freed(tensor, address)):
-                break
-        else:
-            if entry.applies is None or entry.applies(tensors):
-                known, bound = entry.bound
-                if numbers == known:
-                    return bound
-                if bound := entry.bind(*numbers):
-                    entry.bound = (numbers, bound)
-                    return bound
+        if (result := entry(given, numbers)) is not None:
+            return result
     return None
 
 
-def keep(
-    key: Key,
-    roles: Sequence[str],
-    tensors: Sequence[Tensor],
+def guarded(
+    roles: Sequence[str | None],
+    given: Sequence[Any],
     numbers: tuple[Any, ...],
     bind: Bind,
-    resizable: Resizable | None = None,
-) -> None:
-    """Adds an entry, unless an argument in the key could change or compare oddly, as a tensor or a list could."""
-    if not _VALUE_TYPES.issuperset(key[2]):
-        return
-    guards = []
-    for place, (role, tensor) in enumerate(zip(roles, tensors, strict=False)):
-        sizes: list[int | None] = list(tensor.shape)
-        strides: list[int | None] = list(tensor.stride())
-        if resizable and role in resizable.dims:
-            sizes[resizable.dims[role]], strides = None, [None] * len(strides)
-        # Each tensor has a guard of its own, because one guard for several refuses a tensor that is given twice.
-        guards.append((place, private.tensor_guard(tensor, sizes, strides), tensor.data_ptr() & 15))
-    entry = _Entry(guards, _condition(roles, tensors, resizable), bind, numbers)
-    slot = (key, tensors[0].shape, current.settings)
-    memo.store(_entries, slot, (entry, *_entries.get(slot, ()))[:MAX_ENTRIES_PER_KEY])
+    resizable: Mapping[str, int] = {},
+    out: str | None = None,
+) -> Script:
+    """The start of an entry, which returns None unless its call is like this one. An argument of role None is free.
+
+    After these lines, `tn` is the n-th argument, `an` its address, and `bound` the result of `bind`.
+    """
+    script, places = Script("entry", ["given", "numbers"]), {role: n for n, role in enumerate(roles) if role}
+    script.add("".join(f"t{n}, " for n in range(len(roles))) + "= given")
+    for role, n in places.items():
+        _guard_tensor(script, n, given[n], resizable.get(role))
+    if out:
+        _guard_overlap(script, given, places, places[out], resizable)
+    if private.any_autocast_is_enabled():  # A tensor's guard tells that autocast is on, but not its dtype.
+        script.add(
+            "if autocast_dtypes() != dtypes: return None", autocast_dtypes=_autocast_dtypes, dtypes=_autocast_dtypes()
+        )
+    if any(given[n].requires_grad for n in places.values()):
+        script.add(
+            "if is_grad_enabled() != grad_mode: return None",
+            is_grad_enabled=torch.is_grad_enabled,
+            grad_mode=torch.is_grad_enabled(),
+        )
+    if out and torch.is_inference_mode_enabled():  # Outside that mode, the same guard would pass an inference tensor.
+        script.add("if not is_inference_mode(): return None", is_inference_mode=torch.is_inference_mode_enabled)
+
+    layouts = layouts_of([given[places[role]] for role in resizable])
+    if not (numbers or layouts):
+        script.add(bound=bind((), ()))
+        return script
+    script.add(
+        "layouts = (" + "".join(f"(t{places[role]}.shape, t{places[role]}.stride()), " for role in resizable) + ")",
+        "known_numbers, known_layouts, bound = last[0]",  # One item, so that another thread sees all three or none.
+        "if numbers != known_numbers or layouts != known_layouts:",
+        "    if (bound := bind(numbers, layouts)) is None: return None",
+        "    last[0] = numbers, layouts, bound",
+        last=[(numbers, layouts, bind(numbers, layouts))],
+        bind=bind,
+    )
+    return script
+
+
+def layouts_of(tensors: Sequence[Tensor]) -> Layouts:
+    return tuple((tensor.shape, tensor.stride()) for tensor in tensors)
+
+
+def can_keep(key: Key | None) -> bool:
+    """False if an argument in the key could change, or compare oddly, as a tensor or a list could."""
+    return key is not None and _VALUE_TYPES.issuperset(key[2])
+
+
+def keep(key: Key | None, first: Tensor, entry: Script) -> None:
+    slot = (key, first.shape, current.settings)
+    memo.store(_entries, slot, (entry.function(), *_entries.get(slot, ()))[:MAX_ENTRIES_PER_KEY])
 
 
 def forget() -> None:
     _entries.clear()
 
 
-def _condition(
-    roles: Sequence[str], tensors: Sequence[Tensor], resizable: Resizable | None
-) -> Callable[[Sequence[Tensor]], bool] | None:
-    """What has to hold besides the tensors' guards, if anything."""
-    if resizable:
-        places, signature = [roles.index(role) for role in resizable.dims], resizable.signature
-        known = (_modes(), signature([tensors[place] for place in places]))
-        return lambda tensors: (_modes(), signature([tensors[place] for place in places])) == known
-    if private.any_autocast_is_enabled() or any(tensor.requires_grad for tensor in tensors):
-        modes = _modes()
-        return lambda tensors: _modes() == modes
-    return None
+def _guard_tensor(script: Script, n: int, tensor: Tensor, resizable_dim: int | None) -> None:
+    """Each tensor has a guard of its own, because torch's guard for several refuses a tensor that is given twice."""
+    sizes: list[int | None] = list(tensor.shape)
+    strides: list[int | None] = list(tensor.stride())
+    if resizable_dim is not None:
+        sizes[resizable_dim], strides = None, [None] * len(strides)
+    script.add(
+        f"if not matches{n}(t{n}): return None",
+        f"a{n} = t{n}.data_ptr()",
+        f"if a{n} & 15 != misalignment{n} or (a{n} < {MAX_OFFSET} and is_freed(t{n}, a{n})): return None",
+        **{f"matches{n}": private.tensor_guard(tensor, sizes, strides), f"misalignment{n}": tensor.data_ptr() & 15},
+        is_freed=_is_freed,
+    )
 
 
-def _modes() -> tuple[object, ...]:
-    """A guard tells whether autocast is on, but not its dtype. Only these two kinds of device have kernels."""
-    casts = private.any_autocast_is_enabled() and (torch.get_autocast_dtype("cuda"), torch.get_autocast_dtype("cpu"))
-    return torch.is_grad_enabled(), casts
+def _guard_overlap(
+    script: Script, given: Sequence[Any], places: Mapping[str, int], out: int, resizable: Mapping[str, int]
+) -> None:
+    """The caller's checks have accepted this overlap. Any other one misses, and so goes to those checks."""
+    script.add(out_extent=extent(given[out]), extent=extent)
+    for role, n in places.items():
+        distance, size = given[out].data_ptr() - given[n].data_ptr(), extent(given[n])
+        if role in resizable:
+            script.add(f"if -out_extent < a{out} - a{n} < extent(t{n}): return None")
+        elif not -extent(given[out]) < distance < size:
+            script.add(f"if -out_extent < a{out} - a{n} < extent{n}: return None", **{f"extent{n}": size})
+        elif n != out:
+            script.add(f"if a{out} - a{n} != distance{n}: return None", **{f"distance{n}": distance})
+
+
+def _autocast_dtypes() -> tuple[torch.dtype, torch.dtype]:
+    """Only these two kinds of device have kernels."""
+    return torch.get_autocast_dtype("cuda"), torch.get_autocast_dtype("cpu")
 
 
 def _is_freed(tensor: Tensor, address: int) -> bool:

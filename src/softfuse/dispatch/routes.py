@@ -5,17 +5,18 @@
 - formula: whatever has to look inside the operation (torch.func, forward-mode AD, DTensor) gets the reference.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from softfuse.core import private
-from softfuse.core.backend import C, Settings
+from softfuse.core.backend import C, Layouts, Settings
 from softfuse.core.call import Results, Tensors
-from softfuse.dispatch import backends, modes, replay, sites
+from softfuse.dispatch import backends, execution, modes, replay, sites
 from softfuse.dispatch.backends import Choice
-from softfuse.dispatch.execution import Executable
 from softfuse.dispatch.family import Family, Finish, Route, Run
 from softfuse.dispatch.sites import Site
 
@@ -29,21 +30,31 @@ def forward(
     return _opaque(family, call, tensors, settings, finish, site)
 
 
-def backward(family: Family[C], call: C, tensors: Tensors, settings: Settings) -> Results:
-    """A backward pass. The formula may serve even under a forced backend, as no kernel has higher derivatives."""
-    roles, given = tuple(tensors), tuple(tensors.values())
+def backward(
+    family: Family[C], call: C, roles: tuple[str, ...], settings: Settings, view: Callable[[Tensors], Tensors] = dict
+) -> Callable[..., Results]:
+    """A backward pass, as a function of a tensor for each role. `view` gives them the shapes that the call needs.
+
+    The formula may serve even under a forced backend, because no kernel has higher derivatives.
+    """
     key: replay.Key = ("backward", (family, call.variant, roles, settings), ())
-    if run := replay.find(key, given, (call,)):
-        return run(given)  # type: ignore[no-any-return]
-    if modes.wants_gradient(given) or any(map(modes.needs_formula, given)):
-        return family.formula(call, tensors, settings)
-    site = Site(key, roles, given, (call,), _second)
-    return _opaque(family, call, tensors, settings, tuple, site)  # type: ignore[no-any-return]
+    numbers = (call,)
+
+    def run(*given: Tensor) -> Results:
+        if results := replay.replay(key, given, numbers):
+            return results  # type: ignore[no-any-return]
+        tensors = view(dict(zip(roles, given, strict=True)))
+        if modes.wants_gradient(given) or any(map(modes.needs_formula, given)):
+            return family.formula(call, tensors, settings)
+        site = Site(key, roles, given, numbers, _second)
+        return _opaque(family, call, tensors, settings, tuple, site)  # type: ignore[no-any-return]
+
+    return run
 
 
 def compute(family: Family[C], call: C, tensors: Tensors, settings: Settings) -> Results:
     """Where the direct and operator routes end. The tensors have real memory, and autograd is not recording."""
-    return _runner(family, call, tensors, settings)[0](tuple(tensors.values()))  # type: ignore[no-any-return]
+    return _runner(family, call, tensors, settings)[0](*tensors.values())  # type: ignore[no-any-return]
 
 
 def explained(family: Family[C], call: C, tensors: Tensors, settings: Settings) -> Choice:
@@ -90,8 +101,8 @@ def _opaque(family: Family[C], call: C, tensors: Tensors, settings: Settings, fi
     if site and choice:
         sites.remember(site, family, call, tensors, settings, choice, finish)
     if family.differentiate and modes.wants_gradient(tensors.values()):
-        return family.differentiate(call, tensors, settings, run, finish)
-    return finish(run(tuple(tensors.values())))
+        return family.differentiate(family, call, modes.inputs_of(tensors), settings, run, finish)(*tensors.values())
+    return finish(run(*tensors.values()))
 
 
 def _runner(family: Family[C], call: C, tensors: Tensors, settings: Settings) -> tuple[Run, Choice | None]:
@@ -99,35 +110,44 @@ def _runner(family: Family[C], call: C, tensors: Tensors, settings: Settings) ->
     roles, given = tuple(tensors), tuple(tensors.values())
 
     def by(route: Route[C]) -> tuple[Run, None]:
-        return lambda given: route(call, dict(zip(roles, given, strict=True)), settings), None
+        return lambda *given: route(call, dict(zip(roles, given, strict=True)), settings), None
 
     if family.own_route and (route := family.own_route(call)):
         return by(route)
     key: replay.Key = ("prepared", (family, call.variant, roles, settings), ())
-    found = replay.find(key, given, is_routed=True)
+    found = replay.replay(key, given, (call,), is_routed=True)
     if found is None:
         for role, tensor in tensors.items():  # A backward pass, or an exported graph, has checked nothing.
             modes.check_allocated(call.name, role, tensor)
         if any(map(modes.is_lazy, given)):
             return by(lambda call, tensors, settings: compute(family, call, _materialized(tensors), settings))
         found = _prepare(key, family, call, tensors, settings)
-    choice, executable = found
-    if executable is None:
+    run, choice = found
+    if run is None:
         backends.fall_back(call.name, choice.reason, settings, choice.is_broken)
         return by(family.reference)
-    return executable.bind(call, tuple), choice
+    return run, choice
 
 
-def _prepare(
-    key: replay.Key, family: Family[C], call: C, tensors: Tensors, settings: Settings
-) -> tuple[Choice, Executable[C] | None]:
+def _prepare(key: replay.Key, family: Family[C], call: C, tensors: Tensors, settings: Settings) -> Any:
+    """Chooses a backend, and leaves an entry that gives (run, choice). If the reference has to serve, `run` is None."""
     roles, given = tuple(tensors), tuple(tensors.values())
     choice = backends.choose(family, call, tensors, settings)
     prepared = choice.prepared
-    found = choice, Executable(prepared, choice.outputs, roles, given[0].device) if prepared else None
+    resizable = prepared.resizable if prepared else {}
+    run = execution.runner(prepared, choice.outputs, roles, given[0].device) if prepared else None
+
+    def bind(numbers: tuple[Any, ...], layouts: Layouts) -> Any:
+        if not (prepared and run):
+            return None, choice
+        launch = prepared.bind(numbers[0], layouts)
+        return launch and (partial(run, launch), choice)
+
     if prepared or choice.is_broken:  # A compilation that fails is slow too.
-        replay.keep(key, roles, given, (), lambda: found, prepared.resizable if prepared else None)
-    return found
+        script = replay.guarded(roles, given, (call,), bind, resizable)
+        script.add("return bound")
+        replay.keep(key, given[0], script)
+    return bind((call,), replay.layouts_of([tensors[role] for role in resizable]))
 
 
 def _materialized(tensors: Tensors) -> Tensors:

@@ -1,91 +1,112 @@
 """Enters a call in the replay under the caller's own arguments, so that the next one like it skips their checks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from softfuse.core.backend import C, Settings
+from softfuse.core.backend import C, Layouts, Settings
 from softfuse.core.call import Tensors
-from softfuse.dispatch import modes, replay
+from softfuse.dispatch import execution, modes, replay
 from softfuse.dispatch.backends import Choice
-from softfuse.dispatch.execution import Executable
-from softfuse.dispatch.family import Family, Finish, Run
+from softfuse.dispatch.family import Family, Finish
 
-ValueCheck = Callable[[Any, tuple[Tensor, ...]], None]
-"""Takes a call and its tensors, and repeats a check that depends on their values or addresses."""
+ValueCheck = Callable[[Any, Sequence[Any]], None]
+"""Takes a call and the given arguments, and repeats a check that reads a tensor's values."""
 
 
 class Site(NamedTuple):
-    """A call that `replay.find(key, tensors, numbers)` did not find."""
+    """A call for which `replay(key, given, numbers)` found no entry."""
 
     key: replay.Key | None
-    roles: tuple[str, ...]
-    """The role of each of `tensors`. Any further roles are for tensors that the caller makes afresh and appends."""
-    tensors: tuple[Any, ...]
+    roles: tuple[str | None, ...]
+    """The role of each given argument, or None for one that is only there for `derived`."""
+    given: tuple[Any, ...]
     numbers: tuple[Any, ...] = ()
     with_numbers: Callable[..., Any] | None = None
-    """Takes the checked call and other numbers. It checks them, and returns the call that has them, or None if
-    they need other tensors."""
+    """Takes the checked call and other numbers. It checks them, and returns the call that has them, or None if they
+    need other tensors."""
     value_checks: tuple[ValueCheck, ...] = ()
+    derived: Mapping[str, Callable[..., Tensor]] = {}
+    """For an input that the caller does not give, what makes it from the given arguments."""
+    shapes: Mapping[str, Sequence[int]] = {}
+    """For an output that the caller gets as a view, that view's shape. A replay allocates it so from the start."""
 
 
 def remember(
     site: Site, family: Family[C], call: C, tensors: Tensors, settings: Settings, choice: Choice, finish: Finish
 ) -> None:
     """`tensors` are the checked ones. Nothing is kept unless each is the caller's own memory, so no copy was made."""
-    if site.key is None or choice.prepared is None or set(site.roles) != tensors.keys():
+    prepared, first = choice.prepared, site.given[0]
+    given = {role: tensor for role, tensor in zip(site.roles, site.given, strict=True) if role}
+    if not (prepared and replay.can_keep(site.key)) or {*given, *site.derived} != tensors.keys():
         return
-    given = dict(zip(site.roles, site.tensors, strict=False))
     if not all(_is_in_place(tensors[role], tensor) for role, tensor in given.items()):
         return
-    resizable, device = choice.prepared.resizable, site.tensors[0].device
-    if resizable and any(given[role].dim() > tensors[role].dim() for role in resizable.dims):
-        return  # The launch reads these strides from the caller's tensor, in which several dims stand for one.
-    views = None
+    revised = partial(_revised, call, site.numbers, site.with_numbers)
     if modes.wants_gradient(given.values()):
         # The backward pass works on what the forward pass saved, so autograd must get tensors of the checked shapes.
-        if not all(_is_reshaped(tensors[role], tensor) for role, tensor in given.items()):
+        if site.derived or not all(_is_reshaped(tensors[role], tensor) for role, tensor in given.items()):
             return
-        views = [None if tensor.shape == tensors[role].shape else tensors[role].shape for role, tensor in given.items()]
-        resizable = None
-    executable = Executable(choice.prepared, choice.outputs, site.roles, device)
-    roles, first_numbers, with_numbers, value_checks = site.roles, site.numbers, site.with_numbers, site.value_checks
-    variant = call.variant
+        bind = _differentiable(family, revised, {role: tensors[role] for role in given}, settings, choice, finish)
+        script = replay.guarded(site.roles, site.given, site.numbers, bind)
+        script.add("call, differentiable = bound")
+        _write_checks(script, site)
+        views = {
+            f"shape{n}": tensors[role].shape for n, role in enumerate(given) if tensors[role].shape != given[role].shape
+        }
+        inputs = [f"t{n}.view(shape{n})" if f"shape{n}" in views else f"t{n}" for n in range(len(given))]
+        script.add(f"return differentiable({', '.join(inputs)})", **views)
+    else:
+        if any(given[role].dim() > tensors[role].dim() for role in prepared.resizable):
+            return  # The backend reads these strides from the caller's tensor, in which several dims stand for one.
 
-    def bind(*numbers: Any) -> Run | None:
-        revised = with_numbers(call, *numbers) if with_numbers and numbers != first_numbers else call
-        if revised is not call and (revised is None or revised.variant != variant):
-            return None
-        if views is None:
-            run = executable.bind(revised, finish)
-        else:
-            run = _differentiable(family, revised, settings, roles, views, executable.bind(revised, tuple), finish)
-        return _checked(run, value_checks, revised) if value_checks else run
+        def bind(numbers: tuple[Any, ...], layouts: Layouts) -> Any:
+            call = revised(numbers)
+            launch = call and prepared.bind(call, layouts)
+            return launch and (call, launch)
 
-    replay.keep(site.key, roles, site.tensors, site.numbers, bind, resizable)
+        out = next((role for role in choice.outputs if role in given), None)
+        script = replay.guarded(site.roles, site.given, site.numbers, bind, prepared.resizable, out)
+        script.add("call, launch = bound")
+        _write_checks(script, site)
+        outputs = choice.outputs | {role: choice.outputs[role].view(shape) for role, shape in site.shapes.items()}
+        execution.write_launch(script, prepared, outputs, site.roles, first.device, finish, site.derived)
+    replay.keep(site.key, first, script)
+
+
+def _revised(call: C, first: tuple[Any, ...], with_numbers: Any, numbers: tuple[Any, ...]) -> C | None:
+    """The call with these numbers in place of the `first`, or None if they need another kernel."""
+    if numbers == first:
+        return call
+    revised: C | None = with_numbers(call, *numbers)
+    return revised if revised is not None and revised.variant == call.variant else None
 
 
 def _differentiable(
-    family: Family[C], call: C, settings: Settings, roles: tuple[str, ...], views: list[Any], run: Run, finish: Finish
-) -> Run:
-    differentiate = family.differentiate
+    family: Family[C], revised: Callable[..., Any], tensors: Tensors, settings: Settings, choice: Choice, finish: Finish
+) -> replay.Bind:
+    prepared, differentiate = choice.prepared, family.differentiate
+    assert prepared
     assert differentiate
+    run = execution.runner(prepared, choice.outputs, tuple(tensors), next(iter(tensors.values())).device)
+    layouts = replay.layouts_of([tensors[role] for role in prepared.resizable])
+    inputs = modes.inputs_of(tensors)
 
-    def differentiable(given: tuple[Tensor, ...]) -> Any:
-        tensors = {r: x if shape is None else x.view(shape) for r, x, shape in zip(roles, given, views, strict=True)}
-        return differentiate(call, tensors, settings, run, finish)
+    def bind(numbers: tuple[Any, ...], _: Layouts) -> Any:
+        call = revised(numbers)
+        return call and (
+            call,
+            differentiate(family, call, inputs, settings, partial(run, prepared.bind(call, layouts)), finish),
+        )
 
-    return differentiable
+    return bind
 
 
-def _checked(run: Run, value_checks: tuple[ValueCheck, ...], call: Any) -> Run:
-    def checked(given: tuple[Tensor, ...]) -> Any:
-        for check in value_checks:
-            check(call, given)
-        return run(given)
-
-    return checked
+def _write_checks(script: Any, site: Site) -> None:
+    for n, check in enumerate(site.value_checks):
+        script.add(f"check{n}(call, given)", **{f"check{n}": check})
 
 
 def _is_in_place(checked: Tensor, given: Any) -> bool:

@@ -7,10 +7,12 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from softfuse.core.backend import Launch
+from softfuse.core.tensors import described
 from softfuse.cuda.rows.source import OPTIONS
 from softfuse.cuda.runtime import runtime_of
 from softfuse.cuda.runtime.device import MAX_BLOCKS
-from softfuse.cuda.runtime.program import KernelLaunch, Program, Use
+from softfuse.cuda.runtime.program import KernelLaunch, Operand, Program
 from softfuse.cuda.runtime.source import Source
 from softfuse.cuda.runtime.structs import Field, Struct
 
@@ -70,9 +72,18 @@ class Kernels:
         if blocks > MAX_BLOCKS:
             raise ValueError(f"{kernel}: x needs {blocks:,} blocks, and a launch has at most {MAX_BLOCKS:,}")
         launch = KernelLaunch(PREFIX + kernel, blocks, self._threads, shared_bytes, cooperative=cooperative)
-        written: Use = "persistent"
-        program = Program(self._source, (launch,), self._struct, ("input", *[written] * (len(tensors) - 1)))
-        return functools.partial(self._runtime.load(program)(self._struct.packer({})(numbers)), tensors)
+        operands = tuple(Operand("persistent" if n else "input", described(x)) for n, x in enumerate(tensors))
+        run = self._runtime.load(Program(self._source, (launch,), self._struct, operands))(
+            self._struct.packer({})(numbers)
+        )
+        return on_tensors(run, tensors)
+
+
+def on_tensors(launch: Launch, tensors: Sequence[Tensor]) -> Callable[[], None]:
+    """The launch on these tensors, which it keeps alive."""
+    call = functools.partial(launch, *map(Tensor.data_ptr, tensors))
+    vars(call)["tensors"] = tensors
+    return call
 
 
 load = functools.cache(Kernels)

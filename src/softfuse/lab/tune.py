@@ -26,7 +26,7 @@ from softfuse.cuda.rows.schedule import Device, Schedule
 from softfuse.cuda.rows.source import source
 from softfuse.cuda.rows.tuning import SHORT_STEP, divide_up
 from softfuse.cuda.runtime import nvrtc, runtime_of
-from softfuse.lab import timing
+from softfuse.lab import program, timing
 from softfuse.lab.bench.cases import DTYPES, GPU_VALUES
 from softfuse.lab.jobs import VARIANTS, Job
 
@@ -105,7 +105,9 @@ def sweep(job: Job, plans: list[Plan]) -> dict[str, object]:
         with contextlib.suppress(Unsupported):
             prepared = backend.prepare(call, tensors, Settings(schedule=schedule))
             scratch = {role: torch.empty_like(each, device=out.device) for role, each in prepared.scratch.items()}
-            launch = partial(prepared.bind(call), [(tensors | scratch)[role] for role in prepared.operands])
+            bound = prepared.bind(call, ())
+            assert bound
+            launch = program.on_tensors(bound, [(tensors | scratch)[role] for role in prepared.operands])
             out.fill_(torch.nan)
             launch()
             sample = out.flatten()[::61].double()

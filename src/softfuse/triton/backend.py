@@ -1,22 +1,20 @@
 """The Triton backend of attention and of its merge: from a call to a compiled program."""
 
 import importlib
-import math
-from collections.abc import Hashable, Sequence
-from functools import partial
+from collections.abc import Hashable
 
 import torch
-from torch import Tensor
 
-from softfuse.core.attention import Attention, Keys, Merge, has_additive_mask, laid_out_as
-from softfuse.core.backend import Launch, Prepared, Resizable, Settings
+from softfuse.core.attention import Attention, Merge, has_additive_mask, laid_out_as
+from softfuse.core.backend import Launch, Layouts, Prepared, Settings
 from softfuse.core.call import Tensors
 from softfuse.core.errors import Unavailable, Unsupported
 from softfuse.core.memo import Memo
 from softfuse.core.tensors import described
 from softfuse.triton import tuning
-from softfuse.triton.plan import MAX_LENGTH, Plan, key_count, length_class, plan, plan_merge
-from softfuse.triton.program import Program, stride_reader
+from softfuse.triton.growth import Growth
+from softfuse.triton.plan import MAX_LENGTH, key_count, length_class, plan, plan_merge
+from softfuse.triton.program import Program
 from softfuse.triton.tuning import Card
 
 NAME = "triton"
@@ -69,8 +67,8 @@ def _prepare_merge(operands: Tensors) -> Prepared[Attention | Merge]:
     chosen = plan_merge(operands, _open(outputs.device))
     from softfuse.triton.launches import merge_launch
 
-    program = Program(operands, {}, [merge_launch(operands, chosen)], None)
-    return Prepared(chosen, program.roles, lambda call: partial(program.run, None))
+    program = Program(operands, [merge_launch(operands, chosen)], 0, None)
+    return Prepared(chosen, program.roles, lambda call, layouts: program.bind({}, 0, None))
 
 
 def _prepare_attention(call: Attention, operands: Tensors, invariant: bool) -> Prepared[Attention]:
@@ -85,15 +83,23 @@ def _prepare_attention(call: Attention, operands: Tensors, invariant: bool) -> P
     scratch = {f"{role}_grad": laid_out_as(described(operands[role]), operands[role].shape[3]) for role in unwanted}
     built = Builder(call, operands | scratch, chosen, length)
     scratch |= built.scratch
-    resizable, adds_mask = _resizable(call, operands, chosen), has_additive_mask(operands)
-    dims = resizable.dims if resizable else {}
-    program = Program(operands | scratch, dims, built.launches, call.scaling(dim, adds_mask))
+    growth, adds_mask = Growth(call, operands, chosen), has_additive_mask(operands)
+    program = Program(operands | scratch, built.launches, growth.length, call.scaling(dim, adds_mask))
 
-    def bind(call: Attention) -> Launch:
-        launch = partial(program.run, call.scaling(dim, adds_mask))
-        return partial(_with_sinks_gradient, launch, program.roles) if "sinks" in call.wanted else launch
+    def bind(call: Attention, layouts: Layouts) -> Launch | None:
+        resized = growth.resized(layouts)
+        return resized and program.bind(*resized, call.scaling(dim, adds_mask))
 
-    return Prepared(chosen, program.roles, bind, scratch, resizable)
+    return Prepared(
+        chosen, program.roles, bind, scratch, growth.dims, _sinks_gradient if "sinks" in call.wanted else None
+    )
+
+
+def _sinks_gradient(tensors: Tensors) -> None:
+    """The first backward kernel leaves each query's mean gradient in "terms", from which this gradient follows."""
+    lse = tensors["lse"]
+    shares = torch.exp(tensors["sinks"][:, None] - lse).masked_fill(lse.isneginf(), 0.0)
+    tensors["sinks_grad"].copy_(-(shares * tensors["terms"][:, :, 2, : lse.shape[2]]).sum((0, 2)))
 
 
 def _check_limits(dim: int, max_dim: int, length: int) -> None:
@@ -101,45 +107,6 @@ def _check_limits(dim: int, max_dim: int, length: int) -> None:
         raise Unsupported(f"the kernels take head dims up to {max_dim}, not {dim}")
     if length > MAX_LENGTH:
         raise Unsupported(f"the kernels take up to {MAX_LENGTH:,} tokens, not {length:,}")
-
-
-def _resizable(call: Attention, operands: Tensors, chosen: Plan) -> Resizable | None:
-    """In a forward pass, the keys may grow: dense ones with their mask, and paged ones through a wider table."""
-    is_paged, (batch, _, queries, _) = call.keys is Keys.PAGED, operands["query"].shape
-    dims = {"table": -1} if is_paged else {"key": -2, "value": -2}
-    size = operands["table"].shape[-1] if is_paged else operands["key"].shape[-2]
-    if call.wanted or size < 2:  # A dim of size 1 has no stride to follow.
-        return None
-    if "mask" in operands and operands["mask"].shape[-1] == size:
-        dims["mask"] = -1
-    page, window = operands["key"].shape[2] if is_paged else 1, call.window
-    readers = [(stride_reader(operands[role]), dim) for role, dim in dims.items()]
-    may_scan = chosen.kind == "prefill" and "mask" in operands
-
-    def signature(tensors: Sequence[Tensor]) -> object:
-        sizes, strides = [], []
-        for tensor, (read, dim) in zip(tensors, readers, strict=True):
-            sizes.append(tensor.shape[dim])
-            strides.append(_stride_classes(read(tensor)))
-        size = sizes[0]
-        length = length_class(batch, queries, size * page, window)
-        return min(sizes) == max(sizes) > 1, length, may_scan and length.scans_mask and size % 16 == 0, strides
-
-    return Resizable(dims, signature)
-
-
-def _stride_classes(strides: Sequence[int]) -> list[int]:
-    """Triton specialises on whether an integer is 1, a multiple of 16, or past 32 bits. TMA needs aligned strides."""
-    return [stride if stride < 2 else -math.gcd(stride, 16) - 32 * (stride >= 2**31) for stride in strides]
-
-
-def _with_sinks_gradient(launch: Launch, roles: Sequence[str], operands: Sequence[Tensor]) -> None:
-    """The first backward kernel leaves each query's mean gradient in "terms", from which torch gets this one."""
-    launch(operands)
-    tensors = dict(zip(roles, operands, strict=True))
-    lse = tensors["lse"]
-    shares = torch.exp(tensors["sinks"][:, None] - lse).masked_fill(lse.isneginf(), 0.0)
-    tensors["sinks_grad"].copy_(-(shares * tensors["terms"][:, :, 2, : lse.shape[2]]).sum((0, 2)))
 
 
 def _open(device: torch.device) -> Card:

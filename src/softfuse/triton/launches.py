@@ -1,7 +1,7 @@
 """From a plan to its launches and their arguments. Importing this module imports Triton.
 
-What can be decided once is decided here. Each launch then has a function that reads the rest from a call's `Frame`:
-addresses, the scaling, and the number and strides of the keys.
+What can be decided once is decided here. Each launch then has a function that reads the rest from a `Frame`: the
+scaling, and the number and strides of the keys.
 """
 
 import functools
@@ -85,10 +85,9 @@ class Builder:
 
         def arguments(frame: Frame) -> tuple[Any, ...]:
             if is_paged:
-                capacity = frame.tensors["table"].shape[-1] * page if pages else 0
+                capacity = frame.length * page if pages else 0
             else:
-                keys = frame.tensors["key"].shape[-2]
-                capacity = min(call.band(1, keys)[1] + 1, keys)
+                capacity = min(call.band(1, frame.length)[1] + 1, frame.length)
             views = frame.views
             inputs = map(views.get, ("query", "key", "value", "table", "lengths", "mask", "sinks"))
             scratch = (views["parts"], views["pending"].data) if plan.workers else (None, None)
@@ -113,7 +112,7 @@ class Builder:
         token_bytes = (self._dim + self._value_dim) * self._operands["key"].itemsize
 
         def arguments(frame: Frame) -> tuple[Any, ...]:
-            keys = frame.tensors["key"].shape[-2]
+            keys = frame.length
             cached = max(tuning.CACHED_BYTES // max(max(keys, queries) * token_bytes, 1), 1)
             together = min(cached * own_heads // key_heads, batch * own_heads)
             sizes = Sizes(batch, heads, queries, keys, *call.band(queries, keys), together)
@@ -135,7 +134,7 @@ class Builder:
         self._allocate(role, (*shape, SPAN_VALUES), torch.int32)
 
         def arguments(frame: Frame) -> tuple[Any, ...]:
-            view, keys = frame.views["mask"], frame.tensors["key"].shape[-2]
+            view, keys = frame.views["mask"], frame.length
             view, columns = (view.transposed(), queries) if by_keys else (view, keys)
             return view, frame.views[role], shape[1], rows, columns, tiles.block_m, tiles.block_n
 
@@ -158,17 +157,13 @@ class Builder:
         aligned = not (tensor.data_ptr() | (batch | head | row) * size) % 16 and not rows * columns * size % 128
         if not (self._plan.card.is_hopper and aligned and column == 1 and all(shape)):
             return _view(role)
-        fields = vars(TensorDescriptor(tensor, list(shape), [batch, head, row, column], [1, 1, rows, columns]))
-        fields["base"] = None
+        block = [1, 1, rows, columns]
 
         def descriptor(frame: Frame) -> Any:
-            sizes = list(shape)
+            view, sizes = frame.views[role], list(shape)
             if key_dim:
-                sizes[key_dim] = frame.tensors["key"].shape[-2]
-            # The constructor's checks, which have passed above, would take as long as a launch.
-            described = object.__new__(TensorDescriptor)
-            vars(described).update(fields, base=frame.tensors[role], shape=sizes, strides=list(frame.views[role][1:]))
-            return described
+                sizes[key_dim] = frame.length
+            return TensorDescriptor(view.data, sizes, list(view[1:]), block)
 
         return descriptor
 

@@ -1,7 +1,7 @@
-"""Compiles a plan's Triton kernels once, and launches them on any operands of the same layout."""
+"""Compiles a plan's Triton kernels once, and launches them on any addresses."""
 
 import contextlib
-import operator
+import ctypes
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,20 +11,32 @@ from torch import Tensor
 
 from softfuse.core import private
 from softfuse.core.attention import Scaling
+from softfuse.core.backend import Launch
 from softfuse.core.call import Tensors
 from softfuse.core.errors import Unavailable
 from softfuse.triton.arguments import Constants, View
 from softfuse.triton.tuning import Tiles
 
-_triton_lock = threading.Lock()
-"""Triton's compiler and its interpreter each have one state for all threads."""
+_lock = threading.Lock()
+"""A program's pointers hold the addresses of one run at a time. Triton's interpreter, too, has one state for all."""
+
+
+class Pointer:
+    """Stands for a tensor among a launch's arguments, where Triton asks only for its dtype and its address."""
+
+    __slots__ = ("data_ptr", "dtype")
+
+    def __init__(self, like: Tensor) -> None:
+        self.dtype = torch.uint8 if like.dtype == torch.bool else like.dtype
+        self.data_ptr = like.data_ptr().__index__
 
 
 class Frame(NamedTuple):
-    """What differs from one call of a program to the next."""
+    """What the arguments of a program's launches are made from, and may differ from one call to the next."""
 
-    tensors: Tensors
     views: dict[str, View]
+    length: int
+    """The number of dense keys, or the width of the block table."""
     scaling: Scaling | None
 
 
@@ -52,45 +64,48 @@ def strides_of(tensor: Tensor, first: int = 0) -> tuple[int, ...]:
     return (*strides[first:], 0, 0, 0)[:4]
 
 
-def stride_reader(tensor: Tensor) -> Callable[[Tensor], tuple[int, ...]]:
-    """`strides_of` for a resized `tensor`. Dims count from the last, so it may lack leading dims that broadcast."""
-    rank = tensor.dim()
-    pick = operator.itemgetter(*[d - rank - 1 if stride else -1 for d, stride in enumerate(strides_of(tensor))])
-    return lambda resized: pick((*resized.stride(), 0))
-
-
 class Program:
     """Raises `Unavailable` if Triton cannot compile one of the launches."""
 
     def __init__(
-        self, operands: Tensors, resizable: Mapping[str, int], launches: Sequence[KernelLaunch], scaling: Scaling | None
+        self, operands: Tensors, launches: Sequence[KernelLaunch], length: int, scaling: Scaling | None
     ) -> None:
         self.roles, self._device = tuple(operands), next(iter(operands.values())).device
-        self._strides = {role: strides_of(tensor) for role, tensor in operands.items()}
-        self._readers = {role: stride_reader(operands[role]) for role in resizable}
-        frame = self._frame(list(map(_as_bytes, operands.values())), scaling, _itself)
-        with _triton_lock, torch.cuda.device(self._device) if self._device.type == "cuda" else contextlib.nullcontext():
+        self._views = {role: View(Pointer(tensor), *strides_of(tensor)) for role, tensor in operands.items()}
+        self._pointers = [view.data for view in self._views.values()]
+        frame = Frame(self._views, length, scaling)
+        with _lock, torch.cuda.device(self._device) if self._device.type == "cuda" else contextlib.nullcontext():
             compiled = [_compiled(launch, frame) for launch in launches if launch.programs]
         self.launches, self._runners = [launch for launch, _ in compiled], [runner for _, runner in compiled]
 
-    def run(self, scaling: Scaling | None, operands: Sequence[Tensor]) -> None:
-        if not all(self._runners):
-            return self._interpret(scaling, operands)
-        torch.cuda.is_current_stream_capturing()  # This gives a new thread the context that a TMA descriptor needs.
-        frame, stream = self._frame(operands, scaling, Tensor.data_ptr), private.current_stream(self._device.index)
-        for launch, runner in zip(self.launches, self._runners, strict=True):
-            runner(*launch.all_arguments(frame), stream=stream)
+    def bind(self, strides: Mapping[str, tuple[int, ...]], length: int, scaling: Scaling | None) -> Launch:
+        """`strides` replaces those of some operands."""
+        views = self._views | {role: View(self._views[role].data, *each) for role, each in strides.items()}
+        frame = Frame(views, length, scaling)
+        if self._device.type != "cuda" or not all(self._runners):
+            return lambda *addresses: self._interpret(frame, addresses)
+        steps = [(run, launch.all_arguments(frame)) for launch, run in zip(self.launches, self._runners, strict=True)]
+        pointers, index = self._pointers, self._device.index
 
-    def _interpret(self, scaling: Scaling | None, operands: Sequence[Tensor]) -> None:
-        frame = self._frame(list(map(_as_bytes, operands)), scaling, _itself)
-        with _triton_lock:
+        def launch(*addresses: int) -> None:
+            torch.cuda.is_current_stream_capturing()  # This gives a new thread the context that a descriptor needs.
+            stream = private.current_stream(index)
+            with _lock:
+                for pointer, address in zip(pointers, addresses, strict=True):
+                    pointer.data_ptr = address.__index__
+                for run, arguments in steps:
+                    run(*arguments, stream=stream)
+
+        return launch
+
+    def _interpret(self, frame: Frame, addresses: Sequence[int]) -> None:
+        pairs = zip(frame.views.items(), addresses, strict=True)
+        views = {role: view._replace(data=_tensor_at(address, view.data.dtype)) for (role, view), address in pairs}
+        with _lock:
             for launch in self.launches:
-                launch.kernel[launch.programs, 1, 1](*launch.all_arguments(frame), **launch.options)
-
-    def _frame(self, operands: Sequence[Tensor], scaling: Scaling | None, pointer: Callable[[Tensor], Any]) -> Frame:
-        tensors = dict(zip(self.roles, operands, strict=True))
-        strides = self._strides | {role: read(tensors[role]) for role, read in self._readers.items()}
-        return Frame(tensors, {role: View(pointer(x), *strides[role]) for role, x in tensors.items()}, scaling)
+                launch.kernel[launch.programs, 1, 1](
+                    *launch.all_arguments(frame._replace(views=views)), **launch.options
+                )
 
 
 def _compiled(launch: KernelLaunch, frame: Frame) -> tuple[KernelLaunch, Any]:
@@ -115,11 +130,8 @@ def compile_launch(launch: KernelLaunch, arguments: tuple[Any, ...]) -> Any:
     return kernel[grid] if kernel else None
 
 
-def _as_bytes(tensor: Tensor) -> Tensor:
-    """The kernels read a boolean mask as uint8."""
-    return tensor.view(torch.uint8) if tensor.dtype == torch.bool else tensor
-
-
-def _itself(tensor: Tensor) -> Tensor:
-    """The compiler and the interpreter need a tensor for each pointer. A compiled kernel takes an address faster."""
-    return tensor
+def _tensor_at(address: int, dtype: torch.dtype) -> Tensor:
+    """The interpreter wants a real tensor for each pointer, although it too uses only the address."""
+    if not address:
+        return torch.empty(0, dtype=dtype)
+    return torch.frombuffer((ctypes.c_char * dtype.itemsize).from_address(address), dtype=dtype)

@@ -30,7 +30,8 @@ def test_views_are_read_once_and_written_once_in_vectors(emulate, view):
     x = VIEWS[view](lambda *shape: logits(*shape, dtype=torch.bfloat16))
     with torch.profiler.profile() as profile:
         softfuse.log_softmax(x)
-    assert {event.name for event in profile.events() if event.name.startswith("aten::")} == {"aten::empty"}
+    operations = {event.name for event in profile.events() if event.name.startswith("aten::")}
+    assert [name for name in operations if "empty" not in name] == []
     assert traffic["loaded"] == traffic["stored"] == x.numel() * 2
     assert traffic["vector_loaded"] > 0.99 * traffic["loaded"]
     assert traffic["vector_stored"] > 0.95 * traffic["stored"]

@@ -63,12 +63,12 @@ def test_a_kernel_needs_only_state_cuh_for_the_merge():
     text = """#include "base/state.cuh"
 KERNEL(32, 1) merge(SoftmaxState* states) { states[0] = states[0].merge(states[1]).across(Lanes<1, 32>{}); }
 """
-    assert "'merge'" in nvrtc.compile(Source(text), "sm_90").log
+    assert b".text.merge" in nvrtc.compile(Source(text), "sm_90").cubin
 
 
 def test_the_source_chooses_a_target_that_wgmma_needs():
     text = 'extern "C" __global__ void fence() { asm volatile("wgmma.fence.sync.aligned;"); }'
-    assert "'sm_90a'" in nvrtc.compile(Source(text, target="sm_90a"), "sm_90").log
+    assert b".text.fence" in nvrtc.compile(Source(text, target="sm_90a"), "sm_90").cubin
     with pytest.raises(Unavailable, match="wgmma"):
         nvrtc.compile(Source(text), "sm_90")
 
@@ -176,7 +176,6 @@ def test_the_target_is_the_newest_that_the_card_runs(monkeypatch, card, chosen):
 
 def test_a_card_that_is_newer_than_the_compiler_gets_code():
     assert nvrtc.cubin(KERNEL, "sm_99") == nvrtc.cubin(KERNEL, "sm_90")
-    assert "'sm_90'" in nvrtc.compile(KERNEL, "sm_99").log
 
 
 @pytest.mark.parametrize(

@@ -98,7 +98,7 @@ def test_the_emulator_catches_a_broken_barrier(emulate, make, old, new, complain
         (lambda x: study.local3(x, 4096), "tiling must be a Tiling"),
         (lambda x: Tiling(6), "tile must be a multiple of 4"),
         (lambda x: Tiling(1024, 100), "threads must be one of"),
-        (lambda x: program.Launch("kernel", 2**31, ()), "a launch has at most"),
+        (lambda x: program.load(x.device, "nine.cuh", 128).bind("kernel", 2**31, (), {}), "a launch has at most"),
     ],
 )
 def test_bad_input(kernel_device, attempt, complaint):

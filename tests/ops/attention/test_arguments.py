@@ -188,7 +188,8 @@ def test_what_no_kernel_serves(triton_device, dim, dtype, options, reason):
         attention(*tensors, **options)
 
 
-def test_an_unforced_fallback_is_explained():
+def test_an_unforced_fallback_is_explained(monkeypatch):
+    monkeypatch.setattr("softfuse.triton.backend.serves", lambda device_type, forced: True)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     found = softfuse.explain(attention, *inputs(device, 4, 4), dropout_p=0.1)
     assert (found.backend, found.reason) == ("reference", "no kernel has dropout")

@@ -1,6 +1,7 @@
 """`attention`, forward and backward, against float64."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,8 +11,7 @@ from support.attention import assert_attends, inputs
 import softfuse
 from softfuse.lab import accuracy
 from softfuse.reference import attention as reference
-from softfuse.triton import tuning
-from softfuse.triton.program import Program
+from softfuse.triton import backend, tuning
 
 
 @pytest.fixture(autouse=True)
@@ -84,13 +84,8 @@ def test_every_option_at_once(attention_device):
 @pytest.mark.parametrize("pattern", ["padded", "holes", "keys"])
 def test_the_empty_and_full_tiles_of_a_boolean_mask(triton_device, monkeypatch, pattern):
     monkeypatch.setattr(tuning, "MIN_SCANNED_SCORES", 0)
-    runs, run = [], Program.run
-
-    def spy(self, scaling, operands):
-        runs.append(dict(zip(self.roles, operands, strict=True)))
-        run(self, scaling, operands)
-
-    monkeypatch.setattr(Program, "run", spy)
+    runs, prepare = [], backend.prepare
+    monkeypatch.setattr(backend, "prepare", lambda *given: replace(prepare(*given), epilogue=runs.append))
     mask = torch.ones(2, 1, 1 if pattern == "keys" else 140, 330, dtype=torch.bool)
     mask[0, ..., :70] = False
     mask[1, ..., 150 if pattern == "holes" else slice(130, None)] = False

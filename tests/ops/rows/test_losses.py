@@ -364,7 +364,7 @@ def test_the_mean_takes_one_kernel_and_may_be_changed_in_place(device, launches,
     target = torch.randint(9, (rows,), device=device)
     target[target == 8], target[:1] = -100, 3
     loss, exact = cross_entropy(x, target, weight), exact_loss(x, target, weight)
-    assert launches == ["cross_entropy", "mean_loss"]
+    assert launches == ["cross_entropy"] * (len(x) > 0) + ["mean_loss"]
     assert accuracy.error("log_softmax", loss, exact.detach()) <= tolerance(torch.float32)
     assert torch.equal(bits(loss), bits(cross_entropy(x.detach(), target, weight)))
     loss /= 4

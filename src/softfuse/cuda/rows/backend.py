@@ -8,10 +8,11 @@ from softfuse.core.backend import Prepared, Settings
 from softfuse.core.call import Call, Tensors
 from softfuse.core.errors import Unsupported
 from softfuse.core.layout import lay_out_call
+from softfuse.core.tensors import described
 from softfuse.cuda.rows import arguments, source
 from softfuse.cuda.rows.plan import Plan, plan
 from softfuse.cuda.runtime import RUNTIMES, Runtime, runtime_of
-from softfuse.cuda.runtime.program import ClusterTooLarge, KernelLaunch, Program, Use
+from softfuse.cuda.runtime.program import ClusterTooLarge, KernelLaunch, Operand, Program
 
 NAME = "cuda"
 
@@ -38,26 +39,32 @@ def prepare(call: Call, operands: Tensors, settings: Settings) -> Prepared[Call]
         # The sampler cuts every row in the same places, so that no draw depends on a row's address.
         chosen = plan(operation, layout, runtime.device, settings.invariant or operation.samples, settings.schedule)
         if not operands["output"].numel():
-            return Prepared(chosen, operation.roles, lambda call: lambda operands: None)
+            return Prepared(chosen, operation.roles, lambda call, layouts: lambda *addresses: None)
         with contextlib.suppress(ClusterTooLarge):  # The device now has a lower limit to plan with.
-            return _load(runtime, chosen, call)
+            return _load(runtime, chosen, call, operands)
 
 
-def _load(runtime: Runtime, chosen: Plan, call: Call) -> Prepared[Call]:
-    program = program_of(chosen)
-    launcher, pack = runtime.load(program), arguments.packer(chosen, program.arguments, call.options)
+def _load(runtime: Runtime, chosen: Plan, call: Call, operands: Tensors) -> Prepared[Call]:
+    operation, size = chosen.kernel.operation, chosen.scratch_bytes
     # Each call takes its own scratch from torch's allocator, which knows about streams and graphs.
-    size = chosen.scratch_bytes
     scratch = {"partials": torch.empty(size, dtype=torch.uint8, device="meta")} if size else {}
-    return Prepared(chosen, (*chosen.kernel.operation.roles, *scratch), lambda call: launcher(pack(call)), scratch)
+    memory = [
+        Operand("output" if role in operation.outputs else "input", described(operands[role]))
+        for role in operation.roles
+    ]
+    memory += [Operand("scratch", layout) for layout in scratch.values()]
+    struct = arguments.struct_of(chosen.kernel)
+    launcher = runtime.load(Program(source.source(chosen.kernel), launches_of(chosen), struct, tuple(memory)))
+    pack = arguments.packer(chosen, struct, call.options)
+    return Prepared(chosen, (*operation.roles, *scratch), lambda call, layouts: launcher(pack(call)), scratch)
 
 
-def program_of(chosen: Plan) -> Program:
+def launches_of(chosen: Plan) -> tuple[KernelLaunch, ...]:
     kernel, operation, schedule = chosen.kernel, chosen.kernel.operation, chosen.kernel.schedule
     # Programmatic dependent launch saves 0.8 µs in a stream and costs 0.2 µs in a CUDA graph, so it is for the default
     # stream, which is never captured. It gains in a graph too if the previous kernel triggers it early, as a loss and
     # each launch of a split row do.
-    launches = tuple(
+    return tuple(
         KernelLaunch(
             entry,
             blocks,
@@ -68,6 +75,3 @@ def program_of(chosen: Plan) -> Program:
         )
         for step, (entry, blocks) in enumerate(zip(source.entry_points(kernel), chosen.grids, strict=True))
     )
-    uses: list[Use] = ["output" if role in operation.outputs else "input" for role in operation.roles]
-    uses += ["scratch"] if chosen.scratch_bytes else []
-    return Program(source.source(kernel), launches, arguments.struct_of(kernel), tuple(uses))

@@ -7,10 +7,8 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import Tensor
-
 from softfuse.core import private
-from softfuse.core.backend import Launch
+from softfuse.core.script import Script
 from softfuse.cuda.runtime.contexts import Contexts
 from softfuse.cuda.runtime.program import KernelLaunch, Launcher, Program
 
@@ -52,30 +50,32 @@ def launch_config(driver: Any, launch: KernelLaunch, stream: int) -> Any:
 
 def launcher(contexts: Contexts, program: Program, functions: Sequence[Any]) -> Launcher:
     """`functions` has the driver's handle for each of the program's launches."""
-    driver, index, current_stream, address_of = contexts.driver, contexts.index, private.current_stream, Tensor.data_ptr
-    launch_kernel, count, start = driver.cuLaunchKernelEx, len(program.operands), program.arguments.pointers_offset
-    end = start + 8 * count
-    pack = struct.Struct(f"={start}s{count}Q{program.arguments.size - end}s").pack_into
-    steps = [
-        (function, functools.lru_cache(MAX_STREAMS)(functools.partial(launch_config, driver, launch)), launch.entry)
-        for function, launch in zip(functions, program.launches, strict=True)
-    ]
+    driver, start = contexts.driver, program.arguments.pointers_offset
+    addresses = [f"a{n}" for n in range(len(program.operands))]
+    end = start + 8 * len(addresses)
 
     def retry(function: Any, config_for: Callable[[int], Any], table: int, name: str) -> None:
-        contexts.launch(name, lambda stream: launch_kernel(config_for(stream), function, table, 0)[0])
+        contexts.launch(name, lambda stream: driver.cuLaunchKernelEx(config_for(stream), function, table, 0)[0])
 
-    def bind(arguments: bytes) -> Launch:
-        before, after = arguments[:start], arguments[end:]
-
-        def launch(operands: Sequence[Tensor]) -> None:
-            buffer, table = _parameters.both
-            pack(buffer, 0, before, *map(address_of, operands), after)
-            stream = current_stream(index)
-            for function, config_for, name in steps:
-                # The driver refuses a launch in the wrong context, so the usual case need not ask which is current.
-                if launch_kernel(config_for(stream), function, table, 0)[0]:
-                    retry(function, config_for, table, name)
-
-        return launch
-
-    return bind
+    script = Script("launch", addresses)
+    script.add(
+        "buffer, table = parameters.both",
+        f"pack(buffer, 0, before, {', '.join(addresses)}, after)",
+        "stream = current_stream(index)",
+        parameters=_parameters,
+        pack=struct.Struct(f"={start}s{len(addresses)}Q{program.arguments.size - end}s").pack_into,
+        current_stream=private.current_stream,
+        index=contexts.index,
+        launch_kernel=driver.cuLaunchKernelEx,
+        retry=retry,
+    )
+    for n, (function, launch) in enumerate(zip(functions, program.launches, strict=True)):
+        config_for = functools.lru_cache(MAX_STREAMS)(functools.partial(launch_config, driver, launch))
+        # The driver refuses a launch in the wrong context, so the usual case need not ask which one is current.
+        script.add(
+            f"if launch_kernel(config{n}(stream), function{n}, table, 0)[0]:",
+            f"    retry(function{n}, config{n}, table, name{n})",
+            **{f"function{n}": function, f"config{n}": config_for, f"name{n}": launch.entry},
+        )
+    make = script.factory("before", "after")
+    return lambda arguments: make(arguments[:start], arguments[end:])

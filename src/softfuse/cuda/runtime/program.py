@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
+from torch import Tensor
+
 from softfuse.core.backend import Launch
 from softfuse.core.errors import Unsupported
 from softfuse.cuda.runtime.source import Source
@@ -11,6 +13,14 @@ from softfuse.cuda.runtime.structs import Struct
 Use = Literal["input", "output", "scratch", "persistent"]
 """What kernels may do with an operand. They only read an input, and only write an output. They may do both to scratch,
 which starts undefined, and to persistent memory, which keeps its contents from one program to the next."""
+
+
+class Operand(NamedTuple):
+    """The memory behind one of the struct's pointers. A GPU needs none of this, but the emulator enforces it."""
+
+    use: Use
+    layout: Tensor
+    """A meta tensor."""
 
 
 class KernelLaunch(NamedTuple):
@@ -33,12 +43,12 @@ class Program(NamedTuple):
     source: Source
     launches: tuple[KernelLaunch, ...]
     arguments: Struct
-    operands: tuple[Use, ...]
-    """One for each tensor that a launch takes. Their addresses go into the struct's first pointers, in order."""
+    operands: tuple[Operand, ...]
+    """One for each address that a launch takes. They go into the struct's first pointers, in order."""
 
 
 Launcher = Callable[[bytes], Launch]
-"""A loaded program. Given the packed struct, it returns the function that runs the program on some tensors."""
+"""A loaded program. Given the packed struct, it returns the function that runs the program on some addresses."""
 
 
 class ClusterTooLarge(Unsupported):

@@ -14,7 +14,7 @@ from softfuse.core.backend import Settings
 from softfuse.core.call import Call, Options
 from softfuse.cuda.rows import backend
 from softfuse.cuda.runtime import RUNTIMES
-from softfuse.lab import timing
+from softfuse.lab import program, timing
 from softfuse.lab.bench import contenders
 from softfuse.lab.bench.cases import Case
 from softfuse.lab.bench.contenders import EPS
@@ -53,10 +53,12 @@ def library(x: Tensor) -> Ready:
     prepare = partial(backend.prepare, job[0], {"input": x, "output": y}, Settings())
     prepared, seconds = timing.timed(prepare, x.device)
     scratch = [torch.empty_like(each, device=x.device) for each in prepared.scratch.values()]
-    launch, operands = prepared.bind(job[0]), (x, y, *scratch)
+    bound = prepared.bind(job[0], ())
+    assert bound
+    launch = program.on_tensors(bound, (x, y, *scratch))
 
     def call() -> Tensor:
-        launch(operands)
+        launch()
         return y
 
     return Ready(call, traffic.of_call(*job, prepared.plan.passes).total, seconds, allocate_seconds)

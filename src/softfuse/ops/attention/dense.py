@@ -11,7 +11,9 @@ from torch import Tensor
 
 from softfuse.core.attention import Attention, Keys
 from softfuse.core.call import Results, Tensors
-from softfuse.dispatch import backends, modes, replay, routes
+from softfuse.dispatch import backends, modes, routes
+from softfuse.dispatch.family import first_output
+from softfuse.dispatch.replay import key_of, replay
 from softfuse.dispatch.settings import current
 from softfuse.dispatch.sites import Site
 from softfuse.ops import checks
@@ -79,9 +81,9 @@ def _attend(*arguments: Any) -> Tensor | Attended:
     if sinks is not None:
         given, roles = (*given, sinks), (*roles, "sinks")
     numbers = (scale, softcap)
-    known = replay.key_of((NAME, roles), (dropout_p, is_causal, enable_gqa, align, window, return_lse), numbers)
-    if run := replay.find(known, given, numbers):
-        return run(given)  # type: ignore[no-any-return]
+    known = key_of((NAME, roles), (dropout_p, is_causal, enable_gqa, align, window, return_lse), numbers)
+    if (result := replay(known, given, numbers)) is not None:
+        return result  # type: ignore[no-any-return]
 
     settings = current.settings
     if checks.has_torch_only_layout(query) and arguments[8:] == ("top_left", None, None, None, False):
@@ -95,7 +97,8 @@ def _attend(*arguments: Any) -> Tensor | Attended:
         (batch, heads, queries, _), keys = tensors["query"].shape, key.shape[-2]
         for role, shape in (("query_noise", (queries, 1)), ("key_noise", (1, keys))):
             tensors[role] = factories.randint(query, 2**32, (batch, heads, *shape))
-    site, finish = Site(known, roles, given, numbers, shared.with_scaling), partial(_returned, rows, return_lse)
+    site = Site(known, roles, given, numbers, shared.with_scaling)
+    finish = first_output if len(rows) == 3 and not return_lse else partial(_returned, rows, return_lse)
     return routes.forward(ATTENTION, call, tensors, settings, finish, site)  # type: ignore[no-any-return]
 
 

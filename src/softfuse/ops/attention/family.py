@@ -10,14 +10,14 @@ from torch import Tensor
 
 from softfuse import reference
 from softfuse.core import private
-from softfuse.core.attention import SAVED, Attention, Keys, Merge, empty_outputs
+from softfuse.core.attention import Attention, Keys, Merge, empty_outputs
 from softfuse.core.backend import Settings
 from softfuse.core.call import Results, Tensors
-from softfuse.dispatch import modes, operators, routes
-from softfuse.dispatch.family import Family, Finish, Operator, Route, Run
+from softfuse.dispatch import modes, operators
+from softfuse.dispatch.family import Family, Operator, Route
 from softfuse.dispatch.recomputed import recomputed
 from softfuse.ops import checks
-from softfuse.ops.attention import flops
+from softfuse.ops.attention import flops, gradient
 from softfuse.triton import backend as triton
 
 SCHEMA = (
@@ -105,41 +105,6 @@ def _unpack(name: str, arguments: Sequence[Any]) -> tuple[_Call, Tensors, Settin
     return call, dict(zip(roles.split(), inputs, strict=True)), Settings(backend, invariant)
 
 
-def _differentiate(call: _Call, tensors: Tensors, settings: Settings, run: Run, finish: Finish) -> Any:
-    return finish(_Differentiated.apply((call, settings, tuple(tensors), run), *tensors.values()))
-
-
-class _Differentiated(torch.autograd.Function):
-    """Takes (call, settings, roles, run), and then a tensor for each role."""
-
-    @staticmethod
-    def forward(ctx: Any, task: tuple[_Call, Settings, tuple[str, ...], Run], *inputs: Tensor) -> Results:
-        call, settings, roles, run = task
-        outputs: Results = run(inputs)
-        ctx.save_for_backward(*inputs, *(() if isinstance(call, Merge) else outputs))
-        ctx.mark_non_differentiable(*outputs[2:])
-        ctx.set_materialize_grads(False)
-        ctx.task = (call, settings, roles, outputs[0].shape)
-        return outputs
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, grad_lse: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
-        call, settings, roles, shape = ctx.task
-        tensors = dict(zip(roles + SAVED, ctx.saved_tensors, strict=False))
-        if grad is None:
-            grad = tensors[roles[0]].new_zeros(shape)
-        # `output.sum()` gives an expanded gradient, which every tile of keys would read one value at a time.
-        tensors["grad"] = grad if grad.stride(-1) == 1 else grad.contiguous()
-        if grad_lse is not None:
-            tensors["grad_lse"] = grad_lse
-        wanted = tuple([role for role, needed in zip(roles, ctx.needs_input_grad[1:], strict=True) if needed])
-        family = MERGE if isinstance(call, Merge) else ATTENTION
-        gradients = dict(
-            zip(wanted, routes.backward(family, call._replace(wanted=wanted), tensors, settings), strict=True)
-        )
-        return None, *map(gradients.get, roles)
-
-
 def _merge_gradient(call: _Call) -> Route[_Call] | None:
     """No backend has a kernel for the gradient of a merge, so the reference serves it even if one is forced."""
     return _reference if call.wanted else None
@@ -152,7 +117,7 @@ ATTENTION: Family[_Call] = Family(
     formula=_formula,
     operator=Operator(_pack, _unpack, list, _plain_formula),
     missing_gradient=_missing_gradient,
-    differentiate=_differentiate,
+    differentiate=gradient.differentiate,
 )
 MERGE = replace(ATTENTION, backends=(triton,), own_route=_merge_gradient)
 operators.define(ATTENTION, "attention", SCHEMA)

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from softfuse.core.attention import Attention, Keys
 from softfuse.core.call import Results, Tensors
-from softfuse.dispatch import replay, routes
+from softfuse.dispatch import routes
+from softfuse.dispatch.replay import key_of, replay
 from softfuse.dispatch.settings import current
 from softfuse.dispatch.sites import Site
 from softfuse.ops import checks
@@ -15,9 +16,7 @@ from softfuse.ops.attention import checks as shared
 from softfuse.ops.attention.dense import Attended
 from softfuse.ops.attention.family import ATTENTION
 from softfuse.ops.attention.merge import merge_attention as merge_attention  # Released pickles look it up here.
-from softfuse.ops.checks.out import check_destination, check_memory
-
-_ARGUMENTS = ("query", "key_cache", "value_cache", "block_table", "lengths", "sinks")
+from softfuse.ops.checks.out import check_destination
 
 
 @overload
@@ -59,14 +58,16 @@ def paged_attention(
     if out is not None:
         given, roles = (*given, out), (*roles, "output")
     numbers = (scale, softcap)
-    known = replay.key_of(("paged_attention", roles), (window, return_lse), numbers)
-    if run := replay.find(known, given, numbers):
-        return run(given)  # type: ignore[no-any-return]
+    known = key_of(("paged_attention", roles), (window, return_lse), numbers)
+    if (replayed := replay(known, given, numbers)) is not None:
+        return replayed  # type: ignore[no-any-return]
 
     options = (scale, window, softcap, sinks, return_lse, out)
     call, tensors = check_paged(query, key_cache, value_cache, block_table, lengths, *options)
-    site = Site(known, roles, given, numbers, shared.with_scaling, () if out is None else (_check_out_again,))
-    result: Any = routes.forward(ATTENTION, call, tensors, current.settings, partial(_returned, return_lse), site)
+    batch, heads, _ = query.shape
+    shapes = {"output": (batch, heads, value_cache.shape[3]), "lse": (batch, heads)}
+    site = Site(known, roles, given, numbers, shared.with_scaling, shapes=shapes)
+    result = routes.forward(ATTENTION, call, tensors, current.settings, partial(_returned, return_lse), site)
     if out is None:
         return result  # type: ignore[no-any-return]
     output = result.output if return_lse else result
@@ -76,13 +77,9 @@ def paged_attention(
 
 
 def _returned(return_lse: bool, results: Results) -> Tensor | Attended:
-    """Drops the dim of the one query. In a replay the output may be the caller's `out`, which has no such dim."""
-    output = results[0] if results[0].dim() == 3 else results[0].select(2, 0)
-    return Attended(output, results[1].select(2, 0)) if return_lse else output
-
-
-def _check_out_again(call: Attention, given: tuple[Tensor, ...]) -> None:
-    check_memory(call.name, dict(zip(_ARGUMENTS, given[:-1], strict=False)), given[-1], may_be=("query",))
+    """Drops the dim of the one query, unless a replay has allocated the outputs without it."""
+    output, lse = results if results[0].dim() == 3 else (results[0].select(2, 0), results[1].select(2, 0))
+    return Attended(output, lse) if return_lse else output
 
 
 def check_paged(

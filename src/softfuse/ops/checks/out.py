@@ -8,7 +8,6 @@ from torch import Tensor
 from softfuse.core import private
 from softfuse.core.call import Call, Tensors
 from softfuse.dispatch import modes
-from softfuse.dispatch.sites import ValueCheck
 from softfuse.ops.checks import check_beside, overlap
 
 
@@ -52,30 +51,11 @@ def check_destination(name: str, inputs: Tensors, out: Tensor, may_be: Sequence[
         raise RuntimeError(f"{name}: out= does not support autograd, but {culprit} requires grad")
     direct = all(map(modes.is_direct, arguments.values()))
     if direct:
-        check_memory(name, {} if may_be is None else inputs, out, may_be or ())
+        _check_memory(name, {} if may_be is None else inputs, out, may_be or ())
     return direct and not modes.is_lazy(out)
 
 
-def overlap_check(roles: Sequence[str], tensors: Sequence[Tensor]) -> ValueCheck:
-    """`check_out`'s test of the memory, for a replay whose last tensor is `out`. Most calls need only its addresses."""
-    *inputs, out = tensors
-    out_bytes = overlap.extent(out)
-    others = [(place, overlap.extent(x), overlap.same_layout(x, out)) for place, x in enumerate(inputs)]
-
-    def check(call: Call, given: tuple[Tensor, ...]) -> None:
-        out = given[-1]
-        start, is_doubtful = out.data_ptr(), out.is_inference() and not torch.is_inference_mode_enabled()
-        for place, size, may_coincide in others:
-            distance = start - given[place].data_ptr()
-            if -out_bytes < distance < size and (distance or not may_coincide):
-                is_doubtful = True
-        if is_doubtful:
-            check_memory(call.name, dict(zip(roles, given[:-1], strict=False)), out, roles)
-
-    return check
-
-
-def check_memory(name: str, arguments: Tensors, out: Tensor, may_be: Sequence[str]) -> None:
+def _check_memory(name: str, arguments: Tensors, out: Tensor, may_be: Sequence[str]) -> None:
     if out.is_inference() and not torch.is_inference_mode_enabled():
         raise RuntimeError(f"{name}: out was made in inference mode, and cannot be written outside it")
     if out.numel() == 0:

@@ -18,21 +18,10 @@ def overlaps_itself(tensor: Tensor) -> bool:
     return False
 
 
-def extent(tensor: Tensor) -> int:
-    """The bytes from the start of the tensor's first element to the end of its last."""
-    return (
-        1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    ) * tensor.itemsize
-
-
-def same_layout(a: Tensor, b: Tensor) -> bool:
-    return (a.itemsize, a.shape) == (b.itemsize, b.shape) and all(
+def coincide(a: Tensor, b: Tensor) -> bool:
+    return (a.data_ptr(), a.itemsize, a.shape) == (b.data_ptr(), b.itemsize, b.shape) and all(
         size == 1 or ours == theirs for size, ours, theirs in zip(a.shape, a.stride(), b.stride(), strict=True)
     )
-
-
-def coincide(a: Tensor, b: Tensor) -> bool:
-    return a.data_ptr() == b.data_ptr() and same_layout(a, b)
 
 
 def share_storage(a: Tensor, b: Tensor) -> bool:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from softfuse.core import private
-from softfuse.dispatch.replay import Key, find
+from softfuse.dispatch.replay import replay
 
 F = TypeVar("F", bound=Callable[..., Tensor])
 
@@ -26,24 +26,20 @@ class _Unset:
 _UNSET: Any = _Unset()
 
 
-def plain_key(name: str, dim: Any) -> Key | None:
-    """The replay's key for a call with an input, a dim that is an int, and nothing else."""
-    return name, dim, ()
-
-
 def with_torch_spellings(function: F) -> F:
     """Lets `function(input, dim=-1, ...)` take torch's aliases, and the `_stacklevel` of `torch.nn.functional`.
 
-    The wrapper itself replays a call that has no options, so that it adds no host time to the commonest call.
+    The wrapper itself replays a call that has no options, so that it adds no host time to the commonest call. The
+    function must keep such a call under the key `(name, dim, ())`.
     """
     name = function.__name__
 
     @functools.wraps(function)
     def entry(input: Any = _UNSET, dim: Any = _UNSET, *rest: Any, **options: Any) -> Tensor:
         if not rest and not options:
-            index, given = -1 if type(dim) is _Unset else dim, (input,)
-            if type(index) is int and (run := find((name, index, ()), given)):  # This is `plain_key`, inlined.
-                return run(given)  # type: ignore[no-any-return]
+            index = -1 if type(dim) is _Unset else dim
+            if type(index) is int and (result := replay((name, index, ()), (input,))) is not None:
+                return result  # type: ignore[no-any-return]
         if rest or type(input) is _Unset or not _UNUSUAL.isdisjoint(options):
             arguments, options = respell(name, input, dim, *rest, **options)
             return function(*arguments, **options)

@@ -1,27 +1,21 @@
 """The family of the row operations and the losses. Here `logsumexp` keeps its dim, and a loss outputs its record."""
 
 from functools import partial
-from typing import Any
 
 import torch
-from torch import Tensor
 
 from softfuse import reference
-from softfuse.core import private
 from softfuse.core.backend import Settings
-from softfuse.core.call import Call, Options, Results, Tensors
+from softfuse.core.call import Call, Results, Tensors
 from softfuse.core.operations import OPERATIONS
 from softfuse.core.tensors import wraps_its_data
 from softfuse.cpu import backend as cpu
 from softfuse.cuda.rows import backend as cuda
 from softfuse.dispatch import backends, operators, routes
-from softfuse.dispatch.family import Family, Finish, Operator, Route, Run, only
-from softfuse.ops.rows import in_place, shards, signatures, sums
-from softfuse.ops.rows.reduction import Reduction
+from softfuse.dispatch.family import Family, Operator, Route, first_output
+from softfuse.ops.rows import gradient, shards, signatures
 
 BACKENDS = (cuda, cpu)
-SAVES_OUTPUT = ("softmax", "log_softmax")
-"""These compute their gradient from their output. The others compute it from their input."""
 
 
 def _outputs(call: Call, tensors: Tensors) -> Tensors:
@@ -87,75 +81,14 @@ def _sharded(call: Call, tensors: Tensors, settings: Settings) -> Results:
     return (shards.forward(call, tensors, partial(routes.compute, ROWS, settings=settings)),)
 
 
-def _differentiate(call: Call, tensors: Tensors, settings: Settings, run: Run, finish: Finish) -> Any:
-    if call.options.inplace_backward and private.has_saved_tensor_hooks():
-        # Autograd would not notice that another gradient needs the logits.
-        call = call._replace(options=call.options._replace(inplace_backward=False))
-    # A loss is reduced inside the same function, because a second node in the graph would cost as much host time again.
-    reduction = finish if isinstance(finish, Reduction) else None
-    result = _Differentiated.apply((call, settings, tuple(tensors), run, reduction), *tensors.values())
-    return result if reduction else finish((result,))
-
-
-class _Differentiated(torch.autograd.Function):
-    """Takes (call, settings, roles, run, reduction), and then a tensor for each role. The first is the input."""
-
-    @staticmethod
-    def forward(ctx: Any, task: tuple[Call, Settings, tuple[str, ...], Run, Reduction | None], *inputs: Tensor) -> Any:
-        call, settings, roles, run, reduction = task
-        (output,), input = run(inputs), inputs[0]
-        saved_roles = roles
-        if call.name in SAVES_OUTPUT:
-            inputs = (output, *inputs[1:])
-            if call.options.softcap is not None:
-                inputs, saved_roles = (*inputs, input), (*roles, "logits")
-        elif "token" in roles:
-            inputs, saved_roles = (*inputs, output), (*roles, "record")
-        ctx.save_for_backward(*inputs)
-        divisor = None
-        if reduction:
-            output, divisor = reduction.reduce(output)
-        ctx.task = (call, settings, saved_roles, input.dtype, reduction, divisor)
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        call, settings, roles, dtype, reduction, divisor = ctx.task
-        tensors = dict(zip(roles, ctx.saved_tensors, strict=True))
-        tensors["grad"] = reduction.gradient(grad, divisor, tensors["record"]) if reduction else grad
-        if call.options.group:
-            call, tensors = shards.for_backward(call, tensors)
-        call = Call(f"{call.name}_backward", call.dim, dtype, call.options)
-        wanted = zip(roles, ctx.needs_input_grad[1:], strict=False)
-        return None, *[_GRADIENTS[role](call, tensors, settings) if needed else None for role, needed in wanted]
-
-
-def _input_gradient(call: Call, tensors: Tensors, settings: Settings) -> Tensor:
-    if call.options.inplace_backward and in_place.may_overwrite(tensors["input"]):
-        tensors = {**tensors, "output": tensors["input"].detach()}
-    return routes.backward(ROWS, call, tensors, settings)[0]
-
-
-def _mask_gradient(call: Call, tensors: Tensors, settings: Settings) -> Tensor:
-    """The mask is added last, so its gradient is that of a call with no scale, softcap or temperature."""
-    mask, grad = tensors["mask"], tensors["grad"]
-    dtype = mask.dtype if mask.shape == grad.shape else torch.promote_types(mask.dtype, torch.float32)
-    call = Call(call.name, call.dim, torch.promote_types(dtype, call.dtype), Options(causal=call.options.causal))
-    needed = {role: tensor for role, tensor in tensors.items() if role not in ("logits", "temperatures")}
-    broadcast = [dim for dim, size in enumerate(mask.shape) if size != grad.shape[dim]]
-    return sums.total(routes.backward(ROWS, call, needed, settings)[0], broadcast).to(mask.dtype)
-
-
-_GRADIENTS = {"input": _input_gradient, "mask": _mask_gradient}
-
 ROWS: Family[Call] = Family(
     backends=BACKENDS,
     outputs=_outputs,
     reference=_reference,
     formula=_formula,
-    operator=Operator(signatures.pack, signatures.unpack, only, _formula),
+    operator=Operator(signatures.pack, signatures.unpack, first_output, _formula),
     missing_gradient=_missing_gradient,
-    differentiate=_differentiate,
+    differentiate=gradient.differentiate,
     prefers_formula=_prefers_formula,
     own_route=_own_route,
 )

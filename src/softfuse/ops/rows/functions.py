@@ -8,14 +8,15 @@ import torch
 from torch import Tensor
 
 from softfuse.core.call import Call, Options, Results, Tensors
-from softfuse.dispatch import backends, replay, routes
-from softfuse.dispatch.family import only
+from softfuse.dispatch import backends, routes
+from softfuse.dispatch.family import first_output
+from softfuse.dispatch.replay import Key, key_of, replay
 from softfuse.dispatch.settings import current
 from softfuse.dispatch.sites import Site
 from softfuse.ops import checks
 from softfuse.ops.checks import transforms
-from softfuse.ops.checks.out import check_out, check_reduced_out, copied, overlap_check
-from softfuse.ops.checks.spellings import plain_key, with_torch_spellings
+from softfuse.ops.checks.out import check_out, check_reduced_out, copied
+from softfuse.ops.checks.spellings import with_torch_spellings
 from softfuse.ops.rows.family import ROWS
 from softfuse.reference import stock
 
@@ -127,7 +128,6 @@ def _softmax(name: str, input: Tensor, dim: int | None, *rest: Any) -> Tensor:
     given: tuple[Any, ...] = (input,)
     roles: tuple[str, ...] = ("input",)
     numbers: tuple[Any, ...] = (scale, softcap, temperature)
-    has_defaults = mask is lengths is None and _are_defaults(scale, softcap, temperature, is_causal, align)
     if mask is not None:
         given, roles = (*given, mask), (*roles, "mask")
     if lengths is not None:
@@ -136,18 +136,19 @@ def _softmax(name: str, input: Tensor, dim: int | None, *rest: Any) -> Tensor:
         given, roles, numbers = (*given, temperature), (*roles, "temperatures"), (scale, softcap, None)
     if out is not None:
         given, roles = (*given, out), (*roles, "output")
-    if has_defaults and dtype is out is None and type(dim) is int:
-        key, numbers = plain_key(name, dim), ()
-    else:
-        key = replay.key_of((name, roles), (dim, dtype, is_causal, align), numbers)
-    if run := replay.find(key, given, numbers):
-        return run(given)  # type: ignore[no-any-return]
+    has_defaults = _are_defaults(scale, softcap, temperature, is_causal, align)
+    key: Key | None = None
+    if has_defaults and dtype is None and type(dim) is int:  # Such arguments need no key of types.
+        key, numbers = (name if len(roles) == 1 else (name, roles), dim, ()), ()
+    elif dim is not None:  # A dim of None warns on every call.
+        key = key_of((name, roles), (dim, dtype, is_causal, align), numbers)
+    if (result := replay(key, given, numbers)) is not None:
+        return result  # type: ignore[no-any-return]
 
-    if has_defaults and out is None and checks.has_torch_only_layout(input):
+    if has_defaults and len(roles) == 1 and checks.has_torch_only_layout(input):
         backends.fall_back(name, "the kernels need a dense tensor", current.settings)
         return getattr(stock, name)(input, checks.check_dim(name, dim, input.dim()), dtype)  # type: ignore[no-any-return]
     call, tensors = check_softmax(name, input, dim, *rest)
-    key = None if dim is None else key  # Such a call warns every time.
     site = Site(key, roles, given, numbers, transforms.with_scaling, transforms.value_checks(roles, tensors))
     return _normalize(call, tensors, out, site)
 
@@ -159,9 +160,9 @@ def _are_defaults(scale: object, softcap: object, temperature: object, is_causal
 @torch.fx.wrap
 def _rms_softmax(input: Tensor, dim: int, dtype: torch.dtype | None, eps: float, out: Tensor | None) -> Tensor:
     given, roles = ((input,), ("input",)) if out is None else ((input, out), ("input", "output"))
-    key = replay.key_of(("rms_softmax", roles), (dim, dtype), (eps,))
-    if run := replay.find(key, given, (eps,)):
-        return run(given)  # type: ignore[no-any-return]
+    key = key_of(("rms_softmax", roles), (dim, dtype), (eps,))
+    if (result := replay(key, given, (eps,))) is not None:
+        return result  # type: ignore[no-any-return]
     call, tensors = check_rms_softmax(input, dim, dtype, eps, out)
     return _normalize(call, tensors, out, Site(key, roles, given, (eps,), _with_eps))
 
@@ -173,23 +174,23 @@ def _with_eps(call: Call, eps: float) -> Call:
 @torch.fx.wrap
 def _logsumexp(input: Tensor, dim: int | Sequence[int] | None, keepdim: bool, out: Tensor | None = None) -> Tensor:
     is_plain = keepdim is False and type(dim) is int
-    key = plain_key("logsumexp", dim) if is_plain else replay.key_of("logsumexp", (dim, keepdim))
-    if out is None and (run := replay.find(key, (input,))):
-        return run((input,))  # type: ignore[no-any-return]
+    key = ("logsumexp", dim, ()) if is_plain else key_of("logsumexp", (dim, keepdim))
+    if out is None and (known := replay(key, (input,))) is not None:
+        return known  # type: ignore[no-any-return]
     call, checked, shape = check_logsumexp(input, dim, keepdim, out)
-    site = Site(key, ("input",), (input,)) if out is None else None
+    site = Site(key, ("input",), (input,), shapes={"output": shape}) if out is None else None
     result: Tensor = routes.forward(ROWS, call, {"input": checked}, current.settings, partial(_viewed, shape), site)
     return result if out is None else copied(result, out)
 
 
 def _viewed(shape: Sequence[int], results: Results) -> Tensor:
-    return results[0].view(shape)
+    """A replay has allocated the result in that shape already."""
+    return results[0] if list(results[0].shape) == shape else results[0].view(shape)
 
 
 def _normalize(call: Call, tensors: Tensors, out: Tensor | None, site: Site) -> Tensor:
     """Runs an operation whose result has the shape of its input."""
-    if out is not None and check_out(call, tensors, site.tensors[0], out):
+    if out is not None and check_out(call, tensors, site.given[0], out):
         tensors = {**tensors, "output": out}
-        site = site._replace(value_checks=(*site.value_checks, overlap_check(site.roles, site.tensors)))
-    result: Tensor = routes.forward(ROWS, call, tensors, current.settings, only, site)
+    result: Tensor = routes.forward(ROWS, call, tensors, current.settings, first_output, site)
     return result if out is None or result is out else copied(result, out)

@@ -5,10 +5,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from softfuse.core import private
 from softfuse.core.backend import Settings
 from softfuse.core.call import Call, Results, Tensors
 from softfuse.cuda.rows import backend as cuda
-from softfuse.dispatch import backends, modes, replay, routes
+from softfuse.dispatch import backends, modes, routes
+from softfuse.dispatch.replay import Key, key_of, replay
 from softfuse.dispatch.settings import current
 from softfuse.dispatch.sites import Site, ValueCheck
 from softfuse.ops import checks
@@ -21,7 +23,7 @@ from softfuse.reference import transform
 
 REDUCTIONS = ("mean", "sum", "none")
 _MEAN = Call("mean_loss", 0, torch.float32)
-_MEAN_KEY: replay.Key = ("mean_loss", (), ())
+_MEAN_KEY: Key = ("mean_loss", (), ())
 
 
 class TokenLogprobs(NamedTuple):
@@ -168,9 +170,9 @@ def check_token_logprobs(
 def _cross_entropy(input: Tensor, target: Tensor, *options: Any) -> Tensor:
     weight, ignore_index, reduction, label_smoothing, z_loss, softcap, *rest = options
     given, numbers = (input, target), (ignore_index, label_smoothing, z_loss, softcap)
-    key = replay.key_of("cross_entropy", (weight, reduction, *rest), numbers)
-    if run := replay.find(key, given, numbers):
-        return run(given)  # type: ignore[no-any-return]
+    key = key_of("cross_entropy", (weight, reduction, *rest), numbers)
+    if (result := replay(key, given, numbers)) is not None:
+        return result  # type: ignore[no-any-return]
 
     call, tensors = check_cross_entropy(input, target, *options)
     if "probabilities" in tensors:
@@ -192,23 +194,27 @@ def _with_loss_numbers(call: Call, ignore_index: int, smoothing: float, z_loss: 
 
 def _mean_by_kernel(record: Tensor) -> tuple[Tensor, Tensor] | None:
     """torch would take two launches for the mean, and is slow to sum values that are not adjacent."""
+    if totals := replay(_MEAN_KEY, (record,)):
+        return totals  # type: ignore[no-any-return]
     if not (cuda.serves(record.device.type, False) and modes.is_direct(record) and record.is_contiguous()):
         return None
-    rows = record if record.dim() == 2 else record.view(-1, record.shape[-1])
-    given = rows.select(1, 0), rows.select(1, 1)
-    if run := replay.find(_MEAN_KEY, given):
-        return run(given)  # type: ignore[no-any-return]
-    tensors, settings = {"input": given[0], "weights": given[1]}, current.settings
-    if modes.wants_gradient(given) or backends.refusal(cuda, _MEAN, tensors, settings):
+    losses, weights, *_ = record.view(-1, record.shape[-1]).unbind(1)
+    tensors, settings = {"input": losses, "weights": weights}, current.settings
+    if modes.wants_gradient([record]) or backends.refusal(cuda, _MEAN, tensors, settings):
         return None
+    site = Site(_MEAN_KEY, ("input",), (record,), derived={"weights": _from_first_weight})
     # The order of summation need not be invariant, and a forced schedule is meant for the loss's own kernel.
-    site = Site(_MEAN_KEY, tuple(tensors), given)
     return routes.forward(ROWS, _MEAN, tensors, Settings(settings.backend), _mean_and_weight, site)  # type: ignore[no-any-return]
 
 
+def _from_first_weight(record: Tensor) -> Tensor:
+    """The record's first weight. A launch takes only its address."""
+    return private.reinterpret(record, (), (), 1)
+
+
 def _mean_and_weight(results: Results) -> tuple[Tensor, Tensor]:
-    mean, weight = results[0].unbind()
-    return mean.data, weight  # To autograd, `.data` is not a view, so the caller may change the loss in place.
+    """Neither is a view, so the caller may change the loss in place."""
+    return private.reinterpret(results[0], (), (), 0), private.reinterpret(results[0], (), (), 1)
 
 
 @torch.fx.wrap
@@ -219,9 +225,9 @@ def _token_logprobs(logits: Tensor, tokens: Tensor, temperature: float | Tensor,
     numbers: tuple[Any, ...] = (1.0, softcap, temperature)
     if isinstance(temperature, Tensor):
         given, roles, numbers = (*given, temperature), (*roles, "temperatures"), (1.0, softcap, None)
-    key = replay.key_of(("token_logprobs", roles), tuple(sharding), numbers)
-    if run := replay.find(key, given, numbers):
-        return run(given)  # type: ignore[no-any-return]
+    key = key_of(("token_logprobs", roles), tuple(sharding), numbers)
+    if (result := replay(key, given, numbers)) is not None:
+        return result  # type: ignore[no-any-return]
     call, tensors = check_token_logprobs(logits, tokens, temperature, *rest)
     value_checks = transforms.value_checks(roles, tensors) + _token_checks(call, tensors)
     site = Site(key, roles, given, numbers, transforms.with_scaling, value_checks)

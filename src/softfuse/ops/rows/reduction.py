@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from softfuse.core.call import Results
@@ -37,8 +36,3 @@ class Reduction:
         both = both.sum(rows) if rows else both
         weight = both.detach()[1]
         return both[0] / weight, weight
-
-    def gradient(self, grad: Tensor, divisor: Tensor | None, record: Tensor) -> Tensor:
-        """The record's gradient. The backward kernel reads only the first field's, so the others need not be zeros."""
-        grad = grad if divisor is None else torch.div(grad, divisor)
-        return (grad.unsqueeze(self.dim) if grad.dim() else grad).expand(record.shape)

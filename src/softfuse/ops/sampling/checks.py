@@ -58,13 +58,13 @@ def with_request(call: Call, *given: Any) -> Call:
     return Call(NAME, call.dim, call.dtype, call.options, Request._make(values))
 
 
-def value_checks(roles: Sequence[str], tensors: Tensors) -> tuple[ValueCheck, ...]:
+def value_checks(roles: Sequence[str | None], tensors: Tensors) -> tuple[ValueCheck, ...]:
     """What a replay has to check again, if its tensors have these roles."""
     readable = [role for role in roles if role in RANGES and role in tensors and modes.can_read_values(tensors[role])]
     return tuple(partial(_check_given, role, roles.index(role)) for role in readable)
 
 
-def _check_given(role: str, place: int, call: Call, given: tuple[Tensor, ...]) -> None:
+def _check_given(role: str, place: int, call: Call, given: Sequence[Tensor]) -> None:
     check_range(role, given[place])
 
 

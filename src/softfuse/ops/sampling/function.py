@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from softfuse.core.call import Request, Results
-from softfuse.dispatch import replay, routes
+from softfuse.dispatch import routes
+from softfuse.dispatch.replay import key_of, replay
 from softfuse.dispatch.settings import current
 from softfuse.dispatch.sites import Site
 from softfuse.ops.sampling.checks import check_generator, check_sample, value_checks, with_request
@@ -39,28 +40,29 @@ def sample(
     finite logit, gives token -1.
     """
     given: tuple[Any, ...] = (logits,)
-    roles: tuple[str, ...] = ("input",)
+    roles: tuple[str | None, ...] = ("input",)
     numbers: tuple[Any, ...] = ()
     for role, value in zip(Request._fields, (seed, position, top_k, temperature, top_p, min_p), strict=True):
         if isinstance(value, Tensor):
             given, roles, value = (*given, value), (*roles, role), None
         numbers += (value,)
-    key = replay.key_of((NAME, roles), (generator is None,), numbers)
-    if run := replay.find(key, given, numbers):
-        if seed is None:
-            check_generator(generator, logits.device)
-            given += (_new_seeds(logits, generator),)
-        return run(given)  # type: ignore[no-any-return]
+    if seed is None:
+        given, roles = (*given, generator), (*roles, None)
+    key = key_of((NAME, roles), (generator is None,), numbers)
+    if (result := replay(key, given, numbers)) is not None:
+        return result  # type: ignore[no-any-return]
 
     call, tensors = check_sample(logits, temperature, top_k, top_p, min_p, seed, position, generator)
-    if seed is None:
-        tensors["seed"], roles = _new_seeds(logits, generator), (*roles, "seed")
     site = Site(key, roles, given, numbers, with_request, value_checks(roles, tensors))
+    if seed is None:
+        tensors["seed"], site = _new_seeds(*given), site._replace(derived={"seed": _new_seeds})
     return routes.forward(SAMPLING, call, tensors, current.settings, _sampled, site)  # type: ignore[no-any-return]
 
 
-def _new_seeds(logits: Tensor, generator: torch.Generator | None) -> Tensor:
-    return factories.randint(logits, SEEDS, (*logits.shape[:-1], 1), generator)
+def _new_seeds(logits: Tensor, *given: Any) -> Tensor:
+    """A seed for each row of an unseeded call, whose last given argument is its generator."""
+    check_generator(given[-1], logits.device)
+    return factories.randint(logits, SEEDS, (*logits.shape[:-1], 1), given[-1])
 
 
 def _sampled(results: Results) -> Sampled:
