@@ -37,7 +37,7 @@ def write_launch(
     derived: Mapping[str, Callable[..., Tensor]] = {},
 ) -> None:
     """An output that is among the roles is written in place. A `derived` input is made from the given arguments."""
-    if device.type == "cuda":
+    if device.type == "cuda" and torch.cuda.device_count() > 1:
         script.add(
             "if current_device() != gpu:",
             f"    with on_device(gpu): return {script.name}({script.parameters})",

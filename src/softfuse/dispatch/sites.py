@@ -8,9 +8,10 @@ from torch import Tensor
 
 from softfuse.core.backend import C, Layouts, Settings
 from softfuse.core.call import Tensors
+from softfuse.core.script import Script
 from softfuse.dispatch import execution, modes, replay
 from softfuse.dispatch.backends import Choice
-from softfuse.dispatch.family import Family, Finish
+from softfuse.dispatch.family import Family, Finish, Input
 
 ValueCheck = Callable[[Any, Sequence[Any]], None]
 """Takes a call and the given arguments, and repeats a check that reads a tensor's values."""
@@ -38,42 +39,21 @@ def remember(
     site: Site, family: Family[C], call: C, tensors: Tensors, settings: Settings, choice: Choice, finish: Finish
 ) -> None:
     """`tensors` are the checked ones. Nothing is kept unless each is the caller's own memory, so no copy was made."""
-    prepared, first = choice.prepared, site.given[0]
     given = {role: tensor for role, tensor in zip(site.roles, site.given, strict=True) if role}
-    if not (prepared and replay.can_keep(site.key)) or {*given, *site.derived} != tensors.keys():
+    if not replay.can_keep(site.key) or {*given, *site.derived} != tensors.keys():
         return
     if not all(_is_in_place(tensors[role], tensor) for role, tensor in given.items()):
         return
     revised = partial(_revised, call, site.numbers, site.with_numbers)
-    if modes.wants_gradient(given.values()):
-        # The backward pass works on what the forward pass saved, so autograd must get tensors of the checked shapes.
-        if site.derived or not all(_is_reshaped(tensors[role], tensor) for role, tensor in given.items()):
-            return
-        bind = _differentiable(family, revised, {role: tensors[role] for role in given}, settings, choice, finish)
-        script = replay.guarded(site.roles, site.given, site.numbers, bind)
-        script.add("call, differentiable = bound")
-        _write_checks(script, site)
-        views = {
-            f"shape{n}": tensors[role].shape for n, role in enumerate(given) if tensors[role].shape != given[role].shape
-        }
-        inputs = [f"t{n}.view(shape{n})" if f"shape{n}" in views else f"t{n}" for n in range(len(given))]
-        script.add(f"return differentiable({', '.join(inputs)})", **views)
+    if not modes.wants_gradient(given.values()):
+        entry = _plain_entry(site, given, tensors, revised, choice, finish)
     else:
-        if any(given[role].dim() > tensors[role].dim() for role in prepared.resizable):
-            return  # The backend reads these strides from the caller's tensor, in which several dims stand for one.
-
-        def bind(numbers: tuple[Any, ...], layouts: Layouts) -> Any:
-            call = revised(numbers)
-            launch = call and prepared.bind(call, layouts)
-            return launch and (call, launch)
-
-        out = next((role for role in choice.outputs if role in given), None)
-        script = replay.guarded(site.roles, site.given, site.numbers, bind, prepared.resizable, out)
-        script.add("call, launch = bound")
-        _write_checks(script, site)
-        outputs = choice.outputs | {role: choice.outputs[role].view(shape) for role, shape in site.shapes.items()}
-        execution.write_launch(script, prepared, outputs, site.roles, first.device, finish, site.derived)
-    replay.keep(site.key, first, script)
+        assert family.differentiate
+        entry = _differentiable_entry(
+            site, given, tensors, revised, choice, partial(family.differentiate, family), settings, finish
+        )
+    if entry:
+        replay.keep(site.key, site.given[0], entry)
 
 
 def _revised(call: C, first: tuple[Any, ...], with_numbers: Any, numbers: tuple[Any, ...]) -> C | None:
@@ -84,27 +64,68 @@ def _revised(call: C, first: tuple[Any, ...], with_numbers: Any, numbers: tuple[
     return revised if revised is not None and revised.variant == call.variant else None
 
 
-def _differentiable(
-    family: Family[C], revised: Callable[..., Any], tensors: Tensors, settings: Settings, choice: Choice, finish: Finish
-) -> replay.Bind:
-    prepared, differentiate = choice.prepared, family.differentiate
+def _plain_entry(
+    site: Site, given: Tensors, tensors: Tensors, revised: Callable[..., Any], choice: Choice, finish: Finish
+) -> Script | None:
+    prepared = choice.prepared
     assert prepared
-    assert differentiate
-    run = execution.runner(prepared, choice.outputs, tuple(tensors), next(iter(tensors.values())).device)
+    if any(given[role].dim() > tensors[role].dim() for role in prepared.resizable):
+        return None  # The backend would read these strides from the caller's tensor, where several dims stand for one.
+
+    def bind(numbers: tuple[Any, ...], layouts: Layouts) -> Any:
+        call = revised(numbers)
+        launch = call and prepared.bind(call, layouts)
+        return launch and (call, launch)
+
+    out = next((role for role in choice.outputs if role in given), None)
+    script = replay.guarded(site.roles, site.given, site.numbers, bind, prepared.resizable, out)
+    script.add("call, launch = bound")
+    _write_checks(script, site)
+    outputs = choice.outputs | {role: choice.outputs[role].view(shape) for role, shape in site.shapes.items()}
+    execution.write_launch(script, prepared, outputs, site.roles, site.given[0].device, finish, site.derived)
+    return script
+
+
+def _differentiable_entry(
+    site: Site,
+    given: Tensors,
+    tensors: Tensors,
+    revised: Callable[..., Any],
+    choice: Choice,
+    differentiate: Callable[..., Any],
+    settings: Settings,
+    finish: Finish,
+) -> Script | None:
+    """A tensor that needs a gradient is viewed in its checked shape. Any other stays as it is, which is faster."""
+    prepared = choice.prepared
+    assert prepared
+    if site.derived or not all(_is_reshaped(tensors[role], tensor) for role, tensor in given.items()):
+        return None
+    inputs, arguments, shapes = {}, [], {}
+    for n, (role, tensor) in enumerate(given.items()):
+        shape = None if tensors[role].shape == tensor.shape else tensors[role].shape
+        is_viewed = shape is not None and tensor.requires_grad
+        inputs[role] = Input(tensor.dtype, tensor.requires_grad, None if is_viewed else shape)
+        arguments.append(f"t{n}.view(shape{n})" if is_viewed else f"t{n}")
+        shapes[f"shape{n}"] = shape
+    run = execution.runner(prepared, choice.outputs, tuple(given), site.given[0].device)
     layouts = replay.layouts_of([tensors[role] for role in prepared.resizable])
-    inputs = modes.inputs_of(tensors)
 
     def bind(numbers: tuple[Any, ...], _: Layouts) -> Any:
         call = revised(numbers)
         return call and (
             call,
-            differentiate(family, call, inputs, settings, partial(run, prepared.bind(call, layouts)), finish),
+            differentiate(call, inputs, settings, partial(run, prepared.bind(call, layouts)), finish),
         )
 
-    return bind
+    script = replay.guarded(site.roles, site.given, site.numbers, bind)
+    script.add("call, differentiable = bound")
+    _write_checks(script, site)
+    script.add(f"return differentiable({', '.join(arguments)})", **shapes)
+    return script
 
 
-def _write_checks(script: Any, site: Site) -> None:
+def _write_checks(script: Script, site: Site) -> None:
     for n, check in enumerate(site.value_checks):
         script.add(f"check{n}(call, given)", **{f"check{n}": check})
 

@@ -5,12 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from softfuse.core import private
-from softfuse.core.backend import Settings
 from softfuse.core.call import Call, Results, Tensors
-from softfuse.cuda.rows import backend as cuda
-from softfuse.dispatch import backends, modes, routes
-from softfuse.dispatch.replay import Key, key_of, replay
+from softfuse.dispatch import modes, routes
+from softfuse.dispatch.replay import key_of, replay
 from softfuse.dispatch.settings import current
 from softfuse.dispatch.sites import Site, ValueCheck
 from softfuse.ops import checks
@@ -22,8 +19,6 @@ from softfuse.ops.rows.reduction import Reduction
 from softfuse.reference import transform
 
 REDUCTIONS = ("mean", "sum", "none")
-_MEAN = Call("mean_loss", 0, torch.float32)
-_MEAN_KEY: Key = ("mean_loss", (), ())
 
 
 class TokenLogprobs(NamedTuple):
@@ -182,7 +177,7 @@ def _cross_entropy(input: Tensor, target: Tensor, *options: Any) -> Tensor:
         total = sums.total(soft, range(soft.dim())).sum()
         return total if reduction == "sum" else total / soft.numel()
     site = Site(key, ("input", "token"), given, numbers, _with_loss_numbers, _token_checks(call, tensors))
-    finish = Reduction(call.dim, reduction, _mean_by_kernel)
+    finish = Reduction(ROWS, call.dim, reduction)
     return routes.forward(ROWS, call, tensors, current.settings, finish, site)  # type: ignore[no-any-return]
 
 
@@ -190,31 +185,6 @@ def _with_loss_numbers(call: Call, ignore_index: int, smoothing: float, z_loss: 
     options = check_loss_options(call.name, ignore_index, "mean", smoothing, z_loss, call.options.inplace_backward)
     softcap = None if softcap is None else checks.check_number(call.name, "softcap", softcap, "positive")
     return call._replace(options=call.options._replace(softcap=softcap, **options))
-
-
-def _mean_by_kernel(record: Tensor) -> tuple[Tensor, Tensor] | None:
-    """torch would take two launches for the mean, and is slow to sum values that are not adjacent."""
-    if totals := replay(_MEAN_KEY, (record,)):
-        return totals  # type: ignore[no-any-return]
-    if not (cuda.serves(record.device.type, False) and modes.is_direct(record) and record.is_contiguous()):
-        return None
-    losses, weights, *_ = record.view(-1, record.shape[-1]).unbind(1)
-    tensors, settings = {"input": losses, "weights": weights}, current.settings
-    if modes.wants_gradient([record]) or backends.refusal(cuda, _MEAN, tensors, settings):
-        return None
-    site = Site(_MEAN_KEY, ("input",), (record,), derived={"weights": _from_first_weight})
-    # The order of summation need not be invariant, and a forced schedule is meant for the loss's own kernel.
-    return routes.forward(ROWS, _MEAN, tensors, Settings(settings.backend), _mean_and_weight, site)  # type: ignore[no-any-return]
-
-
-def _from_first_weight(record: Tensor) -> Tensor:
-    """The record's first weight. A launch takes only its address."""
-    return private.reinterpret(record, (), (), 1)
-
-
-def _mean_and_weight(results: Results) -> tuple[Tensor, Tensor]:
-    """Neither is a view, so the caller may change the loss in place."""
-    return private.reinterpret(results[0], (), (), 0), private.reinterpret(results[0], (), (), 1)
 
 
 @torch.fx.wrap

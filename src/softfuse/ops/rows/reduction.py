@@ -1,22 +1,32 @@
-"""From the record of `cross_entropy` to the loss. Each launch here takes as long as a small loss itself."""
+"""From the record of `cross_entropy` to the loss, and back. Each launch here takes as long as a small loss itself."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
+from typing import Any
 
+import torch
 from torch import Tensor
 
-from softfuse.core.call import Results
+from softfuse.core import private
+from softfuse.core.backend import Settings
+from softfuse.core.call import Call, Results, Tensors
+from softfuse.cuda.rows import backend as cuda
+from softfuse.dispatch import backends, modes, routes
+from softfuse.dispatch.family import Family
+from softfuse.dispatch.replay import Key, replay
+from softfuse.dispatch.settings import current
+from softfuse.dispatch.sites import Site
 from softfuse.ops.rows import sums
 
-Mean = Callable[[Tensor], tuple[Tensor, Tensor] | None]
-"""Gives a record's mean loss and its total weight in one launch, or None if it cannot."""
+_MEAN = Call("mean_loss", 0, torch.float32)
+_MEAN_KEY: Key = ("mean_loss", (), ())
 
 
 class Reduction:
     """A `Finish` for a record whose first two fields, along `dim`, are a row's loss and its weight."""
 
-    def __init__(self, dim: int, kind: str, mean_by_kernel: Mean) -> None:
+    def __init__(self, family: Family[Call], dim: int, kind: str) -> None:
         """`kind` is one of "mean", "sum" and "none"."""
-        self.dim, self.kind, self.mean_by_kernel = dim, kind, mean_by_kernel
+        self.family, self.dim, self.kind = family, dim, kind
 
     def __call__(self, results: Results) -> Tensor:
         return self.reduce(results[0])[0]
@@ -24,8 +34,10 @@ class Reduction:
     def reduce(self, record: Tensor) -> tuple[Tensor, Tensor | None]:
         """The loss, and what a mean was divided by."""
         dim, kind = self.dim, self.kind
-        if kind == "mean" and dim == record.dim() - 1 and (totals := self.mean_by_kernel(record)):
-            return totals
+        if kind == "mean" and dim == record.dim() - 1:
+            totals: tuple[Tensor, Tensor] | None = replay(_MEAN_KEY, (record,)) or self._mean_by_kernel(record)
+            if totals:
+                return totals
         if kind != "none" and sums.is_threaded(record):
             loss, weight = (sums.pairwise(record.select(dim, field).flatten(), 0)[0] for field in (0, 1))
             return (loss.clone(), None) if kind == "sum" else (loss / weight.detach(), weight.detach())
@@ -36,3 +48,30 @@ class Reduction:
         both = both.sum(rows) if rows else both
         weight = both.detach()[1]
         return both[0] / weight, weight
+
+    def with_record_gradient(self, tensors: Tensors) -> Tensors:
+        """Expands a loss's "grad" to its "record". Kernels read only the first field's, so the others need no zeros."""
+        grad = tensors["grad"]
+        return {**tensors, "grad": (grad.unsqueeze(self.dim) if grad.dim() else grad).expand(tensors["record"].shape)}
+
+    def _mean_by_kernel(self, record: Tensor) -> Any:
+        """torch would take two launches for the mean, and is slow to sum values that are not adjacent."""
+        if not (cuda.serves(record.device.type, False) and modes.is_direct(record) and record.is_contiguous()):
+            return None
+        losses, weights, *_ = record.view(-1, record.shape[-1]).unbind(1)
+        tensors, settings = {"input": losses, "weights": weights}, current.settings
+        if modes.wants_gradient([record]) or backends.refusal(cuda, _MEAN, tensors, settings):
+            return None
+        site = Site(_MEAN_KEY, ("input",), (record,), derived={"weights": _first_weight})
+        # The order of summation need not be invariant, and a forced schedule is meant for the loss's own kernel.
+        return routes.forward(self.family, _MEAN, tensors, Settings(settings.backend), _mean_and_weight, site)
+
+
+def _first_weight(record: Tensor) -> Tensor:
+    """A launch takes only the address of the weights, so the first stands for all."""
+    return private.reinterpret(record, (), (), 1)
+
+
+def _mean_and_weight(results: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """Neither is a view, so the caller may change the loss in place."""
+    return private.reinterpret(results[0], (), (), 0), private.reinterpret(results[0], (), (), 1)
