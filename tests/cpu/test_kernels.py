@@ -39,7 +39,7 @@ LAYOUTS = {
     "split": lambda make: make(1, 9 * plan.TILE + 5),
     "recomputed": lambda make: make(1, plan.KEPT_TERMS + 21),
     "narrow": lambda make: make(37, 7),
-    "turned": lambda make: make(35, 80)[:, 2:79],
+    "transposed": lambda make: make(35, 80)[:, 2:79],
     "column": lambda make: make(300, 21).t(),
     "column-tiles": lambda make: make(3 * plan.COLUMN_TILE + 9, 40).t(),
     "strided": lambda make: make(plan.TILE + 100, 3).t(),
@@ -226,7 +226,7 @@ def test_every_16_bit_value_is_read_and_results_round_as_in_torch(dtype):
 @pytest.mark.skipif(sys.platform != "linux", reason="uses mprotect")
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=short)
 @pytest.mark.parametrize("at_end", [False, True])
-def test_nothing_is_touched_beside_a_tensor(dtype, at_end):
+def test_no_access_falls_outside_a_tensor(dtype, at_end):
     """Each tensor starts or ends at a guard page, so an out-of-bounds access crashes."""
     page, size = mmap.PAGESIZE, 64 * mmap.PAGESIZE
     area = torch.frombuffer(mmap.mmap(-1, 2 * size + 3 * page), dtype=torch.uint8)
@@ -270,7 +270,7 @@ def test_16_bit_input_is_never_copied(shape, dim, monkeypatch):
     ],
 )
 @pytest.mark.parametrize("rows", [2, 50])
-def test_a_repeated_call_still_looks_at_its_values(call, good, bad, error, rows):
+def test_a_repeated_call_still_checks_its_values(call, good, bad, error, rows):
     x, values = logits(rows, 9), torch.full((rows,), good)
     call(x, values)
     values[-1] = bad

@@ -33,7 +33,7 @@ def cold(monkeypatch, tmp_path):
     compiled, compile = [], routines._compile
     monkeypatch.setenv("SOFTFUSE_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(routines, "_loaded", {})
-    monkeypatch.setattr(routines, "_compile", lambda name, real: compiled.append(name) or compile(name, real))
+    monkeypatch.setattr(routines, "_compile", lambda name, dtype: compiled.append(name) or compile(name, dtype))
     return compiled
 
 
@@ -98,7 +98,7 @@ def test_a_fork_waits_for_a_compilation(cold, monkeypatch):
     started, compile = threading.Event(), routines._compile
     monkeypatch.setattr(routines, "_compile", lambda *arguments: started.set() or compile(*arguments))
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(routines.address, "rescale", "float32")
+        pool.submit(routines.address, "row_scales", "float32")
         started.wait()
         if (pid := os.fork()) == 0:
             os._exit(0 if routines._loaded and routines._lock.acquire(timeout=5) else 1)
@@ -115,7 +115,7 @@ def test_only_what_is_called_is_loaded(monkeypatch):
 def test_the_cache_is_used_and_mends_itself(cold, tmp_path, monkeypatch):
     def load():
         routines._loaded.clear()
-        assert routines.address("rescale", "float32")
+        assert routines.address("row_scales", "float32")
         return len(cold)
 
     assert [load(), load()] == [1, 1]
@@ -143,7 +143,7 @@ def test_a_cache_that_cannot_be_written(cold, tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("SOFTFUSE_CACHE_DIR", str(tmp_path / "file" / "cache"))
     with pytest.warns(RuntimeWarning, match="cannot write its kernel cache"):
-        assert routines.address("rescale", "float32")
+        assert routines.address("row_scales", "float32")
 
 
 def test_without_numba_the_reference_serves_with_one_warning(cold, monkeypatch):
@@ -175,7 +175,7 @@ sys.addaudithook(interrupt)
 with tempfile.TemporaryDirectory() as os.environ["SOFTFUSE_CACHE_DIR"]:
     for _ in range(2):
         try:
-            print(bool(routines.address("rescale", "float32")))
+            print(bool(routines.address("row_scales", "float32")))
         except KeyboardInterrupt:
             print("interrupted")
         except RuntimeError as error:

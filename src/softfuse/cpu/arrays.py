@@ -19,14 +19,18 @@ _programs: Memo[tuple[Program | None]] = Memo()
 
 
 def can_read(x: Array) -> bool:
-    """A field of a structured array may lie at a distance that is no multiple of its size."""
+    """Whether the kernels can read `x` in place: it needs native byte order, and strides of whole items.
+
+    A field of a structured array may have a stride that is not a multiple of its item size.
+    """
     return x.dtype.isnative and (x.flags.forc or not any(stride % x.itemsize for stride in x.strides))
 
 
 def run(name: str, x: Array, out: Array, axes: tuple[int, ...], options: Options, invariant: bool) -> bool:
-    """`out` has the rank of `x`. Returns False, having done nothing, if the axes do not merge into one.
+    """Runs the operation into `out`, which has the rank of `x`.
 
-    Raises `Unsupported` if no kernel can serve.
+    Returns False, having done nothing, if the axes cannot be flattened into one. Raises `Unsupported` if there is no
+    kernel for the call.
     """
     if not out.size:
         return True
@@ -41,13 +45,14 @@ def _program(
     name: str, x: Array, out: Array, axes: tuple[int, ...], options: Options, invariant: bool
 ) -> Program | None:
     operation, kept = OPERATIONS[name], [d for d in range(x.ndim) if d not in axes]
-    along = sorted((d for d in axes if x.shape[d] > 1), key=lambda d: -d if invariant else abs(x.strides[d]))
-    for array, (inner, outer) in itertools.product((x, out)[: 2 - operation.per_row_output], itertools.pairwise(along)):
+    reduced = sorted((d for d in axes if x.shape[d] > 1), key=lambda d: -d if invariant else abs(x.strides[d]))
+    full_size = (x,) if operation.per_row_output else (x, out)
+    for array, (inner, outer) in itertools.product(full_size, itertools.pairwise(reduced)):
         if x.size and array.strides[outer] != array.strides[inner] * x.shape[inner]:
             return None
 
     def view(array: Array) -> View:
-        strides = [*(array.strides[d] for d in kept), array.strides[along[0]] if along else 0]
+        strides = [*(array.strides[d] for d in kept), array.strides[reduced[0]] if reduced else 0]
         return View(getattr(torch, array.dtype.name), tuple(stride // array.itemsize for stride in strides))
 
     shape = [*(x.shape[d] for d in kept), math.prod(x.shape[d] for d in axes)]

@@ -1,6 +1,6 @@
 """How a call is cut into tiles, and the tiles into tasks. Only the tasks depend on the number of threads.
 
-records.py defines the terms group, position and phase.
+structs.py defines the terms group, position and phase.
 """
 
 import math
@@ -11,7 +11,7 @@ import torch
 
 from softfuse.core.layout import Layout, Operand
 from softfuse.core.operations import Operation
-from softfuse.cpu.records import BLOCK, LANES, WHOLE
+from softfuse.cpu.structs import ALL_PHASES, BLOCK, LANES
 
 TILE = 8192
 """The positions in a tile under the row schedule. A tile and its buffers fit the L2 cache."""
@@ -32,7 +32,7 @@ TASKS_PER_THREAD = 4
 
 
 class Step(NamedTuple):
-    """One launch of the threads. `records.LAUNCH` explains the fields."""
+    """One launch of the threads. `structs.LAUNCH` explains the fields."""
 
     threads: int
     tasks: int
@@ -63,14 +63,14 @@ class Plan:
     """Whether the column schedule is used, in which each lane of a vector belongs to a different row."""
 
     @property
-    def span(self) -> int:
+    def tile_width(self) -> int:
         """The positions in a full tile."""
         return COLUMN_TILE if self.columns else TILE
 
     @property
     def tiles(self) -> int:
         """The number of tiles in a row."""
-        return max(math.ceil(self.layout.width / self.span), 1)
+        return max(math.ceil(self.layout.width / self.tile_width), 1)
 
     @property
     def groups(self) -> int:
@@ -79,22 +79,22 @@ class Plan:
 
     @property
     def tile_vectors(self) -> int:
-        positions = min(self.span, max(self.layout.width, 1))
+        positions = min(self.tile_width, max(self.layout.width, 1))
         return positions if self.columns else math.ceil(positions / LANES)
 
     @property
-    def turns(self) -> bool:
+    def transposes(self) -> bool:
         """Whether groups of contiguous rows can be transposed in registers, by kernels/transpose.py."""
         return self.columns and self.tiles == 1 and self.layout.width >= BLOCK and self.layout.batch[0] >= LANES
 
     @property
-    def real(self) -> torch.dtype:
+    def compute_dtype(self) -> torch.dtype:
         """The dtype of the arithmetic."""
         return torch.promote_types(self.layout.operands[-1].dtype, torch.float32)
 
     def is_direct(self, operand: Operand) -> bool:
         """Whether the operand's whole vectors are accessed in place, without conversion through a buffer."""
-        return not self.columns and not operand.per_row and operand.step == 1 and operand.dtype == self.real
+        return not self.columns and not operand.per_row and operand.step == 1 and operand.dtype == self.compute_dtype
 
     @property
     def normalises(self) -> bool:
@@ -121,7 +121,7 @@ class Plan:
         threads = max(min(threads, values // VALUES_PER_THREAD, groups * self.tiles), 1)
         tasks = TASKS_PER_THREAD * threads
         if self.tiles == 1 or groups >= tasks or groups % threads == 0:
-            return [Step(threads, min(groups, tasks) if threads > 1 else 1, 1, WHOLE)]
+            return [Step(threads, min(groups, tasks) if threads > 1 else 1, 1, ALL_PHASES)]
         parts = min(threads // math.gcd(groups, threads), self.tiles)
         # A phase that visits every tile is split among threads. One that works on merged states is a task per group.
         shared = [True] * self.operation.rounds + [not self.operation.per_row_output]

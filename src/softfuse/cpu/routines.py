@@ -22,20 +22,20 @@ SYMBOL = "softfuse_routine"
 _loaded: dict[tuple[str, str], tuple[int, Any]] = {}
 """The address of each routine, with the LLVM engine that owns its memory."""
 _lock = threading.RLock()
-if hasattr(os, "register_at_fork"):  # A child must not inherit a compiler that is halfway through its work.
+if hasattr(os, "register_at_fork"):  # A forked child must not inherit a compilation in progress.
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
-def address(name: str, real: str) -> int:
-    """`real` is the dtype of the arithmetic. Raises `Unavailable` if the routine cannot be had."""
+def address(name: str, compute_dtype: str) -> int:
+    """Returns the address of a routine. Raises `Unavailable` if it cannot be compiled or loaded."""
     with _lock:
-        if (name, real) not in _loaded:
-            _loaded[name, real] = _load(_machine_code(name, real))
-        return _loaded[name, real][0]
+        if (name, compute_dtype) not in _loaded:
+            _loaded[name, compute_dtype] = _load(_machine_code(name, compute_dtype))
+        return _loaded[name, compute_dtype][0]
 
 
 def converts_float16() -> bool:
-    """Whether the processor converts float16. Otherwise LLVM would call a library function that may be missing."""
+    """Whether the processor has float16 conversions. Without them LLVM calls a library function that may be missing."""
     with _lock:
         return platform.machine().lower() in ("aarch64", "arm64") or "+f16c" in _processor()[2]
 
@@ -68,6 +68,7 @@ def _target() -> Any:
 
 @functools.cache
 def _sources() -> str:
+    """A hash of this package's source and of the llvmlite version, for the cache key."""
     import llvmlite
 
     package = resources.files("softfuse.cpu")
@@ -76,26 +77,26 @@ def _sources() -> str:
     return cache.key_of(llvmlite.__version__, repr((MAX_FACTOR, contents)))
 
 
-def _machine_code(name: str, real: str) -> bytes:
-    key = cache.key_of(name, real, *_processor(), _sources())
+def _machine_code(name: str, compute_dtype: str) -> bytes:
+    key = cache.key_of(name, compute_dtype, *_processor(), _sources())
     code = cache.read(key)
     if code is None:
-        code = _compile(name, real)
+        code = _compile(name, compute_dtype)
         cache.write(key, code)
     return code
 
 
-def _compile(name: str, real: str) -> bytes:
-    collects = gc.isenabled()
+def _compile(name: str, compute_dtype: str) -> bytes:
+    gc_was_enabled = gc.isenabled()
     gc.disable()  # Numba makes so many objects that the collector would visit all of torch's, again and again.
     try:
         # Numba may be missing, or too old for the NumPy beside it.
         with loading("Numba", "try `pip install --upgrade numba`", "cannot compile the CPU kernels"):
             from softfuse.cpu.kernels.build import build
 
-            text, symbol = build(name, real)
+            text, symbol = build(name, compute_dtype)
     finally:
-        if collects:
+        if gc_was_enabled:
             gc.enable()
     module = _llvm().parse_assembly(text)
     if any(each.is_declaration and not each.name.startswith("llvm.") for each in module.functions):

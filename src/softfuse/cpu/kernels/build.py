@@ -6,20 +6,21 @@ import numba
 import numpy as np
 from numba import types
 
-from softfuse.cpu import records
+from softfuse.cpu import structs
 from softfuse.cpu.kernels import driver, formats, logits, rows, sampling, selection, transform, transpose
 from softfuse.cpu.kernels.compiler import routine
 
 
-def build(name: str, real: str) -> tuple[str, str]:
-    """Returns the LLVM IR of a module, and the routine's symbol in it. `real` is the dtype of the arithmetic."""
+def build(name: str, compute_dtype: str) -> tuple[str, str]:
+    """Returns the LLVM IR of a module, and the routine's symbol in it."""
     if name == "drive":
         return routine(driver.drive, types.int64, types.int64, driver.LAUNCH)
-    return routine(_function(name), numba.from_dtype(records.row_record(getattr(np, real))), types.int64, types.float64)
+    row = numba.from_dtype(structs.row_struct(getattr(np, compute_dtype)))
+    return routine(_function(name), row, types.int64, types.float64)
 
 
 def _function(name: str) -> Any:
-    """`name` is a function's name, or "read <dtype>" or "write <dtype>", followed by "turned" to transpose."""
+    """`name` is a function's name, or else "read <dtype>" or "write <dtype>", optionally followed by "transposed"."""
     if " " in name:
         verb, dtype, *transposed = name.split()
         module = transpose if transposed else formats

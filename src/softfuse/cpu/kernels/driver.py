@@ -10,14 +10,14 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from softfuse.cpu import records
+from softfuse.cpu import structs
 from softfuse.cpu.kernels.compiler import inline
 from softfuse.cpu.kernels.simd import I32, I64, address_of, call_llvm, greater, lesser, pointer_cast
 from softfuse.cpu.kernels.tiles import Row, buffer, call_routine, group_address, integers_at, operand_of, read_integer
-from softfuse.cpu.records import LANES, LENGTHS, PLAN_BYTES, QUERY, TOKEN, WHOLE
+from softfuse.cpu.structs import ALL_PHASES, LANES, LENGTHS, PLAN_BYTES, QUERY, TOKEN
 
-LAUNCH, LAUNCH_BYTES = numba.from_dtype(records.LAUNCH), records.LAUNCH.itemsize
-_ROW = numba.from_dtype(records.row_record(np.float32))
+LAUNCH, LAUNCH_BYTES = numba.from_dtype(structs.LAUNCH), structs.LAUNCH.itemsize
+_ROW = numba.from_dtype(structs.row_struct(np.float32))
 _MACHINE, _X86 = platform.machine().lower(), ("x86_64", "amd64")
 _IEEE_MODE = 0x1F80 if _MACHINE in _X86 else 0
 
@@ -73,12 +73,12 @@ def _start_run(row: Row, launch: Any, number: int) -> None:
             operand_of(row, slot).address += index * strides[slot]
 
 
-def measure(row: Row, slot: int, fill: float) -> None:
+def row_lengths(row: Row, slot: int, fill: float) -> None:
     """Computes the length of each row of the group, which `lengths`, causality or an ignored token may shorten.
 
-    The lengths go into the buffer of LENGTHS, and the longest into `row.reach`.
+    The lengths go into the buffer of LENGTHS, and the longest into `row.max_length`.
     """
-    lengths, row.reach = integers_at(address_of(buffer(row, LENGTHS))), 0
+    lengths, row.max_length = integers_at(address_of(buffer(row, LENGTHS))), 0
     for lane in range(row.count):
         length = row.width
         if operand_of(row, LENGTHS).size:
@@ -87,7 +87,7 @@ def measure(row: Row, slot: int, fill: float) -> None:
             length = lesser(length, group_address(row, QUERY) + lane * operand_of(row, QUERY).stride + row.diagonal)
         if row.ignores and read_integer(row, TOKEN, lane) == row.ignore_index:
             length = 0
-        lengths[lane], row.reach = greater(length, 0), greater(length, row.reach)
+        lengths[lane], row.max_length = greater(length, 0), greater(length, row.max_length)
 
 
 @inline
@@ -110,7 +110,7 @@ def drive(worker: int, end: int, launch: Any) -> None:
         if task >= launch.tasks:
             _swap_fp_mode(mode)
             return
-        if row.phase == WHOLE:
+        if row.phase == ALL_PHASES:
             first, last = _part_start(row.groups, task, launch.tasks), _part_start(row.groups, task + 1, launch.tasks)
             row.first, row.last, row.states = 0, row.tiles, launch.states + worker * row.state_bytes
         else:
@@ -125,9 +125,9 @@ def drive(worker: int, end: int, launch: Any) -> None:
             if group == first or row.index >= row.run:
                 row.index = group % groups_in_run * lanes
                 _start_run(row, launch, group // groups_in_run)
-            row.count, row.reach = lesser(row.run - row.index, lanes), row.width
-            if row.measure:
-                call_routine(row.measure, row, 0, 0.0)
-            if row.rescale:
-                call_routine(row.rescale, row, 0, 0.0)
+            row.count, row.max_length = lesser(row.run - row.index, lanes), row.width
+            if row.row_lengths:
+                call_routine(row.row_lengths, row, 0, 0.0)
+            if row.row_scales:
+                call_routine(row.row_scales, row, 0, 0.0)
             call_routine(row.formula, row, 0, 0.0)

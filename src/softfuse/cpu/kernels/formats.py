@@ -22,7 +22,7 @@ from softfuse.cpu.kernels.simd import (
     vector_of,
 )
 from softfuse.cpu.kernels.tiles import Row, buffer, call_routine, fill_past_end, operand_of
-from softfuse.cpu.records import LANES
+from softfuse.cpu.structs import LANES
 
 STORAGE_TYPES = {
     "float32": ir.FloatType(),
@@ -106,27 +106,27 @@ def reader(name: str) -> Callable[[Row, int, float], None]:
 
     def read(row: Row, slot: int, fill: float) -> None:
         operand, values = operand_of(row, slot), buffer(row, slot)
-        is_new = (operand.fields != 0) | (operand.held != row.stamp)
-        if is_new & (operand.turn != 0) & (row.count == LANES):
-            call_routine(operand.turn, row, slot, 0.0)
+        is_new = (operand.fields != 0) | (operand.held_stamp != row.stamp)
+        if is_new & (operand.transpose != 0) & (row.count == LANES):
+            call_routine(operand.transpose, row, slot, 0.0)
         elif is_new:
             address, count, complete, lanes = _extent(row, slot, row.kept)
-            along, across = operand.along, operand.across
-            done = complete if across == size else 0
+            vector_stride, lane_stride = operand.vector_stride, operand.lane_stride
+            done = complete if lane_stride == size else 0
             for i in range(done):
-                values[i] = widened(row, address + i * along)
+                values[i] = widened(row, address + i * vector_stride)
             if (0 < done < count) & (row.columns == 0):
                 offset_by(values, row.size - LANES)[0] = widened(row, address + (row.size - LANES) * size)
                 done = count
             for i in range(done, count):
                 packed, values[i] = address_of(offset_by(values, i * LANES)), full(row, 0.0)
-                for lane in range(1 if across == 0 else LANES if i < complete else lanes):
-                    copy(address + i * along + lane * across, packed + lane * size)
+                for lane in range(1 if lane_stride == 0 else LANES if i < complete else lanes):
+                    copy(address + i * vector_stride + lane * lane_stride, packed + lane * size)
             for i in range(done, count):
                 vector = widened(row, address_of(offset_by(values, i * LANES)))
-                values[i] = vector if across else full(row, first_lane(vector))
+                values[i] = vector if lane_stride else full(row, first_lane(vector))
         if not operand.fields:
-            operand.held = row.stamp
+            operand.held_stamp = row.stamp
             fill_past_end(row, values, fill)
 
     return read
@@ -144,14 +144,14 @@ def writer(name: str) -> Callable[[Row, int, float], None]:
 
     def write(row: Row, slot: int, fill: float) -> None:
         operand, values = operand_of(row, slot), buffer(row, slot)
-        if (operand.turn != 0) & (row.count == LANES):
-            call_routine(operand.turn, row, slot, 0.0)
+        if (operand.transpose != 0) & (row.count == LANES):
+            call_routine(operand.transpose, row, slot, 0.0)
             return
         address, count, complete, lanes = _extent(row, slot, row.size)
-        along, across = operand.along, operand.across
-        done = complete if across == size else 0
+        vector_stride, lane_stride = operand.vector_stride, operand.lane_stride
+        done = complete if lane_stride == size else 0
         for i in range(done):
-            put(values[i], address + i * along)
+            put(values[i], address + i * vector_stride)
         if (0 < done < count) & (row.columns == 0):
             put(offset_by(values, row.size - LANES)[0], address + (row.size - LANES) * size)
             return
@@ -159,6 +159,6 @@ def writer(name: str) -> Callable[[Row, int, float], None]:
             packed = address_of(offset_by(values, i * LANES))
             put(values[i], packed)
             for lane in range(LANES if i < complete else lanes):
-                copy(packed + lane * size, address + i * along + lane * across)
+                copy(packed + lane * size, address + i * vector_stride + lane * lane_stride)
 
     return write

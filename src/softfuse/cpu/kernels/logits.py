@@ -52,7 +52,7 @@ from softfuse.cpu.kernels.tiles import (
     token_at,
     vectors_for,
 )
-from softfuse.cpu.records import GRAD, INPUT, OUTPUT, RECORD, TOKEN, TOKEN_WEIGHT, WEIGHT
+from softfuse.cpu.structs import GRAD, INPUT, OUTPUT, RECORD, TOKEN, TOKEN_WEIGHT, WEIGHT
 
 SUM, TOKEN_LOGIT, MOMENT = 1, 2, 3
 GAP, MASS = 3, 4
@@ -152,9 +152,9 @@ def _entropy_state(row: Row, scale: Vector) -> tuple[Vector, Vector, Vector, Vec
         u, terms, moments = logits(row), empty_sum(row), empty_sum(row)
         top, token_logit = max_of_logits(row, u, count), _token_logit(row, u)
         start = origin(top)
-        ahead, along = prefetch_target(row, INPUT)
+        ahead, vector_stride = prefetch_target(row, INPUT)
         for i in range(count):
-            prefetch(ahead + i * along)
+            prefetch(ahead + i * vector_stride)
             power = (u[i] - start) * scale
             term = exp(power)
             terms, moments = add(terms, term, i), add(moments, term * maximum(power, LEAST_POWER), i)

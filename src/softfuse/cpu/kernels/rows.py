@@ -54,17 +54,18 @@ from softfuse.cpu.kernels.tiles import (
     tiles,
     upstream,
 )
-from softfuse.cpu.records import GRAD, INPUT, OUTPUT
+from softfuse.cpu.structs import GRAD, INPUT, OUTPUT
 
 
 @inline
 def exponentials(row: Row, u: Vectors, count: int, top: Vector, scale: Vector, terms: Vectors) -> Vector:
     """Writes exp(scale * (u - top)) to `terms` and returns their sum, while prefetching the next tile."""
     sum, start = empty_sum(row), origin(top)
-    (ahead, along), (other_ahead, other_along) = prefetch_target(row, INPUT), prefetch_target(row, row.companion)
+    ahead, vector_stride = prefetch_target(row, INPUT)
+    other_ahead, other_stride = prefetch_target(row, row.prefetch_slot)
     for i in range(count):
-        prefetch(ahead + i * along)
-        prefetch(other_ahead + i * other_along)
+        prefetch(ahead + i * vector_stride)
+        prefetch(other_ahead + i * other_stride)
         terms[i] = term = exp((u[i] - start) * scale)
         sum = add(sum, term, i)
     return total(row, sum)
@@ -86,7 +87,7 @@ def _softmax_state(row: Row, scale: Vector, save_terms: bool) -> tuple[Vector, V
         save_state(row, tile, 1, sum)
     top = merged_max(row, top)
     sum = merged_exp_sum(row, 1, top, scale, sum)
-    if row.drops:
+    if row.masks:
         return top, where(sum == 0.0, 1.0, nan_unless_finite(top, sum))
     return top, nan_unless_finite(top, sum)
 
@@ -138,9 +139,9 @@ def logsumexp(row: Row, slot: int, fill: float) -> None:
         count = enter_tile(row, tile)
         x, ties, others = fetch(row, INPUT, -INF), full(row, 0.0), empty_sum(row)
         top = row_max(row, lane_maxima(row, x, count))
-        ahead, along = prefetch_target(row, INPUT)
+        ahead, vector_stride = prefetch_target(row, INPUT)
         for i in range(count):
-            prefetch(ahead + i * along)
+            prefetch(ahead + i * vector_stride)
             ties = ties + where(x[i] == top, full(row, 1.0), 0.0)
             others = add(others, where(x[i] == top, 0.0, exp(x[i] - top)), i)
         ties, rest = total(row, (ties, full(row, 0.0))), total(row, others)
@@ -202,10 +203,11 @@ def rms_softmax(row: Row, slot: int, fill: float) -> None:
 @inline
 def _sum_and_dot(row: Row, a: Vectors, b: Vectors, count: int) -> tuple[Vector, Vector]:
     sum = dot = empty_sum(row)
-    (ahead, along), (other_ahead, other_along) = conversion_prefetch(row, INPUT), conversion_prefetch(row, GRAD)
+    ahead, vector_stride = conversion_prefetch(row, INPUT)
+    other_ahead, other_stride = conversion_prefetch(row, GRAD)
     for i in range(count):
-        prefetch(ahead + i * along)
-        prefetch(other_ahead + i * other_along)
+        prefetch(ahead + i * vector_stride)
+        prefetch(other_ahead + i * other_stride)
         sum, dot = add(sum, a[i], i), add(dot, a[i] * b[i], i)
     return total(row, sum), total(row, dot)
 
@@ -213,9 +215,9 @@ def _sum_and_dot(row: Row, a: Vectors, b: Vectors, count: int) -> tuple[Vector, 
 @inline
 def _sum(row: Row, values: Vectors, count: int) -> Vector:
     sum = empty_sum(row)
-    ahead, along = conversion_prefetch(row, GRAD)
+    ahead, vector_stride = conversion_prefetch(row, GRAD)
     for i in range(count):
-        prefetch(ahead + i * along)
+        prefetch(ahead + i * vector_stride)
         sum = add(sum, values[i], i)
     return total(row, sum)
 
@@ -230,13 +232,13 @@ def softmax_backward(row: Row, slot: int, fill: float) -> None:
     sum = merged_sum(row, 0, 1, sum)
     # The saved probabilities are rounded and do not quite sum to 1, so the mean divides by their actual sum.
     mean = merged_sum(row, 0, 2, dot) / where(sum > 0.5, sum, 1.0)
-    is_empty = sum == (0.0 if row.drops else -1.0)
+    is_empty = sum == (0.0 if row.masks else -1.0)
     for tile in tiles(row, 1):
         count = enter_tile(row, tile)
         y, dy, dz = fetch(row, INPUT, 0.0), fetch(row, GRAD, 0.0), destination(row)
-        ahead, along = conversion_prefetch(row, OUTPUT)
+        ahead, vector_stride = conversion_prefetch(row, OUTPUT)
         for i in range(count):
-            prefetch(ahead + i * along)
+            prefetch(ahead + i * vector_stride)
             dz[i] = where(is_empty, 0.0, y[i] * (dy[i] - mean))
         store_gradient(row, dz)
 
@@ -246,7 +248,7 @@ def log_softmax_backward(row: Row, slot: int, fill: float) -> None:
     for tile in tiles(row, 0):
         count = enter_tile(row, tile)
         sum = _sum(row, upstream(row), count)
-        if row.drops:
+        if row.masks:
             y, unmasked = fetch(row, INPUT, -INF), full(row, 0.0)
             for i in range(count):
                 unmasked = where(y[i] == -INF, unmasked, 1.0)
@@ -257,9 +259,9 @@ def log_softmax_backward(row: Row, slot: int, fill: float) -> None:
     for tile in tiles(row, 1):
         count = enter_tile(row, tile)
         y, dy, dz = fetch(row, INPUT, -INF), fetch(row, GRAD, 0.0), destination(row)
-        ahead, along = conversion_prefetch(row, OUTPUT)
+        ahead, vector_stride = conversion_prefetch(row, OUTPUT)
         for i in range(count):
-            prefetch(ahead + i * along)
+            prefetch(ahead + i * vector_stride)
             dz[i] = where(is_empty, 0.0, fma(exp(y[i]), sum, dy[i]))
         store_gradient(row, dz)
 

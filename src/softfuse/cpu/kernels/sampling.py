@@ -42,7 +42,8 @@ from softfuse.cpu.kernels.tiles import (
     store_record,
     tiles,
 )
-from softfuse.cpu.records import (
+from softfuse.cpu.structs import (
+    ALL_PHASES,
     DRAWN,
     HISTOGRAM,
     INPUT,
@@ -54,7 +55,6 @@ from softfuse.cpu.records import (
     TEMPERATURE,
     TOP_K,
     TOP_P,
-    WHOLE,
 )
 
 SEGMENT = 4
@@ -166,7 +166,7 @@ def sample(row: Row, slot: int, fill: float) -> None:
         for i in range(count):
             top = maximum(where(x[i] == x[i], x[i], INF), top)
         field(row, MAXIMA)[tile] = top
-    if (row.phase == 1) | (row.phase == WHOLE):
+    if (row.phase == 1) | (row.phase == ALL_PHASES):
         _find_threshold(row)
     for tile in tiles(row, 2):
         sums[tile] = _tile_weights(row, tile)

@@ -31,7 +31,7 @@ from softfuse.cpu.kernels.simd import (
 )
 from softfuse.cpu.kernels.state import field
 from softfuse.cpu.kernels.tiles import Row, buffer, doubles_at, enter_tile, fetch
-from softfuse.cpu.records import BINS, HISTOGRAM, INPUT, LANES, LISTED, OUTPUT, SHORTLIST
+from softfuse.cpu.structs import BINS, HISTOGRAM, INPUT, LANES, LISTED, OUTPUT, SHORTLIST
 
 MAXIMA, SUMS, PARAMS = range(3)
 """The fields of sampling's state: each tile's lane maxima, each tile's weight in float64, and the row's PARAMS."""

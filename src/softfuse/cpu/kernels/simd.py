@@ -14,7 +14,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from softfuse.cpu.records import LANES
+from softfuse.cpu.structs import LANES
 
 # Numba ignores annotations. These aliases are only documentation.
 Vector: TypeAlias = Any

@@ -19,7 +19,7 @@ from softfuse.cpu.kernels.simd import (
     where,
 )
 from softfuse.cpu.kernels.tiles import Row, lane_maxima, row_max, vectors_for
-from softfuse.cpu.records import LANES
+from softfuse.cpu.structs import LANES
 
 Sum = tuple[Vector, Vector]
 """A compensated sum: (the sum of the latest few terms, the sum of all earlier terms).

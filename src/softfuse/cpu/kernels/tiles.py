@@ -3,7 +3,7 @@
 A tile is accessed in place if possible. Otherwise a routine converts it into a buffer that stays in the cache. A
 per-row value, such as a maximum, is also a vector: each lane holds the value for the row that the lane works on.
 
-cpu/records.py defines group, position, phase and routine, and transform.py defines x, u and z.
+cpu/structs.py defines group, position, phase and routine, and transform.py defines x, u and z.
 """
 
 from typing import Any, TypeAlias
@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from softfuse.cpu import records
+from softfuse.cpu import structs
 from softfuse.cpu.kernels.compiler import inline
 from softfuse.cpu.kernels.functions import INF
 from softfuse.cpu.kernels.simd import (
@@ -33,11 +33,11 @@ from softfuse.cpu.kernels.simd import (
     vectors_at,
     where,
 )
-from softfuse.cpu.records import GRAD, INPUT, LANES, LENGTHS, OUTPUT, ROW_BYTES, SCALES, TOKEN, TRANSFORMED, WHOLE
+from softfuse.cpu.structs import ALL_PHASES, GRAD, INPUT, LANES, LENGTHS, OUTPUT, ROW_BYTES, SCALES, TOKEN, TRANSFORMED
 
 Row: TypeAlias = Any
-"""A worker's struct, whose fields `records.row_record` describes."""
-OPERAND, OPERAND_BYTES = numba.from_dtype(records.OPERAND), records.OPERAND.itemsize
+"""A worker's struct, whose fields `structs.row_struct` describes."""
+OPERAND, OPERAND_BYTES = numba.from_dtype(structs.OPERAND), structs.OPERAND.itemsize
 SCALE, FACTOR, VALUE_SCALE, MASK_SCALE, LANE_MAXIMA = range(5)
 """The indices of the vectors that transform.py leaves in the buffer of SCALES.
 
@@ -116,7 +116,7 @@ def read_fields(row: Row, slot: int) -> Vectors:
 @inline
 def scale_of(row: Row) -> Vector:
     """The scale in z = scale * u. It is applied only after the maximum of u has been subtracted."""
-    return buffer(row, SCALES)[SCALE] if row.rescale else full(row, row.factor)
+    return buffer(row, SCALES)[SCALE] if row.row_scales else full(row, row.factor)
 
 
 @inline
@@ -125,7 +125,7 @@ def tiles(row: Row, round: int) -> range:
 
     Odd rounds go backwards, so that each round starts with the tiles that the previous one left in the cache.
     """
-    last = row.last if (row.phase == WHOLE) | (row.phase == round) else row.first
+    last = row.last if (row.phase == ALL_PHASES) | (row.phase == round) else row.first
     return range(last - 1, row.first - 1, -1) if round & 1 else range(row.first, last, 1)
 
 
@@ -136,11 +136,11 @@ def vectors_for(row: Row, positions: int) -> int:
 
 @inline
 def enter_tile(row: Row, tile: int) -> int:
-    """Makes `tile` the current tile, and returns how many of its vectors hold a position before `row.reach`."""
-    row.stamp, row.start = row.group * row.tiles + tile + 1, tile * row.span
-    row.size = lesser(row.width - row.start, row.span)
-    row.kept = greater(lesser(row.reach - row.start, row.size), 0)
-    row.whole = row.measure == 0 if row.columns else row.kept % LANES == 0
+    """Makes `tile` the current tile, and returns how many of its vectors hold a position before `row.max_length`."""
+    row.stamp, row.start = row.group * row.tiles + tile + 1, tile * row.tile_width
+    row.size = lesser(row.width - row.start, row.tile_width)
+    row.kept = greater(lesser(row.max_length - row.start, row.size), 0)
+    row.whole = row.row_lengths == 0 if row.columns else row.kept % LANES == 0
     return vectors_for(row, row.kept)
 
 
@@ -200,9 +200,9 @@ def max_of_logits(row: Row, u: Vectors, count: int) -> Vector:
 @inline
 def upstream(row: Row) -> Vectors:
     """The current tile of the upstream gradient, with zeros where an entry is masked out."""
-    if not row.conceal:
+    if not row.mask_gradient:
         return fetch(row, GRAD, 0.0)
-    call_routine(row.conceal, row, 0, 0.0)
+    call_routine(row.mask_gradient, row, 0, 0.0)
     return buffer(row, GRAD)
 
 
@@ -210,9 +210,9 @@ def upstream(row: Row) -> Vectors:
 def prefetch_target(row: Row, slot: int) -> tuple[int, int]:
     """The address of an input's next tile, and the stride between its vectors."""
     operand = operand_of(row, slot)
-    ends = row.start + row.size >= row.reach
+    ends = row.start + row.size >= row.max_length
     ahead = row.count * operand.stride if ends else (row.start + row.size) * operand.step
-    return operand.address + row.index * operand.stride + ahead, operand.along
+    return operand.address + row.index * operand.stride + ahead, operand.vector_stride
 
 
 @inline
@@ -224,7 +224,7 @@ def conversion_prefetch(row: Row, slot: int) -> tuple[int, int]:
     """
     operand = operand_of(row, slot)
     start = _tile_address(row, slot) if slot == OUTPUT else prefetch_target(row, slot)[0]
-    return start, 0 if operand.direct | row.columns else operand.along
+    return start, 0 if operand.direct | row.columns else operand.vector_stride
 
 
 @inline
@@ -256,7 +256,7 @@ def terms_buffer(row: Row) -> Vectors:
 
 @inline
 def store_tile(row: Row, values: Vectors, fill: Vector) -> None:
-    """Writes the current tile of the result. Vectors that lie wholly past `row.reach` are set to `fill`."""
+    """Writes the current tile of the result. Vectors that lie wholly past `row.max_length` are set to `fill`."""
     for i in range(vectors_for(row, row.kept), vectors_for(row, row.size)):
         values[i] = fill
     if not writes_directly(row):
@@ -266,8 +266,8 @@ def store_tile(row: Row, values: Vectors, fill: Vector) -> None:
 @inline
 def store_gradient(row: Row, values: Vectors) -> None:
     """Converts a tile of the gradient of z into the gradient of the input, and writes it as the result."""
-    if row.pull_back:
-        call_routine(row.pull_back, row, address_of(values), 0.0)
+    if row.transform_backward:
+        call_routine(row.transform_backward, row, address_of(values), 0.0)
     store_tile(row, values, full(row, 0.0))
 
 

@@ -30,7 +30,7 @@ from softfuse.cpu.kernels.tiles import (
     read_fields,
     vectors_for,
 )
-from softfuse.cpu.records import GRAD, INPUT, LOGITS, MASK, SCALES, SQUASHED, TEMPERATURES, TRANSFORMED
+from softfuse.cpu.structs import GRAD, INPUT, LOGITS, MASK, SCALES, TANH, TEMPERATURES, TRANSFORMED
 
 
 @inline
@@ -42,15 +42,15 @@ def _masked_out_value(row: Row) -> float:
 @inline
 def _softcap_tanh(row: Row, slot: int) -> Vectors:
     """tanh(inner * x) of the current tile. It is cached, because an in-place backward pass overwrites the logits."""
-    cached, values = operand_of(row, SQUASHED), buffer(row, SQUASHED)
-    if cached.held != row.stamp:
-        cached.held, x, inner = row.stamp, fetch(row, slot, 0.0), full(row, row.inner)
+    cached, values = operand_of(row, TANH), buffer(row, TANH)
+    if cached.held_stamp != row.stamp:
+        cached.held_stamp, x, inner = row.stamp, fetch(row, slot, 0.0), full(row, row.inner)
         for i in range(vectors_for(row, row.kept)):
             values[i] = tanh(x[i] * inner)
     return values
 
 
-def rescale(row: Row, slot: int, fill: float) -> None:
+def row_scales(row: Row, slot: int, fill: float) -> None:
     """Fills the buffer of SCALES for a group that has per-row temperatures or an additive mask."""
     scales, factor = buffer(row, SCALES), full(row, row.factor)
     if operand_of(row, TEMPERATURES).size:
@@ -66,9 +66,9 @@ def rescale(row: Row, slot: int, fill: float) -> None:
 
 def transform(row: Row, slot: int, fill: float) -> None:
     """Computes the current tile of u into the buffer of TRANSFORMED, and each lane's maximum of it."""
-    if operand_of(row, TRANSFORMED).held == row.stamp:
+    if operand_of(row, TRANSFORMED).held_stamp == row.stamp:
         return
-    operand_of(row, TRANSFORMED).held = row.stamp
+    operand_of(row, TRANSFORMED).held_stamp = row.stamp
     u, count = buffer(row, TRANSFORMED), vectors_for(row, row.kept)
     x = _softcap_tanh(row, INPUT) if row.softcap else fetch(row, INPUT, 0.0)
     value_scale, mask_scale = full(row, row.softcap if row.softcap else row.inner), full(row, 0.0)
@@ -98,21 +98,21 @@ def _zero_masked(row: Row, source: Vectors, target: Vectors) -> None:
         target[i] = where(mask[i] == masked_out, 0.0, source[i])
 
 
-def conceal(row: Row, slot: int, fill: float) -> None:
+def mask_gradient(row: Row, slot: int, fill: float) -> None:
     """Copies the current tile of the upstream gradient into its buffer, and zeroes the masked-out entries."""
     _zero_masked(row, fetch(row, GRAD, 0.0), buffer(row, GRAD))
 
 
-def pull_back(row: Row, address: int, fill: float) -> None:
+def transform_backward(row: Row, address: int, fill: float) -> None:
     """The transform's backward pass: converts the gradient of z at `address` into the gradient of x, in place."""
     values, count = vectors_at(row, address), vectors_for(row, row.kept)
-    slope = buffer(row, SCALES)[FACTOR] if row.rescale else full(row, row.factor)
+    slope = buffer(row, SCALES)[FACTOR] if row.row_scales else full(row, row.factor)
     if row.softcap:
         t = _softcap_tanh(row, LOGITS if operand_of(row, LOGITS).size else INPUT)
         slope = slope * (row.softcap * row.inner)
         for i in range(count):
             values[i] = values[i] * (slope * fma(0.0 - t[i], t[i], 1.0))
-    elif (row.rescale != 0) | (row.factor * row.inner != 1.0):
+    elif (row.row_scales != 0) | (row.factor * row.inner != 1.0):
         slope = slope * row.inner
         for i in range(count):
             values[i] = values[i] * slope

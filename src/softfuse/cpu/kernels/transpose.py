@@ -23,7 +23,7 @@ from softfuse.cpu.kernels.simd import (
     vector_of,
 )
 from softfuse.cpu.kernels.tiles import Row, buffer, group_address, operand_of
-from softfuse.cpu.records import BLOCK, LANES
+from softfuse.cpu.structs import BLOCK, LANES
 
 
 def _transposed(builder: Any, vectors: list[Any]) -> list[Any]:
@@ -45,7 +45,7 @@ def _mover(move: Callable[..., None], size: int) -> Callable[[Row, int, float], 
     """
 
     @intrinsic
-    def block(typing: Any, row: Any, vectors: Any, address: Any, across: Any) -> Any:
+    def block(typing: Any, row: Any, vectors: Any, address: Any, lane_stride: Any) -> Any:
         real = row.typeof("real")
 
         def lower(context: Any, builder: Any, signature: Any, values: Any) -> None:
@@ -61,10 +61,10 @@ def _mover(move: Callable[..., None], size: int) -> Callable[[Row, int, float], 
         return types.void(row, types.int64, types.int64, types.int64), lower
 
     def transpose(row: Row, slot: int, fill: float) -> None:
-        values, address, across = buffer(row, slot), group_address(row, slot), operand_of(row, slot).across
+        values, address, lane_stride = buffer(row, slot), group_address(row, slot), operand_of(row, slot).lane_stride
         for start in range(0, row.size, BLOCK):
             position = lesser(start, row.size - BLOCK)
-            block(row, address_of(offset_by(values, position * LANES)), address + position * size, across)
+            block(row, address_of(offset_by(values, position * LANES)), address + position * size, lane_stride)
 
     return transpose
 
