@@ -1,4 +1,4 @@
-"""The operations as modules. Those with the name of one in `torch.nn` are subclasses of it."""
+"""The operations as modules. A module that has a namesake in `torch.nn` is a subclass of it."""
 
 import torch
 from torch import Tensor
@@ -25,21 +25,21 @@ class _AlongDim(torch.nn.Module):
 
 
 class Softmax(_AlongDim, torch.nn.Softmax):
-    """`softfuse.softmax`, in place of `torch.nn.Softmax`."""
+    """`softfuse.softmax` as a drop-in replacement for `torch.nn.Softmax`."""
 
     def forward(self, input: Tensor) -> Tensor:
         return functions.softmax(input, self.dim, self.dtype)
 
 
 class LogSoftmax(_AlongDim, torch.nn.LogSoftmax):
-    """`softfuse.log_softmax`, in place of `torch.nn.LogSoftmax`."""
+    """`softfuse.log_softmax` as a drop-in replacement for `torch.nn.LogSoftmax`."""
 
     def forward(self, input: Tensor) -> Tensor:
         return functions.log_softmax(input, self.dim, self.dtype)
 
 
 class RMSSoftmax(_AlongDim):
-    """`softfuse.rms_softmax`. It has no parameters."""
+    """`softfuse.rms_softmax` as a module. It has no parameters."""
 
     dim: int
 
@@ -55,7 +55,7 @@ class RMSSoftmax(_AlongDim):
 
 
 class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
-    """`softfuse.cross_entropy`, in place of `torch.nn.CrossEntropyLoss`. As there, `weight` is a buffer."""
+    """`softfuse.cross_entropy` as a drop-in replacement for `torch.nn.CrossEntropyLoss`. `weight` is a buffer."""
 
     def __init__(
         self,

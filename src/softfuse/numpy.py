@@ -1,6 +1,6 @@
 """The row operations on NumPy arrays, with the arguments of `scipy.special`.
 
-`axis` is an int, a tuple of them, or None for the whole array. Floats keep their dtype, and integers give float64.
+`axis` is an int, a tuple of ints, or None for the whole array. Floats keep their dtype, and integers give float64.
 """
 
 import math
@@ -36,7 +36,7 @@ def softmax(x: ArrayLike, axis: Axis = None) -> Array:
 
 
 def log_softmax(x: ArrayLike, axis: Axis = None) -> Array:
-    """The logarithm of `softmax`, exact where that underflows."""
+    """The logarithm of `softmax`, which stays accurate where `softmax` underflows."""
     return _normalise("log_softmax", x, axis, PLAIN)
 
 
@@ -50,7 +50,7 @@ def logsumexp(
 ) -> Any:
     """`log(sum(b * exp(a)))` over `axis`: an array, or a NumPy scalar if no axis is left.
 
-    A negative sum gives NaN. With `return_sign`, the result is the logarithm of the sum's size, and the sum's sign.
+    A negative sum gives NaN. With `return_sign`, the result is the pair (log(abs(sum)), sign(sum)).
     """
     if is_dynamo_compiling():
         return _untraced(logsumexp, a, axis, b, keepdims, return_sign)
@@ -90,7 +90,7 @@ def _normalise(name: str, given: ArrayLike, axis: Axis, options: Options) -> Arr
         backends.fall_back(name, "no kernel takes long doubles", current.settings)
         out[...] = formulas.normalise(name, x, axes, options.eps)
     elif not (arrays.can_read(x) and _run(name, x, out, axes, options)):
-        # The values go into the result first, laid out so that the axes merge, and are normalised there.
+        # Copy the values into a result whose layout lets the axes be flattened into one, and normalise them in place.
         del out
         order = [*(d for d in range(x.ndim) if d not in axes), *axes]
         out = np.empty([x.shape[d] for d in order], dtype).transpose(np.argsort(order))
@@ -100,7 +100,10 @@ def _normalise(name: str, given: ArrayLike, axis: Axis, options: Options) -> Arr
 
 
 def _reduce(a: Array, axes: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-    """The reduced axes stay, with size 1. Where they do not merge into one, the longest is reduced first."""
+    """The logsumexp over `axes`, which stay with size 1.
+
+    If the axes cannot be flattened into one, the longest is reduced first.
+    """
     out = np.empty([1 if d in axes else size for d, size in enumerate(a.shape)], dtype)
     if _run("logsumexp", a, out, axes, PLAIN):
         return out
@@ -109,7 +112,7 @@ def _reduce(a: Array, axes: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
 
 
 def _run(name: str, x: Array, out: Array, axes: tuple[int, ...], options: Options) -> bool:
-    """Writes the result to `out`. Returns False, having done nothing, if the axes do not merge into one."""
+    """Writes the result to `out`. Returns False, having done nothing, if the axes cannot be flattened into one."""
     settings = current.settings
     reason, is_broken = options.float64_reason, False
     if settings.backend not in (None, "cpu"):
@@ -130,7 +133,7 @@ def _run(name: str, x: Array, out: Array, axes: tuple[int, ...], options: Option
 
 
 def _check_array(name: str, argument: str, given: ArrayLike) -> tuple[Array, np.dtype[Any]]:
-    """With the dtype of the result."""
+    """Returns the argument as an array, and the dtype of the result."""
     if type(given) is np.ndarray:
         array = given
     elif isinstance(given, np.ma.MaskedArray):
@@ -149,10 +152,13 @@ def _check_array(name: str, argument: str, given: ArrayLike) -> tuple[Array, np.
 
 
 def _check_weights(a: ArrayLike, array: Array, b: ArrayLike) -> tuple[Array, Array, np.dtype[Any]]:
-    """`array`, which is `a`, and `b`, broadcast together; and the result's dtype, which a Python number leaves open."""
+    """Returns `a` and `b` broadcast together, and the result's dtype. `array` is `a`, already converted.
+
+    As in NumPy, a Python number is weakly typed: it does not widen the result.
+    """
     weights = _check_array("logsumexp", "b", b)[0]
     pairs = ((a, array), (b, weights))
-    dtype = np.result_type(*(given if isinstance(given, int | float) else held for given, held in pairs))
+    dtype = np.result_type(*(given if isinstance(given, int | float) else converted for given, converted in pairs))
     try:
         array, weights = np.broadcast_arrays(np.atleast_1d(array), weights)
     except ValueError as error:

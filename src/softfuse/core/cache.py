@@ -1,4 +1,4 @@
-"""Compiled kernels on disk. A damaged entry is a miss, and a cache that cannot be written is only slower."""
+"""The disk cache of compiled kernels. A damaged entry is a miss, and an unwritable cache only costs compile time."""
 
 import contextlib
 import hashlib
@@ -35,7 +35,7 @@ def read(key: str) -> bytes | None:
 
 def write(key: str, payload: bytes) -> None:
     try:
-        _replace(_path(key), _checksum(key, payload) + payload)
+        _write_atomically(_path(key), _checksum(key, payload) + payload)
     except OSError as error:
         if directory() not in _reported:
             _reported.add(directory())
@@ -59,13 +59,13 @@ def _checksum(key: str, payload: bytes) -> bytes:
     return hashlib.sha256(key.encode() + payload).digest()
 
 
-def _replace(path: Path, content: bytes) -> None:
+def _write_atomically(path: Path, content: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     descriptor, temporary = tempfile.mkstemp(dir=path.parent, suffix=".partial")
     try:
         with os.fdopen(descriptor, "wb") as file:
             file.write(content)
-        os.chmod(temporary, 0o644)  # A cache built into an image is read by other accounts.
+        os.chmod(temporary, 0o644)  # Other users may read a cache that is built into a container image.
         os.replace(temporary, path)
     finally:
         with contextlib.suppress(FileNotFoundError):

@@ -1,4 +1,4 @@
-"""Why a backend cannot serve a call."""
+"""The exceptions with which a backend declines a call."""
 
 
 class Unsupported(RuntimeError):

@@ -1,4 +1,4 @@
-"""Tensors of any rank and strides, seen as rows."""
+"""Describes tensors of any rank and strides as batches of rows."""
 
 import itertools
 import math
@@ -14,9 +14,9 @@ from softfuse.core.operations import OPERATIONS, Operation
 
 VECTOR_BYTES = 16
 CACHED_MASK_BYTES = 2**22
-"""This much of a mask stays in the L2 cache from one use to the next, while the input streams past it."""
+"""The bytes of a mask that stay in the L2 cache from one use to the next, while the input streams through it."""
 SCATTERED_ROW_BYTES = 1024
-"""Rows of this size can be taken in any order at nearly full speed."""
+"""Rows of at least this size can be processed in any order at nearly full bandwidth."""
 
 
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
@@ -34,7 +34,7 @@ class View(NamedTuple):
 
     @staticmethod
     def fresh(shape: Sequence[int], dtype: torch.dtype) -> "View":
-        """A contiguous tensor, straight from the allocator."""
+        """The view of a newly allocated tensor, which is contiguous and aligned."""
         return View(dtype, contiguous_strides(shape))
 
 
@@ -44,7 +44,7 @@ class Operand:
 
     dtype: torch.dtype
     fields: int
-    """How many values it has for each row, or 0 if it runs along the row."""
+    """The number of values for each row of a per-row operand, or 0 if the operand runs along the row."""
     start: int
     """The offset of its first element past a vector boundary."""
     step: int
@@ -62,7 +62,7 @@ class Operand:
         return not self.per_row and 0 < abs(self.strides[0]) < abs(self.step)
 
     def in_phase(self, other: "Operand", period: int) -> bool:
-        """Whether every row starts where the other's does, modulo `period` values."""
+        """Whether every row starts at the same offset as the other operand's, modulo `period` values."""
         pairs = zip((self.start, *self.strides), (other.start, *other.strides), strict=True)
         return all((ours - theirs) % period == 0 for ours, theirs in pairs)
 
@@ -74,7 +74,7 @@ class Operand:
 class Layout:
     width: int
     batch: tuple[int, ...]
-    """The sizes of the other dims, innermost first, merged where every operand allows it. There is at least one."""
+    """The sizes of the batch dims, innermost first, merged where every operand allows it. There is at least one."""
     operands: tuple[Operand, ...]
     query_strides: tuple[int, ...]
     """Under causality, these strides give a row's query index, as an operand's strides give its offset."""
@@ -87,7 +87,7 @@ class Layout:
 
 
 def lay_out(operation: Operation, shape: Sequence[int], dim: int, views: Sequence[View]) -> Layout:
-    """Every view has the rank of `shape`, and a stride of 0 where it is broadcast."""
+    """Builds the layout of rows along `dim`. Every view has the rank of `shape`, and a stride of 0 where broadcast."""
     width = shape[dim] if shape else 1
     fields = [operation.fields_of(i) for i in range(len(views))]
     steps = [view.strides[dim] if (count or width) > 1 else 1 for view, count in zip(views, fields, strict=True)]
@@ -98,7 +98,7 @@ def lay_out(operation: Operation, shape: Sequence[int], dim: int, views: Sequenc
         if d != dim and size != 1
     ]
 
-    # Rows are numbered in the memory order of the first operand whose rows interleave, so that they coalesce.
+    # Rows are numbered in the memory order of the first operand whose rows interleave, so that accesses coalesce.
     along_rows = [(i, abs(step)) for i, step in enumerate(steps) if not fields[i]]
     interleaved = [i for i, step in along_rows if any(0 < abs(by[i]) < step for _, by in dims)]
     dims.sort(key=lambda entry: abs(entry[1][interleaved[0] if interleaved else 0]) or math.inf)
@@ -127,7 +127,7 @@ def lay_out(operation: Operation, shape: Sequence[int], dim: int, views: Sequenc
 
 
 def lay_out_call(call: Call, operands: Tensors) -> tuple[Operation, Layout]:
-    """The operands include the outputs. An output with one value for each row may lack the dim of the row."""
+    """Returns a call's operation and layout. `operands` includes the outputs, and a per-row one may lack `call.dim`."""
     shape, operation = operands["input"].shape, OPERATIONS[call.name].given(operands, call.options, call.request)
     tensors = [operands[role] for role in operation.roles]
     views = [_broadcast(x if x.dim() == len(shape) else x.unsqueeze(call.dim)) for x in tensors]

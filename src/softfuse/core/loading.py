@@ -18,9 +18,9 @@ _interrupted: set[str] = set()
 
 @contextlib.contextmanager
 def loading(library: str, advice: str, failure: str = "cannot be loaded") -> Iterator[None]:
-    """Holds back one Ctrl-C until the block ends, and turns any error in the block into `Unavailable`.
+    """Defers one Ctrl-C until the block ends, and turns any error in the block into `Unavailable`.
 
-    The message is "`library` `failure` (the cause); `advice`", unless an earlier interruption is to blame.
+    The message is "{library} {failure} ({cause}); {advice}", unless an earlier interruption is to blame.
     """
     with _deferring_ctrl_c(library):
         try:
@@ -37,7 +37,7 @@ def loading(library: str, advice: str, failure: str = "cannot be loaded") -> Ite
 
 @contextlib.contextmanager
 def _deferring_ctrl_c(library: str) -> Iterator[None]:
-    """A second Ctrl-C takes effect at once, so that a hang can still be stopped."""
+    """Defers the first Ctrl-C. A second one takes effect at once, so that a hang can still be stopped."""
     handler = signal.getsignal(signal.SIGINT)
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
         yield  # Ctrl-C raises only through a Python handler, and only in the main thread.

@@ -1,4 +1,4 @@
-"""Bytes that cross the memory bus. `explain`, the benchmark and the lab all count them here."""
+"""Counts the bytes that a call reads and writes in memory, for `explain`, the benchmark and the lab."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -28,34 +28,34 @@ def count(
     dtypes: torch.dtype | Sequence[torch.dtype],
     reads: int = 1,
     writes: int = 1,
-    fewer: Mapping[str, int] | None = None,
+    values_read: Mapping[str, int] | None = None,
 ) -> Traffic:
-    """The bytes of `reads` passes over the row inputs, of `shape`, and `writes` over the outputs. No cache is modelled.
+    """Counts `reads` passes over the row inputs, which have `shape`, and `writes` passes over the outputs.
 
-    `dim` is not negative. `dtypes` has one entry for each operand, or is the same for all. `fewer` gives, by role, how
-    many values are read of an input that is broadcast or partly masked out.
+    No cache is modelled. `dim` must not be negative. `dtypes` has one entry for each operand, or is one dtype for all.
+    `values_read` gives, by role, how many values are read of an input that is broadcast or partly masked out.
     """
     if isinstance(dtypes, torch.dtype):
         dtypes = [dtypes] * operation.operands
     described = zip(operation.roles, operation.shapes(shape, dim), dtypes, strict=True)
-    sizes = {role: (fewer or {}).get(role, math.prod(size)) * dtype.itemsize for role, size, dtype in described}
-    along, per_row, outputs = (
+    sizes = {role: (values_read or {}).get(role, math.prod(size)) * dtype.itemsize for role, size, dtype in described}
+    row_inputs, per_row, outputs = (
         sum(sizes[role] for role in roles) for roles in (operation.rows, operation.scalars, operation.outputs)
     )
-    return Traffic(reads * along + per_row, writes * outputs)
+    return Traffic(reads * row_inputs + per_row, writes * outputs)
 
 
 def of_call(call: Call, tensors: Tensors, reads: int = 1) -> Traffic:
-    """Only the device knows the lengths and the ignored tokens, so their rows count in full."""
+    """The traffic of a call. Lengths and ignored tokens are known only on the device, so their rows count in full."""
     operation, shape = OPERATIONS[call.name].given(tensors, call.options, call.request), tensors["input"].shape
-    fewer = {role: stored(tensors[role]) for role in operation.inputs if role != "input"}
+    values_read = {role: stored(tensors[role]) for role in operation.inputs if role != "input"}
     if call.options.causal:
         *batch, queries, keys = shape
         diagonal = call.options.diagonal(queries, keys)
         kept = math.prod(batch) * (_kept_below(queries + diagonal, keys) - _kept_below(diagonal, keys))
-        fewer |= {role: min(fewer.get(role, kept), kept) for role in operation.rows}
+        values_read |= {role: min(values_read.get(role, kept), kept) for role in operation.rows}
     dtypes = {role: tensor.dtype for role, tensor in tensors.items()} | {"drawn": torch.int64, "output": call.dtype}
-    return count(operation, shape, call.dim, [dtypes[role] for role in operation.roles], reads, fewer=fewer)
+    return count(operation, shape, call.dim, [dtypes[role] for role in operation.roles], reads, values_read=values_read)
 
 
 def stored(tensor: Tensor) -> int:

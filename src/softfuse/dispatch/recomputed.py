@@ -1,4 +1,4 @@
-"""A formula that saves only its inputs for the backward pass, under torch.func too."""
+"""Activation checkpointing for a formula: the backward pass keeps only its inputs. It works under torch.func."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +10,11 @@ Formula = Callable[..., Sequence[Tensor]]
 
 
 def recomputed(formula: Formula, gradient: Formula | None, *inputs: Tensor) -> Sequence[Tensor]:
-    """`formula(*inputs)`. `gradient(*inputs, *grads)` has a result for each floating input; by default, autograd's."""
+    """Returns `formula(*inputs)`, and saves only the inputs.
+
+    `gradient(*inputs, *grads)` returns a gradient for each floating input. If it is None, the backward pass runs the
+    formula again and differentiates that.
+    """
     results: Sequence[Tensor] = _Recomputed.apply(formula, gradient, *inputs)
     return results
 
@@ -31,13 +35,15 @@ class _Recomputed(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         inputs = ctx.saved_tensors
 
-        def among_inputs(floating: Sequence[Tensor], others: Sequence[Any]) -> list[Any]:
+        def replace_floating(floating: Sequence[Tensor], others: Sequence[Any]) -> list[Any]:
             given = iter(floating)
             return [next(given) if x.is_floating_point() else other for x, other in zip(inputs, others, strict=True)]
 
         if ctx.gradient:
-            found = recomputed(ctx.gradient, None, *inputs, *grads)
+            gradients = recomputed(ctx.gradient, None, *inputs, *grads)
         else:
             floating = [x for x in inputs if x.is_floating_point()]
-            found = torch.func.vjp(lambda *xs: tuple(ctx.formula(*among_inputs(xs, inputs))), *floating)[1](grads)
-        return None, None, *among_inputs(found, [None] * len(inputs))
+            gradients = torch.func.vjp(lambda *xs: tuple(ctx.formula(*replace_floating(xs, inputs))), *floating)[1](
+                grads
+            )
+        return None, None, *replace_floating(gradients, [None] * len(inputs))

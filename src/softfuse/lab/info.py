@@ -1,4 +1,4 @@
-"""What this machine is, and which backends work on it."""
+"""Describes the hardware and software, and checks which backends work."""
 
 import contextlib
 import importlib.metadata
@@ -23,7 +23,7 @@ _PACKAGES = {
 
 
 def machine(device: torch.device) -> dict[str, str]:
-    """The facts that a figure depends on."""
+    """The device and the library versions that a measurement depends on."""
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else _processor()
     facts = {"device": name, "softfuse": softfuse.__version__, "torch": str(torch.__version__)}
     if device.type == "cuda":
@@ -38,7 +38,7 @@ def machine(device: torch.device) -> dict[str, str]:
 
 
 def card(device: torch.device) -> dict[str, str]:
-    """What tells one machine from another with the same GPU."""
+    """The GPU's UUID prefix and driver API version, which distinguish machines with the same model of GPU."""
     from cuda.bindings import driver
 
     major, minor = divmod(checked(driver.cuDriverGetVersion(), "give its version") // 10, 100)
@@ -46,7 +46,7 @@ def card(device: torch.device) -> dict[str, str]:
 
 
 def describe() -> Iterator[tuple[str, str]]:
-    """Labelled lines. A backend "works" only if it has just given a right result."""
+    """The (label, text) lines of `softfuse info`. A backend "works" only if it has just given a correct result."""
     yield "softfuse", f"{softfuse.__version__}, with torch {torch.__version__} on Python {platform.python_version()}"
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     for gpu in gpus:
@@ -67,6 +67,7 @@ def describe() -> Iterator[tuple[str, str]]:
 
 
 def trial(backend: str, device: torch.device) -> str:
+    """Runs and checks one small call. Returns "works", or "unavailable" or "broken" with the reason."""
     try:
         x = torch.randn(4, 50257, generator=torch.Generator().manual_seed(0)).to(device)
         with softfuse.use_backend(backend):

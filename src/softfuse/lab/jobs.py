@@ -21,7 +21,10 @@ VARIANTS: dict[str, tuple[dict[str, torch.dtype | None], dict[str, Any]]] = {
     "filters": ({}, {}),
     "weight": ({"weight": torch.float32}, {}),
 }
-"""What may follow a kernel's name, as in softmax+bool+causal. Each adds inputs, given by dtype, and options."""
+"""The suffixes that a kernel's name may have, as in softmax+bool+causal.
+
+Each adds inputs, as a dtype by role (None for the job's own dtype), and options.
+"""
 
 
 class Job(NamedTuple):

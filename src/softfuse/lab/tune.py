@@ -2,7 +2,8 @@
 
     python -m softfuse.lab.tune softmax,softmax_backward bfloat16,float32 4096 50257 64x131072 8192x8192:0 > sweep.jsonl
 
-A bare width stands for 2^27 values, and `:0` names the dim. Each line of output is one input, fastest schedule first.
+A bare width gets enough rows for 2^27 values, and a suffix such as `:0` sets the dim. Each line of output is the JSON
+for one input, with the fastest schedule first.
 """
 
 import argparse
@@ -37,26 +38,28 @@ def _row_schedules(job: Job) -> Iterator[partial[Schedule]]:
     operation = job.operation
     vectors = job.shape[job.dim] * job.dtype.itemsize // 16
     for lanes in (1, 2, 4, 8, 16, 32):
-        each = divide_up(job.shape[job.dim], lanes * SHORT_STEP) * SHORT_STEP
-        if 8 <= each <= 36 and each * operation.operands * job.dtype.itemsize <= 288:  # It must fit shared memory.
-            yield partial(Schedule, lanes, each, vector=False)
+        per_thread = divide_up(job.shape[job.dim], lanes * SHORT_STEP) * SHORT_STEP
+        if (
+            8 <= per_thread <= 36 and per_thread * operation.operands * job.dtype.itemsize <= 288
+        ):  # It must fit shared memory.
+            yield partial(Schedule, lanes, per_thread, vector=False)
     if not operation.rounds and vectors > 1024:
         for lanes, chunks in itertools.product((128, 256, 512), (1, 2, 4, 8)):
             yield partial(Schedule, lanes, chunks, hold="stream", split=True)
         return
     for lanes, cluster in itertools.product((2, 4, 8, 16, 32, 64, 128, 256, 512, 1024), CLUSTERS):
-        each = divide_up(vectors, lanes * cluster)
-        held = each * operation.row_inputs
+        per_thread = divide_up(vectors, lanes * cluster)
+        held = per_thread * operation.row_inputs
         if cluster > 1 and (lanes < 128 or held < 4):
             continue
         if held <= 16 and lanes <= vectors and (held > 1 or vectors <= 64):
-            yield partial(Schedule, lanes, each, cluster)
+            yield partial(Schedule, lanes, per_thread, cluster)
         if lanes >= 128 and 4 <= held <= 72:
             for chunks in {4 // operation.row_inputs, 4}:
                 yield partial(Schedule, lanes, chunks, cluster, "shared")
-                if each > chunks:
+                if per_thread > chunks:
                     yield partial(Schedule, lanes, chunks, cluster, "both")
-        if lanes >= 64 and each >= 8 and (operation.per_row_output or (cluster >= 8 and lanes >= 512)):
+        if lanes >= 64 and per_thread >= 8 and (operation.per_row_output or (cluster >= 8 and lanes >= 512)):
             yield partial(Schedule, lanes, 4, cluster, "stream")
     if vectors >= 8192:
         yield partial(Schedule, 256, 4, hold="stream", split=True)
@@ -67,11 +70,11 @@ def _column_schedules(job: Job) -> Iterator[partial[Schedule]]:
     chunks = job.shape[job.dim] * job.dtype.itemsize // 16
     inputs = job.operation.row_inputs
     for columns, lanes, cluster in itertools.product((16, 32), (1, 2, 4, 8, 16, 32, 64), CLUSTERS):
-        each = divide_up(chunks, lanes * cluster)
-        held = each * inputs
+        per_thread = divide_up(chunks, lanes * cluster)
+        held = per_thread * inputs
         if 2 <= held <= 16 and (cluster == 1 or (lanes * columns >= 128 and held >= 4)):
-            yield partial(Schedule, lanes, each, cluster, columns=columns)
-        if each >= 16 and columns == 32 and lanes >= 8 and cluster >= 4:
+            yield partial(Schedule, lanes, per_thread, cluster, columns=columns)
+        if per_thread >= 16 and columns == 32 and lanes >= 8 and cluster >= 4:
             yield partial(Schedule, lanes, 4, cluster, "stream", columns=columns)
     if chunks > 128:
         yield partial(Schedule, 8, 4, hold="stream", split=True, columns=32)
@@ -123,7 +126,7 @@ def sweep(job: Job, plans: list[Plan]) -> dict[str, object]:
     }
 
 
-def _geometry(text: str) -> tuple[tuple[int, ...], int]:
+def _shape_and_dim(text: str) -> tuple[tuple[int, ...], int]:
     sizes, _, dim = text.partition(":")
     shape = tuple(map(int, sizes.split("x")))
     shape = shape if len(shape) > 1 else (GPU_VALUES // shape[0], shape[0])
@@ -134,7 +137,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("kernels", help=f"some of {','.join(OPERATIONS)}, each with any of +{' +'.join(VARIANTS)}")
     parser.add_argument("dtypes", help=f"some of {','.join(DTYPES)}")
-    parser.add_argument("inputs", nargs="+", type=_geometry)
+    parser.add_argument("inputs", nargs="+", type=_shape_and_dim)
     options = parser.parse_args()
     names, dtypes = options.kernels.split(","), options.dtypes.split(",")
     stems, variants = {name.split("+")[0] for name in names}, {v for name in names for v in name.split("+")[1:]}

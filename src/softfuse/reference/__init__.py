@@ -12,7 +12,7 @@ from softfuse.reference import attention, decoding, logits, rows, transform
 
 
 def mean_loss(call: Call, tensors: Tensors) -> Tensor:
-    """The mean of a batch's losses, and the sum of the weights that it was divided by."""
+    """The mean of a batch's losses, and the sum of the weights, which is the mean's denominator."""
     weight = tensors["weights"].sum()
     return torch.stack([tensors["input"].sum() / weight, weight])
 
@@ -37,7 +37,7 @@ FORMULAS: dict[str, Callable[[Call, Tensors], Tensor]] = {
 
 
 def run(call: Call, tensors: Tensors) -> Tensor:
-    """The formula in float32 or wider, as a contiguous tensor of the call's dtype."""
+    """Evaluates the formula in float32 or wider, and returns a contiguous tensor of the call's dtype."""
     wide = torch.promote_types(call.dtype, torch.float64 if call.options.float64_reason else torch.float32)
     if "mask" in tensors:
         wide = torch.promote_types(wide, tensors["mask"].dtype)
@@ -64,7 +64,7 @@ def run_row_by_row(call: Call, tensors: Tensors) -> Tensor:
 
 
 def attend(call: Attention | Merge, tensors: Tensors) -> list[Tensor]:
-    """An attention call's outputs, or the gradients that it wants. The arithmetic is float32 or wider."""
+    """Returns an attention call's outputs, or the gradients in `call.wanted`. The arithmetic is float32 or wider."""
     first = next(iter(tensors.values()))
     wide, device = torch.promote_types(first.dtype, torch.float32), first.device.type
     autocasts = device != "meta" and torch.is_autocast_enabled(device)
@@ -97,12 +97,12 @@ def attend_one_by_one(call: Attention | Merge, tensors: Tensors) -> list[Tensor]
         is_cache = is_paged and role in ("key", "value")
         return role == "sinks" or is_cache or (role == "mask" and tensors[role].shape[0] == 1)
 
-    def own(role: str, i: int) -> Tensor:
+    def of_sequence(role: str, i: int) -> Tensor:
         if is_shared(role):
             return tensors[role]
         return tensors[role].narrow(0 if "grad" in role else dim, i, 1).clone(memory_format=torch.contiguous_format)
 
-    results = zip(*(attend(call, {role: own(role, i) for role in tensors}) for i in range(batch)), strict=True)
+    results = zip(*(attend(call, {role: of_sequence(role, i) for role in tensors}) for i in range(batch)), strict=True)
     if not call.wanted:
         return [torch.cat(each) for each in results]
     pairs = zip(call.wanted, results, strict=True)

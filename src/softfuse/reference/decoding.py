@@ -1,4 +1,4 @@
-"""Attention through a block table, and the merge of finished results."""
+"""The reference for paged attention, and for merging the results of attention."""
 
 import math
 from collections.abc import Iterator
@@ -14,11 +14,11 @@ from softfuse.reference.state import weigh
 
 SLAB_TOKENS = 512
 SLAB_VALUES = 2**24
-"""The most of a cache that is gathered and widened at a time."""
+"""The most values of a KV cache that are gathered and upcast at a time."""
 
 
 def paged(call: Attention, tensors: Tensors, wide: torch.dtype) -> list[Tensor]:
-    """The slabs are all of one size and are summed in order, so that a wider table changes no bit."""
+    """Paged attention. Slabs have one size and are summed in order, so that a wider block table changes no bit."""
     query, table, lengths = tensors["query"].contiguous().to(wide), tensors["table"], tensors["lengths"].long()[:, None]
     (batch, width), (pages, key_heads, page, dim) = table.shape, tensors["key"].shape
     span = width * page if call.window is None or is_recording() else min(width * page, call.window)
@@ -29,54 +29,55 @@ def paged(call: Attention, tensors: Tensors, wide: torch.dtype) -> list[Tensor]:
         count = max(-(-span // step), 1)
     firsts = torch.zeros_like(lengths) if call.window is None else lengths.clamp(min=call.window) - call.window
     positions = firsts.clamp(max=width * page) + factories.arange(table, count * step)
-    numbers = torch.nn.functional.pad(table.long(), (0, 1), value=-1).gather(1, (positions // page).clamp(max=width))
+    page_ids = torch.nn.functional.pad(table.long(), (0, 1), value=-1).gather(1, (positions // page).clamp(max=width))
     keep = positions < lengths
-    known = (numbers >= 0) & (numbers < pages)
-    invalid = (lengths > width * page) | (keep & ~known).any(1, keepdim=True)
-    numbers, keep = numbers.where(known, 0), keep & known
+    is_valid_page = (page_ids >= 0) & (page_ids < pages)
+    invalid = (lengths > width * page) | (keep & ~is_valid_page).any(1, keepdim=True)
+    page_ids, keep = page_ids.where(is_valid_page, 0), keep & is_valid_page
 
     spans = [slice(i * step, (i + 1) * step) for i in range(count)]
 
     def slabs(cache: Tensor) -> Iterator[Tensor]:
         cache = cache if pages else cache.new_zeros((1, *cache.shape[1:]))
         for at in spans:
-            gathered = cache[numbers[:, at], :, positions[:, at] % page].where(keep[:, at, None, None], 0.0)
-            yield gathered.transpose(1, 2).contiguous().to(wide)  # The order of a product depends on the strides.
+            gathered = cache[page_ids[:, at], :, positions[:, at] % page].where(keep[:, at, None, None], 0.0)
+            yield gathered.transpose(1, 2).contiguous().to(wide)  # A matmul's summation order depends on strides.
 
     logits = torch.cat([attention.grouped(query, keys.mT) for keys in slabs(tensors["key"])], -1)
     logits = attention.capped(call, logits * attention.scale_of(call, query))[0].where(keep[:, None, None], -math.inf)
-    top, every_weight = weigh(attention.with_sinks(logits, tensors.get("sinks")), -1)[:2]
-    total, weighted = every_weight[..., -1:], query.new_zeros(())
+    top, all_weights = weigh(attention.with_sinks(logits, tensors.get("sinks")), -1)[:2]
+    total, weighted = all_weights[..., -1:], query.new_zeros(())
     for at, values in zip(spans, slabs(tensors["value"]), strict=True):
-        weights = every_weight[..., at].contiguous()
+        weights = all_weights[..., at].contiguous()
         total, weighted = total + weights.sum(-1, keepdim=True), weighted + attention.grouped(weights, values)
     total, lse = attention.denominator(top, total.masked_fill(invalid[..., None, None], math.nan))
     return [weighted / total, lse[..., 0]]
 
 
-def _weighed(tensors: Tensors) -> tuple[list[Tensor], tuple[Tensor, ...], Tensor]:
-    """Each stack's outputs, with zeros for an empty part, then each part's softmax weight, then the joint lse."""
+def _outputs_and_weights(tensors: Tensors) -> tuple[list[Tensor], tuple[Tensor, ...], Tensor]:
+    """Returns each stack's outputs (zeros for an empty part), each part's softmax weight, and the joint lse."""
     stacks = stacks_of(tensors)
-    shares, lse = attention.softmax(torch.cat([lses for _, lses in stacks]).movedim(0, -1))[:2]
+    weights, lse = attention.softmax(torch.cat([lses for _, lses in stacks]).movedim(0, -1))[:2]
     outputs = [outputs.masked_fill(lses.isneginf()[..., None], 0.0) for outputs, lses in stacks]
-    return outputs, shares.movedim(-1, 0)[..., None].split([each.shape[0] for each in outputs]), lse[..., 0]
+    return outputs, weights.movedim(-1, 0)[..., None].split([each.shape[0] for each in outputs]), lse[..., 0]
 
 
 def merge(tensors: Tensors) -> list[Tensor]:
-    outputs, shares, lse = _weighed(tensors)
-    return [_mixed(outputs, shares), lse]
+    outputs, weights, lse = _outputs_and_weights(tensors)
+    return [_weighted_sum(outputs, weights), lse]
 
 
 def merge_backward(call: Merge, tensors: Tensors) -> list[Tensor]:
-    (outputs, shares, _), grad = _weighed(tensors), tensors["grad"]
-    found: Tensors = {}
-    merged = _mixed(outputs, shares)
-    for i, (output, share) in enumerate(zip(outputs, shares, strict=True)):
-        pull = (grad * (output - merged)).sum(-1) + tensors.get("grad_lse", 0.0)
-        found |= {f"output{i}": share * grad, f"lse{i}": (share[..., 0] * pull).masked_fill(share[..., 0] == 0, 0.0)}
-    return [found[role] for role in call.wanted]
+    (outputs, weights, _), grad = _outputs_and_weights(tensors), tensors["grad"]
+    grads: Tensors = {}
+    merged = _weighted_sum(outputs, weights)
+    for i, (output, weight) in enumerate(zip(outputs, weights, strict=True)):
+        unweighted = (grad * (output - merged)).sum(-1) + tensors.get("grad_lse", 0.0)
+        grads[f"output{i}"] = weight * grad
+        grads[f"lse{i}"] = (weight[..., 0] * unweighted).masked_fill(weight[..., 0] == 0, 0.0)
+    return [grads[role] for role in call.wanted]
 
 
-def _mixed(outputs: list[Tensor], shares: tuple[Tensor, ...]) -> Tensor:
-    first, *rest = ((share * output).sum(0) for output, share in zip(outputs, shares, strict=True))
+def _weighted_sum(outputs: list[Tensor], weights: tuple[Tensor, ...]) -> Tensor:
+    first, *rest = ((weight * output).sum(0) for output, weight in zip(outputs, weights, strict=True))
     return sum(rest, first)

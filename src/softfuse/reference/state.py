@@ -12,13 +12,13 @@ class Weighed(NamedTuple):
     top: Tensor
     """The joint maximum, detached. The merged dim stays, with size 1."""
     weights: Tensor
-    """What multiplies each state's sums, before they are added up."""
+    """The factors that rescale each state's sums to the joint maximum, before they are added up."""
     powers: Tensor
     """The logarithms of the weights."""
 
 
 def weigh(maxima: Tensor, dim: int, factor: Tensor | None = None) -> Weighed:
-    """Merges the states along `dim`. With a `factor`, a logit is that many times its entry in `maxima`."""
+    """Computes the weights that merge the states along `dim`. With a `factor`, the logits are `factor * maxima`."""
     top = maxima.detach().amax(dim, keepdim=True)
     gaps = maxima - _finite(top)
     powers = gaps if factor is None else times(gaps, factor)
@@ -31,7 +31,7 @@ def origin(x: Tensor, dim: int) -> Tensor:
 
 
 def times(gap: Tensor, scale: Tensor) -> Tensor:
-    """The product, where an infinite `gap` adds nothing to the derivative with respect to `scale`."""
+    """`gap * scale`, in which an infinite `gap` adds nothing to the derivative with respect to `scale`."""
     if not scale.requires_grad and not private.functorch_is_active() and not private.forward_ad_is_active():
         return gap * scale
     infinite = gap.isinf()
@@ -39,5 +39,5 @@ def times(gap: Tensor, scale: Tensor) -> Tensor:
 
 
 def _finite(top: Tensor) -> Tensor:
-    """Subtracting a maximum of -inf from itself would make NaN out of the empty state."""
+    """Replaces a non-finite maximum with 0. Otherwise the empty state would give -inf - -inf, which is NaN."""
     return top.nan_to_num(0.0, 0.0, 0.0)

@@ -1,4 +1,4 @@
-"""The least that an attention call moves: each operand once. A tile that is read again should come from the cache."""
+"""The minimum memory traffic of attention: each operand once. A tile that is read again should hit the cache."""
 
 import math
 
@@ -9,7 +9,7 @@ from softfuse.core.traffic import Traffic, stored
 
 
 def of_call(call: Attention | Merge, tensors: Tensors) -> Traffic:
-    """Only the device knows the lengths of paged sequences, so each is taken to fill its row of the table."""
+    """The traffic of a call. Only the device knows the lengths, so a sequence is taken to fill its block table."""
     values = {role: stored(tensor) for role, tensor in tensors.items()}
     if isinstance(call, Attention) and call.keys is Keys.PAGED:
         batch, width = tensors["table"].shape

@@ -17,15 +17,15 @@ from softfuse.lab import program
 from softfuse.lab.checks import check_matrix
 
 SMALL_BLOCK = 64
-"""Threads, where rows share a block. Few, so that few rows still spread over the GPU."""
+"""The threads in a block that holds several rows. The block is small so that few rows still spread over the SMs."""
 TREE_BLOCK = 256
 BARRIERS_PER_TREE = TREE_BLOCK.bit_length()
-"""One after the leaves are written, and one after each halving."""
+"""A tree reduction has one barrier after its leaves are written, and one after each halving."""
 MAX_ON_CHIP = 32768
-"""Values. They take half of a multiprocessor's registers, and twice as many would spill."""
+"""The widest row that is kept on chip. It takes half of an SM's registers, and twice as many values would spill."""
 TILE = 4096
 MAX_TILED = 2**30
-"""Values. The loop over tiles counts in 32 bits."""
+"""The widest row of the tiled Triton kernel, whose loop counter has 32 bits."""
 
 
 class TooWide(ValueError):
@@ -40,12 +40,12 @@ def unfused_chain(x: Tensor) -> Tensor:
 
 
 def thread_per_row(x: Tensor) -> Tensor:
-    """One thread walks the row three times: for its maximum, for its sum, and to write it."""
+    """One thread makes three passes over the row: for its maximum, for its sum, and to write it."""
     return _cuda("thread_per_row", x, 1)
 
 
 def thread_per_row_online(x: Tensor) -> Tensor:
-    """The first two walks become one: a new maximum rescales the sum so far."""
+    """Online softmax: one pass finds both the maximum and the sum, as a new maximum rescales the running sum."""
     return _cuda("thread_per_row_online", x, 1)
 
 
@@ -55,39 +55,39 @@ def warp_per_row(x: Tensor) -> Tensor:
 
 
 def block_two_trees(x: Tensor) -> Tensor:
-    """A block finds the maximum with one tree in shared memory, then reads again and sums with another."""
+    """A block finds the maximum by one tree reduction in shared memory, then rereads the row to sum by another."""
     return _cuda("block_two_trees", x, TREE_BLOCK)
 
 
 def block_one_tree(x: Tensor) -> Tensor:
-    """One tree carries (maximum, sum): half the barriers and one read fewer, for more exponentials."""
+    """One tree reduces (maximum, sum) pairs. That halves the barriers and saves a read, but takes more exponentials."""
     return _cuda("block_one_tree", x, TREE_BLOCK)
 
 
 def triton_row_on_chip(x: Tensor) -> Tensor:
-    """The whole row waits in registers between its read and its write. Raises `TooWide` if it cannot."""
+    """The whole row stays in registers between its read and its write. Raises `TooWide` if it does not fit."""
     return _triton("row_on_chip", x, MAX_ON_CHIP, MAX_ON_CHIP, "does not fit in the registers of one program")
 
 
 def triton_online_over_tiles(x: Tensor) -> Tensor:
-    """One tile at a time, so that the width hardly matters. The price is a second read."""
+    """The row is processed one tile at a time, so it may have almost any width. The price is a second read."""
     return _triton("online_over_tiles", x, TILE, MAX_TILED, "is too long to count in 32 bits")
 
 
 def library(x: Tensor) -> Tensor:
-    """`softfuse.softmax`, whose rows wait on chip across as many as 16 blocks."""
+    """`softfuse.softmax`, which keeps a row on chip across as many as 16 blocks."""
     check_matrix("library", x, RUNTIMES)
     with softfuse.use_backend("cuda"):
         return softfuse.softmax(x, -1)
 
 
 def without_maximum(x: Tensor) -> Tensor:
-    """Not a rung: exp(x) / sum(exp(x)) as written, which overflows and underflows."""
+    """The naive exp(x) / sum(exp(x)), which overflows and underflows. It is not a rung."""
     return _cuda("without_maximum", x, WARP)
 
 
 def _cuda(name: str, x: Tensor, team: int) -> Tensor:
-    """`team` threads own each row."""
+    """Launches a kernel of ladder.cuh, with `team` threads for each row."""
     check_matrix(name, x, RUNTIMES)
     threads, y = max(team, SMALL_BLOCK), torch.empty_like(x)
     sizes = {"rows": x.shape[0], "width": x.shape[1]}
@@ -95,20 +95,20 @@ def _cuda(name: str, x: Tensor, team: int) -> Tensor:
     return y
 
 
-def _triton(kernel: str, x: Tensor, in_hand: int, limit: int, otherwise: str) -> Tensor:
-    """A program has up to `in_hand` values at once, and a row has up to `limit`."""
+def _triton(kernel: str, x: Tensor, max_block: int, max_width: int, too_wide_reason: str) -> Tensor:
+    """Launches a Triton kernel, in which a program holds up to `max_block` values at once."""
     from softfuse.lab.ladder import triton_kernels
 
     name = f"triton_{kernel}"
     check_matrix(name, x, triton_kernels.DEVICE_TYPES)
     rows, width = x.shape
-    if width > limit:
-        raise TooWide(f"{name}: a row of x, {width:,} values, {otherwise}; the limit is {limit:,}")
+    if width > max_width:
+        raise TooWide(f"{name}: a row of x, {width:,} values, {too_wide_reason}; the limit is {max_width:,}")
     if rows > MAX_BLOCKS:
         raise ValueError(f"{name}: x has {rows:,} rows, and a launch has at most {MAX_BLOCKS:,} programs")
     y = torch.empty_like(x)
     with torch.cuda.device_of(x):
-        triton_kernels.launch(getattr(triton_kernels, kernel), x, y, min(width, in_hand))
+        triton_kernels.launch(getattr(triton_kernels, kernel), x, y, min(width, max_block))
     return y
 
 
@@ -116,7 +116,7 @@ def _triton(kernel: str, x: Tensor, in_hand: int, limit: int, otherwise: str) ->
 class Rung:
     function: Callable[[Tensor], Tensor]
     reads: int
-    """Passes over the matrix, or over a temporary of its size."""
+    """The number of read passes over the matrix, or over a temporary of its size."""
     writes: int = 1
     max_width: int | None = None
 
@@ -128,7 +128,7 @@ class Rung:
         return self.max_width is None or width <= self.max_width
 
     def traffic(self, rows: int, width: int, dtype: torch.dtype = torch.float32) -> traffic.Traffic:
-        """The leading term: what is one value a row is left out."""
+        """The bytes that the rung moves, leaving out temporaries that have one value for each row."""
         return traffic.count(OPERATIONS["softmax"], (rows, width), 1, dtype, self.reads, self.writes)
 
 

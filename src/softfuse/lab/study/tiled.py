@@ -1,7 +1,7 @@
 """The study's own kernels, for rms_softmax over the rows of a contiguous float32 matrix.
 
-Each function makes one variant ready for one input. Calling what it returns computes from the input's present values,
-on torch's current stream, into the same output every time. Two streams need one each.
+Each function prepares one variant for one input, and returns a `Ready`. Calling that reads the input's current values,
+runs on torch's current stream, and writes the same output tensor every time. So each stream needs its own `Ready`.
 """
 
 from collections.abc import Callable, Sequence
@@ -49,12 +49,14 @@ class Tiling:
 
 @dataclass(frozen=True)
 class Ready:
+    """A variant that is compiled and bound to one input."""
+
     call: Callable[[], Tensor]
     bytes_moved: int | None = None
-    """What the kernels read and write in global memory, without their partial states. None for a peer."""
+    """The bytes that the kernels read and write in global memory, not counting partial states. None for a peer."""
     compile_seconds: float | None = None
     allocate_seconds: float | None = None
-    """None for a variant that allocates its output on every call."""
+    """The time to allocate the output and scratch, or None for a variant that allocates on every call."""
 
     def __call__(self) -> Tensor:
         return self.call()
@@ -65,7 +67,7 @@ def bytes_moved(x: Tensor, reads: int, writes: int = 1) -> int:
 
 
 class _Job:
-    """`Job` of kernels/tiles.cuh, and the memory that it points to."""
+    """The host side of the struct `Job` in kernels/tiles.cuh. It owns the memory that the struct points to."""
 
     def __init__(self, name: str, file: str, x: Tensor, tiling: Tiling, eps: float) -> None:
         check_matrix(name, x, RUNTIMES)
@@ -112,7 +114,7 @@ DEFAULT = Tiling()
 
 
 def nine_kernels(x: Tensor, tiling: Tiling = DEFAULT, eps: float = EPS) -> Ready:
-    """A teaching baseline, not a framework's: every step of the formula is a kernel."""
+    """A teaching baseline in which every step of the formula is a kernel. It models no real framework."""
     job = _Job("nine_kernels", "nine.cuh", x, tiling, eps)
     launches = []
     for statistic, step in (("squares", "scale"), ("max", "exp"), ("sum", "divide")):
@@ -145,18 +147,18 @@ def retained_grid_barrier(x: Tensor, tiling: Tiling = DEFAULT, eps: float = EPS)
 
 
 def retained_row_barrier(x: Tensor, tiling: Tiling = DEFAULT, eps: float = EPS) -> Ready:
-    """As `retained_grid_barrier`, but a block waits only for the blocks of its own row."""
+    """Tiles stay in shared memory, and a block waits only for the blocks of its own row. May raise `DoesNotFit`."""
     return _retained("retained_row_barrier", x, tiling, eps)
 
 
 def rms_scaled(x: Tensor, tiling: Tiling = DEFAULT, eps: float = EPS) -> Ready:
-    """Only x / rms(x), in two launches, for another library's softmax to finish."""
+    """Computes only x / rms(x), in two launches, as the input for another library's softmax."""
     job = _Job("rms_scaled", "local.cuh", x, tiling, eps)
     return job.ready(job.per_tile("tile_squares", "rms_scale"), reads=2)
 
 
 def _retained(name: str, x: Tensor, tiling: Tiling, eps: float) -> Ready:
-    """As few launches as the occupancy allows, with the rows shared evenly among them."""
+    """Uses as few launches as the occupancy allows, and divides the rows evenly among them."""
     job = _Job(name, "retained.cuh", x, tiling, eps)
     shared_bytes = job.tile * x.itemsize
     capacity = job.kernels.resident_blocks(name, shared_bytes)
@@ -164,9 +166,9 @@ def _retained(name: str, x: Tensor, tiling: Tiling, eps: float) -> Ready:
         raise DoesNotFit(
             f"{name}: a row of x is {job.tiles:,} tiles of {job.tile:,} values, and this GPU holds {capacity:,} at once"
         )
-    each = divide_up(job.rows, divide_up(job.rows, capacity // job.tiles))
+    rows_per_launch = divide_up(job.rows, divide_up(job.rows, capacity // job.tiles))
     launches = [
-        job.launch(name, min(each, job.rows - first) * job.tiles, first, shared_bytes)
-        for first in range(0, job.rows, each)
+        job.launch(name, min(rows_per_launch, job.rows - first) * job.tiles, first, shared_bytes)
+        for first in range(0, job.rows, rows_per_launch)
     ]
     return job.ready(launches, reads=1)

@@ -1,4 +1,4 @@
-"""Everything that the study sets side by side: its own kernels, the peers, the library, and two controls."""
+"""The variants that the study compares: its own kernels, the peers, the library, and two controls."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -46,7 +46,7 @@ def torch_compile(x: Tensor) -> Ready:
 
 
 def library(x: Tensor) -> Ready:
-    """The library's kernel, launched on ready buffers as the study's own are."""
+    """The library's kernel, launched on preallocated buffers, as the study's own kernels are."""
     check_matrix("library", x, RUNTIMES)
     y, allocate_seconds = timing.timed(partial(torch.empty_like, x), x.device)
     job = Call("rms_softmax", 1, x.dtype, Options(eps=EPS)), {"input": x}
@@ -65,7 +65,7 @@ def library(x: Tensor) -> Ready:
 
 
 def library_call(x: Tensor) -> Ready:
-    """The same kernel through `softfuse.rms_softmax`, which checks and allocates as `torch.compile` does."""
+    """The public `softfuse.rms_softmax`, which checks and allocates on each call, as `torch.compile` does."""
     with softfuse.use_backend("cuda"):
         found = softfuse.explain("rms_softmax", x, eps=EPS)
     return Ready(partial(softfuse.rms_softmax, x, eps=EPS), found.bytes_read + found.bytes_written)
@@ -78,14 +78,14 @@ def copy(x: Tensor) -> Ready:
 
 
 def empty(x: Tensor) -> Ready:
-    """A control that launches nothing, so that each clock shows its own cost."""
+    """A control that launches nothing, and so shows the overhead of each way of timing."""
     return Ready(lambda: x, 0)
 
 
 @dataclass(frozen=True)
 class Variant:
     make: Callable[..., Ready]
-    """From the input, and a `Tiling` if the variant is `tiled`."""
+    """Prepares the variant. It takes the input, and also a `Tiling` if the variant is `tiled`."""
     family: Family
     tiled: bool = True
 

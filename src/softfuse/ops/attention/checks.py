@@ -35,7 +35,7 @@ def with_scaling(call: Attention, scale: float | None, softcap: float | None) ->
 
 
 def check_alike(name: str, tensors: Tensors) -> None:
-    """The tensors, given by argument name, must be floating and share one dtype and one device."""
+    """Checks that the tensors, keyed by argument name, are floating and share one dtype and one device."""
     first, model = next(iter(tensors.items()))
     for argument, tensor in tensors.items():
         checks.check_beside(name, argument, tensor, first, model)

@@ -1,4 +1,4 @@
-"""What `FlopCounterMode` counts for attention: the full products, as it does for torch's own attention."""
+"""Attention's FLOPs for `FlopCounterMode`. As for torch's attention, masked scores count too."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ def register_with_counters() -> None:
 
 
 def _flops(inputs: list[Tensor], roles: str, *options: Any, **results: Any) -> int:
-    """A block table counts as full. A backward pass computes the scores again."""
+    """Paged sequences are taken to fill their block table. A backward pass includes recomputing the scores."""
     shapes = {role: tensor.shape for role, tensor in zip(roles.split(), inputs, strict=True)}
     (batch, heads, queries, dim), (_, _, keys, value_dim) = shapes["query"], shapes["value"]
     scores = batch * heads * queries * keys * (shapes["table"][1] if "table" in shapes else 1)

@@ -1,4 +1,4 @@
-"""`merge_attention`."""
+"""`merge_attention`, which combines the results of attention over disjoint sets of keys."""
 
 import math
 from collections.abc import Sequence
@@ -16,13 +16,14 @@ from softfuse.ops.attention.dense import Attended
 from softfuse.ops.attention.family import MERGE
 
 MAX_UNSTACKED = 8
-"""A longer list of parts is stacked first, because each length of list compiles a kernel of its own."""
+"""The most parts that are passed separately. A longer list is stacked, as each count compiles its own kernel."""
 
 
 def merge_attention(outputs: Sequence[Tensor] | Tensor, lses: Sequence[Tensor] | Tensor) -> Attended:
     """Attention over the union of disjoint sets of keys, from the output and lse of attention over each.
 
-    Both are sequences, or tensors stacked on dim 0. A part whose lse is -inf is empty, whatever its output holds.
+    Each argument is a sequence of parts, or one tensor with the parts stacked on dim 0. A part whose lse is -inf is
+    empty, whatever its output holds.
     """
     call, tensors, shape = check_merge(outputs, lses)
     output, lse = routes.forward(MERGE, call, tensors, current.settings)
@@ -32,7 +33,7 @@ def merge_attention(outputs: Sequence[Tensor] | Tensor, lses: Sequence[Tensor] |
 def check_merge(
     outputs: Sequence[Tensor] | Tensor, lses: Sequence[Tensor] | Tensor
 ) -> tuple[Merge, Tensors, torch.Size]:
-    """The call, its tensors, and the output's shape."""
+    """Checks the arguments, and returns the call, its tensors, and the output's shape."""
     name = "merge_attention"
     stacks = [_stacks(name, "outputs", outputs), _stacks(name, "lses", lses)]
     counts = [sum(stack.shape[0] for stack in each) for each in stacks]
@@ -55,6 +56,7 @@ def check_merge(
 
 
 def _stacks(name: str, argument: str, parts: Sequence[Tensor] | Tensor) -> list[Tensor]:
+    """Checks an argument, and returns it as tensors that each have parts along dim 0. Nothing is copied."""
     if not isinstance(parts, Tensor | Sequence):
         raise TypeError(f"{name}: {argument} must be a sequence of tensors, or a tensor, not {type(parts).__name__}")
     if isinstance(parts, Tensor):

@@ -1,4 +1,4 @@
-"""From a caller's arguments to a call that any backend can take. Exception types follow torch's."""
+"""Checks a caller's arguments, and turns them into a call that any backend can take. Exception types follow torch's."""
 
 import math
 import numbers
@@ -25,7 +25,7 @@ def normalisation(
 ) -> tuple[Call, Tensor]:
     """Checks a call whose result has the input's shape.
 
-    Returns the call, and the input in the result's dtype or in one that widens to that exactly.
+    Returns the call, and the input either in the result's dtype or in one that upcasts to it without loss.
     """
     check_tensor(name, "input", input)
     dim = check_dim(name, dim, input.dim())
@@ -39,18 +39,18 @@ def normalisation(
         raise TypeError(f"{name}: dtype must be a torch.dtype, not {type(dtype).__name__}")
     elif dtype not in FLOATS:
         raise NotImplementedError(f"{name}: dtype must be float16, bfloat16, float32 or float64, not {dtype}")
-    return Call(name, dim, dtype), _castable(input, dtype)
+    return Call(name, dim, dtype), _cast_if_needed(input, dtype)
 
 
 def reduction(
     name: str, input: Tensor, dim: int | Sequence[int] | None, keepdim: bool, out: Tensor | None = None
 ) -> tuple[Call, Tensor, list[int]]:
-    """Checks a reduction. Returns it as a call over one dim, that call's input, and the shape to give the result."""
+    """Checks a reduction. Returns an equivalent call over one dim, that call's input, and the result's final shape."""
     check_tensor(name, "input", input)
     check_flag(name, "keepdim", keepdim)
     rank = input.dim()
     named = () if dim is None else dim if isinstance(dim, tuple | list) else (dim,)
-    if not named and dim is not None and rank and not keepdim:  # Torch takes () for every dim in the other cases.
+    if not named and dim is not None and rank and not keepdim:  # In the other cases, torch takes () to mean every dim.
         raise RuntimeError(f"{name}: dim must name at least one dimension")
     dims = sorted(_check_index(name, d, rank) for d in named) or list(range(max(rank, 1)))
     if len(set(dims)) < len(dims):
@@ -66,7 +66,7 @@ def reduction(
             raise RuntimeError(f"{name}: out has dtype {out.dtype}, which cannot hold a result of {dtype}")
         dtype = torch.promote_types(input.dtype, out.dtype)
         dtype = dtype if input.is_floating_point() else torch.promote_types(dtype, torch.float32)
-    input = _castable(input, dtype)
+    input = _cast_if_needed(input, dtype)
     if len(dims) == 1:
         return Call(name, dims[0], dtype), input, shape
     kept = [d for d in range(rank) if d not in dims]
@@ -99,14 +99,14 @@ def check_integer(name: str, argument: str, value: int) -> int:
 
 
 def check_varying_integer(name: str, argument: str, value: int) -> int:
-    """Under a compiler the integer's value is not read, so that one graph serves every value."""
+    """Like `check_integer`, but under torch.compile the value is not read, so that one graph serves every value."""
     if isinstance(value, torch.SymInt) or (type(value) is int and torch.compiler.is_compiling()):
         return value
     return check_integer(name, argument, value)
 
 
 def unwrapped(value: Any) -> Any:
-    """As in torch, a 0-dim tensor on the CPU stands for its number."""
+    """Converts a 0-dim CPU tensor to its number, as torch does. Other values pass unchanged."""
     is_number = isinstance(value, Tensor) and value.dim() == 0 and not value.requires_grad and can_read_values(value)
     return value.item() if is_number else value
 
@@ -122,17 +122,19 @@ def check_choice(name: str, argument: str, value: str, choices: tuple[str, ...])
 
 
 def check_beside(name: str, argument: str, value: Tensor, other: str, model: Tensor) -> None:
+    """Checks that `value` is a tensor on the same device as `model`, which is the argument named `other`."""
     check_tensor(name, argument, value)
     if value.device != model.device:
         raise RuntimeError(f"{name}: {argument} is on {value.device}, but {other} is on {model.device}")
 
 
 def check_companion(name: str, argument: str, value: Tensor, input: Tensor) -> None:
+    """Checks that `value` is a tensor on the same device as the operation's input."""
     check_beside(name, argument, value, "logits" if name in ("token_logprobs", "sample") else "input", input)
 
 
 def check_logits(name: str, argument: str, logits: Tensor) -> torch.dtype:
-    """Returns the dtype of the results."""
+    """Checks a tensor of logits, and returns the dtype of the results."""
     check_tensor(name, argument, logits)
     if logits.dtype not in FLOATS:
         raise NotImplementedError(f"{name}: {argument} has dtype {logits.dtype}; pass floating-point logits")
@@ -146,7 +148,10 @@ def as_indices(tensor: Tensor) -> Tensor:
 
 
 def check_classes(call: Call, tensors: Tensors, classes: int) -> None:
-    """Tokens on a GPU are not read here. There the kernel gives NaN for one that is out of range."""
+    """Checks the class weights and the tokens against the number of classes.
+
+    Tokens on a GPU are not read here. The kernel gives NaN for one that is out of range.
+    """
     name, token = call.name, tensors["token"]
     if "weight" in tensors and tensors["weight"].numel() != classes:
         raise RuntimeError(f"{name}: weight has {tensors['weight'].numel()} entries, but there are {classes} classes")
@@ -155,7 +160,7 @@ def check_classes(call: Call, tensors: Tensors, classes: int) -> None:
 
 
 def extremes(tensor: Tensor) -> tuple[float, float]:
-    """The minimum and maximum of a CPU tensor, both NaN if it holds one. For a few integers, Python beats torch."""
+    """The minimum and maximum of a CPU tensor, both NaN if it holds a NaN. Python is faster for a few integers."""
     if tensor.numel() == 0:
         return math.inf, -math.inf
     if tensor.dim() == 1 and tensor.numel() <= 32 and not tensor.is_floating_point():
@@ -169,12 +174,13 @@ def check_within(call: Call, token: Tensor, classes: int) -> None:
     least, most = extremes(token)
     if least >= 0 and most < classes:
         return
-    stray = (token < 0) | (token.long() >= classes)
+    out_of_range = (token < 0) | (token.long() >= classes)
     if call.options.ignore_index is not None:
-        stray &= token.long() != call.options.ignore_index
-    if stray.any():
+        out_of_range &= token.long() != call.options.ignore_index
+    if out_of_range.any():
         argument = "target" if call.name == "cross_entropy" else "tokens"
-        raise IndexError(f"{call.name}: {argument} holds {int(token[stray][0])}, out of bounds for {classes} classes")
+        first = int(token[out_of_range][0])
+        raise IndexError(f"{call.name}: {argument} holds {first}, out of bounds for {classes} classes")
 
 
 def check_tensor(name: str, argument: str, value: object) -> None:
@@ -187,7 +193,7 @@ def check_tensor(name: str, argument: str, value: object) -> None:
 
 
 def has_torch_only_layout(value: object) -> bool:
-    """Whether it is a tensor that is not dense, but that torch's own softmax or attention may take."""
+    """Whether `value` is a tensor that is not dense, but that torch's own softmax or attention may take."""
     return isinstance(value, Tensor) and (value.is_nested or value.is_mkldnn or type(value) is MaskedTensor)
 
 
@@ -206,13 +212,16 @@ def _check_index(name: str, dim: Any, rank: int) -> int:
 
 
 def _autocast_dtype(input: Tensor) -> torch.dtype:
-    """Autocast runs these operations in float32, except on a CPU."""
+    """The result's dtype. Autocast runs these operations in float32, except on a CPU."""
     widens = input.dtype in (torch.float16, torch.bfloat16) and not input.is_cpu and autocast_dtype(input) is not None
     return torch.float32 if widens else input.dtype
 
 
-def _castable(input: Tensor, dtype: torch.dtype) -> Tensor:
-    """Torch casts before it computes. Backends widen for themselves; any other cast changes the values."""
+def _cast_if_needed(input: Tensor, dtype: torch.dtype) -> Tensor:
+    """Casts the input to `dtype` first, as torch does, because a cast can change the values.
+
+    An upcast from 16 bits to float32 is exact, so it is left to the backend.
+    """
     if input.dtype == dtype or (dtype == torch.float32 and input.dtype in (torch.float16, torch.bfloat16)):
         return input
     return input.to(dtype)

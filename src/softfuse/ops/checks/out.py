@@ -1,4 +1,4 @@
-"""What a tensor must be for a result to be written into it."""
+"""The checks of an `out=` tensor."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ from softfuse.ops.checks import check_beside, overlap
 
 
 def check_out(call: Call, tensors: Tensors, input: Tensor, out: Tensor) -> bool:
-    """Returns whether a kernel may write straight to `out`. `input` is the caller's tensor, before any cast."""
+    """Checks `out`, and returns whether a kernel may write straight to it. `input` is the caller's, before any cast."""
     name = call.name
     check_beside(name, "out", out, "input", input)
     fits = _check_shape(name, out, input.shape)
@@ -22,7 +22,7 @@ def check_out(call: Call, tensors: Tensors, input: Tensor, out: Tensor) -> bool:
 
 
 def check_reduced_out(call: Call, input: Tensor, shape: Sequence[int], out: Tensor) -> None:
-    """For a result that is copied into `out` once it is complete, so that `out` may lie anywhere in the input."""
+    """Checks the `out` of a reduction. It may overlap the input, as the result is copied into it once complete."""
     _check_shape(call.name, out, shape)
     check_destination(call.name, {"input": input}, out, may_be=None)
 
@@ -32,7 +32,10 @@ def copied(result: Tensor, out: Tensor) -> Tensor:
 
 
 def _check_shape(name: str, out: Tensor, shape: Sequence[int]) -> bool:
-    """Returns False for an empty `out`, which is resized as in torch. A view is not, as it would overrun its base."""
+    """Returns whether `out` has the shape already, or False if it is empty and will be resized, as in torch.
+
+    Any other mismatch raises. So does an empty view, because resizing it would overrun its base.
+    """
     fits = tuple(out.shape) == tuple(shape)
     if not fits and (out.numel() or private.base_of(out) is not None):
         raise RuntimeError(f"{name}: out has shape {tuple(out.shape)}, but the result has {tuple(shape)}")
@@ -40,10 +43,10 @@ def _check_shape(name: str, out: Tensor, shape: Sequence[int]) -> bool:
 
 
 def check_destination(name: str, inputs: Tensors, out: Tensor, may_be: Sequence[str] | None) -> bool:
-    """The checks that need no shape. Returns whether a kernel may write straight to `out`.
+    """Runs the checks of `out` that need no shape, and returns whether a kernel may write straight to it.
 
-    `out` may be the very same memory as an input named in `may_be`, but may not otherwise overlap any.
-    None allows every overlap.
+    `out` may be an exact alias of an input named in `may_be`, but may not otherwise overlap any input. With
+    `may_be=None`, every overlap is allowed.
     """
     arguments = {**inputs, "out": out}
     if modes.wants_gradient(arguments.values()):
@@ -63,5 +66,5 @@ def _check_memory(name: str, arguments: Tensors, out: Tensor, may_be: Sequence[s
     if not out.is_contiguous() and overlap.overlaps_itself(out):
         raise RuntimeError(f"{name}: elements of out may share memory with each other (strides {out.stride()})")
     for argument, tensor in arguments.items():
-        if overlap.intersect(tensor, out) and not (argument in may_be and overlap.coincide(tensor, out)):
+        if overlap.intersect(tensor, out) and not (argument in may_be and overlap.is_exact_alias(tensor, out)):
             raise RuntimeError(f"{name}: out partly overlaps {argument}; pass the input itself, or separate memory")

@@ -1,4 +1,4 @@
-"""Which tensors share memory."""
+"""Tests for tensors that share memory."""
 
 from types import SimpleNamespace
 
@@ -6,19 +6,20 @@ import numpy as np
 from torch import Tensor
 
 MAX_OVERLAP_WORK = 100_000
-"""Bounds the exact search for a shared byte, which is exponential in the rank at worst."""
+"""The limit on the work of NumPy's exact overlap test, which is exponential in the rank at worst."""
 
 
 def overlaps_itself(tensor: Tensor) -> bool:
-    reach = 0
+    """Whether two elements may share an address. The test is conservative for interleaved strides."""
+    max_offset = 0
     for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size > 1 and stride <= reach:
+        if size > 1 and stride <= max_offset:
             return True
-        reach += stride * (size - 1)
+        max_offset += stride * (size - 1)
     return False
 
 
-def coincide(a: Tensor, b: Tensor) -> bool:
+def is_exact_alias(a: Tensor, b: Tensor) -> bool:
     return (a.data_ptr(), a.itemsize, a.shape) == (b.data_ptr(), b.itemsize, b.shape) and all(
         size == 1 or ours == theirs for size, ours, theirs in zip(a.shape, a.stride(), b.stride(), strict=True)
     )

@@ -1,4 +1,4 @@
-"""The other ways in which torch lets a caller write the arguments of the drop-ins."""
+"""The aliases and legacy forms of arguments that torch accepts, and that the drop-in functions accept too."""
 
 import functools
 import warnings
@@ -15,8 +15,8 @@ from softfuse.dispatch.replay import replay
 F = TypeVar("F", bound=Callable[..., Tensor])
 
 ALIASES = {"x": "input", "a": "input", "x1": "input", "axis": "dim", "keepdims": "keepdim"}
-"""NumPy's names, which torch's argument parser takes for its own."""
-_UNUSUAL = frozenset((*ALIASES, "_stacklevel"))
+"""NumPy's argument names, which torch's argument parser accepts as aliases of its own."""
+_TORCH_ONLY_KEYWORDS = frozenset((*ALIASES, "_stacklevel"))
 
 
 class _Unset:
@@ -29,8 +29,8 @@ _UNSET: Any = _Unset()
 def with_torch_spellings(function: F) -> F:
     """Lets `function(input, dim=-1, ...)` take torch's aliases, and the `_stacklevel` of `torch.nn.functional`.
 
-    The wrapper itself replays a call that has no options, so that it adds no host time to the commonest call. The
-    function must keep such a call under the key `(name, dim, ())`.
+    The wrapper itself replays a call that has no options, so that it adds no host time to the commonest call.
+    `function` must enter such a call in the replay under the key `(name, dim, ())`.
     """
     name = function.__name__
 
@@ -40,7 +40,7 @@ def with_torch_spellings(function: F) -> F:
             index = -1 if type(dim) is _Unset else dim
             if type(index) is int and (result := replay((name, index, ()), (input,))) is not None:
                 return result  # type: ignore[no-any-return]
-        if rest or type(input) is _Unset or not _UNUSUAL.isdisjoint(options):
+        if rest or type(input) is _Unset or not _TORCH_ONLY_KEYWORDS.isdisjoint(options):
             arguments, options = respell(name, input, dim, *rest, **options)
             return function(*arguments, **options)
         return function(input, -1 if type(dim) is _Unset else dim, **options)
@@ -51,7 +51,7 @@ def with_torch_spellings(function: F) -> F:
 def respell(
     name: str, /, input: Any = _UNSET, dim: Any = _UNSET, *rest: Any, **options: Any
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The positional and keyword arguments in softfuse's own spelling."""
+    """Returns the positional and keyword arguments, with torch's aliases resolved and `_stacklevel` removed."""
     if name != "logsumexp":
         options.pop("_stacklevel", None)
         # The third argument is `dtype` in torch, and `_stacklevel` in torch.nn.functional.
@@ -76,14 +76,14 @@ def implicit_dim(name: str, rank: int) -> int:
 
 
 def current_reduction(size_average: bool | None, reduce: bool | None, reduction: str) -> str:
-    """The `reduction` that torch's deprecated spellings stand for."""
+    """The `reduction` that torch's deprecated `size_average`, `reduce` and "elementwise_mean" stand for."""
     if size_average is not None or reduce is not None:
         return private.legacy_reduction(size_average, reduce)
     return "mean" if isinstance(reduction, str) and reduction == "elementwise_mean" else reduction
 
 
 def as_float(value: Any) -> Any:
-    """Where torch wants a float, it also takes a bool, or reads a 0-dim tensor on any device."""
+    """Converts a bool, or a 0-dim tensor on any device, to a float, as torch does. Other values pass unchanged."""
     if type(value) is float:
         return value
     is_number = isinstance(value, Tensor) and value.dim() == 0 and not (value.requires_grad or value.is_complex())
@@ -91,5 +91,5 @@ def as_float(value: Any) -> Any:
 
 
 def as_int(value: Any) -> Any:
-    """Where torch wants an int, it also reads a tensor of one value on any device."""
+    """Reads a one-element tensor on any device, as torch does for an int argument. Other values pass unchanged."""
     return value.item() if isinstance(value, Tensor) and value.numel() == 1 else value

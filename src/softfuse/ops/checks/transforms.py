@@ -38,7 +38,10 @@ def scaled(
 
 
 def with_scaling(call: Call, scale: float, softcap: float | None, temperature: float | None) -> Call | None:
-    """The call with other numbers, for a replay. A temperature of None stands for a tensor of them."""
+    """Returns the call with new numbers, for a replay, or None if they would need other tensors.
+
+    `temperature` is None if the call has a tensor of temperatures.
+    """
     scale, softcap = _check_scale(call.name, scale, softcap)
     if temperature is None and _is_folded(scale, softcap):
         return None
@@ -46,7 +49,7 @@ def with_scaling(call: Call, scale: float, softcap: float | None, temperature: f
 
 
 def value_checks(roles: Sequence[str], tensors: Tensors) -> tuple[ValueCheck, ...]:
-    """What a replay has to check again, if its tensors have these roles."""
+    """The checks of tensor values that a replay must repeat. `roles` names the caller's arguments, in order."""
     if "temperatures" not in roles or "temperatures" not in tensors or not can_read_values(tensors["temperatures"]):
         return ()
     place = roles.index("temperatures")
@@ -110,7 +113,7 @@ def _temperatures(call: Call, input: Tensor, temperature: Tensor) -> Tensor:
 
 
 def narrowed(setting: Tensor) -> Tensor:
-    """Casts to a floating dtype of at most 32 bits, without rounding any value to zero."""
+    """Casts to a floating dtype of at most 32 bits, without rounding any nonzero value to zero."""
     if setting.dtype == torch.float64:
         setting = setting.where(~(setting.abs() < TINY), setting.detach().sign() * TINY)
     return setting if setting.is_floating_point() and setting.itemsize <= 4 else setting.float()
@@ -136,7 +139,10 @@ def _lengths(call: Call, input: Tensor, lengths: Tensor | int) -> Tensor:
 
 
 def beside(value: Any, input: Tensor) -> Any:
-    """As in torch, a 0-dim tensor on the CPU may go with an input on any device. Other values pass unchanged."""
+    """Lets a 0-dim CPU tensor go with an input on another device, as in torch. Other values pass unchanged.
+
+    The tensor becomes a Python number if its value can be read, and otherwise moves to the input's device.
+    """
     if not isinstance(value, Tensor) or value.dim() or value.device.type != "cpu" or value.device == input.device:
         return value
     value = checks.unwrapped(value)
@@ -146,7 +152,7 @@ def beside(value: Any, input: Tensor) -> Any:
 def per_row(call: Call, argument: str, value: Tensor, input: Tensor) -> Tensor:
     """Gives a per-row argument the input's rank.
 
-    It must broadcast to the input's shape without `dim`, or have all the input's dims and size 1 along `dim`.
+    The argument must broadcast to the input's shape without `dim`, or have the input's rank and size 1 along `dim`.
     """
     rows = [size for d, size in enumerate(input.shape) if d != call.dim]
     if broadcasts(value.shape, rows):

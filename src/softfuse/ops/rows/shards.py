@@ -1,8 +1,9 @@
-"""A vocabulary in slices, one for each rank of a process group.
+"""Losses over a sharded vocabulary, of which each rank of a process group holds one slice.
 
-Each rank reduces its slice to a state, one all-gather shares the states, and every rank merges them. A rank needs the
-start of its slice before that exchange, so it caches the start from an earlier call, or else guesses it. The all-gather
-also carries each rank's width and assumed start. That is how a start is first learnt, and how a stale one is caught.
+Each rank reduces its slice to a state, one all-gather shares the states, and every rank merges them. A rank needs its
+slice's start offset before that all-gather, so it uses the start cached by an earlier call, or else guesses it. The
+all-gather also carries a header with each rank's width and assumed start. The headers give a rank its true start on the
+first call, and reveal a stale one later.
 """
 
 import enum
@@ -23,10 +24,10 @@ from softfuse.ops import checks
 from softfuse.reference import logits, transform
 
 START_FIELDS, START_BASE = 2, 2**16
-"""A sharded record ends with the slice's start, as two digits that a float32 holds exactly."""
+"""A sharded record ends with the slice's start, as two digits in base START_BASE, so that float32 holds it exactly."""
 MAX_START = 2**24 * START_BASE
-ELSEWHERE, IGNORED = -1, -2
-"""Within a slice, the token of a row whose token lies in an earlier slice, and of a row that is ignored."""
+IN_EARLIER_SLICE, IGNORED = -1, -2
+"""The local token index of a row whose token lies in an earlier slice, and that of a row that is ignored."""
 
 _Compute = Callable[[Call, Tensors], Results]
 _starts: weakref.WeakKeyDictionary[Any, dict[int, int]] = weakref.WeakKeyDictionary()
@@ -46,7 +47,7 @@ def group_name(name: str, group: object) -> str:
 
 
 def forward(call: Call, tensors: Tensors, compute: _Compute) -> Tensor:
-    """`compute` runs a call on this rank alone."""
+    """Returns the record of the whole rows, followed by the slice's start. `compute` runs a call on this rank alone."""
     group = private.process_group_named(call.options.group)
     input = tensors["input"]
     width, known = input.shape[call.dim], _starts.setdefault(group, {})
@@ -60,14 +61,14 @@ def forward(call: Call, tensors: Tensors, compute: _Compute) -> Tensor:
         start, source = group.rank() * width, _Source.GUESSED
 
     headers, states = _exchange(call, tensors, compute, group, start, source)
-    all_read = _reads_freely(input, group)
-    if all_read or source == _Source.GUESSED:
+    all_ranks_read = _can_read_headers(input, group)
+    if all_ranks_read or source == _Source.GUESSED:
         widths, assumed, sources = headers.t().tolist()
         *starts, classes = itertools.accumulate(widths, initial=0)
         start = known[width] = starts[group.rank()]
         checks.check_classes(call, tensors, classes)
         if starts != assumed:
-            _check_all_repeat(call.name, starts, assumed, sources, all_read)
+            _check_can_retry(call.name, starts, assumed, sources, all_ranks_read)
             headers, states = _exchange(call, tensors, compute, group, start, source)
 
     widths, assumed, _ = headers.unbind(1)
@@ -90,9 +91,9 @@ def for_backward(call: Call, tensors: Tensors) -> tuple[Call, Tensors]:
 
 
 def local(call: Call, tensors: Tensors, start: int | Tensor) -> tuple[Call, Tensors]:
-    """The call, with its tokens and class weights counted from the start of this rank's slice."""
+    """Returns the call and its tensors, with tokens and class weights indexed from the start of this rank's slice."""
     options, given = call.options, tensors["token"].long()
-    token = (given - start).clamp(min=ELSEWHERE)
+    token = (given - start).clamp(min=IN_EARLIER_SLICE)
     if options.ignore_index is not None:
         token, options = (
             token.masked_fill(given == options.ignore_index, IGNORED),
@@ -106,6 +107,7 @@ def local(call: Call, tensors: Tensors, start: int | Tensor) -> tuple[Call, Tens
 
 
 def for_state(call: Call, tensors: Tensors, start: int) -> tuple[Call, Tensors]:
+    """The call that reduces this rank's slice to a state."""
     needed = {role: tensor for role, tensor in tensors.items() if role != "token_weight"}
     return local(call._replace(name=f"{call.name}_shard"), needed, start)
 
@@ -113,34 +115,39 @@ def for_state(call: Call, tensors: Tensors, start: int) -> tuple[Call, Tensors]:
 def _exchange(
     call: Call, tensors: Tensors, compute: _Compute, group: Any, start: int, source: _Source
 ) -> tuple[Tensor, Tensor]:
-    """Every rank's (width, start, source), and its state."""
+    """Computes this rank's state, and all-gathers every rank's header (width, start, source) and state."""
     (state,) = compute(*for_state(call, tensors, start))
     if call.name == "cross_entropy" and not call.options.label_smoothing:
         state = state.narrow(call.dim, 0, 3)
-    # Filled on the device: a copy from the host would wait for it, and could not be captured.
+    # The header is filled on the device. A copy from the host would synchronise, and could not be captured in a graph.
     numbers = (tensors["input"].shape[call.dim], start, int(source))
     header = torch.cat([state.new_full((1,), number, dtype=torch.int64) for number in numbers]).view(state.dtype)
     message = torch.cat([header, state.flatten()])
-    everyone = message.new_empty(group.size() * len(message))
-    getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(everyone, message, group=group)
-    headers, states = everyone.view(group.size(), -1).split([len(header), state.numel()], 1)
+    gathered = message.new_empty(group.size() * len(message))
+    getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(gathered, message, group=group)
+    headers, states = gathered.view(group.size(), -1).split([len(header), state.numel()], 1)
     return headers.flatten().view(torch.int64).view(group.size(), -1), states.view(group.size(), *state.shape)
 
 
-def _reads_freely(input: Tensor, group: Any) -> bool:
-    """Whether reading the gathered headers costs no extra wait. Gloo has synchronised with the GPU already."""
+def _can_read_headers(input: Tensor, group: Any) -> bool:
+    """Whether the host can read the gathered headers with no extra synchronisation. Gloo has synchronised already."""
     return input.device.type == "cpu" or dist.get_backend(group) == "gloo"
 
 
-def _check_all_repeat(name: str, starts: list[int], assumed: list[int], sources: list[int], all_read: bool) -> None:
-    """Some rank was wrong about its start. The exchange can be repeated only if every rank has seen that."""
+def _check_can_retry(
+    name: str, starts: list[int], assumed: list[int], sources: list[int], all_ranks_read: bool
+) -> None:
+    """Raises unless the all-gather can be repeated, after some rank has assumed a wrong start.
+
+    It can be repeated only if every rank has read the headers, and so knows of the mistake.
+    """
     for rank, (true, theirs, source) in enumerate(zip(starts, assumed, sources, strict=True)):
         if source == _Source.GIVEN and theirs != true:
             raise ValueError(
                 f"{name}: vocab_start is {theirs} on rank {rank}, but the ranks before it hold {true} logits"
             )
-    if not all_read and set(sources) != {_Source.GUESSED}:
+    if not all_ranks_read and set(sources) != {_Source.GUESSED}:
         raise RuntimeError(
-            f"{name}: group has had another split of the vocabulary, in which some ranks had the same width as now;"
-            " pass vocab_start on every rank"
+            f"{name}: this group was used with a different split of the vocabulary, in which some ranks had the same"
+            " width as now; pass vocab_start on every rank"
         )

@@ -1,4 +1,4 @@
-"""The arguments of torch.ops.softfuse.*: the tensors by role, dim, dtype, the options that matter, and the settings."""
+"""The schemas of torch.ops.softfuse.*: tensors by role, dim, dtype, the operation's own options, and the settings."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,9 +9,11 @@ from softfuse.core.operations import OPERATIONS
 
 
 class _Extras(NamedTuple):
+    """The optional tensors and the options that an operator takes, beyond the operation's required inputs."""
+
     roles: tuple[str, ...] = ()
     options: tuple[str, ...] = ()
-    """Each as the schema declares it: a type and a name."""
+    """Each option as the schema declares it: a type and a name."""
 
 
 _MASKED = _Extras(

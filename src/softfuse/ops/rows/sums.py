@@ -13,7 +13,7 @@ SERIAL_VALUES = 32768
 
 
 def total(x: Tensor, dims: Iterable[int]) -> Tensor:
-    """`x.sum(dims, keepdim=True)`, whose bits on a CPU do not depend on the number of threads."""
+    """Like `x.sum(dims, keepdim=True)`, but on a CPU the result is bitwise independent of the number of threads."""
     if is_threaded(x):
         for dim in dims:
             x = pairwise(x, dim)
@@ -23,6 +23,7 @@ def total(x: Tensor, dims: Iterable[int]) -> Tensor:
 
 
 def is_threaded(x: Tensor) -> bool:
+    """Whether torch may split a sum of `x` among CPU threads."""
     return x.is_cpu and modes.is_direct(x) and x.numel() >= SERIAL_VALUES
 
 
