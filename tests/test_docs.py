@@ -24,7 +24,7 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
 def blocks(page, signatures):
-    """A block of signatures is one with a keyword-only marker."""
+    """A page's Python blocks: either the signatures, which have a keyword-only marker, or the examples."""
     found = re.findall(r"```python\n(.*?)```", page.read_text(), re.S)
     return [block for block in found if (" *, " in block) == signatures]
 
@@ -45,7 +45,7 @@ def test_signatures(page):
 
 @pages_with(signatures=False)
 def test_examples(page, tmp_path):
-    """What an example takes for granted is here."""
+    """Runs a page's examples, after defining the names that they assume."""
     names = {"torch": torch, "softfuse": softfuse} | dict.fromkeys(("q", "k", "v"), torch.randn(1, 2, 4, 8))
     names |= dict.fromkeys(("prefix_k", "prefix_v"), torch.randn(1, 2, 9, 8))
     code = blocks(page, signatures=False)

@@ -34,12 +34,12 @@ def test_runs_in_the_same_second_each_get_a_name(command, monkeypatch):
     clock = SimpleNamespace(UTC=datetime.UTC, datetime=SimpleNamespace(now=lambda zone: moment))
     monkeypatch.setattr(cli.measuring, "datetime", clock)
 
-    def beside_another(*arguments):
+    def with_another_run(*arguments):
         monkeypatch.setattr(measure, "measure", real)
         command(*SMALL, "--op", "logsumexp")
         return real(*arguments)
 
-    monkeypatch.setattr(measure, "measure", beside_another)
+    monkeypatch.setattr(measure, "measure", with_another_run)
     assert command(*SMALL).endswith("030405-2.json")
     command(*SMALL, "--op", "log_softmax")
     assert {path.name: runs.load(path).results[0].case.operation for path in Path().iterdir()} == {

@@ -100,14 +100,14 @@ def test_compiled_decoding(attention_device):
     assert torch.equal(out, function(*arguments))
 
 
-def test_the_formula_compiles_whole():
+def test_the_formula_compiles_without_graph_breaks():
     query, *rest = paged("cpu", [20, 3])
     torch.compiler.reset()
     compiled = torch.compile(softfuse.paged_attention, fullgraph=True, backend="eager")
     assert torch.equal(compiled(query.requires_grad_(), *rest), softfuse.paged_attention(query, *rest))
 
 
-def test_every_route_refuses_the_kernels_to_a_mask_that_learns(triton_device):
+def test_no_route_uses_a_kernel_for_a_mask_that_requires_grad(triton_device):
     tensors = (*inputs(triton_device, 9, 9), torch.zeros(9, 9, device=triton_device))
     graph = make_fx(lambda q, k, v, mask: softfuse.attention(q, k, v, mask))(*tensors)
     tensors[3].requires_grad_()
@@ -195,7 +195,7 @@ def test_a_repeated_call_skips_the_checks_and_follows_its_tensors(triton_device,
     assert len(checked) == 3
 
 
-def test_a_call_that_only_looks_known_goes_the_long_way(triton_device):
+def test_a_call_that_only_resembles_a_cached_one_is_not_replayed(triton_device):
     q, k, v = inputs(triton_device, 9, 9, dtype=torch.float32)
     for _ in range(2):
         assert_attends(q, k, v, backward=False, window=1)
@@ -213,7 +213,7 @@ def test_a_call_that_only_looks_known_goes_the_long_way(triton_device):
         softfuse.paged_attention(*arguments, out=cache[:128].view(2, 4, 16))
 
 
-def test_a_remembered_call_keeps_no_tensor_alive(triton_device):
+def test_a_cached_call_keeps_no_tensor_alive(triton_device):
     tensors = [x.contiguous() for x in inputs(triton_device, 9, 9)]
     references = [weakref.ref(x.untyped_storage()) for x in (*tensors, softfuse.attention(*tensors))]
     del tensors

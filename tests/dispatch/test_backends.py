@@ -1,4 +1,4 @@
-"""Choosing a backend, falling back, and saying so."""
+"""Choosing a backend, falling back, and what `explain` and the warnings report."""
 
 import subprocess
 import sys
@@ -26,7 +26,7 @@ def test_kernels_serve_by_default_and_on_repeated_calls(kernel_device, launches,
     assert launches == [name, f"{name}_backward"] * 3
 
 
-def test_a_repeated_call_is_told_from_its_near_misses(any_kernels):
+def test_a_repeated_call_is_distinguished_from_similar_calls(any_kernels):
     pool = logits(2 * 64 * 64, device=any_kernels)
     square = pool[: 64 * 64].view(64, 64)
     variants = [square, square.t(), pool[1 : 64 * 64 + 1].view(64, 64), pool.view(64, 128)[:, :64], square.half()]
@@ -51,7 +51,7 @@ def test_explain_prints_the_schedule_and_the_bytes(emulate):
     assert not explanation.copies_input
 
 
-def test_explain_owns_up_to_a_copy(kernel_device):
+def test_explain_reports_a_copy(kernel_device):
     x = logits(3, 8, 8, device=kernel_device)
     assert softfuse.explain(softfuse.softmax, x, dtype=torch.float16).copies_input
     assert softfuse.explain(softfuse.logsumexp, x, (0, 2)).copies_input

@@ -25,14 +25,14 @@ def _fresh_compiler():
 
 
 def inputs(device, rows=5, width=64):
-    """Logits, and one more tensor of each kind."""
+    """Returns logits, a bias, temperatures and tokens."""
     tokens = torch.randint(1, width, (rows,))
     tokens[0] = 0  # An ignored target, or an empty row.
     return [each.to(device) for each in (torch.randn(rows, width), torch.rand(width), torch.rand(rows) + 0.5, tokens)]
 
 
 def scalar(name, function, x, bias, temperatures, tokens):
-    """The operation with many of its options, as one smooth number."""
+    """Runs the operation with many of its options, and reduces the result to a differentiable scalar."""
     if name == "cross_entropy":
         return function(
             x, tokens, bias.detach(), label_smoothing=0.1, z_loss=0.01, softcap=4.0, ignore_index=0
@@ -110,7 +110,7 @@ def test_minus_infinity_adds_nothing_to_the_gradient_of_a_temperature():
 
 @each_operation
 @pytest.mark.parametrize("any_backend", [thorough("cuda"), "cpu", thorough("reference")], indirect=True)
-def test_compiles_whole_with_dynamic_shapes(any_backend, launches, name):
+def test_compiles_to_one_graph_with_dynamic_shapes(any_backend, launches, name):
     ours, exact = both(name)
     compiled = torch.compile(ours, fullgraph=True, dynamic=True, backend="aot_eager")
     for number, shape in enumerate(((5, 64), (7, 96))):
@@ -143,12 +143,12 @@ def test_export_with_a_length_that_varies(any_backend):
     close(exported(*later), Model()(*later))
 
 
-def test_a_temperature_on_the_cpu_compiles_beside_logits_elsewhere():
+def test_a_temperature_on_the_cpu_compiles_with_logits_on_another_device():
     compiled = torch.compile(softfuse.softmax, fullgraph=True, backend="aot_eager")
     assert compiled(torch.ones(2, 3, device="meta"), temperature=torch.tensor(2.0)).shape == (2, 3)
 
 
-def test_inductor_with_a_mask_that_learns(device, launches):
+def test_inductor_with_a_mask_that_requires_grad(device, launches):
     def model(x, bias, temperatures, tokens):
         hidden = softfuse.softmax(x, scale=0.5, mask=bias, is_causal=True, align="bottom_right") * 50
         return (
@@ -175,7 +175,7 @@ def test_tracers_and_tensors_without_data(kernel_device, name):
 
 @pytest.mark.gpu
 @each_operation
-def test_a_captured_step_never_waits_and_follows_every_input(device, name):
+def test_a_captured_step_never_synchronises_and_follows_every_input(device, name):
     (ours, exact), arguments, graph = both(name), inputs(device, 9, 50257), torch.cuda.CUDAGraph()
     torch.cuda.set_sync_debug_mode("error")
     try:

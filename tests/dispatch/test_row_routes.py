@@ -86,7 +86,7 @@ def test_vmap_over_the_backward_of_a_kernel(kernel_device, launches, name):
 
 
 @each_operation
-def test_compiles_whole_with_dynamic_shapes(device, launches, name):
+def test_compiles_to_one_graph_with_dynamic_shapes(device, launches, name):
     compiled = torch.compile(
         lambda x: getattr(softfuse, name)(x * 2), fullgraph=True, dynamic=True, backend="aot_eager"
     )

@@ -22,7 +22,7 @@ STORE, BACKEND, DEVICE, BUILDS = sys.argv[3:]
 
 
 def sharded(function, sizes, dim=-1, **fixed):
-    """`function` of a whole tensor, which passes on this rank's slice and assembles the whole gradient."""
+    """Wraps `function` to take a whole tensor, pass on this rank's slice, and all-reduce the gradient."""
 
     def call(x, *args, **options):
         x.register_hook(summed) if x.requires_grad else None
@@ -50,7 +50,7 @@ def draw(sizes, dtype=torch.float32, rows=9):
 
 @contextlib.contextmanager
 def collectives():
-    """The bytes that this rank gives to each."""
+    """Yields a list that receives the bytes that this rank sends in each collective."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
         found = []
         yield found
@@ -58,7 +58,7 @@ def collectives():
 
 
 def any_split():
-    # Each split shares some rank's width with an earlier one, so remembered starts go stale.
+    # Each split shares some rank's width with an earlier one, so cached starts go stale.
     for sizes in ([64, 64, 64], [96, 64, 64], [64, 0, 96], [0, 64, 96], [64, 64, 64]):
         x, tokens = draw(sizes := sizes[:SIZE])
         weight, ignoring = torch.rand(sum(sizes)).add(0.1).to(DEVICE), tokens.where(tokens != tokens[-1], -100)
@@ -104,7 +104,7 @@ def one_collective_forward_and_none_backward():
         (4, lambda **options: sum(softfuse.token_logprobs(own, tokens, **options)).sum()),
     ]
     for floats, call in calls:
-        for how in ("given", "remembered"):
+        for how in ("given", "cached"):
             options = {"vocab_start": sum(sizes[:RANK])} if how == "given" else {}
             shards._starts.clear() if how == "given" else call(group=dist.group.WORLD)
             with collectives() as sent:
@@ -130,7 +130,7 @@ def compiled():
 
 def where_the_headers_cannot_be_read_a_stale_start_is_never_quietly_wrong():
     shards._starts.clear()
-    with mock.patch.object(shards, "_reads_freely", return_value=False):
+    with mock.patch.object(shards, "_can_read_headers", return_value=False):
         x, tokens = draw(sizes := [96, 64, 64][:SIZE])
         for _ in range(2):
             check(softfuse.cross_entropy, exact_loss, sizes, x, tokens)

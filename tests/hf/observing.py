@@ -13,10 +13,10 @@ SIGNATURE = inspect.signature(softfuse.attention)
 
 
 @contextlib.contextmanager
-def attention_calls(spoil=lambda output: output):
+def attention_calls(corrupt=lambda output: output):
     """Yields a list that collects the arguments, by name, of each call from `softfuse.hf` to `softfuse.attention`.
 
-    Each result passes through `spoil` on its way back, so that a test can corrupt it.
+    Each result passes through `corrupt` on its way back, so that a test can make it wrong.
     """
     calls = []
 
@@ -24,7 +24,7 @@ def attention_calls(spoil=lambda output: output):
         arguments = SIGNATURE.bind(*args, **kwargs)
         arguments.apply_defaults()
         calls.append(arguments.arguments)
-        return spoil(softfuse.attention(*args, **kwargs))
+        return corrupt(softfuse.attention(*args, **kwargs))
 
     with mock.patch("softfuse.hf.attention.attention", spy):
         yield calls

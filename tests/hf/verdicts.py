@@ -125,7 +125,7 @@ def _convention_that_explains(run, variant):
 
 def _depends_on_attention(run, variant, expected):
     """Whether corrupting attention changes the results. With a zero gate or a skipped layer, anything would agree."""
-    with attention_calls(spoil=lambda output: output.flip(-1)):
+    with attention_calls(corrupt=lambda output: output.flip(-1)):
         try:
             return relative_error(run("softfuse", variant), expected) > 10 * TOLERANCE
         except Exception:  # The corruption can change the generated tokens, which the model may then reject.

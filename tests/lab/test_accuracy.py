@@ -1,4 +1,4 @@
-"""The measure has to fail what is wrong."""
+"""The error measures must reject wrong results."""
 
 import math
 

@@ -8,7 +8,7 @@ from softfuse.lab import store
 each_kind = pytest.mark.parametrize("content", [b"new", {"a": b"new", "b": b"new"}], ids=["file", "folder"])
 
 
-def held(path):
+def contents(path):
     return {file.name: file.read_bytes() for file in path.iterdir()} if path.is_dir() else path.read_bytes()
 
 
@@ -22,9 +22,9 @@ def file_system(request, monkeypatch):
 
 
 @each_kind
-def test_a_run_appears_whole_with_nothing_beside_it(tmp_path, file_system, content):
+def test_a_run_is_written_completely_and_leaves_no_temporary_file(tmp_path, file_system, content):
     store.write_new(tmp_path / "run", content)
-    assert [(path.name, held(path)) for path in tmp_path.iterdir()] == [("run", content)]
+    assert [(path.name, contents(path)) for path in tmp_path.iterdir()] == [("run", content)]
 
 
 @each_kind
@@ -34,7 +34,7 @@ def test_a_name_that_was_taken_meanwhile_loses_neither_run(tmp_path, file_system
     with pytest.raises(FileExistsError, match="exists already") as caught:
         store.write_new(tmp_path / "run", content)
     (draft,) = tmp_path.glob("*.partial")
-    assert (held(tmp_path / "run"), held(draft)) == (theirs, content)
+    assert (contents(tmp_path / "run"), contents(draft)) == (theirs, content)
     assert str(draft) in str(caught.value)
 
 

@@ -21,7 +21,7 @@ def test_each_item_has_one_turn_a_round_in_an_order_that_the_seed_fixes():
 
 
 @pytest.mark.gpu
-def test_the_event_clock_leaves_out_the_host_and_what_goes_before():
+def test_the_event_clock_excludes_host_time_and_earlier_work():
     x = torch.zeros(8, device="cuda")
 
     def slow_host():

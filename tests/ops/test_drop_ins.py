@@ -54,7 +54,7 @@ def schema(operator):
 
 
 def spellings(signature):
-    """Each number of positional arguments, with the others as keywords, one at a time and all together."""
+    """Yields calls with each number of positional arguments, and the others as keywords: singly, and all together."""
     parameters = list(signature.parameters.values())
     positional = [each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
     required = {each.name for each in parameters if each.default is each.empty} | ({"dim"} & set(signature.parameters))

@@ -16,7 +16,7 @@ BIG = (1e30, 3e38)
 
 @pytest.fixture(params=["cuda", "cpu", "reference"])
 def x(request):
-    """No kernel is forced, because a setting that float32 cannot hold takes the reference."""
+    """Logits for each backend. No kernel is forced, because a setting that float32 cannot hold falls back."""
     values = torch.randn(3, 64).index_fill(1, torch.tensor(5), 0.0)
     if request.param == "reference":
         with softfuse.use_backend("reference"):

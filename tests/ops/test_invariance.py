@@ -123,7 +123,7 @@ def _threads():
 @pytest.mark.parametrize("name", OPERATIONS)
 @pytest.mark.parametrize("any_kernels", ["cpu", thorough("cuda")], indirect=True)
 def test_random_calls(any_kernels, name):
-    """Every seed needs new CUDA kernels, which are slow to build, so those get the first few seeds."""
+    """Every seed needs new CUDA kernels, which are slow to build, so CUDA runs only the first few seeds."""
     on_cpu = current.settings.backend == "cpu"
     seeds = (600 if THOROUGH else 48) if on_cpu else 12
     for seed in range(seeds):
@@ -140,16 +140,16 @@ def test_random_calls(any_kernels, name):
 
 def test_sums_over_rows_do_not_depend_on_the_threads():
     x, tokens, weight = torch.randn(100_000, 5), torch.randint(5, (100_000,)), torch.rand(5)
-    mask, aims = torch.zeros(1, 1, requires_grad=True), x.flip(0).softmax(1)
-    wide, wide_aims = x.view(1, -1), aims.view(1, -1)
+    mask, soft_targets = torch.zeros(1, 1, requires_grad=True), x.flip(0).softmax(1)
+    wide, wide_targets = x.view(1, -1), soft_targets.view(1, -1)
 
     def sums():
         for reduction in ("sum", "mean"):
             yield softfuse.cross_entropy(x, tokens, reduction=reduction)
             yield softfuse.cross_entropy(x, tokens, weight, reduction=reduction, label_smoothing=0.1)
-            yield softfuse.cross_entropy(x, aims, reduction=reduction)
-        yield softfuse.cross_entropy(wide, wide_aims, reduction="none")
-        yield from torch.autograd.grad(softfuse.log_softmax(x, mask=mask), mask, aims)
+            yield softfuse.cross_entropy(x, soft_targets, reduction=reduction)
+        yield softfuse.cross_entropy(wide, wide_targets, reduction="none")
+        yield from torch.autograd.grad(softfuse.log_softmax(x, mask=mask), mask, soft_targets)
 
     torch.set_num_threads(1)
     expected = list(sums())

@@ -1,4 +1,4 @@
-"""Tensors whose memory is not what it seems: freed storage, and logits that `inplace_backward` must leave alone."""
+"""Memory hazards: tensors whose storage has been freed, and logits that `inplace_backward` must not overwrite."""
 
 import pytest
 import torch

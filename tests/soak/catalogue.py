@@ -14,16 +14,16 @@ from softfuse.lab import accuracy
 
 GROUPS = ("rows", "logits", "prefill", "decode")
 TRAILING_ROWS = 20 if torch.cuda.is_available() else 1
-"""More than a Hopper's L2 cache holds."""
+"""Enough rows on a GPU to outgrow a Hopper's L2 cache, so that the launch is a trailing one."""
 TOLERANCE = {float16: 4e-3, bfloat16: 3e-2, float32: 2e-5}
-"""Of the norm. This tells a right result from a wrong one; other tests judge the last bits."""
+"""Limits on the error's relative norm. They tell a right result from a wrong one; other tests judge the last bits."""
 
 
 class Entry(NamedTuple):
     group: str
     function: Callable
     make: Callable
-    """Gives the arguments by name, on a CPU. The first holds floats."""
+    """Returns the arguments by name, on a CPU. The first is a floating tensor."""
     differentiated: int = 0
     """How many of the first arguments get a gradient."""
 
@@ -39,7 +39,7 @@ class Call:
         self.upstream = None
 
     def __call__(self, first=None, backward=True):
-        """The results, and then the gradients. `first` takes the place of the first argument."""
+        """Returns the results followed by the gradients. `first`, if given, replaces the first argument."""
         name = next(iter(self.arguments))
         with softfuse.use_backend(self.backend):
             return self._run(self.arguments if first is None else self.arguments | {name: first}, backward)
@@ -57,7 +57,7 @@ class Call:
         return [*results, *torch.autograd.grad(results, list(leaves.values()), upstream)]
 
     def checked(self):
-        """The same, compared on a CPU with the reference in float64."""
+        """Makes the call, checks it against the float64 reference on a CPU, and returns what the call does."""
         found = [x.detach() for x in self()]
         doubles = {name: x.cpu().double() if x.is_floating_point() else x.cpu() for name, x in self.arguments.items()}
         with softfuse.use_backend("reference"):

@@ -1,4 +1,4 @@
-"""The soak's processes: a hang or a GPU fault in one fails its test, and no other."""
+"""Child processes for the soak tests, so that a hang or a GPU fault fails only its own test."""
 
 import contextlib
 import faulthandler
@@ -59,7 +59,7 @@ class Child:
         self.process.stdin.close()
 
     def finish(self):
-        """Its report."""
+        """Waits for the process to exit successfully, and returns its report."""
         self.wait_until(lambda: self.process.poll() is not None)
         assert self.process.returncode == 0, f"{self.log.name} exits with {self.process.returncode}:\n{self.output}"
         return json.loads(self.output.partition(REPORT)[2].partition("\n")[0])
@@ -67,7 +67,7 @@ class Child:
 
 @contextlib.contextmanager
 def started(log, module, *arguments, under=(), **variables):
-    """Runs a module of this folder. Whatever is left of it is killed at the end."""
+    """Runs a module of this folder in a new process group, which is killed on exit if the module is still running."""
     paths = (Path(__file__).parents[1], Path(softfuse.__file__).parents[1], os.environ.get("PYTHONPATH"))
     variables = {"PYTHONPATH": os.pathsep.join(str(path) for path in paths if path), **variables}
     with log.open("w") as file:

@@ -23,7 +23,7 @@ class Draw(random.Random):
         return self.random() < chance
 
     def note(self, **facts):
-        """For the message of a failure."""
+        """Records facts about the case, for the message of a failure."""
         self.notes |= {name: _described(fact) for name, fact in facts.items()}
 
     def some(self, **options):
@@ -32,11 +32,11 @@ class Draw(random.Random):
         return chosen
 
     def shape(self, least=1):
-        """A shape and a dim of it, whose width is as likely to be short, middling or long."""
+        """Returns a shape and the dim of its rows. The width is equally likely to be short, medium or long."""
         width = max(least, round(2 ** self.uniform(*self.choice([(0, 5), (5, 11), (11, 18)]))))
         width = -(-width // 8) * 8 if self.coin(0.3) else width
         shape = [self.choice([1, 2, 3, 8, 37]) for _ in range(self.choice([0, 1, 1, 2, 2, 3]))]
-        most = 64 if current.settings.invariant else 2**19  # There the reference takes one row at a time.
+        most = 64 if current.settings.invariant else 2**19  # The invariant reference runs row by row.
         while math.prod(shape) > min(most, 2**19 // width):
             shape[shape.index(max(shape))] //= 2
         dim = self.choice([len(shape), self.randint(0, len(shape))])
@@ -46,7 +46,7 @@ class Draw(random.Random):
         return [self.choice([1, size, size]) for size in shape[self.randint(0, len(shape)) :]]
 
     def strided(self, values, expandable=None):
-        """The values on the device, in any mix of LAYOUTS. Between floats lies NaN.
+        """Copies the values to the device, in a random mix of LAYOUTS. The gaps in a floating tensor hold NaN.
 
         Expanding one of the `expandable` dims, by default any, repeats its first slice.
         """

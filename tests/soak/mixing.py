@@ -21,13 +21,13 @@ from soak.once import recording
 THREADS = 4
 BURST = 100
 PAUSE_CYCLES = 40_000_000
-TURNS = ((0, True), (1, False), (0, False), (1, True), (0, False), (1, False))
-"""Which input a call takes, and whether a backward pass follows. Without one, a call takes a shorter way."""
+CYCLE = ((0, True), (1, False), (0, False), (1, True), (0, False), (1, False))
+"""Which input each call of a cycle takes, and whether a backward pass follows. Without one, it skips autograd."""
 INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Solo:
-    """A call's results for two values of its first argument, from a device that does nothing else."""
+    """A call's expected results for two values of its first argument, computed on an otherwise idle device."""
 
     def __init__(self, label, device):
         progress()
@@ -36,7 +36,7 @@ class Solo:
         self.call.checked()
         self.bits = {
             (which, backward): [x.view(INTEGERS[x.itemsize]) for x in self.call(self.inputs[which], backward)]
-            for which, backward in TURNS
+            for which, backward in CYCLE
         }
         assert not all(map(torch.equal, self.bits[0, False], self.bits[1, False])), f"{label} hides a stale input"
 
@@ -50,19 +50,19 @@ class Repeat:
         self.wrong = [torch.zeros_like(x, dtype=torch.int32) for x in solo.bits[0, True]]
 
     def __call__(self):
-        """A kernel changes the input just before the call, and one reads the results just after. Nothing waits."""
-        which, backward = turn = TURNS[self.count % len(TURNS)]
+        """One kernel changes the input just before the call, and one reads the results just after. Nothing syncs."""
+        which, backward = step = CYCLE[self.count % len(CYCLE)]
         self.count += 1
         torch.mul(self.solo.inputs[which], 1, out=self.input)
         results = self.solo.call(self.input, backward)
-        for i, (result, expected) in enumerate(zip(results, self.solo.bits[turn], strict=True)):
+        for i, (result, expected) in enumerate(zip(results, self.solo.bits[step], strict=True)):
             self.wrong[i].add_(result.view(expected.dtype) != expected)
 
 
 class Worker:
     def __init__(self, seed, solos, device):
         self.chance, self.repeats = random.Random(seed), [Repeat(solo) for solo in solos]
-        # At the product's priority, a large cluster might wait long for enough free multiprocessors.
+        # At the same priority as the matrix product, a large cluster might wait long for enough free SMs.
         self.stream = torch.cuda.Stream(priority=-1) if device.type == "cuda" else None
 
     def __call__(self, start, calls):
@@ -79,7 +79,7 @@ class Worker:
 
 
 class Product:
-    """On a GPU a graph holds many short products, so that they leave gaps for other kernels and cost no host time."""
+    """Background load. On a GPU it is a graph of many short matmuls, which leave gaps and cost no host time."""
 
     def __init__(self, device):
         size, dtype = (2048, torch.bfloat16) if device.type == "cuda" else (256, torch.float32)
@@ -104,7 +104,7 @@ class Product:
         earlier.synchronize()  # One round is always in the queue.
 
 
-def settle(device):
+def synchronise(device):
     if device.type == "cuda":
         torch.cuda.synchronize()
 
@@ -134,7 +134,7 @@ def main():
         solos = [Solo(label, device) for label in options.labels]
     workers, product = [Worker(seed, solos, device) for seed in range(THREADS)], Product(device)
     repeats = [repeat for worker in workers for repeat in worker.repeats]
-    settle(device)
+    synchronise(device)
 
     def mix(pool, calls):
         times.append(time.monotonic())
@@ -144,11 +144,11 @@ def main():
             product()
         for each in running:
             each.result()
-        settle(device)
+        synchronise(device)
         return memory(device), sum(repeat.count for repeat in repeats), product.rounds
 
     with ThreadPoolExecutor(THREADS) as pool:
-        before, warm_calls, warm_rounds = mix(pool, max(options.calls // 50, len(TURNS) * len(repeats)))
+        before, warm_calls, warm_rounds = mix(pool, max(options.calls // 50, len(CYCLE) * len(repeats)))
         after, calls, rounds = mix(pool, options.calls)
     wrong = collections.Counter()
     for repeat in repeats:

@@ -23,7 +23,7 @@ TORN_BYTES = 200
 
 @contextlib.contextmanager
 def recording():
-    """The names of the GPU kernels that calls make ready, and where the row kernels among them hold a row."""
+    """Records the names of the GPU kernels that are prepared, and the holder of each row kernel."""
     seen = {"kernels": [], "holders": []}
     launches_of, compile_launch = backend.launches_of, program.compile_launch
 
@@ -44,7 +44,7 @@ def recording():
 
 
 def write_and_stall(key, payload, write=cache.write):
-    """A limit on the size of files stops the real write partway, however it is done."""
+    """Stalls partway through a cache write. A file size limit interrupts the real write, however it is done."""
 
     def stall(*_):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
@@ -66,8 +66,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("device", type=torch.device)
     parser.add_argument("labels", nargs="+")
-    parser.add_argument("--wait", action="store_true", help="for the end of the standard input, before the first call")
-    parser.add_argument("--stall", action="store_true", help="partway through the first write to the kernel cache")
+    parser.add_argument("--wait", action="store_true", help="wait for standard input to close before the first call")
+    parser.add_argument("--stall", action="store_true", help="stall partway through the first kernel cache write")
     options = parser.parse_args()
     torch.set_num_threads(1)
     calls = [Call(label, options.device) for label in options.labels]

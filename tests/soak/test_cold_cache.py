@@ -17,13 +17,13 @@ LABELS = {
 
 
 def damage(entries):
-    """One is cut short, one has a wrong bit, and one holds another kernel."""
-    short, flipped, swapped, sound = entries[:4]
+    """Truncates one cache entry, flips a bit in a second, and puts another kernel in a third. Returns their keys."""
+    short, flipped, swapped, intact = entries[:4]
     short.write_bytes(short.read_bytes()[:TORN_BYTES])
     content = bytearray(flipped.read_bytes())
     content[len(content) // 2] ^= 1
     flipped.write_bytes(content)
-    swapped.write_bytes(sound.read_bytes())
+    swapped.write_bytes(intact.read_bytes())
     return [entry.stem for entry in (short, flipped, swapped)]
 
 

@@ -17,14 +17,14 @@ PEAK = 30 * GIB
 
 
 class Pool:
-    """Random values that reach well past `limit`. All inputs are views of them."""
+    """A buffer of random values that is well over `limit` long. All inputs are views of it."""
 
     def __init__(self, limit, device):
         self.limit, self.size = limit, limit + max(limit // 64, 2**18)
         self.values = torch.empty(self.size + 8, dtype=torch.bfloat16, device=device).normal_()
 
     def view(self, *shape):
-        """The dim given as -1 is as long as it can be."""
+        """A view of the pool, in which the dim given as -1 is as long as possible."""
         others = -math.prod(shape)
         return self.values[: self.size // others * others].view(shape)
 
@@ -60,7 +60,7 @@ def loss(pool):
         exact = exact_loss(double, target[at], reduction="none")
         for found, truth in zip((losses, *logprobs), (exact, *exact_logprobs(double, target[at])), strict=True):
             assert accuracy.error("log_softmax", found[at], truth.detach()) <= tolerance(torch.float32)
-        # Value by value: beside the target's entry, the others are too small to count.
+        # Compare value by value, because the target's entry would dominate a norm.
         (truth,) = torch.autograd.grad(exact, double, upstream[at].double())
         assert accuracy.error("softmax", grad[at], truth) <= tolerance(x.dtype) + 1e-5
 

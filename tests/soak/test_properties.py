@@ -19,7 +19,10 @@ from softfuse.lab import accuracy
 pytestmark = pytest.mark.soak
 FIRST_SEED = int(os.environ.get("SOFTFUSE_SEED", "0"))
 CASES = {"cuda": (2, 32, 160), "cpu": (1, 96, 800), "reference": (24, 96, 800), "triton": (3, 6, 90)}
-"""Without a GPU, with one, and with SOFTFUSE_THOROUGH=1. Nearly every case of "cuda" and "triton" compiles kernels."""
+"""The number of cases for each backend: without a GPU, with one, and with SOFTFUSE_THOROUGH=1.
+
+Nearly every case of "cuda" and "triton" compiles kernels.
+"""
 
 
 def dtype_for(draw, doubles=True):
@@ -203,7 +206,7 @@ def merge_attention(draw):
 
 
 def assert_all_hold(properties, device):
-    """The properties take turns. Every failure is reported, with the seed that repeats it as the first case."""
+    """Checks the properties in turn. Each failure is reported with the seed that repeats it as the first case."""
     count, failures = CASES[current.settings.backend][2 if THOROUGH else best_device() == "cuda"], []
     for seed in range(FIRST_SEED, FIRST_SEED + count):
         draw, check = Draw(seed, device), properties[seed % len(properties)]

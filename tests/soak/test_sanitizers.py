@@ -16,13 +16,13 @@ FLAGS = ("--error-exitcode", "1", "--report-api-errors", "no", "--kernel-name", 
 SUMMARIES = {"memcheck": "ERROR SUMMARY: 0 errors", "racecheck": "RACECHECK SUMMARY: 0 hazards"}
 
 
-def both_ways(*names):
+def with_backward(*names):
     return {f"{name}{suffix}" for name in names for suffix in ("", "_backward")}
 
 
 FAMILIES = {
-    "rows": both_ways("softmax", "log_softmax", "logsumexp", "rms_softmax"),
-    "logits": both_ways("softmax", "log_softmax", "cross_entropy", "token_logprobs") | {"sample", "mean_loss"},
+    "rows": with_backward("softmax", "log_softmax", "logsumexp", "rms_softmax"),
+    "logits": with_backward("softmax", "log_softmax", "cross_entropy", "token_logprobs") | {"sample", "mean_loss"},
     "prefill": {"attention", "attention_queries", "attention_keys"},
     "decode": {"attention", "mask_spans", "decode", "decode_merge", "merge_attention"},
 }
@@ -38,10 +38,10 @@ def test_no_bad_access_and_no_race(tmp_path, group):
     labels = labels_of(group)
     with contextlib.ExitStack() as stack:
         children = {}
-        # In opposite orders, each finds half of its kernels compiled by the other.
+        # The two tools take the calls in opposite orders, so each finds half of its kernels compiled by the other.
         for tool, order in zip(SUMMARIES, (labels, labels[::-1]), strict=True):
             under, log = (SANITIZER, "--tool", tool, *FLAGS), tmp_path / f"{tool}.log"
-            # In torch's pools, an access past one tensor would land in another.
+            # With torch's caching allocator, an access past one tensor would land in another and go unnoticed.
             child = started(log, "once", "cuda", *order, under=under, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
             children[tool] = stack.enter_context(child)
         for child in children.values():

@@ -40,7 +40,7 @@ CARDS = {
     )
 }
 
-# A small instance of each way to own a row, and a width that leaves its last threads or blocks short.
+# A small instance of each kind of schedule, and a width that only partly fills its last threads or blocks.
 SCHEDULES = {
     "scalar": (Schedule(4, 8, vector=False), 29),
     "warp": (Schedule(8, 4), 107),
@@ -65,17 +65,20 @@ def forget():
 
 
 def short(value):
-    """For the ids of parameters."""
+    """The value as text without "torch.", for the ids of parametrised tests."""
     return str(value).removeprefix("torch.")
 
 
 def logits(*shape, dtype=torch.float32, device="cpu"):
-    """Far from zero, so that padding with zeros or a missed maximum shows."""
+    """Random logits far from zero, so that padding with zeros or a missed maximum gives a wrong result."""
     return (3 * torch.randn(shape) - 20).to(device, dtype)
 
 
 def tolerance(dtype, name="softmax"):
-    """In 16 bits, one rounding. In float32, `x - max` rounds too, and the exponential magnifies that by up to 32."""
+    """The relative error allowed in a result.
+
+    In 16 bits it is one rounding. In float32, `x - max` rounds too, and the exponential magnifies that by up to 32.
+    """
     if dtype == torch.float64:
         return 1e-13
     if dtype == torch.float32:
@@ -90,7 +93,7 @@ def assert_right(name, result, x, dim=-1, eps=1e-5):
 
 
 def assert_right_gradient(name, x, dim=-1, upstream=None, **options):
-    """Checks the result too."""
+    """Runs the operation, and checks both its result and its gradient."""
     x = x.detach().requires_grad_()
     result = getattr(softfuse, name)(x, dim, **options)
     assert_right(name, result, x, dim)
@@ -101,7 +104,7 @@ def assert_right_gradient(name, x, dim=-1, upstream=None, **options):
 def assert_gradient(name, grad, x, result, upstream, dim=-1):
     assert grad.dtype == x.dtype
 
-    # As in torch, the first two start from their rounded result, so the oracle does too.
+    # As in torch, the gradients of softmax and log_softmax start from the rounded result, so the oracle does too.
     y, dy = result.detach().double(), upstream.double()
     if name == "softmax":
         exact = y * (dy - (y * dy).sum(dim, keepdim=True) / y.sum(dim, keepdim=True))
@@ -132,9 +135,9 @@ def kept(x, dim=-1, mask=None, is_causal=False, align="top_left", lengths=None):
     return keep
 
 
-def exact_masked(name, x, dim=-1, scale=1.0, softcap=None, temperature=1.0, mask=None, **drops):
-    """The float64 formula. A dropped entry's result is a constant."""
-    keep = kept(x, dim, mask, **drops)
+def exact_masked(name, x, dim=-1, scale=1.0, softcap=None, temperature=1.0, mask=None, **masking):
+    """The float64 formula. A masked-out entry's result is a constant."""
+    keep = kept(x, dim, mask, **masking)
     z = transformed(x.where(keep, 0.0), dim, scale, softcap, temperature)
     if mask is not None and mask.is_floating_point():
         z = z + mask.double().where(keep, 0.0)
@@ -163,7 +166,7 @@ def exact_logprobs(x, tokens, **options):
 
 
 def assert_matches(function, oracle, x, *args, slack=1.0, dim=-1, **options):
-    """For losses and log-probabilities, and their gradients under a different weight for each row."""
+    """Checks a loss or log-probabilities against `oracle`, and the gradient under a different weight for each row."""
     leaf, double = x.detach().requires_grad_(), x.detach().double().requires_grad_()
     ours, exact = function(leaf, *args, **options), oracle(double, *args, **options)
     ours, exact = (each if isinstance(each, tuple) else (each,) for each in (ours, exact))
@@ -189,8 +192,8 @@ def release(version):
 
 
 def assert_compiles_cleanly(source, architecture, kernels, dynamic_bytes=0, may_spill=False):
-    """No kernel spills, outgrows the card's shared memory, or has an instruction that becomes a call to the driver."""
-    # Beside a driver, newer compilers keep a cache of their own, and report nothing for what they find in it.
+    """Asserts that no kernel spills, exceeds the card's shared memory, or has an instruction that calls the driver."""
+    # If a driver is present, newer versions of NVRTC keep their own cache, and log nothing on a hit.
     has_cache = release(nvrtc.version()) >= (12, 9)
     cubin, log = nvrtc.compile(source._replace(options=source.options + ("--no-cache",) * has_cache), architecture)
     spills = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores", log)
@@ -204,7 +207,7 @@ def assert_compiles_cleanly(source, architecture, kernels, dynamic_bytes=0, may_
 
 @contextlib.contextmanager
 def forced(label, device):
-    """Forces one of SCHEDULES, and gives its width."""
+    """Forces one of SCHEDULES, and yields the width that goes with it."""
     schedule, width = SCHEDULES[label]
     limits = runtime.runtime_of(device).device
     if schedule.cluster > limits.max_cluster or (schedule.uses_shared and not limits.has_bulk_copy):
@@ -215,7 +218,7 @@ def forced(label, device):
 
 @contextlib.contextmanager
 def retuned(name, rule):
-    """Replaces a function of cuda/rows/tuning.py. No cached plan crosses from one side of it to the other."""
+    """Patches a function of cuda/rows/tuning.py, and clears the cached plans before and after."""
 
     with mock.patch.object(tuning, name, rule):
         forget()
@@ -225,13 +228,13 @@ def retuned(name, rule):
 
 @contextlib.contextmanager
 def as_in_a_large_batch():
-    """Short rows keep the few lanes and the wide offsets that they have when there are many."""
+    """Plans short rows as in a large batch: with few lanes for each row, and 64-bit offsets."""
     with retuned("for_few_rows", lambda row, schedule, *_: schedule), retuned("is_small", lambda *_: False):
         yield
 
 
 def rows_for(label, rows, width, dtype, device):
-    """(rows, width), laid out in memory as the schedule likes it."""
+    """Logits of shape (rows, width), transposed in memory if the schedule is a column schedule."""
     if label.startswith("column"):
         return logits(width, rows, dtype=dtype, device=device).t()
     return logits(rows, width, dtype=dtype, device=device)

@@ -7,7 +7,7 @@ from softfuse.lab import accuracy
 from support import INF, NAN, kept
 
 TOLERANCE = {torch.float16: 8e-4, torch.bfloat16: 6e-3, torch.float32: 4e-6, torch.float64: 1e-13}
-"""Of the norm. In 16 bits, probabilities are rounded once and the result once."""
+"""Limits on the error's relative norm. In 16 bits, the probabilities are rounded once and the result once."""
 
 
 def inputs(device, queries, keys, dim=16, dtype=torch.float16, heads=(2, 1), batch=1, value_dim=None):
@@ -26,7 +26,7 @@ def exact(query, key, value, attn_mask=None, is_causal=False, align="top_left", 
 
 
 def assert_close(found, truth, slack=1.0):
-    """Of an output and its lse."""
+    """Compares an (output, lse) pair with the exact pair."""
     (output, lse), tolerance = found, TOLERANCE[found[0].dtype]
     assert accuracy.norm_error(output, truth[0].detach()) <= slack * tolerance
     assert lse.dtype == torch.promote_types(output.dtype, torch.float32)
@@ -34,14 +34,14 @@ def assert_close(found, truth, slack=1.0):
 
 
 def gradients(results, leaves, upstream):
-    """An empty row's lse is left out."""
+    """The gradients through both the output and the lse. The lse of an empty row is left out."""
     output, lse = results
     loss = (output * upstream[0]).sum() + (lse.masked_fill(lse == -INF, 0.0) * upstream[1]).sum()
     return torch.autograd.grad(loss, leaves)
 
 
 def assert_attends(query, key, value, backward=True, slack=1.0, **options):
-    """The output, the lse, and the gradients of both. A tensor among the options gets one if it requires it."""
+    """Checks the output, the lse, and the gradients through both, including those of options that require one."""
     learnt = {name: x for name, x in options.items() if torch.is_tensor(x) and x.requires_grad}
     leaves = [x.detach().requires_grad_(backward) for x in (query, key, value)]
     found = softfuse.attention(*leaves, enable_gqa=True, return_lse=True, **options)
@@ -58,7 +58,7 @@ def assert_attends(query, key, value, backward=True, slack=1.0, **options):
 
 
 def paged(device, lengths, page=16, dim=16, dtype=torch.float16, heads=(4, 2), width=None):
-    """The arguments of paged_attention. K and V lie side by side, pages are shuffled, and all unused is NaN or -1."""
+    """Arguments for paged_attention. K and V share a buffer, pages are shuffled, and unused entries are NaN or -1."""
     counts = [-(-length // page) for length in lengths]
     order = torch.randperm(sum(counts) + 2)
     cache = torch.full((len(order) * page, heads[1], 2 * dim), NAN)

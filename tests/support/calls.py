@@ -13,7 +13,7 @@ from support import INF
 
 class Example(NamedTuple):
     function: Callable
-    """It takes tensors alone, and gives a tensor or a tuple of them."""
+    """A function that takes only tensors, and returns a tensor or a tuple of them."""
     roles: str
 
     def inputs(self, device="cpu", batch=4, tokens=6, width=16):
@@ -24,7 +24,7 @@ class Example(NamedTuple):
         return (found,) if isinstance(found, Tensor) else tuple(found)
 
     def exact(self, *tensors):
-        """From the reference in float64, which other tests hold to the formulas."""
+        """The results of the reference in float64, which other tests check against the formulas."""
         with softfuse.use_backend("reference"):
             return self.results(*(x.double() if x.is_floating_point() else x for x in tensors))
 
@@ -35,7 +35,7 @@ def made(role, batch, tokens, width):
         "logits": lambda: torch.randn(*rows, width),
         "bias": lambda: torch.randn(*rows, width).index_fill(2, torch.tensor(1), -INF),
         "keep": lambda: torch.rand(*rows, width) < 0.7,
-        "aims": lambda: torch.randn(*rows, width).softmax(-1),
+        "soft_targets": lambda: torch.randn(*rows, width).softmax(-1),
         "tokens": lambda: torch.randint(1, width, rows),
         "positive": lambda: torch.rand(rows) + 0.5,
         "weight": lambda: torch.rand(width) + 0.5,
@@ -76,7 +76,7 @@ EXAMPLES = {
     "smoothed losses": Example(lambda x, y: loss(x, y, reduction="none", label_smoothing=0.1), "logits tokens"),
     "weighted loss": Example(lambda x, y, w: loss(x, y, w.detach(), label_smoothing=0.1), "logits tokens weight"),
     "summed loss": Example(lambda x, y: loss(x, y, reduction="sum", z_loss=0.1, softcap=2.0), "logits tokens"),
-    "soft loss": Example(lambda x, p: loss(x, p, label_smoothing=0.1), "logits aims"),
+    "soft loss": Example(lambda x, p: loss(x, p, label_smoothing=0.1), "logits soft_targets"),
     "token_logprobs": Example(lambda x, y, t: softfuse.token_logprobs(x, y, temperature=t), "logits tokens positive"),
     "sample": Example(lambda x, seed: softfuse.sample(x.detach(), seed=seed, top_k=9, top_p=0.9), "logits tokens"),
     "greedy sample": Example(lambda x: softfuse.sample(x.detach(), temperature=0), "logits"),

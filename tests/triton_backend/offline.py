@@ -33,16 +33,15 @@ def pretend(capability, report):
         report(launch.kernel.warmup(*arguments, grid=(1,), **launch.options))
 
     triton.runtime.driver.set_active(Driver(capability))
-    triton.knobs.runtime.jit_post_compile_hook = lambda **details: (
-        None
-    )  # Servers set one, and get every argument as JSON.
+    # Inference servers set this hook, which makes Triton serialise every argument as JSON.
+    triton.knobs.runtime.jit_post_compile_hook = lambda **details: None
     backend._open = lambda device: tuning.Card(108, capability == 90)
     program.compile_launch = compile_only
     program.Program.bind = lambda *arguments: lambda *addresses: None
 
 
 def call_everything(dtype, dim, variant):
-    """The float32 mask is what needs the most shared memory."""
+    """Calls every attention kernel. The variant "everything" has a float32 mask, which needs the most shared memory."""
     q, k, v = (
         torch.empty(1, 2, 4096 if variant == "long" else 512, dim, dtype=dtype, requires_grad=True) for _ in range(3)
     )

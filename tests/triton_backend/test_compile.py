@@ -20,8 +20,8 @@ INSTRUCTIONS = dict.fromkeys(CARDS, ("mma.sync", "cp.async.cg")) | {
     "sm_100": ("tcgen05.mma", "cp.async.cg"),
 }
 TENSOR_MEMORY_COLUMNS = 512
-"""Of sm_100."""
-# A variant takes about 15 seconds. Cards other than Hopper share their tiles, so the sample spreads them over those.
+"""The columns of tensor memory in an SM of sm_100."""
+# A variant takes about 15 seconds. All cards but Hopper use the same tile sizes, so the variants are spread over them.
 SAMPLE = {
     "sm_80": ["bfloat16:256:plain", "float32:64:boolean"],
     "sm_89": ["float16:128:boolean", "float32:128:plain"],

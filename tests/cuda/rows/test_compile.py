@@ -70,14 +70,14 @@ def test_no_benchmarked_plan_spills(architecture, operation):
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("architecture", CARDS)
 def test_every_family_compiles_for_every_architecture(architecture, family):
-    """The sample takes one shape and dtype, which change from family to family and from card to card.
+    """A normal run compiles one shape and dtype, which vary with the family and the card. A thorough run compiles all.
 
     Spills are allowed, as most of these plans have not been tuned on their card.
     """
     shapes = [(shape, dim) for shape, dim in SHAPES if dim == 1 or not family.startswith("sample")]
     jobs = [Job(family, DTYPES[n % len(DTYPES)], *each) for n, each in enumerate(shapes, FAMILIES.index(family))]
-    turn = (FAMILIES.index(family) + 2 * list(CARDS).index(architecture)) % len(jobs)
-    for plan in distinct_plans(jobs if THOROUGH else [jobs[turn]], architecture):
+    chosen = (FAMILIES.index(family) + 2 * list(CARDS).index(architecture)) % len(jobs)
+    for plan in distinct_plans(jobs if THOROUGH else [jobs[chosen]], architecture):
         assert_plan_compiles(plan, architecture, may_spill=True)
 
 

@@ -1,4 +1,4 @@
-"""Rows that lie back to back: short ones pass through shared memory, and later ones are prefetched."""
+"""Contiguous rows: short ones are staged through shared memory, and a block prefetches rows for later blocks."""
 
 from dataclasses import replace
 from importlib import import_module
@@ -55,7 +55,7 @@ def test_short_rows_at_any_two_alignments_and_nothing_written_around_out(device,
 
 
 @pytest.mark.parametrize(("dtype", "width"), SHORT, ids=short)
-def test_a_short_row_has_the_same_bits_however_it_travels(device, dtype, width):
+def test_a_short_row_has_the_same_bits_staged_or_not(device, dtype, width):
     padded = logits(70, width + 3, dtype=dtype, device=device)[:, :width]
     padded[5, -1], padded[6, 0], padded[7] = NAN, INF, -INF
     assert accesses("softmax", padded) == ["aligned", "staged"]
@@ -65,7 +65,7 @@ def test_a_short_row_has_the_same_bits_however_it_travels(device, dtype, width):
     assert torch.equal(bits(together[69]), bits(softfuse.softmax(padded[69].clone())))
 
 
-def test_explain_has_words_for_every_access(device):
+def test_explain_describes_every_kind_of_access(device):
     assert "reads vectors, through shared memory" in str(softfuse.explain("softmax", logits(9, 21, device=device)))
     assert set(import_module("softfuse.ops.explain")._ACCESS) == set(get_args(Access))
 
@@ -76,10 +76,12 @@ def test_short_rows_with_gradients_tokens_and_masks(device):
     tokens = torch.randint(77, (154,), device=device)
     assert_matches(softfuse.token_logprobs, exact_logprobs, x.flatten(0, 1), tokens)
     assert_matches(softfuse.cross_entropy, exact_loss, x.flatten(0, 1), tokens.where(tokens > 9, -100))
-    drops = {"mask": torch.rand(x.shape, device=device) > 0.2, "is_causal": True}
-    assert accesses("softmax", x, **drops) == ["staged"] * 3
-    poisoned = x.masked_fill(torch.ones_like(drops["mask"]).triu(1), NAN)
-    assert accuracy.error("softmax", softfuse.softmax(poisoned, **drops), exact_masked("softmax", x, **drops)) < 2**-7
+    masking = {"mask": torch.rand(x.shape, device=device) > 0.2, "is_causal": True}
+    assert accesses("softmax", x, **masking) == ["staged"] * 3
+    poisoned = x.masked_fill(torch.ones_like(masking["mask"]).triu(1), NAN)
+    assert (
+        accuracy.error("softmax", softfuse.softmax(poisoned, **masking), exact_masked("softmax", x, **masking)) < 2**-7
+    )
 
 
 def test_short_rows_are_read_once_and_written_once_in_vectors(emulate):
@@ -101,7 +103,7 @@ def test_blocks_prefetch_the_rest_of_the_input_once(emulate, shape):
     assert traffic["prefetched"] == 0 < traffic["loaded"]
 
 
-def test_the_reach_of_a_prefetch_follows_the_l2_cache():
+def test_the_prefetch_distance_follows_the_l2_cache():
     def reach(device, name="softmax"):
         return Job(name, torch.bfloat16, (8, 131072), 1).plan(device).kernel.read_ahead.reach
 

@@ -1,4 +1,4 @@
-"""A small batch of short rows has more lanes for each and narrower offsets, and the same bits."""
+"""A small batch of short rows gets more lanes per row and 32-bit offsets, but gives the same bits as a large batch."""
 
 import pytest
 import torch
@@ -24,7 +24,7 @@ from softfuse.lab.jobs import Job
 
 
 def assert_same_bits(name, x, **options):
-    """Returns the result, and whether the two plans differed."""
+    """Runs `x` with the plans of a small and a large batch. Returns the result, and whether the schedules differed."""
 
     def run():
         return getattr(softfuse, name)(x, **options), softfuse.explain(name, x, **options).plan.kernel.schedule
@@ -41,7 +41,7 @@ def assert_same_bits(name, x, **options):
     [("softmax", torch.float32), thorough("softmax", torch.bfloat16), thorough("log_softmax", torch.float16)],
     ids=short,
 )
-def test_widths_at_every_phase(device, name, dtype):
+def test_widths_at_every_alignment(device, name, dtype):
     differed = 0
     for width in range(1, 300) if device.type == "cuda" or THOROUGH else (3, 9, 33, 47, 71):
         x = logits(13, width, dtype=dtype, device=device)
@@ -53,15 +53,15 @@ def test_widths_at_every_phase(device, name, dtype):
 
 
 @pytest.mark.parametrize("width", [thorough(77), thorough(128), 197])
-def test_vectors_edges_and_dropped_entries(device, width):
+def test_vectors_edges_and_masked_entries(device, width):
     x = logits(2, 40, width, dtype=torch.bfloat16, device=device)
-    drops = {"mask": torch.rand(x.shape, device=device) > 0.2, "is_causal": True, "align": "bottom_right"}
-    assert assert_same_bits("softmax", x, scale=0.3, **drops)[1]
+    masking = {"mask": torch.rand(x.shape, device=device) > 0.2, "is_causal": True, "align": "bottom_right"}
+    assert assert_same_bits("softmax", x, scale=0.3, **masking)[1]
     assert assert_same_bits("softmax", logits(400, width, dtype=torch.float16, device=device))[1]
 
 
 def test_the_edge_joins_the_sum_at_the_same_places(device):
-    """A float32 result shows what 16 bits would round away."""
+    """The result is float32, to show differences that 16 bits would round away."""
     x, lengths = logits(400, 103, dtype=torch.bfloat16, device=device), torch.randint(60, 104, (400,), device=device)
     assert assert_same_bits("softmax", x, dtype=torch.float32, lengths=lengths)[1]
 
@@ -119,7 +119,7 @@ def test_the_gradient_of_token_logprobs(device):
         assert torch.equal(bits(few), bits(assert_matches(softfuse.token_logprobs, exact_logprobs, x, tokens)))
 
 
-def test_a_thread_without_a_value_ignores_what_it_reads_instead(device):
+def test_a_thread_past_the_end_of_its_row_ignores_its_dummy_load(device):
     x = logits(5, 9, device=device)
     x[0, 0] = NAN
     assert softfuse.explain("softmax", x).plan.kernel.compact

@@ -65,7 +65,7 @@ def test_two_streams_a_thousand_rounds(device, label):
     assert [count.item() for count in wrong] == [0, 0]
 
 
-def test_the_kernel_waits_its_turn_on_a_side_stream(device):
+def test_the_kernel_runs_in_order_on_a_side_stream(device):
     x, later = logits(8, 4096, device=device), logits(8, 4096, device=device)
     softfuse.softmax(x)
     torch.cuda.synchronize()

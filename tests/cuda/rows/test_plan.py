@@ -1,4 +1,4 @@
-"""Plans are pure, so they are checked here for hardware that this machine need not have."""
+"""Planning is a pure function, so it is tested here for GPUs that need not be present."""
 
 import random
 
@@ -58,16 +58,16 @@ def test_a_hopper_reads_every_vocabulary_once_whatever_the_batch(name):
     for dtype in DTYPES:
         for width in WIDTHS:
             plans = [Job(name, dtype, (rows, width), 1).plan(HOPPER) for rows in (1, 7, 10**6)]
-            # Sampling cuts every row in the same places, so only a lone odd row is read without realigning.
+            # Sampling cuts every row in the same places, so a batch of odd-width rows is realigned, unlike one row.
             kernels = {plan.kernel.schedule if name == "sample" else plan.kernel for plan in plans}
             spreads = not OPERATIONS[name].rounds and plans[-1].kernel.schedule.lanes < 128
-            assert len(kernels) == 1 + (plans[0].kernel.compact or spreads)  # The next test has those.
+            assert len(kernels) == 1 + (plans[0].kernel.compact or spreads)  # The next test covers these two.
             assert (plans[0].passes, plans[0].scratch_bytes) == (1, 0)
 
 
 @pytest.mark.parametrize("name", [name for name in OPERATIONS if name != "mean_loss"])
 def test_the_batch_changes_a_schedule_only_where_no_sum_depends_on_the_lanes(name):
-    """test_few_rows.py compares the bits of those."""
+    """Where the schedule does change, test_few_rows.py checks that the bits do not."""
     for dtype in DTYPES:
         for width in (*range(1, 40), 64, 77, 128, 197, 512, 1024, 2048):
             kernels = [Job(name, dtype, (rows, width), 1).plan(HOPPER).kernel for rows in (2, 1000, 10**7)]
@@ -109,7 +109,7 @@ def test_malformed_schedules_are_refused(fields):
         Schedule(*fields)
 
 
-def test_a_cluster_of_16_small_blocks_is_never_much_idle():
+def test_a_cluster_of_16_small_blocks_is_used_only_if_few_threads_idle():
     def shape(dtype, width):
         schedule = Job("softmax", dtype, (64, width), 1).plan(HOPPER).kernel.schedule
         return schedule.cluster, schedule.chunks

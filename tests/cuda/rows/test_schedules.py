@@ -33,7 +33,7 @@ VECTOR_SCHEDULES = [label for label, (schedule, _) in SCHEDULES.items() if sched
 def test_result_and_gradient(device, launches, label, name, dtype):
     with forced(label, device) as width:
         for rows, narrower in ((38 if width < 1000 else 9, width), (3, width // 3 | 1), (2, 3)):
-            # A row of three is flattened: if one value took all the weight, its gradient would cancel to nothing.
+            # A row of three is scaled down: if one value took all the weight, its gradient would cancel to zero.
             assert_right_gradient(name, rows_for(label, rows, narrower, dtype, device).mul_(0.25 if rows == 2 else 1))
     assert launches == [name, f"{name}_backward"] * 3
 
@@ -71,7 +71,7 @@ def test_any_two_alignments_and_nothing_written_around_out(device, label, dtype)
 
 
 @pytest.mark.parametrize("label", VECTOR_SCHEDULES)
-def test_gradient_out_of_phase_with_the_result(device, label):
+def test_an_upstream_gradient_aligned_differently_from_the_result(device, label):
     with forced(label, device) as width:
         upstream = torch.randn(9, width + 1).to(device, torch.float16)[:, 1:]
         assert_right_gradient("softmax", logits(9, width, dtype=torch.float16, device=device), upstream=upstream)

@@ -12,7 +12,7 @@ from softfuse.lab.jobs import Job
 
 
 def limits(name, dtype, device, upto, columns=False):
-    """The last width of each tuned schedule."""
+    """The largest width of each tuned schedule, found by bisection."""
 
     def schedule(width):
         job = Job(name, dtype, (width, 64), 0) if columns else Job(name, dtype, (2, width), 1)

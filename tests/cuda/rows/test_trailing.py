@@ -1,4 +1,4 @@
-"""Split rows whose writers run in the same launch as their readers."""
+"""Trailing launches, in which the blocks that write a split row follow the blocks that reduce it."""
 
 import contextlib
 
@@ -30,7 +30,11 @@ TILED = Schedule(64, 2, split=True)
 
 @contextlib.contextmanager
 def trailing_by(blocks):
-    """At 1, many writers come too soon on a GPU. The emulator shuffles its blocks, so there many do at any distance."""
+    """Makes the writers trail by `blocks` blocks.
+
+    At a distance of 1, many writers on a GPU start before their row's state is ready. The emulator shuffles its blocks,
+    so there many do at any distance.
+    """
     with use_schedule(TILED), retuned("trail", lambda *_: blocks):
         yield
 
@@ -55,7 +59,7 @@ def test_the_bits_are_those_of_two_launches_even_in_place(device, name, dtype):
                 assert torch.equal(bits(function(copy, out=copy)), bits(expected))
 
 
-def test_gradients_and_dropped_entries(device):
+def test_gradients_and_masked_entries(device):
     x = logits(24, 2500, device=device)
     lengths = torch.randint(2501, (24,), device=device)
     lengths[:2] = torch.tensor([0, 2500])
@@ -70,7 +74,7 @@ def test_some_writers_are_in_time_and_the_last_launch_writes_only_the_rest(emula
     with trailing_by(1):
         softfuse.softmax(x)
     parts, part_bytes, states = 41 * 3, 2048, 3 * 8
-    assert traffic["stored"] == x.nbytes + parts * 3 * 8  # Each part's state twice, and whether it is left.
+    assert traffic["stored"] == x.nbytes + parts * 3 * 8  # Each part's state twice, and its unwritten flag.
     always = 2 * x.nbytes + parts * (states + TILED.lanes * 8)
     left, unexplained = divmod(traffic["loaded"] - always, part_bytes + states)
     assert unexplained == 0 < left < parts

@@ -33,7 +33,7 @@ def ncu(tmp_path, monkeypatch):
     return install
 
 
-def test_kernels_are_summed_by_rung_and_a_rung_that_refuses_has_no_turn(ncu):
+def test_kernels_are_summed_by_rung_and_a_rung_that_refuses_the_width_is_left_out(ncu):
     ncu([*HEAD, MARKER, *[KERNEL] * 5, *[MARKER, KERNEL] * 7])
     (found,) = counters.measure([(4, 50257)], torch.device("cuda")).values()
     assert list(found) == [rung.name for rung in RUNGS if rung.name != "triton_row_on_chip"]

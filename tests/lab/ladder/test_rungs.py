@@ -104,7 +104,7 @@ def test_a_row_that_does_not_fit_on_chip_is_refused(kernel_device):
 
 
 @pytest.mark.parametrize(
-    ("spoil", "kind", "complaint"),
+    ("corrupt", "kind", "complaint"),
     [
         (lambda x: x.tolist(), TypeError, "x must be a Tensor"),
         (lambda x: x.half(), TypeError, "x must be float32"),
@@ -115,9 +115,9 @@ def test_a_row_that_does_not_fit_on_chip_is_refused(kernel_device):
         (lambda x: x.to("meta"), ValueError, "x must be on an NVIDIA GPU"),
     ],
 )
-def test_bad_input(kernel_device, rung, spoil, kind, complaint):
+def test_bad_input(kernel_device, rung, corrupt, kind, complaint):
     with pytest.raises(kind, match=f"{rung.name}: .*{complaint}"):
-        rung.function(spoil(logits(3, 8, device=kernel_device)))
+        rung.function(corrupt(logits(3, 8, device=kernel_device)))
 
 
 @pytest.mark.gpu

@@ -31,7 +31,7 @@ def test_several_runs_give_the_mean_of_their_medians_and_are_not_pooled():
     assert comparison.figure(1, "local3", "graph", "event") == Figure(6, 2, 10)  # Pooled, the median would be 3.5.
 
 
-def test_each_run_judges_for_itself_between_its_own_best_variants():
+def test_each_run_compares_its_own_best_variants():
     first = record("a", local3=[10], local1=[20], kept=[8], library=[4], copy=[1])
     second = record("b", local3=[20], local1=[9], kept=[8], library=[10], copy=[1])
     comparison = Comparison([first, second])

@@ -14,7 +14,7 @@ from softfuse.reference import attention as reference
 
 
 class LiveBytes(TorchDispatchMode):
-    """The peak size of the storages that torch's operations make and that are alive together."""
+    """Tracks the peak total size of the live storages that torch's operations have returned."""
 
     def __init__(self):
         self.live, self.peak = weakref.WeakSet(), 0

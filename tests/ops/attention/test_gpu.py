@@ -37,7 +37,7 @@ def test_real_sizes(triton_device, pretend_card, dim, dtype, variant, card):
     )
 
 
-def test_tiles_that_do_not_fit_lose_stages(triton_device, monkeypatch):
+def test_tiles_that_do_not_fit_get_fewer_pipeline_stages(triton_device, monkeypatch):
     monkeypatch.setattr(tuning, "TABLE_STAGES", 6)
     for _ in range(2):
         assert_decodes(*paged(triton_device, [5000], dim=128))
@@ -97,7 +97,7 @@ def test_a_captured_step_follows_its_input(triton_device):
 
 
 @pytest.mark.parametrize("backend", ["triton", "reference"])
-def test_nothing_waits_for_the_gpu(triton_device, backend):
+def test_nothing_synchronises_with_the_gpu(triton_device, backend):
     tensors, cache = inputs(triton_device, 70, 70), paged(triton_device, [900, 3])
     sinks = torch.zeros(2, device=triton_device)
     torch.cuda.set_sync_debug_mode("error")

@@ -21,7 +21,7 @@ def test_huge_equal_scores_give_the_value(attention_device, is_causal):
     x = torch.full((1, 1, 70, 64), 1.5e5, dtype=torch.bfloat16, device=attention_device)
     output, _, _, grad_value = with_gradients(x, x, x, is_causal=is_causal)
     assert torch.equal(output, x)
-    # The maximum and the sum are saved apart: in one lse, the sum would be lost.
+    # The maximum and the sum are saved separately. In a single lse, the sum would be rounded away.
     weights = (1 / torch.arange(1, 71)).flip(0).cumsum(0).flip(0) if is_causal else torch.ones(70)
     torch.testing.assert_close(grad_value[0, 0, :, 0].float().cpu(), weights, rtol=1e-2, atol=0)
 
@@ -34,7 +34,7 @@ def test_huge_equal_scores_in_split_decoding(attention_device):
 
 @pytest.mark.parametrize("level", [-20.0, -1e5, -1e7])
 def test_scores_far_below_zero(attention_device, level):
-    """Neither a stand-in for -inf nor a tile's padding outweighs them."""
+    """A finite stand-in for -inf, or a tile's padding, would outweigh these scores."""
     q, k, v = inputs(attention_device, 5, 70, dtype=torch.float32)
     q, k = q.round(), k.round()
     q[..., 0], k[..., 0] = 1.0, level
@@ -53,7 +53,7 @@ def test_a_mask_of_the_lowest_number_is_uniform(attention_device):
 
 
 @pytest.mark.parametrize("at", [0, 100, 198])
-def test_whole_tiles_of_dropped_keys(attention_device, at):
+def test_whole_tiles_of_masked_keys(attention_device, at):
     q, k, v = inputs(attention_device, 2, 200)
     mask = torch.full((200,), -INF, device=attention_device)
     mask[at : at + 2] = 0
@@ -73,7 +73,7 @@ def test_the_alignment_of_one_query(attention_device, align, weights):
 
 @pytest.mark.parametrize("queries", [1, 20])
 @pytest.mark.parametrize("way", ["causal", "window", "boolean", "additive"])
-def test_a_dropped_key_may_hold_anything(attention_device, queries, way):
+def test_a_masked_key_may_hold_anything(attention_device, queries, way):
     q, k, v = inputs(attention_device, queries, 150)
     used = torch.arange(150, device=attention_device)
     used = {"causal": used < queries, "window": used > 150 - queries - 90}.get(way, used % 3 > 0)

@@ -44,7 +44,7 @@ def test_an_empty_part_has_no_effect(attention_device):
 
 
 @pytest.mark.parametrize("bad", [NAN, INF])
-def test_a_spoilt_part_spoils_the_merge(attention_device, bad):
+def test_an_lse_of_nan_or_infinity_makes_the_merge_nan(attention_device, bad):
     lses = torch.tensor([0.0, bad], device=attention_device)
     assert all(x.isnan().all() for x in softfuse.merge_attention(torch.ones(2, 4, device=attention_device), lses))
 

@@ -11,7 +11,7 @@ import softfuse
 from softfuse.reference import decoding
 
 SPLIT = [600, 0, 1, 130, 257]
-"""Long enough for workers to share sequences."""
+"""Sequence lengths that are long enough for split-KV to divide a sequence among workers."""
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=short)
@@ -42,7 +42,7 @@ def test_empty_sequences_give_zeros(attention_device):
 
 
 @pytest.mark.parametrize("window", [1, 21, 550])
-def test_pages_before_the_window_may_be_gone(attention_device, window):
+def test_pages_before_the_window_may_be_freed(attention_device, window):
     q, k, v, table, lengths = paged(attention_device, [600, 9], heads=(2, 1))
     options = {"window": window, "softcap": 2.0, "scale": 0.5, "sinks": torch.randn(2, device=attention_device)}
     truth = exact_paged(q, k, v, table, lengths, **options)
@@ -52,7 +52,7 @@ def test_pages_before_the_window_may_be_gone(attention_device, window):
 
 @pytest.mark.parametrize("length", [40, 600])
 @pytest.mark.parametrize("fault", [-1, 10**6, 2**32, "length"])
-def test_a_bad_page_or_length_spoils_its_own_sequence_only(attention_device, length, fault):
+def test_a_bad_page_or_length_makes_only_its_own_sequence_nan(attention_device, length, fault):
     q, k, v, table, lengths = paged(attention_device, [16, length + 8, 3], heads=(1, 1), width=length // 16 + 1)
     table, lengths, truth = table.long(), lengths.long(), exact_paged(q, k, v, table, lengths)
     if fault == "length":
@@ -72,7 +72,7 @@ def test_heads_before_slots_and_a_narrower_value(attention_device):
 
 
 def test_seeded_batches(triton_device, pretend_card):
-    """Any number of workers, more parts than are merged at a time, and more lengths than are scanned at a time."""
+    """Covers any number of workers, more parts than one merge step takes, and more lengths than one scan step takes."""
     chance, gpu = random.Random(1), triton_device.type == "cuda"
     batches = [[chance.choice([0, 1, chance.randint(2, 700)]) for _ in range(chance.randint(1, 6))] for _ in range(40)]
     batches = [*batches, [0] * 600 + [900] + [2] * 300] if gpu else batches[:3]

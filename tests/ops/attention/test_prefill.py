@@ -42,7 +42,7 @@ def test_alignments_and_windows(attention_device, align, queries, keys, window):
 
 @pytest.mark.parametrize("heads", [(3, 3), (6, 2), (3, 1)])
 def test_grouped_queries_in_a_batch(attention_device, monkeypatch, heads):
-    monkeypatch.setattr(tuning, "CACHED_BYTES", 4 * 20 * 32 * 2)  # So that the last heads to run together are fewer.
+    monkeypatch.setattr(tuning, "CACHED_BYTES", 4 * 20 * 32 * 2)  # This makes the last group of heads a partial one.
     assert_attends(*inputs(attention_device, 9, 20, heads=heads, batch=2))
 
 

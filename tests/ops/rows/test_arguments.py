@@ -98,7 +98,7 @@ BAD_CALLS = [
 @pytest.mark.parametrize(("name", "arguments", "culprit"), BAD_CALLS)
 def test_bad_arguments_raise_what_torch_raises(emulate, name, arguments, culprit):
     emulate()
-    softfuse.softmax(X, 1)  # A remembered call must not let 1.0 or True through.
+    softfuse.softmax(X, 1)  # A cached call must not let 1.0 or True through.
     with pytest.raises((TypeError, IndexError, RuntimeError)) as theirs:
         getattr(torch, name)(*arguments)
     # Torch takes a string for the name of a dim, where its version has named tensors.
@@ -175,7 +175,7 @@ def test_autograd_notices_a_saved_tensor_overwritten_through_out(any_backend):
         loss.backward()
 
 
-def test_lazy_negation_counts(any_backend):
+def test_a_lazily_negated_tensor_is_honoured(any_backend):
     x = logits(2, 64, device=any_backend)
     softfuse.softmax(x)
     assert_right("softmax", softfuse.softmax(x._neg_view()), -x)

@@ -99,7 +99,7 @@ def test_the_gradient_of_rms_softmax_scales_with_its_input(any_backend, size, cr
     close(grad * size, [0.1747, -0.0271, -0.0873], 2e-3)
 
 
-def test_eps_decides_rows_near_zero(any_backend):
+def test_eps_dominates_in_rows_near_zero(any_backend):
     x = torch.tensor([[1e-3, 0.0], [0.0, 0.0]], device=any_backend)
     for eps in (1e-5, 1e-9, 1):
         assert_right("rms_softmax", softfuse.rms_softmax(x, eps=eps), x, eps=eps)
@@ -114,7 +114,7 @@ def test_upstream_gradients_with_zero_strides(any_backend, name):
         upstreams = [weights, weights[2].expand(3)]
     elif name == "log_softmax":
         upstreams = [weights[:, None].expand(3, 1003), weights[2].expand(3, 1003), across.expand(3, 1003)]
-    else:  # Along a row of probabilities, a constant has no gradient to compare.
+    else:  # An upstream gradient that is constant along a row of probabilities gives zero, which tests nothing.
         upstreams = [across.expand(3, 1003)]
     for upstream in upstreams:
         assert_right_gradient(name, x, upstream=upstream)

@@ -31,7 +31,7 @@ EXTRAS = {"label_smoothing": 0.2, "z_loss": 1e-3, "softcap": 40.0}
 
 
 def targets(x, ignored=0, dim=-1):
-    """The first and the last class among them, where heads and tails are."""
+    """Random targets that include the first and the last class, which lie in a row's head and tail."""
     width = x.shape[dim]
     target = torch.randint(width, x.select(dim, 0).shape)
     target.view(-1)[-2:] = torch.tensor([0, width - 1])[-target.numel() :]
@@ -60,7 +60,7 @@ def test_tuned_schedules(any_backend, width):
     assert_matches(token_logprobs, exact_logprobs, x, targets(x))
 
 
-def test_the_token_may_be_at_any_position_whatever_the_phase(device):
+def test_the_token_may_be_at_any_position_whatever_the_alignment(device):
     x = logits(107, 110, dtype=torch.float16, device=device)[:, 2:109]
     assert_matches(cross_entropy, exact_loss, x, torch.arange(107, device=device), reduction="sum")
 
@@ -208,11 +208,11 @@ def test_empty_batches(any_backend):
 
 def test_backward_twice_leaves_the_logits_alone(any_backend):
     x = logits(4, 64, device=any_backend).add(20).requires_grad_()
-    squashed = torch.tanh(x)
-    loss = cross_entropy(squashed, targets(x))
+    activated = torch.tanh(x)
+    loss = cross_entropy(activated, targets(x))
     first, second = (torch.autograd.grad(loss, x, retain_graph=True)[0] for _ in range(2))
     assert torch.equal(first, second)
-    assert torch.equal(squashed, torch.tanh(x))
+    assert torch.equal(activated, torch.tanh(x))
 
 
 @pytest.mark.parametrize("width", [64, 50257])
@@ -229,7 +229,7 @@ def test_inplace_backward(any_kernels, width):
         loss.backward()
 
 
-def test_inplace_backward_never_spoils_a_gradient_quietly(any_kernels):
+def test_inplace_backward_never_corrupts_a_gradient_silently(any_kernels):
     x = logits(4, 64, device=any_kernels).requires_grad_()
     target = targets(x)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
@@ -269,7 +269,7 @@ def torch_operations(work):
     return [name for name in names if name in ("sum", "div", "clone", "copy_", "zeros")]
 
 
-def test_a_mean_leaves_torch_little_to_do(any_kernels):
+def test_a_mean_runs_few_torch_operations(any_kernels):
     x, target = logits(9, 300, device=any_kernels).requires_grad_(), torch.randint(300, (9,), device=any_kernels)
     one = torch.ones((), device=any_kernels)
     found = torch_operations(lambda: torch.autograd.grad(softfuse.cross_entropy(x, target), x, one))
@@ -277,7 +277,7 @@ def test_a_mean_leaves_torch_little_to_do(any_kernels):
 
 
 @pytest.mark.parametrize("rows", [(), (5,), (3, 4)])
-def test_repeated_logprobs_copy_nothing_and_stay_apart(any_kernels, rows):
+def test_repeated_logprobs_copy_nothing_and_can_be_modified_separately(any_kernels, rows):
     x, tokens = logits(*rows, 300, device=any_kernels), torch.randint(300, rows, device=any_kernels)
     first, again = (softfuse.token_logprobs(x, tokens) for _ in range(2))
     assert torch_operations(lambda: softfuse.token_logprobs(x, tokens)) == []

@@ -21,10 +21,10 @@ def assert_right(name, result, x, dim=-1, slack=4.0, **options):
     assert error <= tolerance(result.dtype) + slack * tolerance(torch.float32), f"relative error {error:.3g}"
 
 
-def assert_right_both_ways(name, x, dim=-1, **options):
-    """With NaN at every dropped entry, of the input and of the upstream gradient."""
-    drops = {key: options[key] for key in ("mask", "is_causal", "align", "lengths") if key in options}
-    keep = kept(x, dim, **drops)
+def assert_right_with_gradient(name, x, dim=-1, **options):
+    """Checks the result and the gradient, with NaN at every masked-out entry of the input and the upstream gradient."""
+    masking = {key: options[key] for key in ("mask", "is_causal", "align", "lengths") if key in options}
+    keep = kept(x, dim, **masking)
     x = x.masked_fill_(~keep, NAN).detach().requires_grad_()
     result = getattr(softfuse, name)(x, dim, **options)
     assert_right(name, result, x, dim, **options)
@@ -38,7 +38,7 @@ def assert_right_both_ways(name, x, dim=-1, **options):
     assert accuracy.gradient_error(grad, exact, dim) <= max(12 * torch.finfo(x.dtype).eps, least)
 
 
-def coin(*shape, device):
+def random_mask(*shape, device):
     return (torch.rand(shape) > 0.3).to(device)
 
 
@@ -47,11 +47,11 @@ def options_for(kind, x):
     where = x.device
     temperatures = torch.rand(rows).add(0.7).to(where)
     lengths = torch.tensor([0, 1, width, width + 5, -3, width - 1, *random.Random(0).choices(range(width), k=rows - 6)])
-    additive = torch.randn(rows, width).to(x).masked_fill(~coin(rows, width, device=where), -INF)
+    additive = torch.randn(rows, width).to(x).masked_fill(~random_mask(rows, width, device=where), -INF)
     additive[2] = -INF
     return {
         "lengths": {"lengths": lengths.to(where), "temperature": temperatures},
-        "boolean": {"mask": coin(width, device=where), "is_causal": True, "align": "bottom_right", "scale": 0.3},
+        "boolean": {"mask": random_mask(width, device=where), "is_causal": True, "align": "bottom_right", "scale": 0.3},
         "additive": {"mask": additive, "lengths": lengths.int().to(where), "softcap": 9.0, "scale": 0.2},
     }[kind]
 
@@ -69,7 +69,7 @@ def options_for(kind, x):
 def test_every_schedule(device, launches, label, kind, name, dtype):
     with forced(label, device) as width:
         x = rows_for(label, 38 if width < 1000 else 9, width, dtype, device)
-        assert_right_both_ways(name, x, **options_for(kind, x))
+        assert_right_with_gradient(name, x, **options_for(kind, x))
     assert launches == [name, f"{name}_backward"]
 
 
@@ -77,14 +77,14 @@ def random_call(chance, device, dtype):
     rank = chance.randint(2, 4)
     shape = [chance.choice([1, 2, 3, 5, 8, 33]) for _ in range(rank)]
     dim = chance.choice([-1, -1, chance.randrange(rank)])
-    # Flat rows: where one value has all the weight, its gradient cancels to nothing.
+    # The rows are nearly uniform, because if one value has all the weight, its gradient cancels to zero.
     x = torch.randn(shape).mul(0.5).to(device, dtype).transpose(0, chance.randrange(rank))
     rows = x.select(dim, 0).shape
 
     def some_of(full):
         return [chance.choice([1, size]) for size in full[chance.randint(0, len(full)) :]]
 
-    mask = coin(*some_of(x.shape), device=device)
+    mask = random_mask(*some_of(x.shape), device=device)
     possible = {
         "scale": chance.choice([0.3, 2, -1.5, 0.0]),
         "softcap": chance.choice([2.0, 50.0, 1e4]),
@@ -102,14 +102,14 @@ def test_random_calls(any_backend, seed):
     chance = random.Random(seed)
     for _ in range(3 if softfuse.explain(softmax, torch.ones(1).to(any_backend)).plan else 40):
         x, dim, options = random_call(chance, any_backend, torch.float32)
-        assert_right_both_ways(chance.choice(BOTH), x, dim, **options)
+        assert_right_with_gradient(chance.choice(BOTH), x, dim, **options)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=short)
 @pytest.mark.parametrize("width", [2048, 50257, 151936])
-def test_tuned_schedules_with_masks_of_another_phase_or_dtype(device, width, dtype):
+def test_tuned_schedules_with_masks_of_another_alignment_or_dtype(device, width, dtype):
     x = logits(3, width, dtype=dtype, device=device) + 20
-    assert_right_both_ways("softmax", x.clone(), mask=coin(3, width + 3, device=device)[:, 3:])
+    assert_right_with_gradient("softmax", x.clone(), mask=random_mask(3, width + 3, device=device)[:, 3:])
     other = torch.float16 if dtype == torch.float32 else torch.float32
     mask = torch.randn(width).to(device, other)
     assert_right("log_softmax", log_softmax(x, mask=mask), x, mask=mask)
@@ -213,7 +213,7 @@ def test_nothing_is_written_around_out(device, label):
     ("queries", "keys", "align"),
     [(40, 300, "top_left"), (40, 300, "bottom_right"), (90, 64, "bottom_right"), (90, 64, "top_left")],
 )
-def test_dropped_entries_are_not_read(emulate, queries, keys, align):
+def test_masked_entries_are_not_read(emulate, queries, keys, align):
     traffic, x = emulate().traffic, logits(2, queries, keys, dtype=torch.bfloat16).requires_grad_()
     count = int(kept(x, is_causal=True, align=align).sum())
     result = softmax(x, is_causal=True, align=align)
@@ -243,7 +243,7 @@ def test_the_rows_that_share_a_large_mask_run_together(device):
 
 
 def test_batch_invariance(any_backend):
-    x, mask = logits(2, 5, 107, device=any_backend), coin(5, 107, device=any_backend)
+    x, mask = logits(2, 5, 107, device=any_backend), random_mask(5, 107, device=any_backend)
     with softfuse.batch_invariant():
         whole = softmax(x, mask=mask, is_causal=True, align="bottom_right", temperature=0.7)
         alone = softmax(x[1, 3].clone(), mask=mask[3].clone(), lengths=106, temperature=0.7)

@@ -1,4 +1,4 @@
-"""`sample`. Every draw is checked against a float64 sort, and the place in its distribution that Philox names."""
+"""`sample`. Every draw is checked against a float64 sort, at the quantile that its Philox number selects."""
 
 import math
 import random
@@ -22,7 +22,7 @@ SCHEDULES = {
 
 
 def every_setting(x, **settings):
-    """As tensors, so that the tests share one kernel."""
+    """Returns every setting as a per-row tensor, so that the tests share one kernel."""
     defaults = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "seed": 7, "position": range(len(x))}
     return {
         name: torch.as_tensor(value, dtype=torch.int64 if name in ("top_k", "seed", "position") else torch.float32)
@@ -55,7 +55,7 @@ def mixed(rows, width, chance):
 
 
 def varied(rows, width, chance):
-    """Peaked and flat, near zero and far from it, with ties and with holes."""
+    """Rows that are peaked or flat, near zero or far from it, and some with ties or with masked-out entries."""
     x = torch.randn(rows, width)
     for row in x:
         row.mul_(chance.choice([3.0, 1.0, 1e-3, 1e-42])).add_(chance.choice([0.0, 0.0, -100.0, 1e4]))
@@ -204,7 +204,7 @@ def test_a_request_gets_the_same_token_in_any_batch_and_layout(any_backend):
 
 
 def chi_square(tokens, probabilities):
-    """In standard deviations from its mean."""
+    """The chi-square statistic of the tokens, in standard deviations from its mean."""
     counts, expected = tokens.bincount(minlength=len(probabilities)).cpu(), probabilities * len(tokens)
     assert not counts[expected == 0].any()
     freedom = (expected > 0).sum() - 1
@@ -252,7 +252,7 @@ def test_the_kept_set_is_that_of_transformers(device, source):
         assert logprobs[row].item() == pytest.approx(theirs[0, tokens[row]].item(), abs=3e-6)
 
 
-def test_unsigned_seeds_are_their_bits():
+def test_an_unsigned_seed_tensor_acts_as_the_number_does():
     x = torch.zeros(1000)
     for seed, dtype in ((2**64 - 3, torch.uint64), (2**32 - 3, torch.uint32)):
         assert softfuse.sample(x, seed=torch.tensor(seed, dtype=dtype)).tokens == softfuse.sample(x, seed=seed).tokens
