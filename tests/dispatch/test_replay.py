@@ -56,7 +56,10 @@ def assert_replays(example, label, device, counts, with_gradient):
         )
 
     results(example.results, example.inputs(device, batch=2))
-    reset(counts)
+    counts["planned"].clear()
+    if with_gradient:  # A replay saves a mask without its checked view, which is new to the backward pass once more.
+        results(example.results, example.inputs(device, batch=2))
+    counts["checked"].clear()
     tensors = example.inputs(device, batch=2)
     found, seen = results(example.results, tensors), {kind: list(names) for kind, names in counts.items()}
     assert_agree(found, results(example.exact, tensors), label)
@@ -66,7 +69,7 @@ def assert_replays(example, label, device, counts, with_gradient):
 
 @pytest.mark.parametrize("with_gradient", [False, True])
 @pytest.mark.parametrize("label", [label for label in EXAMPLES if "attention" not in label])
-def test_a_second_call_on_new_tensors_is_replayed(any_kernels, counts, label, with_gradient):
+def test_a_later_call_on_new_tensors_is_replayed(any_kernels, counts, label, with_gradient):
     if with_gradient and "positive" in EXAMPLES[label].roles:
         pytest.skip("no kernel gives the gradient of a temperature")
     checked = assert_replays(EXAMPLES[label], label, any_kernels, counts, with_gradient)
@@ -77,7 +80,7 @@ def test_a_second_call_on_new_tensors_is_replayed(any_kernels, counts, label, wi
 
 @pytest.mark.parametrize("with_gradient", [False, True])
 @pytest.mark.parametrize("label", [label for label in EXAMPLES if "attention" in label])
-def test_a_second_attention_call_is_replayed(triton_device, counts, label, with_gradient):
+def test_a_later_attention_call_is_replayed(triton_device, counts, label, with_gradient):
     checked = assert_replays(EXAMPLES[label], label, triton_device, counts, with_gradient)
     assert label in CHECKED_EVERY_TIME or checked == []
 

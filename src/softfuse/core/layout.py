@@ -19,11 +19,6 @@ SCATTERED_ROW_BYTES = 1024
 """Rows of at least this size can be processed in any order at nearly full bandwidth."""
 
 
-def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    """The strides that torch gives a contiguous tensor, even an empty one."""
-    return tuple(math.prod(max(size, 1) for size in shape[d + 1 :]) for d in range(len(shape)))
-
-
 class View(NamedTuple):
     """All that a plan may know about an operand, apart from the shape."""
 
@@ -31,11 +26,6 @@ class View(NamedTuple):
     strides: tuple[int, ...]
     misalignment: int = 0
     """The offset of its address past a vector boundary, in bytes."""
-
-    @staticmethod
-    def fresh(shape: Sequence[int], dtype: torch.dtype) -> "View":
-        """The view of a newly allocated tensor, which is contiguous and aligned."""
-        return View(dtype, contiguous_strides(shape))
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,7 @@ def write_launch(
     derived: Mapping[str, Callable[..., Tensor]] = {},
 ) -> None:
     """An output that is among the roles is written in place. A `derived` input is made from the given arguments."""
-    if device.type == "cuda" and torch.cuda.device_count() > 1:
+    if device.type == "cuda" and torch.cuda.device_count() > 1:  # A single GPU is always the current one.
         script.add(
             "if current_device() != gpu:",
             f"    with on_device(gpu): return {script.name}({script.parameters})",
