@@ -49,7 +49,7 @@ def assert_replays(example, label, device, counts, with_gradient):
         differentiable = [x for x in found if x.requires_grad]
         if not differentiable:
             return found
-        upstream = [torch.linspace(0.5, 1.5, x.numel()).view(x.shape).to(x) for x in differentiable]
+        upstream = [torch.arange(x.numel()).cos().view(x.shape).to(x) for x in differentiable]
         used = [x for x in leaves if x.requires_grad]
         return *found, *(
             x for x in torch.autograd.grad(differentiable, used, upstream, allow_unused=True) if x is not None
@@ -57,7 +57,7 @@ def assert_replays(example, label, device, counts, with_gradient):
 
     results(example.results, example.inputs(device, batch=2))
     counts["planned"].clear()
-    if with_gradient:  # A replay saves a mask without its checked view, which is new to the backward pass once more.
+    if with_gradient:  # A replay saves a mask or a target without its checked view, so its backward pass misses once.
         results(example.results, example.inputs(device, batch=2))
     counts["checked"].clear()
     tensors = example.inputs(device, batch=2)
@@ -87,7 +87,7 @@ def test_a_later_attention_call_is_replayed(triton_device, counts, label, with_g
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 def test_a_loss_and_its_backward_pass_are_replayed_as_one_autograd_node(any_kernels, counts, reduction):
-    for _ in range(2):
+    for _ in range(3):
         reset(counts)
         x, target = logits(6, 40, device=any_kernels), torch.randint(40, (6,), device=any_kernels)
         assert_matches(softfuse.cross_entropy, exact_loss, x, target, reduction=reduction)
@@ -111,8 +111,8 @@ def test_one_tensor_as_query_key_and_value(triton_device, counts, with_gradient)
 
 def test_new_numbers_are_neither_checked_in_full_nor_planned(any_kernels, counts):
     x, tokens = logits(4, 50, device=any_kernels), torch.tensor([3, 1, 4, 2], device=any_kernels)
-    for step in range(4):
-        if step == 1:
+    for step in range(5):
+        if step == 2:
             reset(counts)
             entries = len(replay._entries)
         options = {"scale": 0.5 + step, "softcap": 30.0 + step, "temperature": 0.7 + step}
