@@ -9,6 +9,7 @@ import torch
 from support import INF, assert_matches, assert_right, exact_logprobs, exact_loss, exact_masked, logits, tolerance
 from support.attention import assert_attends, assert_close, assert_decodes, exact, inputs, paged
 from support.calls import EXAMPLES, assert_agree
+from torch.utils.checkpoint import checkpoint
 
 import softfuse
 from softfuse.core import memo
@@ -42,24 +43,25 @@ def assert_masked(name, result, x, **options):
     assert accuracy.error(name, result, exact_masked(name, x, **options)) <= 4 * tolerance(x.dtype, name)
 
 
+def with_gradients(run, leaves):
+    """A call's results, and then the gradients of the leaves that require one."""
+    found = run(*leaves)
+    differentiable = [x for x in found if x.requires_grad]
+    if not differentiable:
+        return found
+    upstream = [torch.arange(x.numel()).cos().view(x.shape).to(x) for x in differentiable]
+    gradients = torch.autograd.grad(differentiable, [x for x in leaves if x.requires_grad], upstream, allow_unused=True)
+    return *found, *(x for x in gradients if x is not None)
+
+
 def assert_replays(example, label, device, counts, with_gradient):
     def results(run, tensors):
-        leaves = [x.detach().requires_grad_(with_gradient and x.is_floating_point()) for x in tensors]
-        found = run(*leaves)
-        differentiable = [x for x in found if x.requires_grad]
-        if not differentiable:
-            return found
-        upstream = [torch.arange(x.numel()).cos().view(x.shape).to(x) for x in differentiable]
-        used = [x for x in leaves if x.requires_grad]
-        return *found, *(
-            x for x in torch.autograd.grad(differentiable, used, upstream, allow_unused=True) if x is not None
+        return with_gradients(
+            run, [x.detach().requires_grad_(with_gradient and x.is_floating_point()) for x in tensors]
         )
 
     results(example.results, example.inputs(device, batch=2))
-    counts["planned"].clear()
-    if with_gradient:  # A replay saves a mask or a target without its checked view, so its backward pass misses once.
-        results(example.results, example.inputs(device, batch=2))
-    counts["checked"].clear()
+    reset(counts)
     tensors = example.inputs(device, batch=2)
     found, seen = results(example.results, tensors), {kind: list(names) for kind, names in counts.items()}
     assert_agree(found, results(example.exact, tensors), label)
@@ -69,7 +71,7 @@ def assert_replays(example, label, device, counts, with_gradient):
 
 @pytest.mark.parametrize("with_gradient", [False, True])
 @pytest.mark.parametrize("label", [label for label in EXAMPLES if "attention" not in label])
-def test_a_later_call_on_new_tensors_is_replayed(any_kernels, counts, label, with_gradient):
+def test_a_second_call_on_new_tensors_is_replayed(any_kernels, counts, label, with_gradient):
     if with_gradient and "positive" in EXAMPLES[label].roles:
         pytest.skip("no kernel gives the gradient of a temperature")
     checked = assert_replays(EXAMPLES[label], label, any_kernels, counts, with_gradient)
@@ -80,14 +82,14 @@ def test_a_later_call_on_new_tensors_is_replayed(any_kernels, counts, label, wit
 
 @pytest.mark.parametrize("with_gradient", [False, True])
 @pytest.mark.parametrize("label", [label for label in EXAMPLES if "attention" in label])
-def test_a_later_attention_call_is_replayed(triton_device, counts, label, with_gradient):
+def test_a_second_attention_call_is_replayed(triton_device, counts, label, with_gradient):
     checked = assert_replays(EXAMPLES[label], label, triton_device, counts, with_gradient)
     assert label in CHECKED_EVERY_TIME or checked == []
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 def test_a_loss_and_its_backward_pass_are_replayed_as_one_autograd_node(any_kernels, counts, reduction):
-    for _ in range(3):
+    for _ in range(2):
         reset(counts)
         x, target = logits(6, 40, device=any_kernels), torch.randint(40, (6,), device=any_kernels)
         assert_matches(softfuse.cross_entropy, exact_loss, x, target, reduction=reduction)
@@ -111,8 +113,8 @@ def test_one_tensor_as_query_key_and_value(triton_device, counts, with_gradient)
 
 def test_new_numbers_are_neither_checked_in_full_nor_planned(any_kernels, counts):
     x, tokens = logits(4, 50, device=any_kernels), torch.tensor([3, 1, 4, 2], device=any_kernels)
-    for step in range(5):
-        if step == 2:
+    for step in range(4):
+        if step == 1:
             reset(counts)
             entries = len(replay._entries)
         options = {"scale": 0.5 + step, "softcap": 30.0 + step, "temperature": 0.7 + step}
@@ -214,6 +216,15 @@ def test_an_inference_tensor_is_not_written_outside_inference_mode(any_kernels):
         softfuse.softmax(x, out=out)
 
 
+def test_a_temperature_that_requires_a_gradient_which_autograd_will_not_record(any_kernels):
+    x = logits(4, 50, device=any_kernels)
+    with torch.inference_mode():
+        temperature = torch.full((4,), 0.5, device=any_kernels, requires_grad=True)
+    for _ in range(2):
+        found = softfuse.sample(x, temperature=temperature, seed=1)
+        assert accuracy.sampling_error(x, *found, temperature=0.5, seed=1) < 1e-4
+
+
 @pytest.mark.parametrize("queries", [1, 3])
 @pytest.mark.parametrize("cache", ["sliced", "concatenated"])
 @pytest.mark.parametrize("masked", [False, True])
@@ -267,6 +278,32 @@ def test_batch_dims_that_are_merged_follow_a_growing_cache(triton_device, counts
     assert counts["planned"] == ["attention"]
 
 
+@pytest.mark.parametrize("queries", [1, 3])
+@pytest.mark.parametrize("role", ["key", "value", "attn_mask"])
+def test_a_call_may_broadcast_other_dims_than_the_last_one(triton_device, role, queries):
+    """The guard leaves the strides of these operands open, so it passes an expanded tensor and a full one alike."""
+    query, key, value = inputs(triton_device, queries, 9, dtype=torch.float32, heads=(2, 2), batch=2)
+    given = {"key": key, "value": value, "attn_mask": torch.randn(2, 2, queries, 9, device=triton_device)}
+    full = given[role]
+    for own in (*(full.narrow(dim, 0, 1).expand_as(full) for dim in range(4)), full, full[:1].expand_as(full)):
+        found = softfuse.attention(query, **given | {role: own}, return_lse=True)
+        assert_close(found, exact(query, **given | {role: own}))
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (9,), (3, 1), (2, 1, 9), (2, 1, 3, 1)])
+def test_a_mask_with_fewer_dims_or_one_key_is_replayed_as_it_was_checked(triton_device, shape):
+    tensors = inputs(triton_device, 3, 9, dtype=torch.float32, heads=(2, 2), batch=2)
+    for _ in range(3):
+        mask = torch.randn(shape, device=triton_device)
+        assert_close(softfuse.attention(*tensors, mask, return_lse=True), exact(*tensors, mask))
+
+
+def test_an_expanded_block_table_before_a_full_one(triton_device):
+    query, key, value, table, lengths = paged(triton_device, [30, 30])
+    for own in (table[:1].expand_as(table), table):
+        assert_decodes(query, key, value, own, lengths)
+
+
 def test_a_wider_block_table_is_not_planned_again(triton_device, counts):
     query, key, value, table, _ = paged(triton_device, [200, 200], width=21)
     for width in (3, 7, 13):
@@ -284,6 +321,16 @@ def test_a_compiled_call_does_not_plan_again_either(triton_device, counts):
         own = key[:, :, :length], value[:, :, :length]
         assert_close(attend(query, *own), exact(query, *own))
     assert counts["planned"] == ["attention"]
+
+
+@pytest.mark.parametrize("label", EXAMPLES)
+def test_checkpointing_replays_what_it_first_ran_in_full(request, label):
+    """Checkpointing raises unless both runs save tensors of the same shapes."""
+    device, example = request.getfixturevalue("triton_device" if "attention" in label else "device"), EXAMPLES[label]
+    first, *rest = example.inputs(device, batch=2)
+    checkpointed = partial(checkpoint, example.results, use_reentrant=False)
+    found, truth = (with_gradients(run, [first.requires_grad_(), *rest]) for run in (checkpointed, example.exact))
+    assert_agree(found, truth, label)
 
 
 def test_a_full_cache_gives_up_only_its_oldest_entries(monkeypatch, counts):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple
+from typing import Any, Generic
 
 import torch
 from torch import Tensor
@@ -13,29 +13,10 @@ from softfuse.core.call import Results, Tensors
 Route = Callable[[C, Tensors, Settings], Results]
 Run = Callable[..., Any]
 """A call whose other arguments are bound. It takes the tensors, in the order of their roles."""
+Inputs = dict[str, tuple[torch.dtype, bool]]
+"""The dtype of each input, and whether it requires a gradient, by role."""
 Finish = Callable[[Results], Any]
 """Turns an operation's outputs into what its public function returns."""
-
-
-class Input(NamedTuple):
-    """What an autograd node may know of an input before it meets the tensor."""
-
-    dtype: torch.dtype
-    needs_gradient: bool
-    shape: torch.Size | None = None
-    """The checked shape, if the node will get the caller's tensor, which has other dims of size 1."""
-
-
-Inputs = dict[str, Input]
-
-
-def inputs_of(tensors: Tensors) -> Inputs:
-    return {role: Input(tensor.dtype, tensor.requires_grad) for role, tensor in tensors.items()}
-
-
-def in_checked_shapes(inputs: Inputs, tensors: Tensors) -> Tensors:
-    shapes = {role: input.shape for role, input in inputs.items() if input.shape is not None}
-    return {role: tensor.view(shapes[role]) if role in shapes else tensor for role, tensor in tensors.items()}
 
 
 def first_output(results: Results) -> Tensor:

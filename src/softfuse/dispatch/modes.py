@@ -7,11 +7,17 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from softfuse.core import private
+from softfuse.core.call import Tensors
 from softfuse.core.tensors import PLAIN_TYPES, holds_its_data, wraps_its_data
+from softfuse.dispatch.family import Inputs
 
 
 def wants_gradient(tensors: Iterable[Tensor]) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
+def inputs_of(tensors: Tensors) -> Inputs:
+    return {role: (tensor.dtype, tensor.requires_grad) for role, tensor in tensors.items()}
 
 
 def is_transformed(tensor: Tensor) -> bool:

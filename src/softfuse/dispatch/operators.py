@@ -10,7 +10,7 @@ from softfuse.core import private
 from softfuse.core.backend import C
 from softfuse.core.call import Results
 from softfuse.dispatch import backends, modes, routes
-from softfuse.dispatch.family import Family, inputs_of
+from softfuse.dispatch.family import Family
 
 _library = torch.library.Library("softfuse", "DEF")
 
@@ -37,7 +37,7 @@ def define(family: Family[C], name: str, schema: str) -> None:
 
         if reason := backends.unsupported_reason(family.backends, call, tensors, settings):
             backends.fall_back(name, reason, settings)  # Below autograd, a backend cannot see what needs a gradient.
-        inputs = inputs_of(tensors)
+        inputs = modes.inputs_of(tensors)
 
         def run(*given: Tensor) -> Results:
             packed = signature.pack(call, dict(zip(inputs, given, strict=True)), settings)

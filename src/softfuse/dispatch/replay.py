@@ -104,7 +104,7 @@ def guarded(
         "if numbers != known_numbers or layouts != known_layouts:",
         "    if (bound := bind(numbers, layouts)) is None: return None",
         "    last[0] = numbers, layouts, bound",
-        last=[(numbers, layouts, bind(numbers, layouts))],
+        last=[(None, None, None)],
         bind=bind,
     )
     return script

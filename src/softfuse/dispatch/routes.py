@@ -17,7 +17,7 @@ from softfuse.core.backend import C, Layouts, Settings
 from softfuse.core.call import Results, Tensors
 from softfuse.dispatch import backends, execution, modes, replay, sites
 from softfuse.dispatch.backends import Choice
-from softfuse.dispatch.family import Family, Finish, Route, Run, inputs_of
+from softfuse.dispatch.family import Family, Finish, Route, Run
 from softfuse.dispatch.sites import Site
 
 
@@ -101,7 +101,7 @@ def _opaque(family: Family[C], call: C, tensors: Tensors, settings: Settings, fi
     if site and choice:
         sites.remember(site, family, call, tensors, settings, choice, finish)
     if family.differentiate and modes.wants_gradient(tensors.values()):
-        return family.differentiate(family, call, inputs_of(tensors), settings, run, finish)(*tensors.values())
+        return family.differentiate(family, call, modes.inputs_of(tensors), settings, run, finish)(*tensors.values())
     return finish(run(*tensors.values()))
 
 

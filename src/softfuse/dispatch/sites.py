@@ -11,7 +11,7 @@ from softfuse.core.call import Tensors
 from softfuse.core.script import Script
 from softfuse.dispatch import execution, modes, replay
 from softfuse.dispatch.backends import Choice
-from softfuse.dispatch.family import Family, Finish, Input
+from softfuse.dispatch.family import Family, Finish
 
 ValueCheck = Callable[[Any, Sequence[Any]], None]
 """Takes a call and the given arguments, and repeats a check that reads a tensor's values."""
@@ -45,10 +45,10 @@ def remember(
     if not all(_is_in_place(tensors[role], tensor) for role, tensor in given.items()):
         return
     revised = partial(_revised, call, site.numbers, site.with_numbers)
+    entry = None
     if not modes.wants_gradient(given.values()):
         entry = _plain_entry(site, given, tensors, revised, choice, finish)
-    else:
-        assert family.differentiate
+    elif family.differentiate:
         entry = _differentiable_entry(
             site, given, tensors, revised, choice, partial(family.differentiate, family), settings, finish
         )
@@ -96,19 +96,17 @@ def _differentiable_entry(
     settings: Settings,
     finish: Finish,
 ) -> Script | None:
-    """A tensor that needs a gradient is viewed in its checked shape. Any other stays as it is, which is faster."""
+    """Autograd gets the tensors in their checked order and shapes, which checkpointing compares across its runs."""
     prepared = choice.prepared
     assert prepared
     if site.derived or not all(_is_reshaped(tensors[role], tensor) for role, tensor in given.items()):
         return None
-    inputs, arguments, shapes = {}, [], {}
-    for n, (role, tensor) in enumerate(given.items()):
-        shape = None if tensors[role].shape == tensor.shape else tensors[role].shape
-        is_viewed = shape is not None and tensor.requires_grad
-        inputs[role] = Input(tensor.dtype, tensor.requires_grad, None if is_viewed else shape)
-        arguments.append(f"t{n}.view(shape{n})" if is_viewed else f"t{n}")
-        shapes[f"shape{n}"] = shape
-    run = execution.runner(prepared, choice.outputs, tuple(given), site.given[0].device)
+    inputs, shapes = modes.inputs_of(tensors), {f"{role}_shape": tuple(x.shape) for role, x in tensors.items()}
+    arguments = [
+        f"t{site.roles.index(role)}" + ("" if checked.shape == given[role].shape else f".view({role}_shape)")
+        for role, checked in tensors.items()
+    ]
+    run = execution.runner(prepared, choice.outputs, tuple(tensors), site.given[0].device)
     layouts = replay.layouts_of([tensors[role] for role in prepared.resizable])
 
     def bind(numbers: tuple[Any, ...], _: Layouts) -> Any:

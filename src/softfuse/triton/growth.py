@@ -1,16 +1,12 @@
 """Which other lengths and strides of the keys a compiled forward pass can take, so that a KV cache may grow."""
 
 import math
-import operator
-from collections.abc import Callable, Sequence
-
-from torch import Tensor
 
 from softfuse.core.attention import Attention, Keys
 from softfuse.core.backend import Layouts
 from softfuse.core.call import Tensors
 from softfuse.triton.plan import Plan, length_class
-from softfuse.triton.program import strides_of
+from softfuse.triton.program import strides_of, view_strides
 
 Strides = dict[str, tuple[int, ...]]
 
@@ -29,7 +25,7 @@ class Growth:
         (self._batch, _, self._queries, _), self._window = operands["query"].shape, call.window
         self._page = operands["key"].shape[2] if is_paged else 1
         self._may_scan_mask = plan.kind == "prefill" and "mask" in operands
-        self._readers = [(role, dim, _stride_reader(operands[role])) for role, dim in self.dims.items()]
+        self._resizable = [(role, dim, operands[role].dim()) for role, dim in self.dims.items()]
         self._signature = self._signature_of({role: strides_of(operands[role]) for role in self.dims}, self.length)
 
     def resized(self, layouts: Layouts) -> tuple[Strides, int] | None:
@@ -37,22 +33,16 @@ class Growth:
         if not layouts:
             return {}, self.length
         strides, lengths = {}, set()
-        for (role, dim, read), (shape, given) in zip(self._readers, layouts, strict=True):
-            strides[role] = read(given)
+        for (role, dim, rank), (shape, given) in zip(self._resizable, layouts, strict=True):
+            strides[role] = view_strides(shape, given, rank)
             lengths.add(shape[dim])
         length = lengths.pop()
         holds = not lengths and length > 1 and self._signature_of(strides, length) == self._signature
         return (strides, length) if holds else None
 
     def _signature_of(self, strides: Strides, length: int) -> object:
-        """Triton specialises on whether an integer is 1, a multiple of 16, or past 32 bits. TMA needs alignment."""
+        """Triton specialises on whether an integer is 1, a multiple of 16, or past 32 bits. TMA needs alignment, and
+        the plan depends on which dims broadcast."""
         kind = length_class(self._batch, self._queries, length * self._page, self._window)
         classes = [n if n < 2 else (math.gcd(n, 16), n < 2**31) for each in strides.values() for n in each]
         return kind, classes, self._may_scan_mask and kind.scans_mask and length % 16 == 0
-
-
-def _stride_reader(tensor: Tensor) -> Callable[[Sequence[int]], tuple[int, ...]]:
-    """`strides_of`, for the strides of a resized `tensor`. Dims count from the last, as leading ones may be missing."""
-    rank = tensor.dim()
-    pick = operator.itemgetter(*[d - rank - 1 if stride else -1 for d, stride in enumerate(strides_of(tensor))])
-    return lambda strides: pick((*strides, 0))

@@ -59,9 +59,14 @@ class KernelLaunch(NamedTuple):
 
 
 def strides_of(tensor: Tensor, first: int = 0) -> tuple[int, ...]:
-    """A `View`'s strides, from dim `first` on. A dim of size 1 broadcasts, as do dims that are missing at the end."""
-    strides = [0 if size == 1 else stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
-    return (*strides[first:], 0, 0, 0)[:4]
+    """A `View`'s strides, from dim `first` on."""
+    return view_strides(tensor.shape[first:], tensor.stride()[first:], tensor.dim() - first)
+
+
+def view_strides(shape: Sequence[int], strides: Sequence[int], rank: int) -> tuple[int, ...]:
+    """A `View`'s strides for a layout that broadcasts to `rank` dims. Missing dims and dims of size 1 get 0."""
+    own = [0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True)]
+    return (*(0,) * (rank - len(own)), *own, 0, 0, 0)[:4]
 
 
 class Program:

@@ -1,5 +1,6 @@
 """The autograd node of attention and of its merge."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,7 @@ from softfuse.core.attention import SAVED, Attention, Merge
 from softfuse.core.backend import Settings
 from softfuse.core.call import Results
 from softfuse.dispatch import routes
-from softfuse.dispatch.family import Family, Finish, Inputs, Run, first_output, in_checked_shapes, unwrapped_apply
+from softfuse.dispatch.family import Family, Finish, Inputs, Run, first_output, unwrapped_apply
 
 
 def differentiate(
@@ -39,13 +40,12 @@ class _Task:
         gives_only_output: bool,
     ) -> None:
         self.run, self.gives_only_output, self.saves_outputs = run, gives_only_output, isinstance(call, Attention)
-        wanted = tuple(role for role, input in inputs.items() if input.needs_gradient)
+        wanted = tuple(role for role, (_, needs_gradient) in inputs.items() if needs_gradient)
         self.places = [wanted.index(role) if role in wanted else None for role in inputs]
         """Where each input's gradient is among the backward pass's outputs."""
         roles = (*inputs, *(SAVED if self.saves_outputs else ()), "grad")
-        call, view = call._replace(wanted=wanted), partial(in_checked_shapes, inputs)
-        self.backward = routes.backward(family, call, roles, settings, view)
-        self.backward_with_lse = routes.backward(family, call, (*roles, "grad_lse"), settings, view)
+        backward: Callable[..., Callable[..., Results]] = partial(routes.backward, family, call._replace(wanted=wanted))
+        self.backward, self.backward_with_lse = backward(roles, settings), backward((*roles, "grad_lse"), settings)
 
 
 class _Node(torch.autograd.Function):

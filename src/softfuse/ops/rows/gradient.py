@@ -10,7 +10,7 @@ from softfuse.core import private
 from softfuse.core.backend import Settings
 from softfuse.core.call import Call, Options, Tensors
 from softfuse.dispatch import routes
-from softfuse.dispatch.family import Family, Finish, Inputs, Run, first_output, in_checked_shapes, unwrapped_apply
+from softfuse.dispatch.family import Family, Finish, Inputs, Run, first_output, unwrapped_apply
 from softfuse.ops.rows import in_place, shards, sums
 from softfuse.ops.rows.reduction import Reduction
 
@@ -41,7 +41,7 @@ class _Task:
         reduction: Reduction | None,
     ) -> None:
         self.family, self.settings, self.run, self.reduction = family, settings, run, reduction
-        self.call = Call(f"{call.name}_backward", call.dim, inputs["input"].dtype, call.options)
+        self.call = Call(f"{call.name}_backward", call.dim, inputs["input"][0], call.options)
         places, output = {role: n for n, role in enumerate(inputs)}, len(inputs)
         if call.name in SAVES_OUTPUT:
             places |= {"input": output} if call.options.softcap is None else {"input": output, "logits": 0}
@@ -50,8 +50,8 @@ class _Task:
         self.roles = (*places, "grad")
         self.saved = tuple(places.values())
         """Which of the inputs and the output, counted in that order, the backward pass needs."""
-        self.wanted = [role if input.needs_gradient else None for role, input in inputs.items()]
-        self.view = partial(_checked, inputs, reduction)
+        self.wanted = [role if needs_gradient else None for role, (_, needs_gradient) in inputs.items()]
+        self.view = reduction.with_record_gradient if reduction else dict
         self.no_gradients = (None,) * (len(inputs) - 1)
         is_plain = not (any(self.wanted[1:]) or call.options.group or call.options.inplace_backward)
         self.plain_backward = routes.backward(family, self.call, self.roles, settings, self.view) if is_plain else None
@@ -81,11 +81,6 @@ class _Task:
 
     def _backward(self, call: Call, tensors: Tensors) -> Tensor:
         return routes.backward(self.family, call, tuple(tensors), self.settings)(*tensors.values())[0]
-
-
-def _checked(inputs: Inputs, reduction: Reduction | None, tensors: Tensors) -> Tensors:
-    tensors = in_checked_shapes(inputs, tensors)
-    return reduction.with_record_gradient(tensors) if reduction else tensors
 
 
 class _Node(torch.autograd.Function):
