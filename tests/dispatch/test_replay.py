@@ -333,6 +333,10 @@ def test_checkpointing_replays_what_it_first_ran_in_full(request, label):
     assert_agree(found, truth, label)
 
 
+def test_a_first_result_is_no_more_a_view_than_a_later_one(any_kernels):
+    assert [softfuse.logsumexp(logits(4, 23, device=any_kernels))._is_view() for _ in range(2)] == [False, False]
+
+
 def test_a_full_cache_gives_up_only_its_oldest_entries(monkeypatch, counts):
     monkeypatch.setattr(memo, "MAX_ENTRIES", 8)
     for width in range(1, 10):

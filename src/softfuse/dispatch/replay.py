@@ -31,6 +31,8 @@ Key = tuple[Hashable, Hashable, tuple[type, ...]]
 """A name, the options, and the types of the caller's arguments. With the types, `True` cannot pass for `1`."""
 Bind = Callable[[tuple[Any, ...], Layouts], Any]
 """Takes a call's numbers and resizable layouts. It raises for a bad number, and gives None for another plan."""
+Entry = Callable[[Sequence[Any], tuple[Any, ...]], Any]
+"""Takes a call's given arguments and its numbers. It returns the call's result, or None if its guard fails."""
 
 MAX_ENTRIES_PER_KEY = 32
 """The most entries that share a key and the shape of their first tensor."""
@@ -38,7 +40,7 @@ MAX_OFFSET = 2**40
 """The address of a freed tensor is its offset into its storage, which is below this. A GPU's addresses are above it."""
 
 _VALUE_TYPES = frozenset((type(None), bool, int, float, str, torch.dtype))
-_entries: OrderedDict[Hashable, tuple[Callable[..., Any], ...]] = OrderedDict()
+_entries: OrderedDict[Hashable, tuple[Entry, ...]] = OrderedDict()
 
 
 def key_of(name: Hashable, options: tuple[Any, ...], numbers: tuple[Any, ...] = ()) -> Key | None:
@@ -119,9 +121,10 @@ def can_keep(key: Key | None) -> bool:
     return key is not None and _VALUE_TYPES.issuperset(key[2])
 
 
-def keep(key: Key | None, first: Tensor, entry: Script) -> None:
-    slot = (key, first.shape, current.settings)
-    memo.store(_entries, slot, (entry.function(), *_entries.get(slot, ()))[:MAX_ENTRIES_PER_KEY])
+def keep(key: Key | None, first: Tensor, script: Script) -> Entry:
+    slot, entry = (key, first.shape, current.settings), script.function()
+    memo.store(_entries, slot, (entry, *_entries.get(slot, ()))[:MAX_ENTRIES_PER_KEY])
+    return entry
 
 
 def forget() -> None:

@@ -98,8 +98,10 @@ def _opaque(family: Family[C], call: C, tensors: Tensors, settings: Settings, fi
         operator = getattr(torch.ops.softfuse, call.name)
         return finish(as_results(operator(*family.operator.pack(call, tensors, settings))))
     run, choice = _runner(family, call, tensors, settings)
-    if site and choice:
-        sites.remember(site, family, call, tensors, settings, choice, finish)
+    entry = sites.remember(site, family, call, tensors, settings, choice, finish) if site and choice else None
+    # A first call runs its own entry, so that it cannot differ from a later one. But a seed must be drawn only once.
+    if site and entry and not site.derived and (result := entry(site.given, site.numbers)) is not None:
+        return result
     if family.differentiate and modes.wants_gradient(tensors.values()):
         return family.differentiate(family, call, modes.inputs_of(tensors), settings, run, finish)(*tensors.values())
     return finish(run(*tensors.values()))

@@ -37,13 +37,13 @@ class Site(NamedTuple):
 
 def remember(
     site: Site, family: Family[C], call: C, tensors: Tensors, settings: Settings, choice: Choice, finish: Finish
-) -> None:
+) -> replay.Entry | None:
     """`tensors` are the checked ones. Nothing is kept unless each is the caller's own memory, so no copy was made."""
     given = {role: tensor for role, tensor in zip(site.roles, site.given, strict=True) if role}
     if not replay.can_keep(site.key) or {*given, *site.derived} != tensors.keys():
-        return
+        return None
     if not all(_is_in_place(tensors[role], tensor) for role, tensor in given.items()):
-        return
+        return None
     revised = partial(_revised, call, site.numbers, site.with_numbers)
     entry = None
     if not modes.wants_gradient(given.values()):
@@ -52,8 +52,7 @@ def remember(
         entry = _differentiable_entry(
             site, given, tensors, revised, choice, partial(family.differentiate, family), settings, finish
         )
-    if entry:
-        replay.keep(site.key, site.given[0], entry)
+    return replay.keep(site.key, site.given[0], entry) if entry else None
 
 
 def _revised(call: C, first: tuple[Any, ...], with_numbers: Any, numbers: tuple[Any, ...]) -> C | None:
@@ -96,7 +95,7 @@ def _differentiable_entry(
     settings: Settings,
     finish: Finish,
 ) -> Script | None:
-    """Autograd gets the tensors in their checked order and shapes, which checkpointing compares across its runs."""
+    """Autograd gets the tensors in their checked order and shapes, which the backward pass expects."""
     prepared = choice.prepared
     assert prepared
     if site.derived or not all(_is_reshaped(tensors[role], tensor) for role, tensor in given.items()):

@@ -23,11 +23,11 @@ def differentiate(
     finish: Finish,
 ) -> Run:
     """See `Family.differentiate`."""
-    apply = partial(_apply, _Task(family, call, inputs, settings, run, gives_only_output=finish is first_output))
+    apply = partial(_apply, _Setup(family, call, inputs, settings, run, gives_only_output=finish is first_output))
     return apply if finish is first_output else lambda *tensors: finish(apply(*tensors))
 
 
-class _Task:
+class _Setup:
     """All that the node knows before it meets any tensor. A replay works this out once."""
 
     def __init__(
@@ -50,11 +50,11 @@ class _Task:
 
 class _Node(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, task: _Task, *inputs: Tensor) -> Tensor | Results:
-        outputs: Results = task.run(*inputs)
-        ctx.save_for_backward(*inputs, *(outputs if task.saves_outputs else ()))
-        ctx.task = task
-        if task.gives_only_output:
+    def forward(ctx: Any, setup: _Setup, *inputs: Tensor) -> Tensor | Results:
+        outputs: Results = setup.run(*inputs)
+        ctx.save_for_backward(*inputs, *(outputs if setup.saves_outputs else ()))
+        ctx.setup = setup
+        if setup.gives_only_output:
             return outputs[0]
         ctx.mark_non_differentiable(*outputs[2:])
         ctx.set_materialize_grads(False)
@@ -63,13 +63,13 @@ class _Node(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, grad_lse: Tensor | None = None, *_: Any) -> tuple[Tensor | None, ...]:
-        task, saved = ctx.task, ctx.saved_tensors
+        setup, saved = ctx.setup, ctx.saved_tensors
         if grad is None:
             grad = saved[0].new_zeros(ctx.shape)
         elif grad.stride(-1) != 1:  # As from `output.sum()`. Every tile of keys would read it one value at a time.
             grad = grad.contiguous()
-        found = task.backward(*saved, grad) if grad_lse is None else task.backward_with_lse(*saved, grad, grad_lse)
-        return None, *[None if place is None else found[place] for place in task.places]
+        found = setup.backward(*saved, grad) if grad_lse is None else setup.backward_with_lse(*saved, grad, grad_lse)
+        return None, *[None if place is None else found[place] for place in setup.places]
 
 
 _apply = unwrapped_apply(_Node)

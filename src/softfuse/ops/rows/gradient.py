@@ -24,11 +24,11 @@ def differentiate(
     """See `Family.differentiate`."""
     # A loss is reduced inside the node, because a second node would cost as much host time again.
     reduction = finish if isinstance(finish, Reduction) else None
-    apply = partial(_apply, _Task(family, call, inputs, settings, run, reduction))
+    apply = partial(_apply, _Setup(family, call, inputs, settings, run, reduction))
     return apply if reduction or finish is first_output else lambda *tensors: finish((apply(*tensors),))
 
 
-class _Task:
+class _Setup:
     """All that the node knows before it meets any tensor. A replay works this out once."""
 
     def __init__(
@@ -85,24 +85,24 @@ class _Task:
 
 class _Node(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, task: _Task, *inputs: Tensor) -> Tensor:
-        output: Tensor = task.run(*inputs)[0]
-        ctx.save_for_backward(*map((*inputs, output).__getitem__, task.saved))
+    def forward(ctx: Any, setup: _Setup, *inputs: Tensor) -> Tensor:
+        output: Tensor = setup.run(*inputs)[0]
+        ctx.save_for_backward(*map((*inputs, output).__getitem__, setup.saved))
         divisor = None
-        if task.reduction:
-            output, divisor = task.reduction.reduce(output)
+        if setup.reduction:
+            output, divisor = setup.reduction.reduce(output)
         # Under saved-tensor hooks, autograd would not notice that another gradient still needs the logits.
-        ctx.state = task, divisor, task.call.options.inplace_backward and not private.has_saved_tensor_hooks()
+        ctx.state = setup, divisor, setup.call.options.inplace_backward and not private.has_saved_tensor_hooks()
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        task, divisor, may_overwrite = ctx.state
+        setup, divisor, may_overwrite = ctx.state
         if divisor is not None:
             grad = torch.div(grad, divisor)
-        if task.plain_backward:
-            return None, *task.plain_backward(*ctx.saved_tensors, grad), *task.no_gradients
-        return None, *task.gradients((*ctx.saved_tensors, grad), may_overwrite)
+        if setup.plain_backward:
+            return None, *setup.plain_backward(*ctx.saved_tensors, grad), *setup.no_gradients
+        return None, *setup.gradients((*ctx.saved_tensors, grad), may_overwrite)
 
 
 _apply = unwrapped_apply(_Node)
