@@ -84,7 +84,7 @@ def forward(call: Call, tensors: Tensors, compute: _Compute) -> Tensor:
 
 def for_backward(call: Call, tensors: Tensors) -> tuple[Call, Tensors]:
     """The backward pass as a call on this rank's slice alone. The record holds all that it needs from other ranks."""
-    sizes = [OPERATIONS[call.name].fields, 1, 1]
+    sizes = [OPERATIONS[call.name].record_fields, 1, 1]
     (record, *digits), grad = tensors["record"].split(sizes, call.dim), tensors["grad"].narrow(call.dim, 0, sizes[0])
     high, low = (digit.flatten()[:1].long().sum() for digit in digits)
     return local(call, {**tensors, "record": record, "grad": grad}, high * START_BASE + low)
