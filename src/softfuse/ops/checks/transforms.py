@@ -115,7 +115,7 @@ def _temperatures(call: Call, input: Tensor, temperature: Tensor) -> Tensor:
 def narrowed(setting: Tensor) -> Tensor:
     """Casts to a floating dtype of at most 32 bits, without rounding any nonzero value to zero."""
     if setting.dtype == torch.float64:
-        setting = setting.where(~(setting.abs() < TINY), setting.detach().sign() * TINY)
+        setting = setting.where(~(setting.detach().abs() < TINY), setting.detach().sign() * TINY)
     return setting if setting.is_floating_point() and setting.itemsize <= 4 else setting.float()
 
 
