@@ -14,6 +14,7 @@ import softfuse
 from softfuse.core import private
 
 ONLY_WITH_CUDA = {"torch._C:_cuda_getDevice", "torch._C:_cuda_getCurrentRawStream"}
+ONLY_IN_OLDER_TORCH = {"torch.compiler:_is_exporting_flag"}  # The public function is right in a torch that lacks it.
 # Python's own, and transformers' one name for a model's attention.
 NOT_TORCHS = {"_replace", "_fields", "_make", "_asdict", "_field_defaults", "_exit", "_attn_implementation"}
 
@@ -22,7 +23,7 @@ def test_this_torch_has_every_name():
     private.on_compilation(id, id)
     torch._dynamo.callback_handler.remove_start_callback(id)
     torch._dynamo.callback_handler.remove_end_callback(id)
-    missing = {path for path, found in private.FOUND.items() if not found}
+    missing = {path for path, found in private.FOUND.items() if not found} - ONLY_IN_OLDER_TORCH
     assert missing - (set() if torch.backends.cuda.is_built() else ONLY_WITH_CUDA) == set()
 
 
