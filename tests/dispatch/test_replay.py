@@ -56,9 +56,8 @@ def with_gradients(run, leaves):
 
 def assert_replays(example, label, device, counts, with_gradient):
     def results(run, tensors):
-        return with_gradients(
-            run, [x.detach().requires_grad_(with_gradient and x.is_floating_point()) for x in tensors]
-        )
+        leaves = [x.detach().requires_grad_(with_gradient and x.is_floating_point()) for x in tensors]
+        return with_gradients(run, leaves)
 
     results(example.results, example.inputs(device, batch=2))
     reset(counts)
@@ -280,7 +279,7 @@ def test_batch_dims_that_are_merged_follow_a_growing_cache(triton_device, counts
 
 @pytest.mark.parametrize("queries", [1, 3])
 @pytest.mark.parametrize("role", ["key", "value", "attn_mask"])
-def test_a_call_may_broadcast_other_dims_than_the_last_one(triton_device, role, queries):
+def test_an_operand_may_be_expanded_differently_from_one_call_to_the_next(triton_device, role, queries):
     """The guard leaves the strides of these operands open, so it passes an expanded tensor and a full one alike."""
     query, key, value = inputs(triton_device, queries, 9, dtype=torch.float32, heads=(2, 2), batch=2)
     given = {"key": key, "value": value, "attn_mask": torch.randn(2, 2, queries, 9, device=triton_device)}
@@ -324,7 +323,7 @@ def test_a_compiled_call_does_not_plan_again_either(triton_device, counts):
 
 
 @pytest.mark.parametrize("label", EXAMPLES)
-def test_checkpointing_replays_what_it_first_ran_in_full(request, label):
+def test_checkpointing_from_an_empty_cache(request, label):
     """Checkpointing raises unless both runs save tensors of the same shapes."""
     device, example = request.getfixturevalue("triton_device" if "attention" in label else "device"), EXAMPLES[label]
     first, *rest = example.inputs(device, batch=2)

@@ -1,6 +1,6 @@
 """Writes small Python functions, as `dataclasses` does, for the code that runs on every call.
 
-On a GPU's host, the loops and extra frames of general code add a quarter to the time of a small call. A generated
+On a GPU's host, the loops and extra frames of general code are a large part of a small call's time. A generated
 function is straight-line code for one number of tensors. `inspect.getsource` and tracebacks show its text.
 """
 

@@ -43,7 +43,6 @@ class _Recomputed(torch.autograd.Function):
             gradients = recomputed(ctx.gradient, None, *inputs, *grads)
         else:
             floating = [x for x in inputs if x.is_floating_point()]
-            gradients = torch.func.vjp(lambda *xs: tuple(ctx.formula(*replace_floating(xs, inputs))), *floating)[1](
-                grads
-            )
+            vjp = torch.func.vjp(lambda *xs: tuple(ctx.formula(*replace_floating(xs, inputs))), *floating)[1]
+            gradients = vjp(grads)
         return None, None, *replace_floating(gradients, [None] * len(inputs))

@@ -99,7 +99,8 @@ def _opaque(family: Family[C], call: C, tensors: Tensors, settings: Settings, fi
         return finish(as_results(operator(*family.operator.pack(call, tensors, settings))))
     run, choice = _runner(family, call, tensors, settings)
     entry = sites.remember(site, family, call, tensors, settings, choice, finish) if site and choice else None
-    # A first call runs its own entry, so that it cannot differ from a later one. But a seed must be drawn only once.
+    # A first call runs its new entry, so that it saves and returns what later calls do. A call with derived inputs
+    # does not, because the entry would make them again, and so draw an unseeded sample's random seeds twice.
     if site and entry and not site.derived and (result := entry(site.given, site.numbers)) is not None:
         return result
     if family.differentiate and modes.wants_gradient(tensors.values()):

@@ -38,21 +38,24 @@ class Site(NamedTuple):
 def remember(
     site: Site, family: Family[C], call: C, tensors: Tensors, settings: Settings, choice: Choice, finish: Finish
 ) -> replay.Entry | None:
-    """`tensors` are the checked ones. Nothing is kept unless each is the caller's own memory, so no copy was made."""
+    """Keeps an entry for this call and returns it, or returns None if the call cannot be replayed.
+
+    `tensors` are the checked ones. Each must be the caller's own memory, because a replay repeats no copy.
+    """
     given = {role: tensor for role, tensor in zip(site.roles, site.given, strict=True) if role}
     if not replay.can_keep(site.key) or {*given, *site.derived} != tensors.keys():
         return None
     if not all(_is_in_place(tensors[role], tensor) for role, tensor in given.items()):
         return None
     revised = partial(_revised, call, site.numbers, site.with_numbers)
-    entry = None
+    script = None
     if not modes.wants_gradient(given.values()):
-        entry = _plain_entry(site, given, tensors, revised, choice, finish)
+        script = _plain_entry(site, given, tensors, revised, choice, finish)
     elif family.differentiate:
-        entry = _differentiable_entry(
+        script = _differentiable_entry(
             site, given, tensors, revised, choice, partial(family.differentiate, family), settings, finish
         )
-    return replay.keep(site.key, site.given[0], entry) if entry else None
+    return replay.keep(site.key, site.given[0], script) if script else None
 
 
 def _revised(call: C, first: tuple[Any, ...], with_numbers: Any, numbers: tuple[Any, ...]) -> C | None:

@@ -39,9 +39,8 @@ def _row_schedules(job: Job) -> Iterator[partial[Schedule]]:
     vectors = job.shape[job.dim] * job.dtype.itemsize // 16
     for lanes in (1, 2, 4, 8, 16, 32):
         per_thread = divide_up(job.shape[job.dim], lanes * SHORT_STEP) * SHORT_STEP
-        if (
-            8 <= per_thread <= 36 and per_thread * operation.operands * job.dtype.itemsize <= 288
-        ):  # It must fit shared memory.
+        fits_shared_memory = per_thread * operation.operands * job.dtype.itemsize <= 288
+        if 8 <= per_thread <= 36 and fits_shared_memory:
             yield partial(Schedule, lanes, per_thread, vector=False)
     if not operation.rounds and vectors > 1024:
         for lanes, chunks in itertools.product((128, 256, 512), (1, 2, 4, 8)):

@@ -41,8 +41,11 @@ class Growth:
         return (strides, length) if holds else None
 
     def _signature_of(self, strides: Strides, length: int) -> object:
-        """Triton specialises on whether an integer is 1, a multiple of 16, or past 32 bits. TMA needs alignment, and
-        the plan depends on which dims broadcast."""
+        """A value that is equal for two layouts only if the same compiled kernels serve both.
+
+        Triton specialises on whether an integer is 1, a multiple of 16, or past 32 bits. TMA needs aligned strides, and
+        the plan depends on which strides are 0.
+        """
         kind = length_class(self._batch, self._queries, length * self._page, self._window)
         classes = [n if n < 2 else (math.gcd(n, 16), n < 2**31) for each in strides.values() for n in each]
         return kind, classes, self._may_scan_mask and kind.scans_mask and length % 16 == 0

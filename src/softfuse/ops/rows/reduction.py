@@ -1,6 +1,5 @@
 """From the record of `cross_entropy` to the loss, and back. Each launch here takes as long as a small loss itself."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -50,12 +49,15 @@ class Reduction:
         return both[0] / weight, weight
 
     def with_record_gradient(self, tensors: Tensors) -> Tensors:
-        """Expands a loss's "grad" to its "record". Kernels read only the first field's, so the others need no zeros."""
+        """Expands "grad" from the loss's shape to the record's. Kernels read only the gradient of its first field."""
         grad = tensors["grad"]
         return {**tensors, "grad": (grad.unsqueeze(self.dim) if grad.dim() else grad).expand(tensors["record"].shape)}
 
     def _mean_by_kernel(self, record: Tensor) -> Any:
-        """torch would take two launches for the mean, and is slow to sum values that are not adjacent."""
+        """The mean loss and the total weight from one launch, or None if the kernel cannot serve.
+
+        torch would take two launches for the mean, and is slow to sum values that are not adjacent.
+        """
         if not (cuda.serves(record.device.type, False) and modes.is_direct(record) and record.is_contiguous()):
             return None
         losses, weights, *_ = record.view(-1, record.shape[-1]).unbind(1)
@@ -72,6 +74,6 @@ def _first_weight(record: Tensor) -> Tensor:
     return private.reinterpret(record, (), (), 1)
 
 
-def _mean_and_weight(results: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+def _mean_and_weight(results: Results) -> tuple[Tensor, Tensor]:
     """Neither is a view, so the caller may change the loss in place."""
     return private.reinterpret(results[0], (), (), 0), private.reinterpret(results[0], (), (), 1)
