@@ -1,4 +1,5 @@
 import argparse
+import contextlib
 import datetime
 import errno
 import json
@@ -11,7 +12,7 @@ import torch
 import softfuse
 from softfuse import cli
 from softfuse.lab import timing
-from softfuse.lab.bench import cases, measure, runs
+from softfuse.lab.bench import cases, measure, runs, workers
 
 SMALL = ["bench", "--device", "cpu", "--shape", "4x100", "--peers", "torch"]
 SAVED_RUNS = sorted((Path(__file__).parents[2] / "docs" / "runs").glob("*.json"))
@@ -136,6 +137,8 @@ def test_a_slightly_wrong_result_of_our_own_fails_the_command(monkeypatch, capsy
         (["--device", "cuda:99"], "--device cuda:99"),
         (["--device", "tpu"], "--device must be"),
         (["--peers", "quack"], "--peers quack needs"),
+        (["--peers", "fa4"], "--peers fa4 needs a GPU, and the flash_attn.cute module"),
+        (["--sustained"], "--sustained needs a GPU"),
     ],
 )
 def test_bad_options_are_refused_before_any_work(capsys, options, complaint):
@@ -172,6 +175,57 @@ VERSION_1 = {
     ],
     "overheads": {},
 }
+VERSION_2 = json.loads(json.dumps(VERSION_1 | {"version": 2}).replace('"note"', '"peak_bytes": 0, "note"'))
+
+
+def test_version_2_opens_with_no_sustained_table(command):
+    Path("run.json").write_text(json.dumps(VERSION_2))
+    printed = command("bench", "--show", "run.json")
+    assert "1000 × 1000 float32 4.0 5.0 1,600 0.80 2.5 (0.50×)" in printed
+    assert "sustained" not in printed
+
+
+def test_a_run_of_attention_shows_both_times_its_error_and_its_first_calls(command):
+    measurements = {
+        "softfuse": runs.Measurement(400.0, 3e-3, sustained_microseconds=500.0),
+        "cudnn": runs.Measurement(600.0, 2e-3, sustained_microseconds=550.0),
+        "fa4": runs.Measurement(note="failed: no kernel"),
+    }
+    result = runs.Result(cases.Case("causal_attention", (4, 16, 4096, 128), "bfloat16"), "cuda", None, measurements)
+    first_calls = {"attention_first_call_seconds": 1.5, "attention_backward_first_call_seconds": 4.25}
+    runs.save(runs.Run("", "", {}, [result], first_calls), Path("run.json"))
+    usual, sustained = command("bench", "--show", "run.json").split("causal_attention, sustained")
+    assert "bfloat16 400.0 687 600.0 (1.50×) failed" in usual
+    assert "at most 1.50 times cuDNN's" in usual
+    assert "bfloat16 500.0 550 550.0 (1.10×) Times are" in sustained
+    assert "of attention with a cold cache: 1.50 s" in sustained
+    assert "of attention and backward with a cold cache: 4.25 s" in sustained
+
+
+@pytest.mark.parametrize("jobs", [1, 2])
+def test_sustained_reaches_the_measurement(command, monkeypatch, jobs):
+    def measured(case, device, peers, how, sustained):
+        return runs.Result(
+            case, "cuda", None, {"softfuse": runs.Measurement(1.0, sustained_microseconds=1.0 + sustained)}
+        )
+
+    monkeypatch.setattr(cli.options, "device", lambda name: torch.device("cuda"))
+    monkeypatch.setattr(cli.options, "free_bytes", lambda device: 78 * 2**30)
+    monkeypatch.setattr(cli.measuring.info, "machine", lambda device: {})
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    monkeypatch.setattr(measure, "measure", measured)
+    monkeypatch.setattr(workers, "measure_cases", lambda chosen, *rest: (measured(case, *rest) for case in chosen))
+    command("bench", "--suite", "hopper", "--peers", "cudnn", "--sustained", "--jobs", jobs, "--output", "run.json")
+    assert [result.sustained.time("softfuse") for result in runs.load(Path("run.json")).results] == [2.0] * 38
+
+
+@pytest.mark.gpu
+def test_a_gpu_times_attention_in_bursts_and_sustained(command):
+    case = ["--shape", "1x4x2048x64", "--op", "windowed_attention", "--backward"]
+    command("bench", *case, "--peers", "torch", "--sustained", "--output", "run.json")
+    (result,) = runs.load(Path("run.json")).results
+    for name in ("softfuse", "torch"):
+        assert 0.2 < result.sustained.time(name) / result.time(name) < 5
 
 
 def test_a_run_with_only_the_host_time_of_softmax_shows_one_line(command):
@@ -196,7 +250,7 @@ def test_version_1_opens_and_its_text_stays_text(capsys):
     "option",
     [
         *("--suite quick", "--shape 4x8", "--op softmax", "--dtype float16", "--dim 0", "--backward", "--peers"),
-        *("--overheads", "--jobs 1", "--device cpu", "--output copy.json"),
+        *("--overheads", "--sustained", "--jobs 1", "--device cpu", "--output copy.json"),
     ],
 )
 def test_showing_refuses_an_option_that_it_would_ignore(capsys, option):
@@ -213,12 +267,13 @@ def test_showing_refuses_an_option_that_it_would_ignore(capsys, option):
     [
         ("{", "not JSON"),
         ("[]", "not a softfuse benchmark run"),
-        (json.dumps(VERSION_1 | {"version": 3}), "format version 3"),
+        (json.dumps(VERSION_1 | {"version": 4}), "format version 4"),
+        (json.dumps(VERSION_2 | {"version": 3}), "lacks 'sustained_microseconds'"),
         (json.dumps(VERSION_1 | {"version": 2}), "lacks 'peak_bytes'"),
         (json.dumps(VERSION_1 | {"results": [{}]}), "damaged"),
         (json.dumps(VERSION_1).replace("5.0", '"fast"'), "damaged"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_files_that_are_not_runs(capsys, content, complaint):
     Path("run.json").write_text(content)

@@ -36,6 +36,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--peers", nargs="*", choices=[peer.name for peer in PEERS], help="default: all that are installed")
     also = "also measure the host time of small calls, and a first call with a cold and a warm cache"
     add("--overheads", action="store_true", default=None, help=also)
+    back_to_back = "also time the contenders back to back, at the GPU's power limit"
+    add("--sustained", action="store_true", default=None, help=back_to_back)
     add("--jobs", type=shared.whole_number(64), help="processes that compile at once, and share the GPU; default: 1")
     add("--device", help="cpu, cuda or cuda:N; default: the GPU if there is one")
     add("--output", type=shared.path, metavar="FILE", help="a new file; default: softfuse-bench-<time>.json")
@@ -60,6 +62,9 @@ def run(options: argparse.Namespace, console: Console) -> int:
     device = shared.device(options.device)
     if options.jobs > 1 and device.type != "cuda":
         raise UsageError("--jobs needs a GPU: on a CPU, the compilers would slow what is being timed")
+    sustained = bool(options.sustained)
+    if sustained and device.type != "cuda":
+        raise UsageError("--sustained needs a GPU: it times the contenders at the GPU's power limit")
     chosen, peers = _cases(options, device), _peers(options.peers, device)
     if options.overheads and (verdict := info.trial(device.type, device)) != "works":
         raise UsageError(f"--overheads needs kernels that work on {device}, and they are {verdict}")
@@ -79,9 +84,9 @@ def run(options: argparse.Namespace, console: Console) -> int:
     with measuring.saving_on_exit(console, "cases", partial(runs.save, found), partial(report.render, found)):
         if options.overheads:
             found.overheads = overheads.measure(device)
-        alone = (measure.measure(case, device, peers, skip_reason) for case in chosen)
+        alone = (measure.measure(case, device, peers, skip_reason, sustained) for case in chosen)
         with closing(
-            workers.measure_cases(chosen, device, peers, options.jobs) if options.jobs > 1 else alone
+            workers.measure_cases(chosen, device, peers, options.jobs, sustained) if options.jobs > 1 else alone
         ) as results:
             for _ in measuring.each(describe):
                 found.results.append(next(results))
@@ -89,9 +94,8 @@ def run(options: argparse.Namespace, console: Console) -> int:
 
 
 def _show(options: argparse.Namespace, console: Console) -> None:
-    shared.refuse_beside_show(
-        options, "suite", "shape", "op", "dtype", "dim", "backward", "peers", "overheads", "jobs", "device", "output"
-    )
+    choosing = ("suite", "shape", "op", "dtype", "dim", "backward", "peers")
+    shared.refuse_beside_show(options, *choosing, "overheads", "sustained", "jobs", "device", "output")
     with shared.as_usage_error():
         saved = runs.load(options.show)
     if options.plot:

@@ -8,15 +8,16 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from softfuse.core import private
 
 Call = Callable[[], object]
+Guard = Callable[[str], AbstractContextManager[object]]
 T = TypeVar("T")
 
 REPLAYS = 9
@@ -46,6 +47,46 @@ with softfuse.use_backend(x.device.type):
 wait(x.device)
 print(time.perf_counter() - start)
 """
+_FIRST_ATTENTION = """
+import sys, time, torch, softfuse
+device, backend, backward = sys.argv[1], sys.argv[2], sys.argv[3] == "True"
+*inputs, upstream = (torch.randn(1, 4, 1024, 128, device=device, dtype=torch.bfloat16) for _ in range(4))
+if backward:
+    inputs = [x.requires_grad_() for x in inputs]
+    torch.autograd.grad(2 * inputs[0], inputs[0], upstream)  # Autograd's own first call imports much of torch.
+wait = torch.get_device_module(upstream.device).synchronize
+wait(upstream.device)
+start = time.perf_counter()
+with softfuse.use_backend(backend):
+    output = softfuse.attention(*inputs, is_causal=True)
+    if backward:
+        torch.autograd.grad(output, inputs, upstream)
+wait(upstream.device)
+print(time.perf_counter() - start)
+"""
+
+
+class Pace(NamedTuple):
+    """How calls take turns on a GPU. A turn replays a call's graph at least twice, and the first replay is untimed."""
+
+    rounds: int
+    turn_microseconds: float = 0
+    rest_seconds: float = 0
+    """For how long the GPU idles before each turn."""
+
+
+BRIEF = Pace(REPLAYS)
+BURSTS = Pace(5, 15_000, 0.02)
+"""For calls that draw so much power that a GPU would lower its clock without the rests."""
+SUSTAINED = Pace(3, 120_000)
+"""Back to back, for long enough that a GPU meets its power limit."""
+
+
+class _Graph(NamedTuple):
+    replay: Call
+    calls: int
+    microseconds: float
+    """An estimate of the time of a replay."""
 
 
 def device_time(call: Call, device: torch.device) -> float:
@@ -53,36 +94,55 @@ def device_time(call: Call, device: torch.device) -> float:
 
 
 def device_times(
-    calls: dict[str, Call],
-    device: torch.device,
-    guard: Callable[[str], AbstractContextManager[object]] = contextlib.nullcontext,
+    calls: dict[str, Call], device: torch.device, guard: Guard = contextlib.nullcontext
 ) -> dict[str, float]:
-    """The median time of each call, measured in interleaved rounds.
+    """`paced_times` in brief turns."""
+    return paced_times(calls, device, [BRIEF], guard)[0]
 
-    On a GPU the calls are replayed from CUDA graphs, so no call's host time counts. The context manager `guard(name)`
-    surrounds each capture. If it swallows an error, that call is left out.
+
+def paced_times(
+    calls: dict[str, Call], device: torch.device, paces: Sequence[Pace], guard: Guard = contextlib.nullcontext
+) -> list[dict[str, float]]:
+    """For each pace, the median time of each call, measured in interleaved rounds. A CPU has a pace of its own.
+
+    On a GPU the calls are replayed from CUDA graphs, which are captured once for all the paces, so no call's host time
+    counts. The context manager `guard(name)` surrounds each capture. If it swallows an error, that call is left out.
     """
     if device.type != "cuda":
-        return wall_times(calls)
-    graphs: dict[str, tuple[torch.cuda.CUDAGraph, int]] = {}
+        return [wall_times(calls) for _ in paces]
     with side_stream(device):
-        pool, pause = None, 0.0
-        for name, call in calls.items():
-            with guard(name):
-                # No result is kept, so the graphs can share a memory pool. A failed capture makes the pool unusable,
-                # so it is passed on only after a success.
-                shared, pool = pool, None
-                call()
-                pause += _empty_cache(device)
-                once = captured(call, pool=shared)
-                count = max(1, min(round(GRAPH_MICROSECONDS / event_time(once.replay, 3)), MAX_CALLS_PER_GRAPH))
-                graphs[name] = captured(call, count, once.pool()), count
-                pool = once.pool()
-        time.sleep(pause)
-        samples: dict[str, list[float]] = {name: [] for name in graphs}
-        for _, _, name in shuffled_rounds(graphs, REPLAYS, random.Random(0)):
-            graph, count = graphs[name]
-            samples[name].append(event_time(graph.replay, 1) / count)
+        graphs = _capture_each(calls, device, guard)
+        return [_in_turns(graphs, pace) for pace in paces]
+
+
+def _capture_each(calls: dict[str, Call], device: torch.device, guard: Guard) -> dict[str, _Graph]:
+    graphs: dict[str, _Graph] = {}
+    pool, pause = None, 0.0
+    for name, call in calls.items():
+        with guard(name):
+            # No result is kept, so the graphs can share a memory pool. A failed capture makes the pool unusable, so it
+            # is passed on only after a success.
+            shared, pool = pool, None
+            call()
+            pause += _empty_cache(device)
+            once = captured(call, pool=shared)
+            estimate = event_time(once.replay, 3)
+            count = max(1, min(round(GRAPH_MICROSECONDS / estimate), MAX_CALLS_PER_GRAPH))
+            graphs[name] = _Graph(captured(call, count, once.pool()).replay, count, count * estimate)
+            pool = once.pool()
+    time.sleep(pause)
+    return graphs
+
+
+def _in_turns(graphs: dict[str, _Graph], pace: Pace) -> dict[str, float]:
+    """A turn's time is the median of its replays, so another process's short use of the GPU does not change it."""
+    samples: dict[str, list[float]] = {name: [] for name in graphs}
+    for _, _, name in shuffled_rounds(graphs, pace.rounds, random.Random(0)):
+        graph = graphs[name]
+        if pace.rest_seconds:
+            time.sleep(pace.rest_seconds)
+        timed_replays = max(round(pace.turn_microseconds / graph.microseconds) - 1, 1)
+        samples[name].append(event_time(graph.replay, timed_replays) / graph.calls)
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
@@ -207,6 +267,22 @@ def first_call_seconds(device: torch.device) -> tuple[float, float]:
         command = [sys.executable, "-c", _FIRST_CALL, str(device)]
         cold, cached = (float(subprocess.check_output(command, env=environment, text=True)) for _ in range(2))
         return cold, cached
+
+
+def first_attention_seconds(device: torch.device, backend: str, backward: bool, c_compiler: bool) -> float:
+    """The time of the first attention in a new process, with softfuse's, Triton's and the driver's caches all cold.
+
+    If the backend cannot serve the call, this raises `ChildProcessError` with the reason.
+    """
+    with tempfile.TemporaryDirectory() as empty:
+        environment = os.environ | {"SOFTFUSE_CACHE_DIR": empty, "TRITON_CACHE_DIR": empty, "CUDA_CACHE_DISABLE": "1"}
+        if not c_compiler:
+            environment |= dict.fromkeys(("CC", "CXX"), os.path.join(empty, "no-compiler"))
+        command = [sys.executable, "-c", _FIRST_ATTENTION, str(device), backend, str(backward)]
+        done = subprocess.run(command, env=environment, text=True, capture_output=True)
+    if done.returncode:
+        raise ChildProcessError(done.stderr.strip().rpartition("\n")[2] or f"exit status {done.returncode}")
+    return float(done.stdout.split()[-1])
 
 
 def evictor(device: torch.device, size: int) -> Call:

@@ -8,6 +8,8 @@ from softfuse.lab.bench.cases import ATTENTION, FUSED, PREFILL, ROW_OPERATIONS, 
 from softfuse.lab.bench.contenders import PEERS, Contender
 from softfuse.lab.bench.runs import Measurement, Result
 
+CPU = torch.device("cpu")
+
 
 def measured(case, device, *peers):
     return measure.measure(case, torch.device(device), peers, lambda contender: None)
@@ -101,11 +103,10 @@ def test_the_bytes_of_fused_cases(operation, backward, values):
     assert Case(operation, (2, 3, 8, 8), "float32", backward=backward).least_bytes == 4 * values
 
 
-@pytest.mark.parametrize(
-    ("operation", "backward"), [(name, name in ("grouped_attention", "padded_attention")) for name in ATTENTION]
-)
+@pytest.mark.parametrize(("operation", "backward"), [(name, name in PREFILL[2:]) for name in ATTENTION])
 def test_attention_is_checked_and_timed(triton_device, monkeypatch, operation, backward):
-    monkeypatch.setattr(attention, "SLAB_VALUES", 200)
+    monkeypatch.setitem(attention.SLAB_SCORES, triton_device.type, 200)
+    monkeypatch.setattr(attention, "WINDOW", 7)
     if triton_device.type == "cpu":
         monkeypatch.setattr(timing, "wall_times", lambda calls: dict.fromkeys(calls, 1.0))
     peers = [peer for peer in PEERS if peer.name in ("torch", "compile", "flash") and peer.runs_on(triton_device)]
@@ -126,6 +127,27 @@ def test_one_wrong_gradient_of_attention_is_not_timed():
 
     case = Case("causal_attention", (2, 4, 24, 16), "float32", backward=True)
     assert measured(case, "cpu", Contender("peer", lambda _: off)).measurements["peer"].note.startswith("wrong")
+
+
+@pytest.mark.parametrize(
+    ("operation", "sustained", "paces"),
+    [
+        ("causal_attention", False, [timing.BURSTS]),
+        ("causal_attention", True, [timing.BURSTS, timing.SUSTAINED]),
+        ("paged_attention", False, [timing.BRIEF]),
+        ("softmax", True, [timing.BRIEF, timing.SUSTAINED]),
+    ],
+)
+def test_prefill_alone_is_timed_in_bursts(monkeypatch, operation, sustained, paces):
+    def paced_times(calls, device, paces, guard):
+        return [dict.fromkeys(calls, float(pace.rounds)) for pace in paces]
+
+    monkeypatch.setattr(timing, "paced_times", paced_times)
+    with softfuse.use_backend("reference"):
+        result = measure.measure(Case(operation, (1, 4, 8, 8), "float32"), CPU, PEERS[:1], lambda _: None, sustained)
+    for measurement in result.measurements.values():
+        times = [measurement.microseconds, measurement.sustained_microseconds]
+        assert times == [*(pace.rounds for pace in paces), None][:2]
 
 
 def test_the_work_of_attention_cases():

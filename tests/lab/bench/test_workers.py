@@ -1,5 +1,6 @@
 """The lock with which the workers of `bench --jobs` share the GPU."""
 
+import itertools
 import threading
 from unittest import mock
 
@@ -7,9 +8,9 @@ import pytest
 import torch
 
 from softfuse.lab import timing
-from softfuse.lab.bench import workers
+from softfuse.lab.bench import cases, workers
 from softfuse.lab.bench.cases import Case
-from softfuse.lab.bench.contenders import PEERS
+from softfuse.lab.bench.contenders import PEERS, Contender
 
 
 def test_a_worker_holds_the_lock_again_when_freeing_memory_fails(monkeypatch):
@@ -23,3 +24,32 @@ def test_a_worker_holds_the_lock_again_when_freeing_memory_fails(monkeypatch):
         with pytest.raises(RuntimeError, match="an earlier kernel failed"):
             workers._compiling_unlocked(PEERS[0]).build(Case("softmax", (2, 8), "float32"))
         assert lock.locked()
+
+
+def test_prefill_compiles_without_the_lock_and_a_failure_concerns_one_case(monkeypatch):
+    lock, runs = threading.Lock(), []
+    monkeypatch.setattr(workers, "_gpu_lock", lock, raising=False)
+    monkeypatch.setattr(workers, "_device", torch.device("cpu"), raising=False)
+    short, long = (Case("causal_attention", (1, 2, tokens, 8), "float32", backward=True) for tokens in (4, 8))
+
+    def build(case):
+        def run(given, upstream):
+            runs.append((given.tensors[0].shape, upstream.shape, lock.locked()))
+            if case == short:
+                raise RuntimeError("no plan for this shape")
+            return PEERS[0].build(case)(given, upstream)
+
+        return run
+
+    monkeypatch.setattr(workers, "PEERS", [Contender("peer", build)])
+    failed, timed = (result.measurements["peer"] for result in workers._measure_group([short, long], ["peer"], True))
+    assert runs[:2] == [(short.shape, short.shape, False), (long.shape, long.shape, False)]
+    assert set(runs[2:]) == {(long.shape, long.shape, True)}
+    assert failed.note == "failed: RuntimeError no plan for this shape"
+    assert timed.sustained_microseconds > 0
+    assert not lock.locked()
+
+
+def test_one_worker_gets_all_the_hopper_cases_that_share_kernels():
+    hopper = cases.suites(cases.GPU_VALUES)["hopper"]
+    assert [len(list(group)) for _, group in itertools.groupby(hopper, workers._kernels)] == [4, 4, 3, 3, *[1] * 5] * 2

@@ -18,12 +18,14 @@ MASKED = {
 LOSSES = {"cross_entropy": "cross_entropy", "inplace_cross_entropy": "cross_entropy"}
 FUSED = MASKED | LOSSES | {"token_logprobs": "token_logprobs"}
 """The operations with a mask or tokens, mapped to the name of their `Job`. They run along the last dim."""
-PREFILL = ("attention", "causal_attention", "grouped_attention", "padded_attention")
+PREFILL = ("attention", "causal_attention", "grouped_attention", "padded_attention", "windowed_attention")
 DECODE = ("paged_attention", "uneven_paged_attention")
 ATTENTION = PREFILL + DECODE
 """The attention operations. The shape of such a case is (batch, query heads, tokens, dim)."""
 GROUP = 4
 """Query heads per KV head, in grouped and paged attention."""
+WINDOW = 1024
+"""The keys that a query of windowed attention sees, counting its own."""
 PAGE = 16
 SAMPLING: dict[str, dict[str, float]] = {
     "sample": {},
@@ -140,6 +142,8 @@ class Case:
         scores = batch * tokens**2 / (1 if self.operation == "attention" else 2)
         if self.operation == "padded_attention":
             scores = sum((tokens - padding) ** 2 / 2 for padding in self.padding)
+        if self.operation == "windowed_attention":
+            scores -= batch * max(tokens - WINDOW, 0) ** 2 / 2
         return 2 * heads * scores * dim * (7 if self.backward else 2)
 
     @property
@@ -226,6 +230,24 @@ def _prefill(values: int) -> list[Case]:
     ]
 
 
+def _hopper(values: int) -> list[Case]:
+    """Prefill with 16,384 tokens in a batch and a hidden size of about 2,048. Cases that share kernels are adjacent."""
+
+    def case(operation: str, tokens: int, dim: int, dtype: str = "bfloat16") -> Case:
+        return Case(operation, (16384 // tokens, 2048 // dim, tokens // _token_divisor(values), dim), dtype)
+
+    forward = [
+        *(case("causal_attention", tokens, dim) for dim in (64, 128) for tokens in (512, 1024, 4096, 16384)),
+        *(case("attention", tokens, dim) for dim in (64, 128) for tokens in (1024, 4096, 16384)),
+        case("causal_attention", 4096, 128, "float16"),
+        case("causal_attention", 4096, 96),
+        case("causal_attention", 4096, 256),
+        case("grouped_attention", 4096, 128),
+        case("windowed_attention", 8192, 128),
+    ]
+    return [*forward, *(replace(each, backward=True) for each in forward)]
+
+
 def _decode(values: int, room: float) -> list[Case]:
     sizes = [
         *(("paged_attention", *size) for size in ((64, 4096), (16, 4096), (1, 32768), (256, 512))),
@@ -295,4 +317,4 @@ def suites(values: int, room: float = math.inf) -> dict[str, list[Case]]:
         ],
     }
     everything = [case for name, cases in named.items() if name != "quick" for case in cases]
-    return named | {"all": everything, "sweep": _sweep(values), "cpu": _for_a_cpu()}
+    return named | {"all": everything, "hopper": _hopper(values), "sweep": _sweep(values), "cpu": _for_a_cpu()}

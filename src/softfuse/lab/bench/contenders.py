@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend
 
 import softfuse
 from softfuse.lab.bench import attention, fused, sampling
-from softfuse.lab.bench.cases import ATTENTION, DTYPES, FUSED, LOSSES, SAMPLING, Case
+from softfuse.lab.bench.cases import ATTENTION, DTYPES, FUSED, LOSSES, PREFILL, SAMPLING, Case
 
 Function = Callable[..., Any]
 """Takes the input and any mask or tokens, and returns one or two results.
@@ -23,6 +23,8 @@ Attention and sampling have other signatures: see `by_softfuse` in their modules
 EPS = 1e-5
 QUACK_ROW_BYTES = 16 * 227 * 1024
 """The longest row for QuACK's softmax, which keeps a row in the shared memory of one cluster."""
+FA4_MODULE = "flash_attn.cute"
+FA4_DIMS = range(8, 257, 8)
 
 
 class NotOffered(Exception):
@@ -41,7 +43,14 @@ class Contender:
     device_type: str = "cuda"
 
     def runs_on(self, device: torch.device) -> bool:
-        return self.module is None or (device.type == self.device_type and bool(importlib.util.find_spec(self.module)))
+        return self.module is None or (device.type == self.device_type and _is_installed(self.module))
+
+
+def _is_installed(module: str) -> bool:
+    try:
+        return importlib.util.find_spec(module) is not None
+    except Exception:  # The search for a submodule imports its package, which may be missing or broken in any way.
+        return False
 
 
 def _softfuse(case: Case) -> Function:
@@ -76,10 +85,20 @@ def _torch(case: Case) -> Function:
 
 
 def _torch_backend(backend: SDPBackend, case: Case) -> Function:
-    takes_no_mask = backend == SDPBackend.FLASH_ATTENTION and case.operation == "padded_attention"
-    if case.operation not in ATTENTION or case.dtype == "float32" or takes_no_mask:
+    has_mask = case.operation in ("padded_attention", "windowed_attention")
+    takes_no_mask = backend == SDPBackend.FLASH_ATTENTION
+    if case.operation not in ATTENTION or case.dtype == "float32" or (has_mask and takes_no_mask):
         raise NotOffered
     return partial(attention.by_torch, backend)
+
+
+def _fa4(case: Case, deterministic: bool = False) -> Function:
+    if case.operation not in PREFILL or case.operation == "padded_attention":
+        raise NotOffered
+    if case.dtype == "float32" or case.shape[-1] not in FA4_DIMS or (deterministic and not case.backward):
+        raise NotOffered
+    function = importlib.import_module(FA4_MODULE).flash_attn_func
+    return partial(attention.by_fa4, partial(function, deterministic=deterministic))
 
 
 def _scipy(case: Case) -> Function:
@@ -137,4 +156,6 @@ PEERS = (
     Contender("topk", _topk),
     Contender("flash", partial(_torch_backend, SDPBackend.FLASH_ATTENTION), "torch.nn.attention"),
     Contender("cudnn", partial(_torch_backend, SDPBackend.CUDNN_ATTENTION), "torch.nn.attention"),
+    Contender("fa4", _fa4, FA4_MODULE),
+    Contender("fa4_deterministic", partial(_fa4, deterministic=True), FA4_MODULE),
 )

@@ -11,7 +11,7 @@ from torch import Tensor
 import softfuse
 from softfuse.lab import accuracy, timing, verify
 from softfuse.lab.bench import attention, fused, sampling
-from softfuse.lab.bench.cases import ATTENTION, DTYPES, FUSED, LOSSES, SAMPLING, Case
+from softfuse.lab.bench.cases import ATTENTION, DTYPES, FUSED, LOSSES, PREFILL, SAMPLING, Case
 from softfuse.lab.bench.contenders import SOFTFUSE, Contender, Function, NotOffered
 from softfuse.lab.bench.runs import Measurement, Result
 
@@ -25,8 +25,11 @@ SkipReason = Callable[[Contender], str | None]
 class _Timer:
     """Collects the contenders' calls, then times them in interleaved rounds, so that drift affects all equally."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, case: Case, device: torch.device, sustained: bool) -> None:
         self._device = device
+        self._paces = [timing.BURSTS if case.operation in PREFILL else timing.BRIEF]
+        if sustained:
+            self._paces.append(timing.SUSTAINED)
         self._waiting: dict[str, timing.Call] = {}
 
     def enter(self, name: str, call: timing.Call, untimed: Measurement = UNTIMED) -> Measurement:
@@ -34,8 +37,13 @@ class _Timer:
         return untimed
 
     def complete(self, measurements: dict[str, Measurement]) -> dict[str, Measurement]:
-        times = timing.device_times(self._waiting, self._device, partial(_noting_failure, measurements))
-        return measurements | {name: replace(measurements[name], microseconds=time) for name, time in times.items()}
+        guard = partial(_noting_failure, measurements)
+        usual, *others = timing.paced_times(self._waiting, self._device, self._paces, guard)
+        sustained = others[0] if others else {}
+        return measurements | {
+            name: replace(measurements[name], microseconds=time, sustained_microseconds=sustained.get(name))
+            for name, time in usual.items()
+        }
 
 
 @contextlib.contextmanager
@@ -48,15 +56,17 @@ def _noting_failure(measurements: dict[str, Measurement], name: str) -> Iterator
         measurements[name] = Measurement(note=verify.failed(error))
 
 
-def measure(case: Case, device: torch.device, peers: Sequence[Contender], skip_reason: SkipReason) -> Result:
+def measure(
+    case: Case, device: torch.device, peers: Sequence[Contender], skip_reason: SkipReason, sustained: bool = False
+) -> Result:
     """`skip_reason` is called just before each contender is checked. If it returns a reason, that one is skipped."""
-    generator = torch.Generator(device).manual_seed(0)
+    generator, timer = torch.Generator(device).manual_seed(0), _Timer(case, device, sustained)
     if case.operation in ATTENTION:
-        return _measure_attention(case, generator, peers, skip_reason)
+        return _measure_attention(case, generator, timer, peers, skip_reason)
     if case.operation in SAMPLING:
-        return _measure_sampling(case, generator, peers, skip_reason)
+        return _measure_sampling(case, generator, timer, peers, skip_reason)
     inputs, upstream = _row_inputs(case, generator)
-    x, timer = inputs[0], _Timer(device)
+    x = inputs[0]
     measurements = {"copy": timer.enter("copy", timing.copying(x))}
     measurements |= _check_each(peers, skip_reason, partial(_check_then_time, timer, case, inputs, upstream))
     function, args, kwargs = (
@@ -66,18 +76,25 @@ def measure(case: Case, device: torch.device, peers: Sequence[Contender], skip_r
 
 
 def run_once(case: Case, device: torch.device, contender: Contender) -> None:
-    """Runs a row operation once, untimed, to compile its kernels."""
-    function = contender.build(case)
-    _step(function, *_row_inputs(case, torch.Generator(device)))
+    """Runs a row operation or attention once, untimed, to compile its kernels."""
+    function, generator = contender.build(case), torch.Generator(device)
+    if case.operation in ATTENTION:
+        function(*_attention_inputs(case, generator))
+    else:
+        _step(function, *_row_inputs(case, generator))
+
+
+def _attention_inputs(case: Case, generator: torch.Generator) -> tuple[attention.Inputs, Tensor | None]:
+    """The inputs of attention, and the upstream gradient if the case has a backward pass."""
+    given = attention.inputs(case, generator)
+    return given, torch.empty_like(given.tensors[0]).normal_(generator=generator) if case.backward else None
 
 
 def _measure_attention(
-    case: Case, generator: torch.Generator, peers: Sequence[Contender], skip_reason: SkipReason
+    case: Case, generator: torch.Generator, timer: _Timer, peers: Sequence[Contender], skip_reason: SkipReason
 ) -> Result:
-    given = attention.inputs(case, generator)
-    query = given.tensors[0]
-    upstream = torch.empty_like(query).normal_(generator=generator) if case.backward else None
-    truth, timer = attention.exact(given, upstream), _Timer(query.device)
+    given, upstream = _attention_inputs(case, generator)
+    query, truth = given.tensors[0], attention.exact(given, upstream)
 
     def check_then_time(contender: Contender) -> Measurement:
         function = contender.build(case)
@@ -101,10 +118,9 @@ def _measure_attention(
 
 
 def _measure_sampling(
-    case: Case, generator: torch.Generator, peers: Sequence[Contender], skip_reason: SkipReason
+    case: Case, generator: torch.Generator, timer: _Timer, peers: Sequence[Contender], skip_reason: SkipReason
 ) -> Result:
     x, given = sampling.logits(case, generator), sampling.settings(case, generator.device)
-    timer = _Timer(x.device)
 
     def check_then_time(contender: Contender) -> Measurement:
         call = partial(contender.build(case), x, given)

@@ -1,7 +1,9 @@
 """What `softfuse bench --overheads` measures: the host time of small eager calls, and the latency of a first call."""
 
+import contextlib
 import itertools
 import math
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -11,11 +13,12 @@ from torch import Tensor
 from torch.nn import functional
 
 import softfuse
-from softfuse.lab import info, timing
+from softfuse.lab import timing
 from softfuse.lab.bench.cases import TINY
 
 GPU_SHAPE = (8, 1024)
 ATTENTION_SHAPE = (1, 4, 128, 64)
+ATTENTION_BACKENDS = ("cuda", "triton")
 CACHE_LENGTHS = range(129, 385)
 WARM_UP_CALLS = 5
 SLOW_CALLS = 50
@@ -157,29 +160,78 @@ ATTENTION_CASES = (
 CASES = ROW_CASES + ATTENTION_CASES
 
 
+class FirstCall(NamedTuple):
+    key: str
+    """The key of its seconds in a saved run."""
+    title: str
+    backward: bool
+
+
+FIRST_ATTENTION_CALLS = (
+    FirstCall("attention_first_call_seconds", "attention", False),
+    FirstCall("attention_backward_first_call_seconds", "attention and backward", True),
+)
+
+
 def measure(device: torch.device) -> dict[str, float]:
     """The `overheads` field of a saved run."""
     times = host_times(device)
     cold, cached = timing.first_call_seconds(device)
-    return times | {"first_call_seconds": cold, "cached_first_call_seconds": cached}
+    return times | {"first_call_seconds": cold, "cached_first_call_seconds": cached} | first_attention_times(device)
 
 
 def host_times(device: torch.device) -> dict[str, float]:
-    """Microseconds per call, under each case's `keys`. Attention is left out where its kernels cannot run."""
+    """Microseconds per call, under each case's `keys`. A case of attention is left out if no kernel serves it."""
     times: dict[str, float] = {}
     for case in ROW_CASES:
         times |= _time_case(case, device, backend=device.type)
-    if device.type == "cuda" and info.trial("triton", device) == "works":
-        for case in ATTENTION_CASES:
-            times |= _time_case(case, device, backend="triton")
+    for case in ATTENTION_CASES if _attention_backend(device) else ():
+        # No backend is forced, because the default one may differ from case to case, and from pass to pass.
+        if _has_kernels(case, device):
+            times |= _time_case(case, device, backend=None)
     return times
 
 
-def _time_case(case: HostCase, device: torch.device, backend: str) -> dict[str, float]:
+def first_attention_times(device: torch.device) -> dict[str, float]:
+    """Seconds, under each key of `FIRST_ATTENTION_CALLS`. On Hopper the calls must do without a C compiler."""
+    times: dict[str, float] = {}
+    if backend := _attention_backend(device):
+        is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+        for key, title, backward in FIRST_ATTENTION_CALLS:
+            try:
+                times[key] = timing.first_attention_seconds(device, backend, backward, c_compiler=not is_hopper)
+            except ChildProcessError as error:
+                warnings.warn(f"the first call of {title} failed, and is left out: {error}", RuntimeWarning, 2)
+    return times
+
+
+def _attention_backend(device: torch.device) -> str | None:
+    """The backend that serves plain causal attention by default, or None if the reference does."""
+    backend = softfuse.explain(softfuse.attention, *(_heads(device) for _ in range(3)), is_causal=True).backend
+    return backend if backend in ATTENTION_BACKENDS else None
+
+
+def _has_kernels(case: HostCase, device: torch.device) -> bool:
+    """Whether some backend serves the whole case when it is forced. By default the reference is then never reached."""
+    ours, _ = case.build(device)
+    reasons = []
+    for backend in ATTENTION_BACKENDS:
+        try:
+            with softfuse.use_backend(backend):
+                ours()
+            return True
+        except RuntimeError as error:
+            reasons.append(str(error))
+    warnings.warn(f"the host time of {case.title} is left out: {'; '.join(reasons)}", RuntimeWarning, 2)
+    return False
+
+
+def _time_case(case: HostCase, device: torch.device, backend: str | None) -> dict[str, float]:
+    """With a `backend`, a fallback raises, and is never timed."""
     calls = dict(zip(case.keys, case.build(device), strict=True))
     on_gpu = device.type == "cuda"
     clock = partial(timing.host_times, calls_per_round=case.calls_per_round) if on_gpu else timing.wall_times
-    with softfuse.use_backend(backend):  # A fallback then raises, and is never timed.
+    with softfuse.use_backend(backend) if backend else contextlib.nullcontext():
         for call in calls.values():
             for _ in range(case.warm_up_calls):
                 call()

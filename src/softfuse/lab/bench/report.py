@@ -14,6 +14,8 @@ from softfuse.lab.bench.runs import TIE_RATIO, Measurement, Result, Run
 from softfuse.lab.tables import text
 
 LEGEND = "Times are µs per call. In brackets, softfuse's speed-up: below 1 it loses."
+ERROR_YARDSTICKS = {"torch": "torch", "cudnn": "cuDNN"}
+"""The peers whose error softfuse's is compared with, mapped to their names in a sentence."""
 
 
 def render(run: Run) -> Iterator[RenderableType]:
@@ -29,6 +31,10 @@ def render(run: Run) -> Iterator[RenderableType]:
         ):
             yield _memory_table(results)
         yield from map(text, _summary(results))
+        if sustained := [result.sustained for result in results if result.sustained.measurements]:
+            yield tables.heading(f"{title}, sustained")
+            yield _table(sustained)
+            yield from map(text, _summary(sustained))
     if lines := list(_host_time_lines(run)):
         yield tables.heading("Host time of an eager call")
         yield tables.table(("call", "softfuse µs", "torch µs", "ratio"), lines)
@@ -74,7 +80,7 @@ def _line(result: Result, peers: Sequence[str]) -> tuple[object, ...]:
 
 def _prefill_line(result: Result, peers: Sequence[str]) -> tuple[object, ...]:
     ours = result.time("softfuse")
-    rate = f"{result.case.flops / ours / 1e6:,.{0 if result.backend == 'triton' else 2}f}" if ours else ""
+    rate = f"{result.case.flops / ours / 1e6:,.{2 if result.backend == 'reference' else 0}f}" if ours else ""
     return (result.case, _cell(result, "softfuse"), rate, *(_cell(result, name, versus=ours) for name in peers))
 
 
@@ -99,14 +105,15 @@ def _summary(results: Sequence[Result]) -> Iterator[str]:
     if len(leads) > 1:
         losses = sum(lead < TIE_RATIO for lead in leads)
         yield f"Speed over the best peer: {_spread(leads)}; below {TIE_RATIO} in {losses} of {len(leads)} cases."
-    ratios = [
-        (ours.error or 0.0) / theirs.error
-        for result in results
-        if (ours := result.measurements.get("softfuse")) and ours.microseconds
-        if (theirs := result.measurements.get("torch")) and theirs.error
-    ]
-    if ratios:
-        yield f"Error against float64: at most {max(ratios):.2f} times torch's."
+    for peer, label in ERROR_YARDSTICKS.items():
+        ratios = [
+            (ours.error or 0.0) / theirs.error
+            for result in results
+            if (ours := result.measurements.get("softfuse")) and ours.microseconds
+            if (theirs := result.measurements.get(peer)) and theirs.error
+        ]
+        if ratios:
+            yield f"Error against float64: at most {max(ratios):.2f} times {label}'s."
     notes: dict[str, list[str]] = {}
     for result in results:
         for name, measurement in result.measurements.items():
@@ -131,9 +138,14 @@ def _footer(run: Run) -> Iterator[str]:
     yield LEGEND
     if any(result.case.operation in DECODE for result in run.results):
         yield "In decoding, peers read an unpaged copy of the cache, with one call for each distinct length."
+    if any(result.case.operation == "windowed_attention" for result in run.results):
+        yield "Torch's backends get the sliding window as a dense boolean mask, as they have no argument for one."
     if slow := sum(result.backend == "reference" for result in run.results):
         yield f"In {slow} of {len(run.results)} cases softfuse ran torch formulas, not kernels: see `softfuse info`."
     if seconds := run.overheads.get("first_call_seconds"):
         yield f"First call with a cold cache: {seconds:.2f} s."
     if seconds := run.overheads.get("cached_first_call_seconds"):
         yield f"First call of a new process, from the cache: {seconds:.2f} s."
+    for first in overheads.FIRST_ATTENTION_CALLS:
+        if seconds := run.overheads.get(first.key):
+            yield f"First call of {first.title} with a cold cache: {seconds:.2f} s."

@@ -1,6 +1,6 @@
 """A benchmark run, and its file. docs/benchmark.md describes the format."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from softfuse.lab import store
@@ -23,9 +23,12 @@ class Measurement:
     note: str | None = None
     peak_bytes: int | None = None
     """Peak GPU memory, counting the results but not the inputs."""
+    sustained_microseconds: float | None = None
+    """The time when the contenders run back to back, at the GPU's power limit. None without `--sustained`."""
 
     def __post_init__(self) -> None:
         store.check_time("microseconds", self.microseconds)
+        store.check_time("sustained_microseconds", self.sustained_microseconds)
         store.check_not_negative("error, extra_bytes and peak_bytes", self.error, self.extra_bytes, self.peak_bytes)
 
 
@@ -39,6 +42,12 @@ class Result:
 
     def time(self, name: str) -> float | None:
         return self.measurements.get(name, Measurement()).microseconds
+
+    @property
+    def sustained(self) -> "Result":
+        """The result with its sustained times in place of the usual ones. Contenders without one are left out."""
+        times = {name: time for name, each in self.measurements.items() if (time := each.sustained_microseconds)}
+        return replace(self, measurements={name: Measurement(time) for name, time in times.items()})
 
     @property
     def lead(self) -> float | None:
@@ -63,7 +72,9 @@ class Run:
     overheads: dict[str, float] = field(default_factory=dict)
 
 
-FORMAT = store.Format("softfuse-bench", 2, "benchmark run", Run, "case", added={"peak_bytes": 2})
+FORMAT = store.Format(
+    "softfuse-bench", 3, "benchmark run", Run, "case", added={"peak_bytes": 2, "sustained_microseconds": 3}
+)
 
 
 def save(run: Run, path: Path) -> None:

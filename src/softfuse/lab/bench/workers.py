@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Hashable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import replace
@@ -18,7 +18,7 @@ import torch
 from softfuse.core import private
 from softfuse.lab import timing
 from softfuse.lab.bench import measure
-from softfuse.lab.bench.cases import SAMPLING, Case
+from softfuse.lab.bench.cases import PREFILL, SAMPLING, Case
 from softfuse.lab.bench.contenders import PEERS, SOFTFUSE, Contender, Function
 from softfuse.lab.bench.runs import Result
 
@@ -30,16 +30,16 @@ _device: torch.device
 
 
 def measure_cases(
-    cases: Sequence[Case], device: torch.device, peers: Sequence[Contender], jobs: int
+    cases: Sequence[Case], device: torch.device, peers: Sequence[Contender], jobs: int, sustained: bool = False
 ) -> Generator[Result, None, None]:
     """Measures the cases in `jobs` processes, and yields the results in the order of the cases."""
     context, names = multiprocessing.get_context("spawn"), [peer.name for peer in peers]
-    groups = [list(group) for _, group in itertools.groupby(cases, lambda case: _two_rows(case) or case)]
+    groups = [list(group) for _, group in itertools.groupby(cases, _kernels)]
     lifeline, held = context.Pipe(duplex=False)
     # Workers exit when this pipe closes. Leaving the block in any way closes it first, so that no worker keeps
     # running, or waits forever for the lock.
     with lifeline, ProcessPoolExecutor(jobs, context, _start, (context.Lock(), device, lifeline)) as pool, held:
-        futures = [pool.submit(_measure_group, group, names) for group in groups]
+        futures = [pool.submit(_measure_group, group, names, sustained) for group in groups]
         try:
             for future in futures:
                 yield from future.result()
@@ -50,8 +50,15 @@ def measure_cases(
                 pool.shutdown()
 
 
+def _kernels(case: Case) -> Hashable:
+    """Cases with the same value need mostly the same kernels. If they are adjacent, one worker compiles for all."""
+    if case.operation in PREFILL:
+        return case.operation, case.shape[-1], case.dtype, case.backward
+    return _two_rows(case) or case
+
+
 def _two_rows(case: Case) -> Case | None:
-    """A two-row case that needs mostly the same kernels, or None. A case without one compiles under the lock."""
+    """For a row operation on a matrix, a two-row case that needs mostly the same kernels."""
     return replace(case, shape=(2, case.shape[1])) if case.is_matrix and case.operation not in SAMPLING else None
 
 
@@ -72,17 +79,21 @@ def _start(lock: Lock, device: torch.device, lifeline: Connection) -> None:
         torch.cuda.set_device(device)
 
 
-def _measure_group(cases: Sequence[Case], names: Sequence[str]) -> list[Result]:
+def _measure_group(cases: Sequence[Case], names: Sequence[str], sustained: bool) -> list[Result]:
+    """Cases other than prefill and those with a two-row case compile under the lock."""
     peers = [peer for peer in PEERS if peer.name in names]
     if small := _two_rows(cases[0]):
-        _precompiled(SOFTFUSE, small)
-        peers = [_precompiled(peer, small) if peer.name != "compile" else peer for peer in peers]
+        peers = _all_precompiled(peers, small)
     peers = [_compiling_unlocked(peer) if peer.name == "compile" else peer for peer in peers]
     results = []
     for case in cases:
+        ready = peers
+        if case.operation in PREFILL:
+            ready = _all_precompiled(peers, case)  # No smaller case would do, as cuDNN builds a plan for each shape.
+            timing.release_cached_memory(_device)
         _gpu_lock.acquire()
         try:
-            results.append(measure.measure(case, _device, peers, lambda _: None))
+            results.append(measure.measure(case, _device, ready, lambda _: None, sustained))
         finally:
             _release_gpu()
     return results
@@ -95,13 +106,19 @@ def _release_gpu() -> None:
         _gpu_lock.release()
 
 
-def _precompiled(contender: Contender, small: Case) -> Contender:
-    """Compiles a contender's kernels by running the two-row case.
+def _all_precompiled(peers: Sequence[Contender], case: Case) -> list[Contender]:
+    """Precompiles softfuse and the peers, and returns the peers."""
+    _precompiled(SOFTFUSE, case)
+    return [_precompiled(peer, case) if peer.name != "compile" else peer for peer in peers]
 
-    If that fails, the contender that is returned raises the same error for every row count.
+
+def _precompiled(contender: Contender, trial: Case) -> Contender:
+    """Compiles a contender's kernels by running the case `trial` once, without the lock.
+
+    If that fails, the contender that is returned raises the same error for every case.
     """
     try:
-        measure.run_once(small, _device, contender)
+        measure.run_once(trial, _device, contender)
     except torch.OutOfMemoryError:
         pass  # The other workers may be holding the memory.
     except Exception as error:
