@@ -191,7 +191,7 @@ def launches(monkeypatch):
         def spying_load(self, program):
             bind = load(self, program)
             name = re.sub(r"^softfuse_|_(warp|block|cluster|split|column)(_\d)?$", "", program.launches[0].entry)
-            return lambda arguments: partial(counted, name, bind(arguments))
+            return lambda *arguments: partial(counted, name, bind(*arguments))
 
         return spying_load
 

@@ -1,6 +1,7 @@
 """Runs the library's CUDA source on a CPU, in the place of a GPU and its driver.
 
 It checks every global access against the exact values of the operands, and every barrier against late arrivals.
+Under the tensor-core kernels it also checks that TMA, wgmma and the threads never use a buffer at the same time.
 It cannot see PTX or memory ordering: those take a GPU.
 """
 
@@ -23,17 +24,19 @@ import numpy as np
 from softfuse.cuda.rows.tuning import STATIC_SHARED_BYTES
 from softfuse.cuda.runtime.device import Device
 from softfuse.cuda.runtime.source import read_header
+from softfuse.cuda.runtime.tensor_maps import MAP_BYTES
 
 HERE = Path(__file__).parent
 COMPILER = shutil.which(os.environ.get("CXX", "g++"))
-HOPPER = Device("emulated H200", (9, 0), 232_448, 16, 50 * 2**20, 4.8e12, 132 * 2048)
-AMPERE = Device("emulated A100", (8, 0), 166_912, 1, 40 * 2**20, 2e12, 108 * 2048)
+HOPPER = Device("emulated H200", (9, 0), 232_448, 16, 50 * 2**20, 4.8e12, 132 * 2048, 132)
+AMPERE = Device("emulated A100", (8, 0), 166_912, 1, 40 * 2**20, 2e12, 108 * 2048, 108)
 MAX_STATIC_BYTES = 48 * 1024
 MULTIPROCESSORS, THREADS_EACH, SHARED_BYTES_EACH = 4, 512, 16 * 1024
 """Cooperative launches meet a small GPU, so that a few short rows already need several of them."""
 
 _LAB_KERNEL = re.compile(r"^LAB_KERNEL\((\w+)\)", re.MULTILINE)
-_REPLACED = ("base/macros.cuh", "base/ptx.cuh", "machine.h")
+_REPLACED = ("base/macros.cuh", "base/ptx.cuh", "hopper/ptx.cuh", "machine.h", "hopper/machine.h")
+_MACHINE = ("machine.h", "hopper/machine.h", "hopper/tma.cpp", "hopper/wgmma.cpp")
 _FLAGS = [
     "-std=c++17",
     "-O1",
@@ -46,7 +49,7 @@ _FLAGS = [
     "-U_FORTIFY_SOURCE",
 ]
 _SHAPE = ("blocks", "threads", "cluster", "dynamic_bytes", "static_limit")
-_COUNTERS = ("loaded", "stored", "vector_loaded", "vector_stored", "prefetched", "block_barriers")
+_COUNTERS = ("loaded", "stored", "vector_loaded", "vector_stored", "prefetched", "block_barriers", "multiplied")
 _one_at_a_time = threading.Lock()
 _seeds = itertools.count()
 
@@ -96,11 +99,16 @@ class Emulator:
         # Scratch starts as NaN, except where NaN means "not there yet" and the kernels have to write it themselves.
         garbage = 0x3F if "trailing.cuh" in program.source.text else 0xFF
 
-        def run(arguments, *addresses):
+        def run(arguments, maps, *addresses):
             filled, regions = bytearray(arguments), []
-            struct.pack_into(f"{len(addresses)}Q", filled, program.arguments.pointers_offset, *addresses)
-            for address, (use, layout) in zip(addresses, program.operands, strict=True):
-                regions.append((address, _value_map(layout), layout.itemsize, use != "output", use != "input"))
+            pointers = [0 if n is None else addresses[n] for n in program.pointers]
+            struct.pack_into(f"{len(pointers)}Q", filled, program.arguments.pointers_offset, *pointers)
+            used = [(place, n) for place, n in enumerate(program.mapped) if n is not None]
+            for (place, n), layout in zip(used, maps, strict=True):
+                _encode(filled, place, layout, addresses[n], program.operands[n].use)
+            for n, (address, (use, layout)) in enumerate(zip(addresses, program.operands, strict=True)):
+                if n in program.pointers:
+                    regions.append((address, _value_map(layout), layout.itemsize, use != "output", use != "input"))
                 if use == "scratch":
                     ctypes.memset(address, garbage, layout.nbytes)
             for launch in program.launches:
@@ -111,11 +119,11 @@ class Emulator:
                 is_dependent = launch.dependent != "never"
                 self.run(kernels[launch.entry], bytes(filled), regions, shape, launch.entry, is_dependent)
 
-        return lambda arguments: functools.partial(run, arguments)
+        return lambda arguments, maps=(): functools.partial(run, arguments, maps)
 
     def _build(self, source, names):
         """The named kernels of a source, each of which takes one struct."""
-        headers = source.headers() | {name: (HERE / Path(name).name).read_text() for name in _REPLACED}
+        headers = source.headers() | {name: (HERE / name).read_text() for name in _REPLACED}
         for name, (old, new) in self._edit.items():
             assert old in read_header(name, (("lab", "softfuse.lab"),))
             headers[name] = headers.get(name, "").replace(old, new)
@@ -143,6 +151,19 @@ class Emulator:
         self.traffic.update({name: getattr(record, name) for name in _COUNTERS})
 
 
+def _encode(arguments, place, layout, address, use):
+    """Writes a `Map` of hopper/tma.cpp. It refuses what cuTensorMapEncodeTiled would."""
+    size, (rows, columns) = layout.dtype.itemsize, layout.box
+    strides = [stride * size for stride in reversed(layout.strides)]
+    is_valid = all(n % 16 == 0 for n in (address, columns * size, *strides)) and max(strides) < 2**40
+    if not (is_valid and min(layout.shape) > 0 and max(layout.box) <= 256):
+        raise Fault(f"an invalid tensor map: {layout} at {address:#x}")
+    if layout.is_swizzled and columns * size != 128:
+        raise Fault("a swizzled box whose rows are not 128 bytes long")
+    fields = (address, size, layout.is_swizzled, use != "output", use != "input", *reversed(layout.shape), *strides)
+    struct.pack_into("14q", arguments, place * MAP_BYTES, *fields, columns, rows)
+
+
 def _value_map(tensor):
     """One flag for each element from a tensor's first to its last, set where it is a value of the tensor."""
     shape, strides = tensor.shape, tensor.stride()
@@ -154,8 +175,8 @@ def _value_map(tensor):
 
 @functools.cache
 def _machine(builds):
-    text, header = (HERE / "machine.cpp").read_text(), (HERE / "machine.h").read_text()
-    machine = ctypes.CDLL(_build(builds, text, {"machine.h": header}), ctypes.RTLD_GLOBAL)
+    text, parts = (HERE / "machine.cpp").read_text(), {name: (HERE / name).read_text() for name in _MACHINE}
+    machine = ctypes.CDLL(_build(builds, text, parts, "-O2", "-Wl,-Bsymbolic"), ctypes.RTLD_GLOBAL)
     machine.emulate.restype = ctypes.c_char_p
     return machine
 

@@ -30,7 +30,7 @@ struct Launch {
   const Region* regions;
   int64_t region_count, blocks, threads, cluster, dynamic_bytes, static_limit, is_dependent, seed;
   int64_t loaded, stored, vector_loaded, vector_stored, prefetched;  // byte counts, which the emulator fills in
-  int64_t block_barriers;
+  int64_t block_barriers, multiplied;  // The second counts the multiply-adds of the tensor cores.
 };
 
 namespace {
@@ -87,17 +87,20 @@ const int ZERO = 0;
 Fiber& fiber() { return fibers[running]; }
 Block& block() { return blocks[running / launch->threads]; }
 
-void require(bool condition, const char* otherwise) {
-  if (condition) return;
-  failure = otherwise;
-  _longjmp(scheduler, 1);
-}
+using machine::require;
 
 void wait_until(const int& counter, int target) {
   if (counter >= target) return;
   fiber().counter = &counter, fiber().target = target;
   if (!_setjmp(fiber().paused)) _longjmp(scheduler, 1);
 }
+
+}  // namespace
+
+#include "hopper/tma.cpp"
+#include "hopper/wgmma.cpp"
+
+namespace {
 
 // swapcontext makes a system call, so ucontext is used only to start a fiber on its own stack. All later switches use
 // _setjmp and _longjmp.
@@ -178,7 +181,7 @@ void run_cluster(unsigned first_block) {
     std::shuffle(order.begin(), order.end(), rng);
     bool ran = false;
     for (int warp : order) ran |= run_warp(warp, first_block);
-    if (ran) continue;
+    if (ran || deliver_a_box()) continue;
     if (in_flight.empty()) break;
     deliver_some();
   }
@@ -187,6 +190,7 @@ void run_cluster(unsigned first_block) {
     if (std::count(done.shared.end() - GUARD_BYTES, done.shared.end(), POISON) != GUARD_BYTES && !failure)
       failure = "a write past the end of shared memory";
   }
+  end_tma(), end_wgmma();
 }
 
 bool allowed(const void* address, int64_t bytes, int64_t Region::*permission) {
@@ -211,6 +215,12 @@ TransactionBarrier* checked_barrier(void* barrier) {
 namespace machine {
 
 Position position;
+
+void require(bool condition, const char* otherwise) {
+  if (condition) return;
+  failure = otherwise;
+  _longjmp(scheduler, 1);
+}
 
 void check_load(const void* address, int bytes) {
   require(is_multiple(address, bytes), "a misaligned load");

@@ -10,6 +10,9 @@ struct Position {
 };
 extern Position position;  // of the thread that is running
 
+// Fails the launch unless the condition holds.
+void require(bool condition, const char* otherwise);
+
 // These fail the launch unless the access is aligned and touches only elements of an operand.
 void check_load(const void* address, int bytes);
 void check_store(const void* address, int bytes);

@@ -108,6 +108,13 @@ def has_additive_mask(tensors: Tensors) -> bool:
     return "mask" in tensors and tensors["mask"].is_floating_point()
 
 
+def write_sinks_gradient(line: int, tensors: Tensors) -> None:
+    """An epilogue. A backward kernel has left each query's mean gradient in this line of the scratch "terms"."""
+    lse = tensors["lse"]
+    shares = torch.exp(tensors["sinks"][:, None] - lse).masked_fill(lse.isneginf(), 0.0)
+    tensors["sinks_grad"].copy_(-(shares * tensors["terms"][:, :, line, : lse.shape[2]]).sum((0, 2)))
+
+
 def stacks_of(tensors: Tensors) -> list[tuple[Tensor, Tensor]]:
     """The outputs and lses of each stack of a merge."""
     return [(tensors[f"output{i}"], tensors[f"lse{i}"]) for i in range(len(tensors)) if f"lse{i}" in tensors]

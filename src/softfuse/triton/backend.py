@@ -2,10 +2,11 @@
 
 import importlib
 from collections.abc import Hashable
+from functools import partial
 
 import torch
 
-from softfuse.core.attention import Attention, Merge, has_additive_mask, laid_out_as
+from softfuse.core.attention import Attention, Merge, has_additive_mask, laid_out_as, write_sinks_gradient
 from softfuse.core.backend import Launch, Layouts, Prepared, Settings
 from softfuse.core.call import Tensors
 from softfuse.core.errors import Unavailable, Unsupported
@@ -20,6 +21,8 @@ from softfuse.triton.tuning import Card
 NAME = "triton"
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 MAX_MERGED_DIM = 4096
+MEANS = 2
+"""Which line of "terms" holds each query's mean gradient. See kernels/backward.py."""
 INTERPRETED = Card(multiprocessors=8, is_hopper=True)
 
 _cards: Memo[Card] = Memo()
@@ -90,16 +93,8 @@ def _prepare_attention(call: Attention, operands: Tensors, invariant: bool) -> P
         resized = growth.resized(layouts)
         return resized and program.bind(*resized, call.scaling(dim, adds_mask))
 
-    return Prepared(
-        chosen, program.roles, bind, scratch, growth.dims, _sinks_gradient if "sinks" in call.wanted else None
-    )
-
-
-def _sinks_gradient(tensors: Tensors) -> None:
-    """The first backward kernel leaves each query's mean gradient in "terms", from which this gradient follows."""
-    lse = tensors["lse"]
-    shares = torch.exp(tensors["sinks"][:, None] - lse).masked_fill(lse.isneginf(), 0.0)
-    tensors["sinks_grad"].copy_(-(shares * tensors["terms"][:, :, 2, : lse.shape[2]]).sum((0, 2)))
+    epilogue = partial(write_sinks_gradient, MEANS) if "sinks" in call.wanted else None
+    return Prepared(chosen, program.roles, bind, scratch, growth.dims, epilogue)
 
 
 def _check_limits(dim: int, max_dim: int, length: int) -> None:

@@ -20,6 +20,7 @@ class Device:
     """The peak bandwidth of its memory."""
     threads: int = 0
     """How many threads can be resident at once."""
+    multiprocessors: int = 0
 
     @property
     def architecture(self) -> str:

@@ -45,7 +45,6 @@ class Gpu:
         self._contexts = Contexts(driver, index)
         self._modules: Memo[Any] = Memo()
         self._functions: Memo[Any] = Memo()
-        self._multiprocessors: int = properties.multi_processor_count
         self._lock = threading.Lock()
         version = checked(driver.cuDriverGetVersion(), "give its version")
         self._has_dependent_launch = capability >= (9, 0) and version >= DEPENDENT_LAUNCH_DRIVER
@@ -59,8 +58,9 @@ class Gpu:
         )
         room, most = properties.shared_memory_per_block_optin, MAX_CLUSTER if clusters else 1
         rate = 2 * 1000 * kilohertz * bus_bits / 8
-        threads = properties.multi_processor_count * properties.max_threads_per_multi_processor
-        self.device = Device(properties.name, capability, room, most, properties.L2_cache_size, rate, threads)
+        count = properties.multi_processor_count
+        threads = count * properties.max_threads_per_multi_processor
+        self.device = Device(properties.name, capability, room, most, properties.L2_cache_size, rate, threads, count)
 
     def compile(self, source: Source) -> Any:
         def load() -> Any:
@@ -86,7 +86,7 @@ class Gpu:
         function, occupancy = self._function(source, launch), self.driver.cuOccupancyMaxActiveBlocksPerMultiprocessor
         with self._loading():
             each: int = checked(occupancy(function, launch.threads, launch.shared_bytes), "work out the occupancy")
-        return each * self._multiprocessors
+        return each * self.device.multiprocessors
 
     def _function(self, source: Source, launch: KernelLaunch) -> Any:
         """The kernel's handle, with the permissions that the launch needs."""

@@ -11,6 +11,7 @@ from softfuse.core import private
 from softfuse.core.script import Script
 from softfuse.cuda.runtime.contexts import Contexts
 from softfuse.cuda.runtime.program import KernelLaunch, Launcher, Program
+from softfuse.cuda.runtime.tensor_maps import MAP_BYTES, encoder
 
 MAX_ARGUMENT_BYTES = 4096
 MAX_STREAMS = 64
@@ -52,7 +53,10 @@ def launcher(contexts: Contexts, program: Program, functions: Sequence[Any]) -> 
     """`functions` has the driver's handle for each of the program's launches."""
     driver, start = contexts.driver, program.arguments.pointers_offset
     addresses = [f"a{n}" for n in range(len(program.operands))]
-    end = start + 8 * len(addresses)
+    pointers = ["0" if n is None else addresses[n] for n in program.pointers]
+    maps = ['b""' if n is None else f"encode{place}({addresses[n]})" for place, n in enumerate(program.mapped)]
+    first, end = MAP_BYTES * len(maps), start + 8 * len(pointers)
+    codes = f"{MAP_BYTES}s" * len(maps) + f"{start - first}s{len(pointers)}Q{program.arguments.size - end}s"
 
     def retry(function: Any, config_for: Callable[[int], Any], table: int, name: str) -> None:
         contexts.launch(name, lambda stream: driver.cuLaunchKernelEx(config_for(stream), function, table, 0)[0])
@@ -60,10 +64,10 @@ def launcher(contexts: Contexts, program: Program, functions: Sequence[Any]) -> 
     script = Script("launch", addresses)
     script.add(
         "buffer, table = parameters.both",
-        f"pack(buffer, 0, before, {', '.join(addresses)}, after)",
+        f"pack(buffer, 0, {', '.join((*maps, 'before', *pointers))}, after)",
         "stream = current_stream(index)",
         parameters=_parameters,
-        pack=struct.Struct(f"={start}s{len(addresses)}Q{program.arguments.size - end}s").pack_into,
+        pack=struct.Struct(f"={codes}").pack_into,
         current_stream=private.current_stream,
         index=contexts.index,
         launch_kernel=driver.cuLaunchKernelEx,
@@ -77,5 +81,6 @@ def launcher(contexts: Contexts, program: Program, functions: Sequence[Any]) -> 
             f"    retry(function{n}, config{n}, table, name{n})",
             **{f"function{n}": function, f"config{n}": config_for, f"name{n}": launch.entry},
         )
-    make = script.factory("before", "after")
-    return lambda arguments: make(arguments[:start], arguments[end:])
+    encoders = [f"encode{place}" for place, n in enumerate(program.mapped) if n is not None]
+    make, encoder_of = script.factory("before", "after", *encoders), functools.partial(encoder, contexts)
+    return lambda arguments, maps=(): make(arguments[first:start], arguments[end:], *map(encoder_of, maps))

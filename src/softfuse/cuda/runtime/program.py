@@ -1,7 +1,7 @@
 """What a client asks a runtime to run."""
 
-from collections.abc import Callable
-from typing import Literal, NamedTuple
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -9,6 +9,7 @@ from softfuse.core.backend import Launch
 from softfuse.core.errors import Unsupported
 from softfuse.cuda.runtime.source import Source
 from softfuse.cuda.runtime.structs import Struct
+from softfuse.cuda.runtime.tensor_maps import MapLayout
 
 Use = Literal["input", "output", "scratch", "persistent"]
 """What kernels may do with an operand. They only read an input, and only write an output. They may do both to scratch,
@@ -44,11 +45,22 @@ class Program(NamedTuple):
     launches: tuple[KernelLaunch, ...]
     arguments: Struct
     operands: tuple[Operand, ...]
-    """One for each address that a launch takes. They go into the struct's first pointers, in order."""
+    """One for each address that a launch takes."""
+    pointed: tuple[int | None, ...] | None = None
+    """The operand behind each of the struct's first pointers, or None for a null one. By default, all in order."""
+    mapped: tuple[int | None, ...] = ()
+    """The operand behind each of the struct's tensor maps, or None for one that is not used."""
+
+    @property
+    def pointers(self) -> Sequence[int | None]:
+        return range(len(self.operands)) if self.pointed is None else self.pointed
 
 
-Launcher = Callable[[bytes], Launch]
-"""A loaded program. Given the packed struct, it returns the function that runs the program on some addresses."""
+class Launcher(Protocol):
+    """A loaded program."""
+
+    def __call__(self, arguments: bytes, maps: Sequence[MapLayout] = ()) -> Launch:
+        """Takes the packed struct, and the layout of each tensor map that is used."""
 
 
 class ClusterTooLarge(Unsupported):

@@ -1,10 +1,14 @@
 """A kernel's argument struct, declared once for the host and checked against the device's."""
 
+import itertools
 import math
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from softfuse.cuda.runtime.tensor_maps import MAP_BYTES
+
+_MAP_ALIGNMENT = 64
 _CODES = {"int": "i", "u32": "I", "i64": "q", "u64": "Q", "float": "f"}
 
 
@@ -12,7 +16,7 @@ class Field(NamedTuple):
     name: str
     """As C++ reaches it from the struct. A member of a nested struct is "outer.inner"."""
     type: str
-    """A pointer type, or one of int, u32, i64, u64 and float."""
+    """A pointer type, or one of int, u32, i64, u64, float and TensorMap."""
     shape: tuple[int, ...] = ()
     """The extents of an array."""
 
@@ -22,17 +26,23 @@ class Field(NamedTuple):
 
 
 class Struct:
-    """The fields lie in order, each at its natural alignment. Pointers must be adjacent: a launch fills them in."""
+    """The fields lie in order, each at its natural alignment.
+
+    A launch fills in the tensor maps, which must come first, and the pointers, which must be adjacent.
+    """
 
     def __init__(self, name: str, fields: Sequence[Field]) -> None:
         self.name, self.fields = name, tuple(fields)
-        self.offsets: dict[str, int] = {}
-        codes = ""
-        for field in fields:
+        maps = list(itertools.takewhile(lambda field: field.type == "TensorMap", fields))
+        self.offsets = {field.name: n * MAP_BYTES for n, field in enumerate(maps)}
+        self._packed = self.fields[len(maps) :]
+        codes = f"{len(maps) * MAP_BYTES}x"
+        for field in self._packed:
             code = "Q" if field.is_pointer else _CODES[field.type]
             self.offsets[field.name] = struct.calcsize(f"{codes}0{code}")
             codes += f"{math.prod(field.shape)}{code}"
-        self._layout = struct.Struct(f"{codes}0q")
+        padding = -struct.calcsize(codes) % (_MAP_ALIGNMENT if maps else 8)
+        self._layout = struct.Struct(f"{codes}{padding}x")
         self.size = self._layout.size
         pointers = [i for i, field in enumerate(fields) if field.is_pointer]
         if not pointers or pointers[-1] - pointers[0] >= len(pointers):
@@ -50,11 +60,11 @@ class Struct:
     def packer(self, fixed: Mapping[str, Any]) -> Callable[[Mapping[str, float]], bytes]:
         """Packs the struct from the `fixed` values, where an array is a flat sequence, and from the remaining scalars.
 
-        The pointers are left null.
+        The tensor maps and the pointers are left as zeros.
         """
         values: list[Any] = []
         places: list[tuple[int, str]] = []
-        for field in self.fields:
+        for field in self._packed:
             if field.is_pointer:
                 values += [0] * math.prod(field.shape)
             elif field.shape:

@@ -13,6 +13,7 @@ from softfuse.core import private
 from softfuse.core.attention import Attention, Keys, Merge, empty_outputs
 from softfuse.core.backend import Settings
 from softfuse.core.call import Results, Tensors
+from softfuse.cuda.attention import backend as cuda
 from softfuse.dispatch import modes, operators
 from softfuse.dispatch.family import Family, Operator, Route
 from softfuse.dispatch.recomputed import recomputed
@@ -111,7 +112,7 @@ def _merge_gradient(call: _Call) -> Route[_Call] | None:
 
 
 ATTENTION: Family[_Call] = Family(
-    backends=(triton,),
+    backends=(cuda, triton),
     outputs=empty_outputs,
     reference=_reference,
     formula=_formula,

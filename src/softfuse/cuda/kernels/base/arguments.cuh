@@ -2,9 +2,6 @@
 #pragma once
 #include "base/bits.cuh"
 
-template <class A, class B> constexpr bool IS_SAME = false;
-template <class A> constexpr bool IS_SAME<A, A> = true;
-
 // NVRTC has no offsetof, but its front end has this intrinsic.
 #ifdef __CUDACC_RTC__
 #define OFFSET_OF(Struct, field) __INTADDR__(&((Struct*)0)->field)

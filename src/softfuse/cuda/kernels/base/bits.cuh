@@ -20,6 +20,9 @@ template <int BYTES> struct alignas(BYTES < 4 ? 4 : BYTES) Bits {
 
 template <int... I> struct Indices {};
 
+template <class A, class B> constexpr bool IS_SAME = false;
+template <class A> constexpr bool IS_SAME<A, A> = true;
+
 template <bool CONDITION, class Yes, class No> struct Choice { using Type = Yes; };
 template <class Yes, class No> struct Choice<false, Yes, No> { using Type = No; };
 

@@ -5,6 +5,7 @@
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
+#define GRID_CONSTANT __grid_constant__
 #if SOFTFUSE_CLUSTER > 1
 #define CLUSTER_SHAPE __cluster_dims__(SOFTFUSE_CLUSTER, 1, 1)
 #else

@@ -4,4 +4,5 @@
 #define DEVICE inline
 #define UNROLL
 #define NO_UNROLL
+#define GRID_CONSTANT
 #define KERNEL(threads, resident) extern "C" void

@@ -1,0 +1,1 @@
+"""Attention on Hopper's tensor cores: its plans, its source and its arguments."""

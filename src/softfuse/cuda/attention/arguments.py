@@ -1,0 +1,122 @@
+"""The argument struct of the attention kernels, `Arguments` in kernels/attention/arguments.cuh, and its tensor maps."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from softfuse.core.attention import Attention, Scaling
+from softfuse.core.call import Tensors
+from softfuse.cuda import hopper
+from softfuse.cuda.attention import tuning
+from softfuse.cuda.attention.plan import Pass, Plan, Roles
+from softfuse.cuda.runtime.structs import Field, Struct
+from softfuse.cuda.runtime.tensor_maps import MapLayout
+
+POINTERS = {
+    "lse": "float*",
+    "state": "float*",
+    "terms": "float*",
+    "grad_lse": "float*",
+    "sinks": "char*",
+    "counters": "u32*",
+}
+"""The roles that the kernels reach through a pointer."""
+
+
+class Strided(NamedTuple):
+    """An operand's shape, and its strides with 0 for every dim of size 1."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @classmethod
+    def of(cls, shape: Sequence[int], strides: Sequence[int]) -> "Strided":
+        return cls(tuple(shape), tuple(stride * (size > 1) for size, stride in zip(shape, strides, strict=True)))
+
+    @classmethod
+    def of_tensor(cls, tensor: Tensor) -> "Strided":
+        return cls.of(tensor.shape, tensor.stride())
+
+
+class _PassShape(NamedTuple):
+    rows: int
+    columns: int
+    low: int
+    high: int
+    heads: int
+    tiles: int
+    first_row: int
+    together: int
+    items: int
+
+
+@functools.cache
+def struct_of(passes: int) -> Struct:
+    fields = [
+        *(Field(f"maps[{n}].{name}", "TensorMap") for n in range(passes) for name in Roles._fields),
+        *map(Field, POINTERS, POINTERS.values()),
+        Field("grad_lse_strides", "i64", (3,)),
+        Field("sinks_stride", "i64"),
+        Field("terms_stride", "int"),
+        Field("group", "int"),
+        *(Field(f"shapes[{n}].{name}", "int") for n in range(passes) for name in _PassShape._fields),
+        *(Field(f"scaling.{name}", "float") for name in Scaling._fields),
+    ]
+    return Struct("Arguments", fields)
+
+
+class Packer:
+    """Packs the arguments of any call of one variant. The keys and values may have another length and other strides."""
+
+    def __init__(self, plan: Plan, operands: Tensors) -> None:
+        self._plan, self._dtypes = plan, {role: tensor.dtype for role, tensor in operands.items()}
+        self._layouts = layouts = {role: Strided.of_tensor(tensor) for role, tensor in operands.items()}
+        if "terms" in layouts:  # TMA has to fill in zeros for the padding of each line, which nothing writes.
+            shape, strides = layouts["terms"]
+            layouts["terms"] = Strided((*shape[:3], layouts["query"].shape[2]), strides)
+        self._group = layouts["query"].shape[1] // layouts["key"].shape[1]
+        fixed = {
+            "grad_lse_strides": layouts["grad_lse"].strides if "grad_lse" in layouts else (0, 0, 0),
+            "sinks_stride": layouts["sinks"].strides[0] * operands["sinks"].itemsize if "sinks" in layouts else 0,
+            "terms_stride": layouts["terms"].strides[2] if "terms" in layouts else 0,
+            "group": self._group,
+        }
+        self._pack = struct_of(len(plan.items)).packer(fixed)
+
+    def __call__(self, call: Attention, resized: Mapping[str, Strided]) -> tuple[bytes, list[MapLayout]]:
+        layouts = {**self._layouts, **resized}
+        scaling = call.scaling(layouts["query"].shape[3], adds_mask=False)
+        numbers = {f"scaling.{name}": value or 0.0 for name, value in scaling._asdict().items()}
+        maps = []
+        for n, (each, items) in enumerate(zip(self._plan.kernels.passes, self._plan.items, strict=True)):
+            shape = self._shape(call, each, items, layouts)
+            numbers |= {f"shapes[{n}].{name}": value for name, value in shape._asdict().items()}
+            maps += self._maps(each, layouts)
+        return self._pack(numbers), maps
+
+    def _shape(self, call: Attention, each: Pass, items: int, layouts: Mapping[str, Strided]) -> _PassShape:
+        batch, heads, rows, dim = layouts[each.roles.own_qk].shape
+        _, _, columns, value_dim = layouts[each.roles.streamed_vo].shape
+        tiles = items // (batch * heads)
+        cached_heads = tuning.CACHED_BYTES // (columns * (dim + value_dim) * self._plan.kernels.dtype.itemsize)
+        if each.owns_keys:
+            low, high = call.band(columns, rows)
+            low, high, first_row, together = -high, -low, 0, max(cached_heads // self._group, 1)
+        else:
+            low, high = call.band(rows, columns)
+            # Under a causal mask the first queries have the least work, so theirs is the tile to leave partly empty.
+            spare = tiles * each.tiling.block_m - rows
+            first_row, together = spare % hopper.WARP_ROWS - spare, max(cached_heads, 1) * self._group
+        return _PassShape(rows, columns, low, high, heads, tiles, first_row, min(together, batch * heads), items)
+
+    def _maps(self, each: Pass, layouts: Mapping[str, Strided]) -> list[MapLayout]:
+        own, streamed, stored = each.tiling.block_m, each.tiling.block_n, hopper.WARP_ROWS
+        maps = []
+        for role, rows in zip(each.roles, (own, own, streamed, streamed, stored, stored, streamed), strict=True):
+            if role:
+                (shape, strides), is_tile = layouts[role], role != "terms"
+                box = (rows, hopper.PANEL_COLUMNS) if is_tile else (shape[2], rows)
+                maps.append(MapLayout(self._dtypes[role], shape, strides[:-1], box, is_swizzled=is_tile))
+        return maps

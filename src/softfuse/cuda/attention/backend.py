@@ -1,0 +1,145 @@
+"""The CUDA backend of attention: from a call to a program for the runtime."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+
+from softfuse.core.attention import Attention, Keys, Merge, laid_out_as, write_sinks_gradient
+from softfuse.core.backend import Launch, Layouts, Prepared, Settings
+from softfuse.core.call import Tensors
+from softfuse.core.errors import Unsupported
+from softfuse.core.tensors import described
+from softfuse.cuda import hopper
+from softfuse.cuda.attention import source, tuning
+from softfuse.cuda.attention.arguments import POINTERS, Packer, Strided, struct_of
+from softfuse.cuda.attention.plan import Plan, plan
+from softfuse.cuda.runtime import RUNTIMES, runtime_of, tensor_maps
+from softfuse.cuda.runtime.device import WARP
+from softfuse.cuda.runtime.program import KernelLaunch, Operand, Program, Use
+
+NAME = "cuda"
+MAX_LENGTH = 2**29
+"""Up to this many tokens, sums of positions stay within 32 bits."""
+MAX_ITEMS = 2**30
+MEANS = 1
+"""Which line of "terms" holds each query's mean gradient. See kernels/attention/terms.cuh."""
+
+_GROWING = {"key": -2, "value": -2}
+
+
+def serves(device_type: str, forced: bool) -> bool:
+    return device_type in RUNTIMES
+
+
+def unsupported_reason(call: Attention | Merge, tensors: Tensors) -> str | None:
+    if isinstance(call, Merge) or call.keys is not Keys.DENSE:
+        return f"that backend has no {call.name}"
+    if "mask" in tensors:
+        return "the kernels take no attn_mask"
+    if call.dropout:
+        return "no kernel has dropout"
+    if tensors["query"].dtype not in hopper.C_TYPES:
+        return f"there are no kernels for {tensors['query'].dtype}"
+    return None
+
+
+def prepare(call: Attention, operands: Tensors, settings: Settings) -> Prepared[Attention]:
+    runtime = runtime_of(operands["query"].device)
+    hopper.check_device(runtime.device)
+    _check_sizes(call, operands, settings)
+    chosen = plan(call, operands, runtime.device)
+    if max(chosen.items) > MAX_ITEMS:
+        raise Unsupported(f"the kernels take up to {MAX_ITEMS:,} tiles, not {max(chosen.items):,}")
+    scratch = _scratch(chosen, operands)
+    operands = operands | scratch
+    mapped = [role for each in chosen.kernels.passes for role in each.roles]
+    roles = tuple(operands)
+    _check_layouts(operands, [role for role in roles if role in mapped])
+
+    written = {"lse", "state", "output"} if not call.wanted else {role for role in roles if role.endswith("_grad")}
+    uses: dict[str, Use] = {role: "scratch" for role in scratch} | {role: "output" for role in written}
+    program = Program(
+        source.source(chosen.kernels),
+        _launches(chosen),
+        struct_of(len(chosen.items)),
+        tuple(Operand(uses.get(role, "input"), described(operands[role])) for role in roles),
+        pointed=tuple(roles.index(role) if role in roles else None for role in POINTERS),
+        mapped=tuple(roles.index(role) if role else None for role in mapped),
+    )
+    launcher, pack = runtime.load(program), Packer(chosen, operands)
+    growing = {} if call.wanted or operands["key"].shape[2] == 1 else _GROWING
+    shapes = {role: operands[role].shape for role in growing}
+
+    def bind(call: Attention, layouts: Layouts) -> Launch | None:
+        resized = {role: _resized(shapes[role], *layout) for role, layout in zip(growing, layouts, strict=False)}
+        lengths = {layout.shape[2] for layout in resized.values()}
+        if len(lengths) > 1 or not all(1 < length <= MAX_LENGTH for length in lengths):
+            return None
+        if not all(_has_tma_strides(layout, chosen.kernels.dtype) for layout in resized.values()):
+            return None
+        return launcher(*pack(call, resized))
+
+    epilogue = partial(write_sinks_gradient, MEANS) if "sinks" in call.wanted else None
+    return Prepared(chosen, roles, bind, scratch, growing, epilogue)
+
+
+def _check_sizes(call: Attention, operands: Tensors, settings: Settings) -> None:
+    query, value = operands["query"], operands["value"]
+    if not (query.numel() and value.numel()):
+        raise Unsupported("TMA cannot address an empty tensor")
+    if (dim := max(query.shape[3], value.shape[3])) > tuning.MAX_DIM:
+        raise Unsupported(f"the kernels take head dims up to {tuning.MAX_DIM}, not {dim}")
+    if (length := max(query.shape[2], value.shape[2])) > MAX_LENGTH:
+        raise Unsupported(f"the kernels take up to {MAX_LENGTH:,} tokens, not {length:,}")
+    if query.shape[2] == 1 and not (call.wanted or settings.invariant or settings.backend):
+        raise Unsupported("a single query is faster in the decode kernel")
+
+
+def _check_layouts(operands: Tensors, mapped: list[str]) -> None:
+    for role in mapped:
+        tensor = operands[role]
+        if tensor.data_ptr() % tensor_maps.ALIGNMENT or not _has_tma_strides(Strided.of_tensor(tensor), tensor.dtype):
+            raise Unsupported(
+                f"TMA cannot address {role}: its rows must be contiguous, and start at multiples of"
+                f" {tensor_maps.ALIGNMENT} bytes"
+            )
+    if not (operands["state"].is_contiguous() and operands["state"].data_ptr() % 8 == 0):
+        raise Unsupported("the saved state is not contiguous")
+
+
+def _has_tma_strides(layout: Strided, dtype: torch.dtype) -> bool:
+    *outer, last = layout.strides
+    sizes = [stride * dtype.itemsize for stride in outer]
+    is_aligned = all(size % tensor_maps.ALIGNMENT == 0 and size < tensor_maps.MAX_STRIDE_BYTES for size in sizes)
+    return is_aligned and (last == 1 or layout.shape[-1] == 1)
+
+
+def _resized(checked: Sequence[int], shape: Sequence[int], strides: Sequence[int]) -> Strided:
+    """A caller's tensor, which may lack leading dims or broadcast, with the batch and heads of the `checked` shape."""
+    own = Strided.of(shape, strides).strides
+    return Strided((*checked[:2], *shape[-2:]), (0,) * (4 - len(own)) + own)
+
+
+def _scratch(chosen: Plan, operands: Tensors) -> Tensors:
+    scratch = {}
+    if chosen.claims_items:
+        scratch["counters"] = torch.empty(len(chosen.items), dtype=torch.int32, device="meta")
+    if chosen.kind == "backward":
+        batch, heads, queries, _ = operands["query"].shape
+        line = queries + -queries % (tensor_maps.ALIGNMENT // torch.float32.itemsize)
+        scratch["terms"] = torch.empty(batch, heads, 2, line, dtype=torch.float32, device="meta")
+        results = {role for each in chosen.kernels.passes for role in each.roles}
+        for role in ("query", "key", "value"):  # A pass writes its gradients, wanted or not.
+            if f"{role}_grad" in results - operands.keys():
+                scratch[f"{role}_grad"] = laid_out_as(described(operands[role]), operands[role].shape[3])
+    return scratch
+
+
+def _launches(chosen: Plan) -> tuple[KernelLaunch, ...]:
+    launches = [KernelLaunch(source.RESET, 1, WARP)] if chosen.claims_items else []
+    for each, items in zip(chosen.kernels.passes, chosen.items, strict=True):
+        blocks, threads = min(items, chosen.multiprocessors), (each.tiling.warpgroups + 1) * hopper.WARPGROUP_THREADS
+        launches.append(KernelLaunch(source.entry_point(each), blocks, threads, hopper.SHARED_BYTES))
+    # As in the row kernels, a first launch gains from programmatic dependent launch only outside a CUDA graph.
+    return tuple(each._replace(dependent="always" if n else "default_stream") for n, each in enumerate(launches))

@@ -1,0 +1,105 @@
+"""Which kernels serve an attention call, and on how many blocks. A pure function of shapes and of the device."""
+
+from typing import NamedTuple
+
+import torch
+
+from softfuse.core.attention import Attention
+from softfuse.core.call import Tensors
+from softfuse.cuda import hopper
+from softfuse.cuda.attention import tuning
+from softfuse.cuda.attention.tuning import Tiling
+from softfuse.cuda.runtime.device import Device
+
+
+class Roles(NamedTuple):
+    """The operand behind each of a pass's tensor maps. kernels/attention/arguments.cuh explains the names."""
+
+    own_qk: str
+    own_vo: str | None
+    streamed_qk: str
+    streamed_vo: str
+    result_qk: str | None
+    result_vo: str | None
+    extra: str | None
+
+
+ROLES = {
+    "forward": Roles("query", None, "key", "value", None, "output", None),
+    "dq": Roles("query", "grad", "key", "value", "query_grad", None, "output"),
+    "dkv": Roles("key", "value", "query", "grad", "key_grad", "value_grad", "terms"),
+    "dk": Roles("key", "value", "query", "grad", "key_grad", None, "terms"),
+    "dv": Roles("key", None, "query", "grad", None, "value_grad", "terms"),
+}
+
+
+class Pass(NamedTuple):
+    name: str
+    tiling: Tiling
+
+    @property
+    def roles(self) -> Roles:
+        return ROLES[self.name]
+
+    @property
+    def owns_keys(self) -> bool:
+        return self.roles.own_qk == "key"
+
+
+class Kernels(NamedTuple):
+    """All that is compiled in. No length, stride or head count is, nor whether the call is causal."""
+
+    passes: tuple[Pass, ...]
+    dtype: torch.dtype
+    dim: int
+    value_dim: int
+    """Both dims are rounded up to a whole number of wgmma slices."""
+    prescaled: bool = False
+    softcap: bool = False
+    window: bool = False
+    grad_lse: bool = False
+    sinks: torch.dtype | None = None
+
+
+class Plan(NamedTuple):
+    kernels: Kernels
+    items: tuple[int, ...]
+    """For each pass, its tiles of own rows in all the heads."""
+    multiprocessors: int
+
+    @property
+    def kind(self) -> str:
+        return "prefill" if self.kernels.passes[0].name == "forward" else "backward"
+
+    @property
+    def claims_items(self) -> bool:
+        """Whether some block takes more than one item, for which it needs a counter."""
+        return max(self.items) > self.multiprocessors
+
+    def __str__(self) -> str:
+        tiling, items = self.kernels.passes[0].tiling, self.items[0]
+        tiles = f"{items:,} tiles of {tiling.block_m} queries on {min(items, self.multiprocessors)} persistent blocks"
+        return f"{self.kind}: {tiles}, {tiling.block_n} keys at a time"
+
+
+def plan(call: Attention, tensors: Tensors, device: Device) -> Plan:
+    query, is_backward = tensors["query"], bool(call.wanted)
+    dim, value_dim = (-(-tensors[role].shape[3] // hopper.SLICE) * hopper.SLICE for role in ("key", "value"))
+    first, *others = (Pass(*each) for each in tuning.tilings(is_backward, dim, value_dim).items())
+    # The first pass of a backward pass always runs, because the others need its terms.
+    wanted = {f"{role}_grad" for role in call.wanted}
+    passes = (first, *(each for each in others if wanted & {each.roles.result_qk, each.roles.result_vo}))
+    kernels = Kernels(
+        passes,
+        query.dtype,
+        dim,
+        value_dim,
+        prescaled=not call.defers_scale(adds_mask=False),
+        softcap=call.softcap is not None,
+        window=call.window is not None and not is_backward,
+        grad_lse="grad_lse" in tensors,
+        sinks=tensors["sinks"].dtype if "sinks" in tensors and not is_backward else None,
+    )
+    shapes = [(tensors[each.roles.own_qk].shape, each.tiling.block_m) for each in passes]
+    items = tuple(batch * heads * -(-rows // block_m) for (batch, heads, rows, _), block_m in shapes)
+    return Plan(kernels, items, device.multiprocessors)

@@ -1,0 +1,51 @@
+"""The translation unit of a call's attention kernels: its plan as C++ constants, followed by the headers."""
+
+import functools
+
+from softfuse.cuda import hopper
+from softfuse.cuda.attention.arguments import struct_of
+from softfuse.cuda.attention.plan import Kernels, Pass
+from softfuse.cuda.runtime.source import Source
+
+OPTIONS = ("--fmad=false",)
+"""Without contraction, the fast and the safe pass round alike, so a row that needed no repair keeps its bits."""
+RESET = "softfuse_attention_reset"
+
+
+def entry_point(each: Pass) -> str:
+    return f"softfuse_attention_{each.name}"
+
+
+@functools.cache
+def source(kernels: Kernels) -> Source:
+    compute = "Forward" if kernels.passes[0].name == "forward" else "Backward"
+    widths = (kernels.dim, kernels.value_dim, *(each.tiling.block_n for each in kernels.passes))
+    constants = {
+        "DIM": kernels.dim,
+        "VALUE_DIM": kernels.value_dim,
+        "PASSES": len(kernels.passes),
+        "SHARED_BYTES": hopper.SHARED_BYTES,
+        "PRESCALED": kernels.prescaled,
+        "SOFTCAP": kernels.softcap,
+        "WINDOW": kernels.window,
+        "GRAD_LSE": kernels.grad_lse,
+        "SINKS": kernels.sinks is not None,
+    }
+    lines = [
+        *hopper.wgmma_definitions(kernels.dtype, widths),
+        f"using Element = {hopper.C_TYPES[kernels.dtype]};",
+        f"using Sink = {hopper.C_TYPES.get(kernels.sinks, 'float') if kernels.sinks else 'float'};",
+        *(f"[[maybe_unused]] {line}" for line in _declared(constants)),
+        f'#include "attention/{compute.lower()}.cuh"',
+    ]
+    for index, each in enumerate(kernels.passes):
+        members = {name.upper(): value for name, value in each.tiling._asdict().items()}
+        members |= {"BLOCK_M": each.tiling.block_m, "INDEX": index, "OWNS_KEYS": each.owns_keys}
+        members |= {"GIVES_QK": bool(each.roles.result_qk), "GIVES_VO": bool(each.roles.result_vo)}
+        lines += [f"struct Pass{index} {{", *(f"  static {line}" for line in _declared(members)), "};"]
+        lines.append(f"DEFINE_PASS({entry_point(each)}, Pass{index}, {compute})")
+    return Source("\n".join(lines) + "\n" + struct_of(len(kernels.passes)).checks(), OPTIONS, hopper.TARGET)
+
+
+def _declared(constants: dict[str, int]) -> list[str]:
+    return [f"constexpr {type(value).__name__} {name} = {str(value).lower()};" for name, value in constants.items()]

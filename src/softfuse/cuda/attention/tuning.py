@@ -1,0 +1,74 @@
+"""The tilings of the attention kernels, measured on an H100 and an H200."""
+
+from typing import NamedTuple
+
+from softfuse.cuda.hopper import WARPGROUP_ROWS
+
+MAX_DIM = 256
+CACHED_BYTES = 16 * 2**20
+"""The L2 cache budget for the streamed operands of the heads that run together."""
+
+
+class Tiling(NamedTuple):
+    """Each field is also a constant of the kernel's `Pass` struct, in capitals."""
+
+    warpgroups: int
+    """The consumer warpgroups. Each owns 64 rows, and has 240 registers a thread, or 160 if there are three."""
+    block_n: int
+    """The streamed rows of one step."""
+    own_stages: int
+    qk_stages: int
+    vo_stages: int
+    staging_panels: int
+    """How many panels of 64 columns a warp may have on their way to global memory."""
+    held_qk: int = 0
+    held_vo: int = 0
+    """How many columns of each own operand stay in registers, at most."""
+    takes_turns: bool = True
+    """Whether the warpgroups use ping-pong scheduling."""
+    prefetches: bool = False
+    """Whether the next item's own rows are brought into the L2 cache while their only buffer is still in use."""
+    delays_wait: bool = False
+    """Forward: whether ptxas is kept from waiting for P V before the exponentials."""
+    lags: bool = False
+    """Backward: whether a step issues its sums together with the next step's scores."""
+
+    @property
+    def block_m(self) -> int:
+        return self.warpgroups * WARPGROUP_ROWS
+
+
+# Each table is keyed by the largest (dim, value dim) that a tiling serves. The first entry that is large enough applies.
+FORWARD = {
+    (64, 64): Tiling(3, 128, 2, 3, 3, 1),
+    (128, 128): Tiling(2, 128, 2, 2, 2, 2, delays_wait=True),
+    (192, 128): Tiling(2, 128, 1, 2, 2, 1, prefetches=True),
+    (192, 192): Tiling(2, 96, 1, 2, 2, 2, prefetches=True),
+    (256, 256): Tiling(2, 64, 1, 2, 2, 2, prefetches=True),
+}
+BACKWARD = {
+    (64, 64): {
+        "dq": Tiling(2, 96, 1, 4, 4, 1, 64, 64, lags=True),
+        "dkv": Tiling(2, 64, 1, 4, 4, 2, 64, 64, lags=True),
+    },
+    (128, 128): {
+        "dq": Tiling(2, 64, 1, 4, 4, 2, 128, 128, lags=True),
+        "dkv": Tiling(2, 64, 1, 3, 3, 4, prefetches=True),
+    },
+    (192, 128): {
+        "dq": Tiling(2, 64, 1, 3, 3, 1, 64, prefetches=True, lags=True),
+        "dkv": Tiling(2, 32, 1, 4, 4, 3, prefetches=True),
+    },
+    (256, 256): {
+        "dq": Tiling(2, 32, 1, 3, 2, 1, 128, prefetches=True, lags=True),
+        "dk": Tiling(2, 32, 1, 3, 2, 1, 128, prefetches=True, lags=True),
+        "dv": Tiling(2, 64, 1, 2, 2, 2, prefetches=True),
+    },
+}
+"""Past these dims, dK and dV do not fit in registers together, so each has a pass of its own."""
+
+
+def tilings(is_backward: bool, dim: int, value_dim: int) -> dict[str, Tiling]:
+    """The passes of a call, by name and in order."""
+    table = BACKWARD if is_backward else {dims: {"forward": tiling} for dims, tiling in FORWARD.items()}
+    return next(found for (most, most_values), found in table.items() if dim <= most and value_dim <= most_values)

@@ -1,0 +1,197 @@
+// The forward pass. A consumer treats its items as one stream of key tiles. In each step it issues S = Q Kᵀ for this tile
+// and O += P V for the one before, which may belong to the previous item, and exponentiates S while P V runs.
+#pragma once
+#include "attention/screen.cuh"
+#include "attention/softmax.cuh"
+
+template <class Pass> class Forward : public Consumer<Pass> {
+  using Base = Consumer<Pass>;
+  using Base::arguments, Base::shared, Base::slot, Base::own_use, Base::turns, Base::work, Base::first_row;
+  static constexpr int BLOCK_N = Pass::BLOCK_N;
+  // Float16 weights cannot pass 65,504, so their reference has to follow the maximum through every tile.
+  static constexpr bool ALWAYS_TRACKS = IS_SAME<Element, Half>;
+
+  u32 use = 0;  // of both streamed rings
+
+  // What one item's steps share.
+  struct Item {
+    int tile, start, stop;
+    Band<BLOCK_N> band;
+
+    // Under a window, some rows find their first key in a later tile. All have found one by the first interior tile.
+    DEVICE bool tracks() const { return ALWAYS_TRACKS || (WINDOW && tile <= band.interior_start); }
+  };
+
+  struct Registers {
+    Softmax softmax;
+    Fragments<Element, BLOCK_N> weights;
+    Accumulator<VALUE_DIM> output;
+
+    // If the output started undefined, ptxas would keep its registers alive through the whole kernel.
+    DEVICE Registers() { output.clear(); }
+  };
+
+ public:
+  using Base::Base;
+
+  // Takes items for as long as they are FAST.
+  DEVICE void run_fast() {
+    Registers registers;
+    Item item = open();
+    step<true, false>(item, registers, false);
+    for (;;) {
+      NO_UNROLL while (item.tile < item.stop) step<false, true>(item, registers, item.tile > item.start + 1);
+      const bool adds = item.stop > item.start + 1;
+      ++own_use;
+      if (this->wait_for_work(++slot) != Kind::FAST) {
+        shared().vo_ring.wait_until_full(use - 1);
+        wgmma_fence();
+        multiply_values(registers, use - 1, adds);
+        wait_for_values(registers, use - 1);
+        return finish<false>(slot - 1, registers.softmax, registers.output, {});
+      }
+      item = open();
+      step<true, true>(item, registers, adds);
+    }
+  }
+
+  // The safe pass. It screens the values, and gives the exact arithmetic to the rows that the last verdict marked.
+  DEVICE void repair() {
+    Registers registers;
+    Softmax& softmax = registers.softmax;
+    const u32 verdict = work().verdicts[this->warp] >> lane_index() / QUAD_LANES * QUAD_LANES;
+    const bool is_exact[LANE_ROWS] = {bool(verdict & 1), bool(verdict & 2)};
+    UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
+      if (is_exact[r]) softmax.make_exact(r);
+    }
+    NO_UNROLL for (Item item = open(); item.tile < item.stop; ++item.tile, ++use) {
+      Accumulator<BLOCK_N> scores;
+      shared().qk_ring.wait_until_full(use);
+      wgmma_fence();
+      this->multiply_qk(scores, use);
+      shared().vo_ring.wait_until_full(use);
+      screen<Pass>(shared().vo(use));
+      wait_for_products<0>(scores);
+      shared().qk_ring.release(use);
+
+      UNROLL for (int i = 0; i < scores.SIZE; ++i) scores[i] = score_of(scores[i], arguments.scaling).value + poison_of<Pass>(i);
+      item.band.mask(scores, -INF, work(), first_row(work()), item.tile);
+      const bool is_first = item.tile == item.start;
+      float decay[LANE_ROWS] = {1.f, 1.f};
+      UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
+        const float top = Quad::max(Softmax::maximum(scores, r));
+        if (is_exact[r]) decay[r] = softmax.move_shift(r, top, rate());
+        else if (is_first || item.tracks()) decay[r] = softmax.move_reference(r, top * rate());
+        softmax.sum[r] *= decay[r];
+      }
+      softmax.template exponentiate<true>(scores, rate());
+      registers.weights.round_from(scores);
+      rescale(registers.output, decay);
+
+      pin(registers.weights), pin(registers.output);
+      wgmma_fence();
+      multiply_values(registers, use, !is_first);
+      wait_for_values(registers, use);
+    }
+    this->release_own_rows();
+    this->staging.wait_until_written();
+    ++own_use;
+    finish<true>(slot++, softmax, registers.output, is_exact);
+  }
+
+ private:
+  DEVICE float rate() const { return arguments.scaling.unit * LOG2_E; }
+
+  DEVICE Item open() {
+    const int start = uniform(work().start);
+    const Item item{start, start, uniform(work().stop), Band<BLOCK_N>::of(work(), first_row(work()))};
+    this->wait_for_own_rows();
+    return item;
+  }
+
+  // FOLLOWS says that the previous tile's weights have yet to be multiplied, and `adds` that they are not an item's first.
+  template <bool IS_FIRST, bool FOLLOWS> DEVICE void step(Item& item, Registers& registers, bool adds) {
+    Accumulator<BLOCK_N> scores;
+    shared().qk_ring.wait_until_full(use);
+    turns.begin();
+    wgmma_fence();
+    this->multiply_qk(scores, use);
+    if constexpr (FOLLOWS) {
+      shared().vo_ring.wait_until_full(use - 1);
+      wgmma_fence();
+      multiply_values(registers, use - 1, adds);
+    }
+    turns.end();
+    wait_for_products<FOLLOWS>(scores);
+    shared().qk_ring.release(use);
+
+    UNROLL for (int i = 0; i < scores.SIZE; ++i) scores[i] = score_of(scores[i], arguments.scaling).value;
+    if (item.tile == item.stop - 1) this->release_own_rows();
+    if (item.band.is_edge(item.tile)) item.band.mask(scores, -INF, work(), first_row(work()), item.tile);
+    Softmax& softmax = registers.softmax;
+    const Softmax previous = softmax;
+    float decay[LANE_ROWS];
+    if constexpr (IS_FIRST) softmax = {}, softmax.start(scores, rate());
+    const bool has_moved = !IS_FIRST && item.tracks() && softmax.track(scores, rate(), decay);
+    softmax.template exponentiate<false>(scores, rate());
+    pin(scores);
+
+    if constexpr (FOLLOWS) {
+      if constexpr (Pass::DELAYS_WAIT) end_basic_block(softmax.sum[0] + softmax.sum[1] < 0.f);
+      wait_for_values(registers, use - 1);
+    }
+    registers.weights.round_from(scores);
+    if constexpr (IS_FIRST && FOLLOWS) finish<false>(slot - 1, previous, registers.output, {});
+    if (has_moved) rescale(registers.output, decay);
+    pin(registers.weights), pin(registers.output);
+    ++use, ++item.tile;
+  }
+
+  DEVICE static void multiply_values(Registers& registers, u32 use, bool adds) {
+    multiply(registers.output, registers.weights, shared().vo(use), adds);
+    wgmma_commit();
+  }
+
+  DEVICE static void wait_for_values(Registers& registers, u32 use) {
+    wait_for_products<0>(registers.output, registers.weights);
+    shared().vo_ring.release(use);
+  }
+
+  DEVICE static void rescale(Accumulator<VALUE_DIM>& output, const float (&decay)[LANE_ROWS]) {
+    UNROLL for (int i = 0; i < output.SIZE; ++i) output[i] *= decay[row_of(i)];
+  }
+
+  // Stores the results of the item in slot n, and reports on them.
+  template <bool IS_SAFE>
+  DEVICE void finish(u32 n, Softmax softmax, const Accumulator<VALUE_DIM>& output, const bool (&was_exact)[LANE_ROWS]) {
+    const Work& work = shared().queue[n];
+    const int first = first_row(work), head = work.head, batch = work.batch;
+    float sink = 0.f;
+    if constexpr (SINKS)
+      sink = Vector<Sink, 1>{load_global<sizeof(Sink)>(arguments.sinks + head * arguments.sinks_stride)}[0];
+    softmax.sum_over_quad();
+    const Softmax::Totals totals[LANE_ROWS] = {softmax.totals(0, arguments.scaling.unit, sink),
+                                               softmax.totals(1, arguments.scaling.unit, sink)};
+    Finiteness<Element> finiteness;
+    this->staging.store(this->maps().result_vo, first, head, batch, output, {totals[0].factor, totals[1].factor}, finiteness);
+
+    // From here on, lane r of each quad speaks for the quad's row r.
+    const int place = lane_index() % QUAD_LANES, r = place % LANE_ROWS, row = first + lane_row(r);
+    const bool speaks = place < LANE_ROWS && work.has_row(row);
+    if (speaks) {
+      const Softmax::Totals own = r ? totals[1] : totals[0];
+      const i64 at = i64(batch * arguments.shapes[Pass::INDEX].heads + head) * work.rows + row;
+      store_global<4>(arguments.lse + at, {{as_bits(own.lse)}});
+      store_global<8>(arguments.state + 2 * at, {{as_bits(own.origin), as_bits(own.log2_denominator)}});
+    }
+    const u32 not_finite[LANE_ROWS] = {ballot(!finiteness.is_finite(0)), ballot(!finiteness.is_finite(1))};
+    const bool is_finite = !((r ? not_finite[1] : not_finite[0]) >> (lane_index() - place) & 0xf);
+    const bool is_reliable = (r ? softmax.is_reliable(1) : softmax.is_reliable(0)) || work.is_empty(row);
+    const bool is_exact = IS_SAFE && (r ? was_exact[1] : was_exact[0]);
+    // A reliable row that is not finite has probably met a masked NaN, and keeps its arithmetic. If screening does not
+    // help it, its weighted values may have overflowed, so it gets one more attempt with the exact arithmetic.
+    const u32 exact = ballot(speaks && (is_exact || !is_reliable || (IS_SAFE && !is_finite)));
+    const bool needs_repair = any_lane(speaks && !is_exact && !(is_reliable && is_finite));
+    this->report(n, exact | needs_repair << Work::REPAIR_LANE);
+  }
+};

@@ -1,0 +1,100 @@
+// The online softmax of a lane's two rows. A weight is 2^(rate * (score - shift) - reference).
+//
+// The fast arithmetic has no shift, so a weight takes one fused multiply-add and one exponential. Its reference is the
+// scaled maximum of the tiles that it has tracked, and need not be the row's maximum: float32 and bfloat16 have the
+// range for weights far above 1. `is_reliable` tells afterwards whether that worked.
+//
+// The exact arithmetic, for the rows where it did not, has no reference, and its shift is the running maximum.
+//
+// No row's arithmetic depends on another row's values. So the safe pass gives a row that was right the same bits again.
+#pragma once
+#include "attention/scores.cuh"
+
+struct Softmax {
+  // A tracked tile moves the reference only if a weight would pass 2^LAZY_RISE, which float16 holds with ease.
+  static constexpr float LAZY_RISE = 8.f;
+  // A reference is rounded to float32. Up to this size, the rounding changes every weight by the same few percent.
+  static constexpr float MAX_REFERENCE = 0x1p20f;
+  static constexpr float MAX_SUM = 0x1p100f;
+  // A finite stand-in for the maximum of no scores. If a row that has keys ends with it, the row is not reliable.
+  static constexpr float NO_REFERENCE = -0x1p100f;
+
+  float reference[LANE_ROWS] = {NO_REFERENCE, NO_REFERENCE};
+  float shift[LANE_ROWS] = {0.f, 0.f};
+  float sum[LANE_ROWS] = {0.f, 0.f};  // of this lane's columns, until `sum_over_quad`
+
+  // Takes the first tile's maximum as the reference.
+  template <int N> DEVICE void start(const Accumulator<N>& scores, float rate) {
+    UNROLL for (int r = 0; r < LANE_ROWS; ++r) reference[r] = fmaxf(Quad::max(maximum(scores, r)) * rate, NO_REFERENCE);
+  }
+
+  // Lazy rescaling. Returns whether any row of the warp has moved, and if so leaves the factors for its earlier sums.
+  template <int N> DEVICE bool track(const Accumulator<N>& scores, float rate, float (&decay)[LANE_ROWS]) {
+    const float tops[LANE_ROWS] = {maximum(scores, 0) * rate, maximum(scores, 1) * rate};
+    if (!any_lane(rises(0, tops[0]) || rises(1, tops[1]))) return false;
+    UNROLL for (int r = 0; r < LANE_ROWS; ++r) sum[r] *= decay[r] = move_reference(r, Quad::max(tops[r]));
+    return true;
+  }
+
+  DEVICE void make_exact(int r) { reference[r] = 0.f, shift[r] = -INF; }
+
+  // These two take in the maximum of another tile, and return the factor for the row's earlier sums.
+  DEVICE float move_reference(int r, float scaled_top) {
+    const float before = reference[r];
+    if (rises(r, scaled_top)) reference[r] = scaled_top;
+    return fast_exp2(before - reference[r]);
+  }
+
+  DEVICE float move_shift(int r, float top, float rate) {
+    const float before = shift[r];
+    shift[r] = fmaxf(before, top);
+    return fast_exp2((before - finite_or_zero(shift[r])) * rate);
+  }
+
+  // Turns scores into weights.
+  template <bool SHIFTS, int N> DEVICE void exponentiate(Accumulator<N>& x, float rate) {
+    UNROLL for (int i = 0; i < x.SIZE; ++i) {
+      const int r = row_of(i);
+      x[i] = fast_exp2(fmaf(SHIFTS ? x[i] - finite_or_zero(shift[r]) : x[i], rate, -reference[r]));
+      sum[r] += x[i];
+    }
+  }
+
+  DEVICE void sum_over_quad() {
+    UNROLL for (int r = 0; r < LANE_ROWS; ++r) sum[r] = Quad::sum(sum[r]);
+  }
+
+  DEVICE bool is_reliable(int r) const { return fabsf(reference[r]) < MAX_REFERENCE && sum[r] < MAX_SUM; }
+
+  struct Totals {
+    float factor;  // that normalises the weighted values
+    float lse;
+    float origin, log2_denominator;  // the saved state
+  };
+
+  DEVICE Totals totals(int r, float unit, float sink) const {
+    const float rate = unit * LOG2_E;
+    const bool is_empty = sum[r] == 0.f;
+    // The state needs the reference as a score. What that division rounds off goes into the denominator.
+    const float unscaled = reference[r] * fast_reciprocal(rate), residue = fmaf(unscaled, rate, -reference[r]);
+    float top = is_empty ? -INF : fmaf(shift[r], unit, reference[r] * LN_2), total = sum[r], decay = 1.f, rise = 0.f;
+    if constexpr (SINKS) {
+      if (sink > top) rise = (sink - top) * LOG2_E, decay = fast_exp2(-rise), top = sink;
+      total = fmaf(total, decay, sink == -INF ? 0.f : fast_exp2((sink - top) * LOG2_E));
+    }
+    const float log2_total = fast_log2(total);
+    return {total == 0.f ? 0.f : decay * fast_reciprocal(total), fmaf(log2_total, LN_2, top),
+            is_empty ? -INF : shift[r] + unscaled, log2_total + rise - residue};
+  }
+
+  // The largest of this lane's scores in its row r, other than NaN.
+  template <int N> DEVICE static float maximum(const Accumulator<N>& scores, int r) {
+    float tops[2] = {scores[2 * r], scores[2 * r + 1]};
+    UNROLL for (int i = 4; i < scores.SIZE; ++i) tops[i % 2] = row_of(i) == r ? fmaxf(tops[i % 2], scores[i]) : tops[i % 2];
+    return fmaxf(tops[0], tops[1]);
+  }
+
+ private:
+  DEVICE bool rises(int r, float scaled_top) const { return scaled_top > reference[r] + LAZY_RISE; }
+  DEVICE static float finite_or_zero(float maximum) { return maximum == -INF ? 0.f : maximum; }
+};

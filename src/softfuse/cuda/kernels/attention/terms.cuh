@@ -1,0 +1,118 @@
+// The two terms of each query in a backward pass. The queries pass computes them, and leaves them for the keys pass.
+//
+// - The offset gives a probability as 2^(rate * score - offset). It is the saved state, rounded into one number. If that
+//   would lose too much, the offset is NaN. Then every tile that uses it goes to the safe pass, which reads the state.
+// - The mean is the probability-weighted mean of dP, O·dO (FlashAttention's D), less any upstream gradient of the lse.
+//
+// `RowTerms` and `ColumnTerms` give them for a lane's score i, where the queries are the rows or the columns.
+#pragma once
+#include "attention/scores.cuh"
+
+// Below this, rounding an offset changes a probability by a small part of what rounding it to `Element` does.
+constexpr float MAX_OFFSET = IS_SAME<Element, Half> ? 0x1p11f : 0x1p14f;
+
+// The place of a head's first query in the contiguous tensors.
+DEVICE i64 query_index(const Arguments& arguments, int batch, int head) {
+  const PassShape& queries = arguments.shapes[0];
+  return i64(batch * queries.heads + head) * queries.rows;
+}
+
+DEVICE Vector<float, 2> load_state(const float* state) { return {load_global<8>(state)}; }
+
+DEVICE float exponent_from_state(float score, float rate, Vector<float, 2> state) {
+  return fmaf(score - state[0], rate, -state[1]);
+}
+
+class RowTerms {
+  struct ByRow {
+    float values[LANE_ROWS];
+    DEVICE float operator[](int i) const { return values[row_of(i)]; }
+  };
+
+  Vector<float, 2> states[LANE_ROWS];
+  float lse_grads[LANE_ROWS];
+  ByRow offset_of, mean_of;
+
+ public:
+  // The loads take as long as the first products, so nothing uses them before `complete`.
+  DEVICE void start_loading(const Arguments& arguments, const Work& work, int first_row) {
+    UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
+      const int row = lesser(greater(first_row + lane_row(r), 0), work.rows - 1);
+      const i64(&strides)[3] = arguments.grad_lse_strides;
+      states[r] = load_state(arguments.state + 2 * (query_index(arguments, work.batch, work.head) + row));
+      const float* lse_grad = arguments.grad_lse + work.batch * strides[0] + work.head * strides[1] + row * strides[2];
+      lse_grads[r] = GRAD_LSE ? as_float(load_global<4>(lse_grad).word[0]) : 0.f;
+    }
+  }
+
+  // Both tiles start at this warp's first row. The first columns of dO are taken from `held`.
+  template <int HELD, class Grad, class Output>
+  DEVICE void sum_mean(const Fragments<Element, HELD>& held, Grad grad, Output output) {
+    float sums[4] = {};
+    UNROLL for (int s = 0; s < VALUE_DIM / SLICE; ++s) {
+      u32 grads[4], outputs[4];
+      if (s >= held.SLICES) load_matrices(grads, grad.matrices(s));
+      load_matrices(outputs, output.matrices(s));
+      UNROLL for (int i = 0; i < 8; ++i) {
+        const u32 pair = s < held.SLICES ? held.slices[s][i / 2] : grads[i / 2];
+        sums[i / 2] = fmaf(unpack(Element{}, pair, i % 2), unpack(Element{}, outputs[i / 2], i % 2), sums[i / 2]);
+      }
+    }
+    UNROLL for (int r = 0; r < LANE_ROWS; ++r) mean_of.values[r] = Quad::sum(sums[r] + sums[r + 2]);
+  }
+
+  DEVICE void complete(const Arguments& arguments, const Work& work, int first_row) {
+    UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
+      const int row = first_row + lane_row(r);
+      const float offset = fmaf(states[r][0], arguments.scaling.unit * LOG2_E, states[r][1]);
+      const bool is_empty = states[r][0] == -INF;
+      offset_of.values[r] = is_empty ? INF : fabsf(offset) < MAX_OFFSET ? offset : as_float(0x7fffffff);
+      mean_of.values[r] -= lse_grads[r];
+      if (lane_index() % QUAD_LANES < 2 && work.has_row(row)) {
+        const int term = lane_index() % QUAD_LANES;
+        const i64 line = 2 * i64(work.batch * arguments.shapes[0].heads + work.head) + term;
+        const float value = term ? mean_of.values[r] : offset_of.values[r];
+        store_global<4>(arguments.terms + line * arguments.terms_stride + row, {{as_bits(value)}});
+      }
+    }
+  }
+
+  DEVICE ByRow offsets() const { return offset_of; }
+  DEVICE ByRow means() const { return mean_of; }
+  DEVICE float mean(int i) const { return mean_of[i]; }
+
+  DEVICE float safe_exponent(int i, float score, float rate, float offset) const {
+    return offset == offset ? fmaf(score, rate, -offset) : exponent_from_state(score, rate, states[row_of(i)]);
+  }
+};
+
+// Queries past the last have terms of 0, as TMA fills them in.
+template <int N> struct ColumnTerms {
+  u32 address;         // of N offsets and then N means, in shared memory
+  const float* state;  // of the tile's first query
+
+  struct ByColumn {
+    Vector<float, 2> pairs[N / 8];
+    DEVICE float operator[](int i) const { return pairs[i / 4][i % 2]; }
+  };
+
+  DEVICE ByColumn offsets() const { return load(0); }
+  DEVICE ByColumn means() const { return load(1); }
+  DEVICE float mean(int i) const { return pair(1, i / 4)[i % 2]; }
+
+  DEVICE float safe_exponent(int i, float score, float rate, float offset) const {
+    if (offset == offset) return fmaf(score, rate, -offset);
+    return exponent_from_state(score, rate, load_state(state + 2 * (lane_column() + column_of(i))));
+  }
+
+ private:
+  DEVICE Vector<float, 2> pair(int term, int n) const {
+    return {load_tile_bits<8>(address + (term * N + 8 * n + lane_column()) * u32(sizeof(float)))};
+  }
+
+  DEVICE ByColumn load(int term) const {
+    ByColumn loaded;
+    UNROLL for (int n = 0; n < N / 8; ++n) loaded.pairs[n] = pair(term, n);
+    return loaded;
+  }
+};

@@ -1,0 +1,56 @@
+// How the warps of a block hand work to each other: rings of buffers from producers to consumers, and turns on the
+// tensor cores among the consumers.
+#pragma once
+#include "hopper/ptx.cuh"
+
+constexpr int WARP_THREADS = 32, WARPGROUP_THREADS = 128, WARPGROUP_WARPS = 4;
+
+DEVICE int lane_index() { return thread_index() % WARP_THREADS; }
+
+// The mbarriers of STAGES buffers, in shared memory. One thread fills the buffers in order, and several warps read each.
+// Both sides count the uses from 0: use n is of buffer `stage(n)`.
+template <int STAGES> class Ring {
+  struct { Barrier full, empty; } barriers[STAGES];
+
+  DEVICE u32 empty(u32 n) const { return full(n) + sizeof(Barrier); }
+  DEVICE static u32 parity(u32 n) { return n / STAGES % 2; }
+
+ public:
+  DEVICE static u32 stage(u32 n) { return n % STAGES; }
+  DEVICE u32 full(u32 n) const { return shared_address(barriers) + stage(n) * sizeof(barriers[0]); }
+
+  // One thread calls this, and then `fence_async_proxy`, before a block barrier.
+  DEVICE void init(int reading_warps) {
+    UNROLL for (int n = 0; n < STAGES; ++n) mbarrier_init(full(n), 1), mbarrier_init(empty(n), reading_warps);
+  }
+
+  // The producer waits until the buffer has been released. Then it either starts TMA loads of the bytes that it says to
+  // `expect`, which complete on `full(n)`, or writes the buffer itself and publishes it.
+  DEVICE void wait_until_empty(u32 n) const { mbarrier_wait(empty(n), parity(n) ^ 1); }
+  DEVICE void expect(u32 n, u32 bytes) { mbarrier_arrive_expecting(full(n), bytes); }
+  DEVICE void publish(u32 n) { mbarrier_arrive_if(true, full(n)); }
+
+  // Lane 0 releases for its warp, so a `wgmma_wait` or a `sync_warp` must follow the warp's last read.
+  DEVICE void wait_until_full(u32 n) const { mbarrier_wait(full(n), parity(n)); }
+  DEVICE void release(u32 n) { mbarrier_arrive_if(lane_index() == 0, empty(n)); }
+};
+
+// Ping-pong scheduling: WARPGROUPS warpgroups issue their products in rotation, so that the arithmetic of one overlaps
+// the products of the others. All must take the same number of turns. It uses the named barriers from 1 to WARPGROUPS.
+template <int WARPGROUPS> class Turns {
+  static constexpr int PAIR = 2 * WARPGROUP_THREADS;
+  int warpgroup;
+
+ public:
+  DEVICE explicit Turns(int warpgroup) : warpgroup(warpgroup) {
+    if (warpgroup == WARPGROUPS - 1) end();
+  }
+
+  DEVICE void begin() const {
+    if constexpr (WARPGROUPS > 1) named_sync(1 + warpgroup, PAIR);
+  }
+
+  DEVICE void end() const {
+    if constexpr (WARPGROUPS > 1) named_arrive(1 + (warpgroup + 1) % WARPGROUPS, PAIR);
+  }
+};

@@ -1,0 +1,57 @@
+// The way out of an accumulator: rounded, through shared memory, and from there by TMA.
+#pragma once
+#include "hopper/product.cuh"
+
+// Whether a lane's two rows held a value that is not finite, among the lane's own columns.
+template <class T> class Finiteness {
+  u32 sums[LANE_ROWS] = {};
+
+ public:
+  DEVICE void include(int r, u32 pair) { sums[r] = add_zero_times(T{}, sums[r], pair); }
+  DEVICE bool is_finite(int r) const { return (sums[r] & 0x7fff7fff) == 0; }
+};
+
+// One warp's ring of PANELS panels of 16 rows. Since no other warp uses it, a store needs no barrier.
+template <class T, int PANELS> class Staging {
+  using Panel = Tile<WARP_ROWS, PANEL_COLUMNS>;
+  u32 address, used = 0;
+
+ public:
+  static constexpr int BYTES = PANELS * Panel::BYTES;
+
+  DEVICE explicit Staging(u32 address) : address(address) {}
+
+  // Stores this warp's rows of `x`, each times its factor. The map's box must be one panel. If `row` is negative, all
+  // 16 rows must lie before the tensor.
+  template <int N>
+  DEVICE void store(const TensorMap& map, int row, int head, int batch, const Accumulator<N>& x,
+                    const float (&factors)[LANE_ROWS], Finiteness<T>& finiteness) {
+    UNROLL for (int column = 0; column < N; column += PANEL_COLUMNS) {
+      const Panel panel{address + used++ % PANELS * Panel::BYTES};
+      tma_wait_read<PANELS - 1>();
+      sync_warp();
+      UNROLL for (int slice = 0; slice < Panel::PANEL_SLICES; ++slice) {
+        if (column + slice * SLICE >= N) continue;
+        u32 words[4];
+        UNROLL for (int w = 0; w < 4; ++w) {
+          const int i = (column + slice * SLICE) / 2 + 2 * w;
+          words[w] = pack(T{}, x[i] * factors[row_of(i)], x[i + 1] * factors[row_of(i)]);
+          finiteness.include(row_of(i), words[w]);
+        }
+        store_matrices(panel.matrices(slice), words);
+      }
+      fence_async_proxy();
+      sync_warp();
+      if (lane_index() == 0) {
+        if (row >= 0) tma_store(map, {column, row, head, batch}, panel.address);
+        tma_commit();
+      }
+    }
+  }
+
+  // Stores to the same address have no order, so this must come between them.
+  DEVICE void wait_until_written() const { tma_wait_written(); }
+
+  // A block must not exit while TMA still reads its shared memory.
+  DEVICE void close() const { tma_wait_read<0>(); }
+};
