@@ -37,14 +37,14 @@ class MapLayout(NamedTuple):
 def encoder(contexts: Contexts, layout: MapLayout) -> Callable[[int], bytes]:
     """A function from an address to the map of the tensor there."""
     driver, rank = contexts.driver, len(layout.shape)
-    data_type = driver.CUtensorMapDataType[f"CU_TENSOR_MAP_DATA_TYPE_{_DATA_TYPES[layout.dtype]}"]
+    data_type = getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{_DATA_TYPES[layout.dtype]}")
     description = (
         [driver.cuuint64_t(size) for size in reversed(layout.shape)],
         [driver.cuuint64_t(stride * layout.dtype.itemsize) for stride in reversed(layout.strides)],
         [driver.cuuint32_t(size) for size in (*reversed(layout.box), *(1,) * (rank - 2))],
         [driver.cuuint32_t(1)] * rank,
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        driver.CUtensorMapSwizzle[f"CU_TENSOR_MAP_SWIZZLE_{'128B' if layout.is_swizzled else 'NONE'}"],
+        getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{'128B' if layout.is_swizzled else 'NONE'}"),
         driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )

@@ -198,8 +198,8 @@ template <class Pass> class Backward : public Consumer<Pass> {
     Finiteness<Element> finiteness;
     if constexpr (GIVES_VO) this->staging.store(this->maps().result_vo, first, head, batch, item.vo_sum, {1.f, 1.f}, finiteness);
     if constexpr (GIVES_QK) this->staging.store(this->maps().result_qk, first, head, batch, item.qk_sum, {scale, scale}, finiteness);
-    const auto is_wrong = [&](int r) { return work().has_row(first + lane_row(r)) && !finiteness.is_finite(r); };
-    const bool needs_repair = any_lane(!IS_SAFE && (is_wrong(0) || is_wrong(1)));
+    const auto is_wrong = [&](int r) { return work().has_row(first + lane_row(r)) & !finiteness.is_finite(r); };
+    const bool needs_repair = any_lane(!IS_SAFE && (is_wrong(0) | is_wrong(1)));
     ++own_use;
     this->report(slot++, needs_repair << Work::REPAIR_LANE);
   }

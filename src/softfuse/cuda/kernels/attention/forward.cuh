@@ -82,9 +82,10 @@ template <class Pass> class Forward : public Consumer<Pass> {
         const float top = Quad::max(Softmax::maximum(scores, r));
         if (is_exact[r]) decay[r] = softmax.move_shift(r, top, rate());
         else if (is_first || item.tracks()) decay[r] = softmax.move_reference(r, top * rate());
-        softmax.sum[r] *= decay[r];
       }
+      const Softmax before = softmax;
       softmax.template exponentiate<true>(scores, rate());
+      if (!is_first) softmax.account_for_rounding(scores, before);
       registers.weights.round_from(scores);
       rescale(registers.output, decay);
 
@@ -133,13 +134,20 @@ template <class Pass> class Forward : public Consumer<Pass> {
     float decay[LANE_ROWS];
     if constexpr (IS_FIRST) softmax = {}, softmax.start(scores, rate());
     const bool has_moved = !IS_FIRST && item.tracks() && softmax.track(scores, rate(), decay);
+    const Softmax before = softmax;
     softmax.template exponentiate<false>(scores, rate());
     pin(scores);
 
-    if constexpr (FOLLOWS) {
-      if constexpr (Pass::DELAYS_WAIT) end_basic_block(softmax.sum[0] + softmax.sum[1] < 0.f);
-      wait_for_values(registers, use - 1);
-    }
+    // ptxas lifts a wait to the top of its basic block, above the exponentials, unless this call's branch comes between.
+#ifndef NOROUND
+    if constexpr (!IS_FIRST && Pass::DELAYS_WAIT) softmax.account_for_rounding(scores, before);
+#else
+    if (!IS_FIRST && Pass::DELAYS_WAIT && softmax.sum[0] + softmax.sum[1] < 0.f) __nanosleep(1);
+#endif
+    if constexpr (FOLLOWS) wait_for_values(registers, use - 1);
+#ifndef NOROUND
+    if constexpr (!IS_FIRST && !Pass::DELAYS_WAIT) softmax.account_for_rounding(scores, before);
+#endif
     registers.weights.round_from(scores);
     if constexpr (IS_FIRST && FOLLOWS) finish<false>(slot - 1, previous, registers.output, {});
     if (has_moved) rescale(registers.output, decay);
@@ -175,23 +183,25 @@ template <class Pass> class Forward : public Consumer<Pass> {
     Finiteness<Element> finiteness;
     this->staging.store(this->maps().result_vo, first, head, batch, output, {totals[0].factor, totals[1].factor}, finiteness);
 
-    // From here on, lane r of each quad speaks for the quad's row r.
-    const int place = lane_index() % QUAD_LANES, r = place % LANE_ROWS, row = first + lane_row(r);
-    const bool speaks = place < LANE_ROWS && work.has_row(row);
-    if (speaks) {
-      const Softmax::Totals own = r ? totals[1] : totals[0];
-      const i64 at = i64(batch * arguments.shapes[Pass::INDEX].heads + head) * work.rows + row;
-      store_global<4>(arguments.lse + at, {{as_bits(own.lse)}});
-      store_global<8>(arguments.state + 2 * at, {{as_bits(own.origin), as_bits(own.log2_denominator)}});
+    // Lane r of each quad stores the numbers of the quad's row r, and votes on that row.
+    const int place = lane_index() % QUAD_LANES;
+    const i64 head_start = i64(batch * arguments.shapes[Pass::INDEX].heads + head) * work.rows;
+    bool needs_exact = false, needs_repair = false;
+    UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
+      const int row = first + lane_row(r);
+      const bool speaks = (place == r) & work.has_row(row);
+      if (speaks) {
+        const Softmax::Totals& own = totals[r];
+        store_global<4>(arguments.lse + head_start + row, {{as_bits(own.lse)}});
+        store_global<8>(arguments.state + 2 * (head_start + row), {{as_bits(own.origin), as_bits(own.log2_denominator)}});
+      }
+      const bool is_finite = (ballot(!finiteness.is_finite(r)) >> (lane_index() - place) & 0xf) == 0;
+      const bool is_reliable = softmax.is_reliable(r) | work.is_empty(row);
+      // A reliable row that is not finite has probably met a masked NaN, and keeps its arithmetic. If screening does
+      // not help it, its weighted values may have overflowed, so it gets one more attempt with the exact arithmetic.
+      needs_exact |= speaks & (was_exact[r] | !is_reliable | (IS_SAFE & !is_finite));
+      needs_repair |= speaks & !was_exact[r] & !(is_reliable & is_finite);
     }
-    const u32 not_finite[LANE_ROWS] = {ballot(!finiteness.is_finite(0)), ballot(!finiteness.is_finite(1))};
-    const bool is_finite = !((r ? not_finite[1] : not_finite[0]) >> (lane_index() - place) & 0xf);
-    const bool is_reliable = (r ? softmax.is_reliable(1) : softmax.is_reliable(0)) || work.is_empty(row);
-    const bool is_exact = IS_SAFE && (r ? was_exact[1] : was_exact[0]);
-    // A reliable row that is not finite has probably met a masked NaN, and keeps its arithmetic. If screening does not
-    // help it, its weighted values may have overflowed, so it gets one more attempt with the exact arithmetic.
-    const u32 exact = ballot(speaks && (is_exact || !is_reliable || (IS_SAFE && !is_finite)));
-    const bool needs_repair = any_lane(speaks && !is_exact && !(is_reliable && is_finite));
-    this->report(n, exact | needs_repair << Work::REPAIR_LANE);
+    this->report(n, ballot(needs_exact) | any_lane(needs_repair) << Work::REPAIR_LANE);
   }
 };

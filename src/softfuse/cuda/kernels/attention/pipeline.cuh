@@ -121,6 +121,8 @@ template <class Pass> struct Consumer {
   DEVICE void report(u32 n, u32 verdict) const {
     if (lane_index() == 0) shared().queue[n].verdicts[warp] = verdict;
     shared().queue.ring.release(n);
+    // If a divergent branch could rejoin at the head of a loop, ptxas would use no uniform registers in that loop.
+    sync_warp();
   }
 
   DEVICE void wait_for_own_rows() {
@@ -173,7 +175,7 @@ template <class Pass, class Compute> DEVICE void run_pass(const Arguments& argum
   wait_for_earlier_kernels();
   launch_dependents();
 
-  const int warp = uniform(thread_index() / WARP_THREADS);
+  const int warp = uniform(u32(thread_index()) / WARP_THREADS);
   if (warp < WARPGROUP_WARPS) {
     shrink_registers<PRODUCER_REGISTERS>();
     if (lane_index() == 0) produce<Pass>(arguments, warp);

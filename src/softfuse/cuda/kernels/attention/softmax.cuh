@@ -21,34 +21,35 @@ struct Softmax {
 
   float reference[LANE_ROWS] = {NO_REFERENCE, NO_REFERENCE};
   float shift[LANE_ROWS] = {0.f, 0.f};
-  float sum[LANE_ROWS] = {0.f, 0.f};  // of this lane's columns, until `sum_over_quad`
+  // These two are of this lane's columns, until `sum_over_quad`. The second is explained at `account_for_rounding`.
+  float sum[LANE_ROWS] = {0.f, 0.f}, rounding[LANE_ROWS] = {0.f, 0.f};
 
   // Takes the first tile's maximum as the reference.
   template <int N> DEVICE void start(const Accumulator<N>& scores, float rate) {
     UNROLL for (int r = 0; r < LANE_ROWS; ++r) reference[r] = fmaxf(Quad::max(maximum(scores, r)) * rate, NO_REFERENCE);
   }
 
-  // Lazy rescaling. Returns whether any row of the warp has moved, and if so leaves the factors for its earlier sums.
+  // Lazy rescaling. Returns whether any row of the warp has moved, and if so leaves the factors for its weighted values.
   template <int N> DEVICE bool track(const Accumulator<N>& scores, float rate, float (&decay)[LANE_ROWS]) {
     const float tops[LANE_ROWS] = {maximum(scores, 0) * rate, maximum(scores, 1) * rate};
-    if (!any_lane(rises(0, tops[0]) || rises(1, tops[1]))) return false;
-    UNROLL for (int r = 0; r < LANE_ROWS; ++r) sum[r] *= decay[r] = move_reference(r, Quad::max(tops[r]));
+    if (!any_lane(rises(0, tops[0]) | rises(1, tops[1]))) return false;
+    UNROLL for (int r = 0; r < LANE_ROWS; ++r) decay[r] = move_reference(r, Quad::max(tops[r]));
     return true;
   }
 
   DEVICE void make_exact(int r) { reference[r] = 0.f, shift[r] = -INF; }
 
-  // These two take in the maximum of another tile, and return the factor for the row's earlier sums.
+  // These two take in the maximum of another tile, and return the factor for the row's weighted values.
   DEVICE float move_reference(int r, float scaled_top) {
     const float before = reference[r];
     if (rises(r, scaled_top)) reference[r] = scaled_top;
-    return fast_exp2(before - reference[r]);
+    return scale_sums(r, fast_exp2(before - reference[r]));
   }
 
   DEVICE float move_shift(int r, float top, float rate) {
     const float before = shift[r];
     shift[r] = fmaxf(before, top);
-    return fast_exp2((before - finite_or_zero(shift[r])) * rate);
+    return scale_sums(r, fast_exp2((before - finite_or_zero(shift[r])) * rate));
   }
 
   // Turns scores into weights.
@@ -60,11 +61,24 @@ struct Softmax {
     }
   }
 
-  DEVICE void sum_over_quad() {
-    UNROLL for (int r = 0; r < LANE_ROWS; ++r) sum[r] = Quad::sum(sum[r]);
+  // P V uses rounded weights. With the maximum as the reference, a row's largest weight is 1 and loses nothing, so a
+  // query that attends to one key gets exactly its value. To match that, the output's denominator takes in the rounding
+  // error of a weight that dominates. Such a weight makes the sum leap, so most tiles need not be searched for one.
+  template <int N> DEVICE void account_for_rounding(const Accumulator<N>& weights, const Softmax& before) {
+    const auto leaps = [&](int r) { return sum[r] > fmaf(before.sum[r], 4.f, 0.5f); };
+    if (!any_lane(leaps(0) | leaps(1))) return;
+    UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
+      const float largest = maximum(weights, r);
+      const float error = unpack(Element{}, pack(Element{}, largest, 0.f), 0) - largest;
+      rounding[r] += leaps(r) ? error : 0.f;
+    }
   }
 
-  DEVICE bool is_reliable(int r) const { return fabsf(reference[r]) < MAX_REFERENCE && sum[r] < MAX_SUM; }
+  DEVICE void sum_over_quad() {
+    UNROLL for (int r = 0; r < LANE_ROWS; ++r) sum[r] = Quad::sum(sum[r]), rounding[r] = Quad::sum(rounding[r]);
+  }
+
+  DEVICE bool is_reliable(int r) const { return (fabsf(reference[r]) < MAX_REFERENCE) & (sum[r] < MAX_SUM); }
 
   struct Totals {
     float factor;  // that normalises the weighted values
@@ -74,17 +88,17 @@ struct Softmax {
 
   DEVICE Totals totals(int r, float unit, float sink) const {
     const float rate = unit * LOG2_E;
-    const bool is_empty = sum[r] == 0.f;
     // The state needs the reference as a score. What that division rounds off goes into the denominator.
     const float unscaled = reference[r] * fast_reciprocal(rate), residue = fmaf(unscaled, rate, -reference[r]);
-    float top = is_empty ? -INF : fmaf(shift[r], unit, reference[r] * LN_2), total = sum[r], decay = 1.f, rise = 0.f;
+    const float origin = sum[r] == 0.f ? -INF : shift[r] + unscaled;
+    float top = sum[r] == 0.f ? -INF : fmaf(shift[r], unit, reference[r] * LN_2), total = sum[r], decay = 1.f, rise = 0.f;
     if constexpr (SINKS) {
-      if (sink > top) rise = (sink - top) * LOG2_E, decay = fast_exp2(-rise), top = sink;
-      total = fmaf(total, decay, sink == -INF ? 0.f : fast_exp2((sink - top) * LOG2_E));
+      if (sink > top) rise = (sink - top) * LOG2_E, top = sink;
+      decay = fast_exp2(-rise);
+      total = fmaf(total, decay, fast_exp2((sink - finite_or_zero(top)) * LOG2_E));
     }
-    const float log2_total = fast_log2(total);
-    return {total == 0.f ? 0.f : decay * fast_reciprocal(total), fmaf(log2_total, LN_2, top),
-            is_empty ? -INF : shift[r] + unscaled, log2_total + rise - residue};
+    const float log2_total = fast_log2(total), factor = decay * fast_reciprocal(fmaf(rounding[r], decay, total));
+    return {total == 0.f ? 0.f : factor, fmaf(log2_total, LN_2, top), origin, log2_total + rise - residue};
   }
 
   // The largest of this lane's scores in its row r, other than NaN.
@@ -95,6 +109,11 @@ struct Softmax {
   }
 
  private:
+  DEVICE float scale_sums(int r, float factor) {
+    sum[r] *= factor, rounding[r] *= factor;
+    return factor;
+  }
+
   DEVICE bool rises(int r, float scaled_top) const { return scaled_top > reference[r] + LAZY_RISE; }
   DEVICE static float finite_or_zero(float maximum) { return maximum == -INF ? 0.f : maximum; }
 };
