@@ -19,6 +19,8 @@ inline u32 ballot(bool vote) {
 
 inline bool any_lane(bool vote) { return ballot(vote); }
 
+inline bool is_elected() { return thread_index() % 32 == 0; }
+
 inline void named_sync(int name, int threads) { machine::named_barrier(name, threads, true); }
 inline void named_arrive(int name, int threads) { machine::named_barrier(name, threads, false); }
 
@@ -26,6 +28,10 @@ template <int COUNT> void shrink_registers() {}
 template <int COUNT> void grow_registers() {}
 
 inline u32 add_global(u32* counter, u32 amount) { return machine::add_release(counter, amount); }
+
+inline void store_global_if(bool condition, float* address, float value) {
+  if (condition) store_global<4>(address, {{as_bits(value)}});
+}
 
 inline char* tile_memory() { return dynamic_shared(); }
 using machine::shared_address;
@@ -86,6 +92,7 @@ template <int PENDING> void wgmma_wait() { machine::wgmma_wait(PENDING); }
 
 inline void pin(float&) {}
 inline void pin(u32&) {}
+inline void end_basic_block(bool never, float&) { machine::require(!never, "a branch was taken that never should be"); }
 
 #define DEFINE_WGMMA(T, N, ...)                                                                        \
   template <bool B_IS_ROW_MAJOR> void wgmma(T, float (&d)[N / 2], u64 a, u64 b, bool adds) {           \

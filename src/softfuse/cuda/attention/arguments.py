@@ -1,6 +1,7 @@
 """The argument struct of the attention kernels, `Arguments` in kernels/attention/arguments.cuh, and its tensor maps."""
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -62,7 +63,7 @@ def struct_of(passes: int) -> Struct:
         Field("terms_stride", "int"),
         Field("group", "int"),
         *(Field(f"shapes[{n}].{name}", "int") for n in range(passes) for name in _PassShape._fields),
-        *(Field(f"scaling.{name}", "float") for name in Scaling._fields),
+        *(Field(f"scaling.{name}", "float") for name in (*Scaling._fields, "rate")),
     ]
     return Struct("Arguments", fields)
 
@@ -89,6 +90,7 @@ class Packer:
         layouts = {**self._layouts, **resized}
         scaling = call.scaling(layouts["query"].shape[3], adds_mask=False)
         numbers = {f"scaling.{name}": value or 0.0 for name, value in scaling._asdict().items()}
+        numbers["scaling.rate"] = scaling.unit * math.log2(math.e)
         maps = []
         for n, (each, items) in enumerate(zip(self._plan.kernels.passes, self._plan.items, strict=True)):
             shape = self._shape(call, each, items, layouts)

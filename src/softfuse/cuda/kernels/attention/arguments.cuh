@@ -29,8 +29,9 @@ struct PassShape {
   int items;       // tiles in all
 };
 
-// A score is `softcap * tanh(inner * q·k)`, without the steps that do not apply. A logit is `unit` times a score.
-struct Scaling { float scale, unit, inner, softcap; };
+// A score is `softcap * tanh(inner * q·k)`, without the steps that do not apply. A logit is `unit` times a score,
+// and `rate` is the unit times log2(e).
+struct Scaling { float scale, unit, inner, softcap, rate; };
 
 struct Arguments {
   PassMaps maps[PASSES];

@@ -10,6 +10,7 @@ template <class Pass> class Backward : public Consumer<Pass> {
   using Base::arguments, Base::shared, Base::slot, Base::own_use, Base::turns, Base::work, Base::first_row;
   static constexpr int BLOCK_N = Pass::BLOCK_N;
   static constexpr bool OWNS_KEYS = Pass::OWNS_KEYS, GIVES_QK = Pass::GIVES_QK, GIVES_VO = Pass::GIVES_VO;
+  static constexpr bool STAGGERS = GIVES_QK && GIVES_VO && (Pass::STAGGERS || SOFTCAP);
   using Scores = Accumulator<BLOCK_N>;
 
   u32 qk_use = 0, vo_use = 0;
@@ -18,10 +19,11 @@ template <class Pass> class Backward : public Consumer<Pass> {
   struct Item {
     int tile, start, stop;
     int step, steps;  // over the tiles of all the streamed heads
-    Band<BLOCK_N> band;
+    Interior interior;
     RowTerms terms;  // only in the queries pass
     Fragments<Element, GIVES_VO ? BLOCK_N : 0> p;
     Fragments<Element, GIVES_QK ? BLOCK_N : 0> ds;
+    Scores slopes;
     Accumulator<DIM> qk_sum;
     Accumulator<VALUE_DIM> vo_sum;
   };
@@ -32,17 +34,14 @@ template <class Pass> class Backward : public Consumer<Pass> {
   DEVICE void run_fast() {
     Item item;
     open(item);
-    if constexpr (Pass::LAGS) {
-      lagging_step<false>(item);
-      NO_UNROLL while (item.step < item.steps) lagging_step<true>(item);
-      wgmma_fence();
-      accumulate(item, 1);
-      wait_for_sums(item, 1);
-    } else {
-      if constexpr (!OWNS_KEYS) item.terms.complete(arguments, work(), first_row(work()));
-      NO_UNROLL do step<false>(item);
-      while (item.step < item.steps);
-    }
+    fast_step<false>(item);
+    NO_UNROLL while (item.step < item.steps) fast_step<true>(item);
+    wgmma_fence();
+    if constexpr (!STAGGERS) sum_vo(item, 1);
+    sum_qk(item, 1);
+    wgmma_commit();
+    if constexpr (!STAGGERS) wait_for_vo_sum(item, 1);
+    wait_for_qk_sum(item, 1);
     finish<false>(item);
   }
 
@@ -51,8 +50,28 @@ template <class Pass> class Backward : public Consumer<Pass> {
     Item item;
     open(item);
     if constexpr (!OWNS_KEYS) item.terms.complete(arguments, work(), first_row(work()));
-    NO_UNROLL do step<true>(item);
-    while (item.step < item.steps);
+    NO_UNROLL do {
+      Scores p, ds;
+      wait_for_tiles();
+      if constexpr (OWNS_KEYS) screen<Pass>(shared().qk(qk_use), shared().vo(vo_use));
+      else screen<Pass>(shared().qk(qk_use));
+      wgmma_fence();
+      this->multiply_qk(p, qk_use);
+      probabilities<true, 0>(item, p);
+      round_probabilities(item, p);
+      if constexpr (GIVES_QK) {
+        wgmma_fence();
+        this->multiply_vo(ds, vo_use);
+        score_gradients<0>(item, p, ds);
+        this->mask_of(item.tile).apply(ds, 0.f);
+        round_gradients(item, ds);
+      }
+      wgmma_fence();
+      sum_vo(item, 0), sum_qk(item, 0);
+      wgmma_commit();
+      wait_for_vo_sum(item, 0), wait_for_qk_sum(item, 0);
+      advance(item);
+    } while (item.step < item.steps);
     this->staging.wait_until_written();
     finish<true>(item);
   }
@@ -61,101 +80,112 @@ template <class Pass> class Backward : public Consumer<Pass> {
   DEVICE void open(Item& item) {
     item.tile = item.start = uniform(work().start), item.stop = uniform(work().stop);
     item.step = 0, item.steps = (item.stop - item.start) * (OWNS_KEYS ? uniform(work().streamed_heads) : 1);
-    item.qk_sum.clear(), item.vo_sum.clear();
-    item.band = Band<BLOCK_N>::of(work(), first_row(work()));
+    if constexpr (GIVES_QK) item.qk_sum.clear(), pin(item.qk_sum);
+    if constexpr (GIVES_VO) item.vo_sum.clear(), pin(item.vo_sum);
+    item.interior = this->interior();
     if constexpr (!OWNS_KEYS) item.terms.start_loading(arguments, work(), first_row(work()));
     this->wait_for_own_rows();
     if constexpr (!OWNS_KEYS) {
       const int row = this->warp * WARP_ROWS;
       NO_UNROLL for (int tile = 0; tile < Base::Shared::OUTPUT_TILES; ++tile, ++vo_use) {
         shared().vo_ring.wait_until_full(vo_use);
-        if (tile == row / BLOCK_N) {
+        if (tile == row / BLOCK_N)
           item.terms.sum_mean(this->held_vo, shared().own_vo(own_use).from_row(row), shared().vo(vo_use).from_row(row % BLOCK_N));
-          fence_async_proxy();
-        }
         sync_warp();
         shared().vo_ring.release(vo_use);
       }
     }
   }
 
-  // A step with two turns: one for S and dP, and one for the sums.
-  template <bool IS_SAFE> DEVICE void step(Item& item) {
+  // FOLLOWS says that this is not the item's first step.
+  template <bool FOLLOWS> DEVICE void fast_step(Item& item) {
     Scores p, ds;
-    shared().qk_ring.wait_until_full(qk_use);
-    shared().vo_ring.wait_until_full(vo_use);
-    if constexpr (!IS_SAFE) turns.begin();
-    else if constexpr (OWNS_KEYS) screen<Pass>(shared().qk(qk_use), shared().vo(vo_use));
-    else screen<Pass>(shared().qk(qk_use));
-    multiply_scores(p, ds);
-    if constexpr (!IS_SAFE) turns.end();
-    differentiate<IS_SAFE, 0>(item, p, ds);
-    round(item, p, ds);
-
-    if constexpr (!IS_SAFE) turns.begin();
-    wgmma_fence();
-    accumulate(item, 0);
-    if constexpr (!IS_SAFE) turns.end();
-    wait_for_sums(item, 0);
+    wait_for_tiles();
+    if constexpr (STAGGERS) staggered_step<FOLLOWS>(item, p, ds);
+    else lagging_step<FOLLOWS>(item, p, ds);
     advance(item);
   }
 
-  // A step with one turn, in which the sums lag behind by a tile. It takes more registers, and overlaps more.
-  template <bool FOLLOWS> DEVICE void lagging_step(Item& item) {
-    Scores p, ds;
-    shared().qk_ring.wait_until_full(qk_use);
-    shared().vo_ring.wait_until_full(vo_use);
+  // One turn: S and dP, and then the previous step's sums.
+  template <bool FOLLOWS> DEVICE void lagging_step(Item& item, Scores& p, Scores& ds) {
     turns.begin();
-    multiply_scores(p, ds);
-    if constexpr (FOLLOWS) accumulate(item, 1);
+    wgmma_fence();
+    this->multiply_qk(p, qk_use);
+    if constexpr (GIVES_QK) this->multiply_vo(ds, vo_use);
+    if constexpr (FOLLOWS) sum_vo(item, 1), sum_qk(item, 1), wgmma_commit();
     turns.end();
     if constexpr (!FOLLOWS && !OWNS_KEYS) item.terms.complete(arguments, work(), first_row(work()));
-    differentiate<false, FOLLOWS>(item, p, ds);
-    if constexpr (FOLLOWS) wait_for_sums(item, 1);
-    round(item, p, ds);
-    advance(item);
+    probabilities<false, GIVES_QK + FOLLOWS>(item, p);
+    if constexpr (GIVES_QK) score_gradients<FOLLOWS>(item, p, ds);
+    if constexpr (FOLLOWS) wait_for_vo_sum(item, 1), wait_for_qk_sum(item, 1);
+    round_probabilities(item, p), round_gradients(item, ds);
   }
 
-  DEVICE void multiply_scores(Scores& s, Scores& dp) const {
+  // Two turns, which take fewer registers: S with the previous step's dK, and then dP with this step's dV.
+  template <bool FOLLOWS> DEVICE void staggered_step(Item& item, Scores& p, Scores& ds) {
+    turns.begin();
     wgmma_fence();
-    this->multiply_qk(s, qk_use);
-    if constexpr (GIVES_QK) this->multiply_vo(dp, vo_use);
+    this->multiply_qk(p, qk_use);
+    if constexpr (FOLLOWS) sum_qk(item, 1), wgmma_commit();
+    turns.end();
+    probabilities<false, FOLLOWS>(item, p);
+    if constexpr (FOLLOWS) wait_for_qk_sum(item, 1);
+    round_probabilities(item, p);
+
+    turns.begin();
+    wgmma_fence();
+    this->multiply_vo(ds, vo_use);
+    sum_vo(item, 0), wgmma_commit();
+    turns.end();
+    score_gradients<1>(item, p, ds);
+    round_gradients(item, ds);
+    wait_for_vo_sum(item, 0);
   }
 
-  // Waits for S and turns it into P, then for dP and turns it into dS. LATER groups of products were issued after them.
-  template <bool IS_SAFE, int LATER> DEVICE void differentiate(const Item& item, Scores& p, Scores& ds) {
-    const auto terms = terms_of(item);
-    const float rate = arguments.scaling.unit * LOG2_E;
-    const auto mask = [&](Scores& x) {
-      if (item.band.is_edge(item.tile)) item.band.mask(x, 0.f, work(), first_row(work()), item.tile);
-    };
-    // There are no registers to keep a softcap's slopes in, so they need dP at once.
-    constexpr bool AT_ONCE = SOFTCAP && GIVES_QK;
+  DEVICE void wait_for_tiles() const {
+    shared().qk_ring.wait_until_full(qk_use);
+    shared().vo_ring.wait_until_full(vo_use);
+  }
 
+  // Waits for S, after which LATER groups of products were issued, and turns it into P.
+  template <bool IS_SAFE, int LATER> DEVICE void probabilities(Item& item, Scores& p) {
+    const auto terms = terms_of(item);
     const auto offsets = terms.offsets();
-    if constexpr (AT_ONCE) wait_for_products<LATER>(p, ds);
-    else wait_for_products<LATER + GIVES_QK>(p);
+    const float rate = arguments.scaling.rate;
+    wait_for_products<LATER>(p);
+    if constexpr (!GIVES_QK) this->release_own_rows(item.step == item.steps - 1);
     UNROLL for (int i = 0; i < p.SIZE; ++i) {
       const Score score = score_of(p[i], arguments.scaling);
-      if constexpr (AT_ONCE) ds[i] = (ds[i] - terms.mean(i)) * score.slope;
       if constexpr (IS_SAFE) p[i] = fast_exp2(terms.safe_exponent(i, score.value + poison_of<Pass>(i), rate, offsets[i]));
       else p[i] = fast_exp2(fmaf(score.value, rate, -offsets[i]));
+      // A softcap's slope is a factor of dS, and waits in `slopes` if P is needed without it first.
+      if constexpr (SOFTCAP && GIVES_QK && GIVES_VO) item.slopes[i] = score.slope;
+      else if constexpr (SOFTCAP && GIVES_QK) p[i] *= score.slope;
     }
     pin(p);
-    mask(p);
+    if (__builtin_expect(!item.interior.has(item.tile), false)) this->mask_of(item.tile).apply(p, 0.f);
+  }
 
-    if constexpr (GIVES_QK) {
-      if constexpr (!AT_ONCE) {
-        const auto means = terms.means();
-        wait_for_products<LATER>(ds);
-        UNROLL for (int i = 0; i < ds.SIZE; ++i) ds[i] -= means[i];
-      }
-      UNROLL for (int i = 0; i < ds.SIZE; ++i) ds[i] *= p[i];
-      if constexpr (IS_SAFE) mask(ds);
-      if constexpr (LATER) pin(ds);
+  DEVICE static void round_probabilities(Item& item, Scores& p) {
+    if constexpr (GIVES_VO) item.p.round_from(p), pin(item.p);
+    if constexpr (SOFTCAP && GIVES_QK && GIVES_VO) {
+      UNROLL for (int i = 0; i < p.SIZE; ++i) p[i] *= item.slopes[i];
+      pin(p);
     }
+  }
+
+  // Waits for dP, after which LATER groups of products were issued, and turns it into dS.
+  template <int LATER> DEVICE void score_gradients(const Item& item, const Scores& p, Scores& ds) {
+    const auto means = terms_of(item).means();
+    wait_for_products<LATER>(ds);
     if constexpr (!GIVES_VO) shared().vo_ring.release(vo_use);
-    if (item.step == item.steps - 1) this->release_own_rows();
+    this->release_own_rows(item.step == item.steps - 1);
+    UNROLL for (int i = 0; i < ds.SIZE; ++i) ds[i] = (ds[i] - means[i]) * p[i];
+    pin(ds);
+  }
+
+  DEVICE static void round_gradients(Item& item, const Scores& ds) {
+    if constexpr (GIVES_QK) item.ds.round_from(ds), pin(item.ds);
   }
 
   DEVICE auto terms_of(const Item& item) const {
@@ -168,22 +198,21 @@ template <class Pass> class Backward : public Consumer<Pass> {
     }
   }
 
-  DEVICE static void round(Item& item, const Scores& p, const Scores& ds) {
-    if constexpr (GIVES_VO) item.p.round_from(p), pin(item.p);
-    if constexpr (GIVES_QK) item.ds.round_from(ds), pin(item.ds);
-  }
-
-  // Issues the sums of the step that lies `lag` steps back.
-  DEVICE void accumulate(Item& item, int lag) const {
+  // These issue, and wait for, the sums of the step that lies `lag` steps back.
+  DEVICE void sum_vo(Item& item, int lag) const {
     if constexpr (GIVES_VO) multiply(item.vo_sum, item.p, shared().vo(vo_use - lag), true);
-    if constexpr (GIVES_QK) multiply(item.qk_sum, item.ds, shared().qk(qk_use - lag), true);
-    wgmma_commit();
   }
 
-  DEVICE void wait_for_sums(Item& item, int lag) const {
-    wait_for_products<0>(item.p, item.ds);
-    if constexpr (GIVES_QK) pin(item.qk_sum);
-    if constexpr (GIVES_VO) pin(item.vo_sum), shared().vo_ring.release(vo_use - lag);
+  DEVICE void sum_qk(Item& item, int lag) const {
+    if constexpr (GIVES_QK) multiply(item.qk_sum, item.ds, shared().qk(qk_use - lag), true);
+  }
+
+  DEVICE void wait_for_vo_sum(Item& item, int lag) const {
+    if constexpr (GIVES_VO) wait_for_products<0>(item.vo_sum, item.p), shared().vo_ring.release(vo_use - lag);
+  }
+
+  DEVICE void wait_for_qk_sum(Item& item, int lag) const {
+    if constexpr (GIVES_QK) wait_for_products<0>(item.qk_sum, item.ds);
     shared().qk_ring.release(qk_use - lag);
   }
 
@@ -193,7 +222,7 @@ template <class Pass> class Backward : public Consumer<Pass> {
   }
 
   template <bool IS_SAFE> DEVICE void finish(const Item& item) {
-    const int first = first_row(work()), head = work().head, batch = work().batch;
+    const int first = uniform(first_row(work())), head = uniform(work().head), batch = uniform(work().batch);
     const float scale = arguments.scaling.scale;
     Finiteness<Element> finiteness;
     if constexpr (GIVES_VO) this->staging.store(this->maps().result_vo, first, head, batch, item.vo_sum, {1.f, 1.f}, finiteness);

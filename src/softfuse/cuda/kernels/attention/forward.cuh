@@ -8,18 +8,14 @@ template <class Pass> class Forward : public Consumer<Pass> {
   using Base = Consumer<Pass>;
   using Base::arguments, Base::shared, Base::slot, Base::own_use, Base::turns, Base::work, Base::first_row;
   static constexpr int BLOCK_N = Pass::BLOCK_N;
-  // Float16 weights cannot pass 65,504, so their reference has to follow the maximum through every tile.
-  static constexpr bool ALWAYS_TRACKS = IS_SAME<Element, Half>;
+  using Scores = Accumulator<BLOCK_N>;
 
   u32 use = 0;  // of both streamed rings
 
   // What one item's steps share.
   struct Item {
     int tile, start, stop;
-    Band<BLOCK_N> band;
-
-    // Under a window, some rows find their first key in a later tile. All have found one by the first interior tile.
-    DEVICE bool tracks() const { return ALWAYS_TRACKS || (WINDOW && tile <= band.interior_start); }
+    Interior interior;
   };
 
   struct Registers {
@@ -38,9 +34,12 @@ template <class Pass> class Forward : public Consumer<Pass> {
   DEVICE void run_fast() {
     Registers registers;
     Item item = open();
-    step<true, false>(item, registers, false);
+    first_step<false>(item, registers, false);
     for (;;) {
-      NO_UNROLL while (item.tile < item.stop) step<false, true>(item, registers, item.tile > item.start + 1);
+      NO_UNROLL while (item.tile < item.stop) {
+        NO_UNROLL while (item.interior.has(item.tile)) later_step<false>(item, registers);
+        if (item.tile < item.stop) later_step<true>(item, registers);
+      }
       const bool adds = item.stop > item.start + 1;
       ++own_use;
       if (this->wait_for_work(++slot) != Kind::FAST) {
@@ -51,7 +50,7 @@ template <class Pass> class Forward : public Consumer<Pass> {
         return finish<false>(slot - 1, registers.softmax, registers.output, {});
       }
       item = open();
-      step<true, true>(item, registers, adds);
+      first_step<true>(item, registers, adds);
     }
   }
 
@@ -65,7 +64,7 @@ template <class Pass> class Forward : public Consumer<Pass> {
       if (is_exact[r]) softmax.make_exact(r);
     }
     NO_UNROLL for (Item item = open(); item.tile < item.stop; ++item.tile, ++use) {
-      Accumulator<BLOCK_N> scores;
+      Scores scores;
       shared().qk_ring.wait_until_full(use);
       wgmma_fence();
       this->multiply_qk(scores, use);
@@ -75,16 +74,16 @@ template <class Pass> class Forward : public Consumer<Pass> {
       shared().qk_ring.release(use);
 
       UNROLL for (int i = 0; i < scores.SIZE; ++i) scores[i] = score_of(scores[i], arguments.scaling).value + poison_of<Pass>(i);
-      item.band.mask(scores, -INF, work(), first_row(work()), item.tile);
+      this->mask_of(item.tile).apply(scores, -INF);
       const bool is_first = item.tile == item.start;
       float decay[LANE_ROWS] = {1.f, 1.f};
       UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
         const float top = Quad::max(Softmax::maximum(scores, r));
         if (is_exact[r]) decay[r] = softmax.move_shift(r, top, rate());
-        else if (is_first || item.tracks()) decay[r] = softmax.move_reference(r, top * rate());
+        else if (is_first || tracks(!item.interior.has(item.tile))) decay[r] = softmax.move_reference(r, top * rate());
       }
       const Softmax before = softmax;
-      softmax.template exponentiate<true>(scores, rate());
+      softmax.template exponentiate<BLOCK_N, true>(scores, rate());
       if (!is_first) softmax.account_for_rounding(scores, before);
       registers.weights.round_from(scores);
       rescale(registers.output, decay);
@@ -94,25 +93,30 @@ template <class Pass> class Forward : public Consumer<Pass> {
       multiply_values(registers, use, !is_first);
       wait_for_values(registers, use);
     }
-    this->release_own_rows();
+    this->release_own_rows(true);
     this->staging.wait_until_written();
     ++own_use;
     finish<true>(slot++, softmax, registers.output, is_exact);
   }
 
  private:
-  DEVICE float rate() const { return arguments.scaling.unit * LOG2_E; }
+  DEVICE float rate() const { return arguments.scaling.rate; }
+
+  // Whether a tile after an item's first may move the reference. Float16 weights cannot pass 65,504, so their
+  // reference always follows the maximum. Under a window, some rows find their first key late.
+  DEVICE static constexpr bool tracks(bool is_edge) { return IS_SAME<Element, Half> || (WINDOW && is_edge); }
 
   DEVICE Item open() {
     const int start = uniform(work().start);
-    const Item item{start, start, uniform(work().stop), Band<BLOCK_N>::of(work(), first_row(work()))};
+    Item item{start, start, uniform(work().stop), this->interior()};
+    item.interior.start += WINDOW;  // Some rows have no key before the first interior tile, so it counts as an edge.
     this->wait_for_own_rows();
     return item;
   }
 
-  // FOLLOWS says that the previous tile's weights have yet to be multiplied, and `adds` that they are not an item's first.
-  template <bool IS_FIRST, bool FOLLOWS> DEVICE void step(Item& item, Registers& registers, bool adds) {
-    Accumulator<BLOCK_N> scores;
+  // Issues both products, and waits for the scores. FOLLOWS says that the previous tile's weights have yet to be
+  // multiplied, and `adds` that they are not an item's first.
+  template <bool FOLLOWS> DEVICE void begin_step(const Item& item, Scores& scores, Registers& registers, bool adds) {
     shared().qk_ring.wait_until_full(use);
     turns.begin();
     wgmma_fence();
@@ -125,34 +129,62 @@ template <class Pass> class Forward : public Consumer<Pass> {
     turns.end();
     wait_for_products<FOLLOWS>(scores);
     shared().qk_ring.release(use);
-
+    this->release_own_rows(item.tile == item.stop - 1);
     UNROLL for (int i = 0; i < scores.SIZE; ++i) scores[i] = score_of(scores[i], arguments.scaling).value;
-    if (item.tile == item.stop - 1) this->release_own_rows();
-    if (item.band.is_edge(item.tile)) item.band.mask(scores, -INF, work(), first_row(work()), item.tile);
-    Softmax& softmax = registers.softmax;
-    const Softmax previous = softmax;
-    float decay[LANE_ROWS];
-    if constexpr (IS_FIRST) softmax = {}, softmax.start(scores, rate());
-    const bool has_moved = !IS_FIRST && item.tracks() && softmax.track(scores, rate(), decay);
-    const Softmax before = softmax;
-    softmax.template exponentiate<false>(scores, rate());
-    pin(scores);
+  }
 
-    // ptxas lifts a wait to the top of its basic block, above the exponentials, unless this call's branch comes between.
-#ifndef NOROUND
-    if constexpr (!IS_FIRST && Pass::DELAYS_WAIT) softmax.account_for_rounding(scores, before);
-#else
-    if (!IS_FIRST && Pass::DELAYS_WAIT && softmax.sum[0] + softmax.sum[1] < 0.f) __nanosleep(1);
-#endif
-    if constexpr (FOLLOWS) wait_for_values(registers, use - 1);
-#ifndef NOROUND
-    if constexpr (!IS_FIRST && !Pass::DELAYS_WAIT) softmax.account_for_rounding(scores, before);
-#endif
-    registers.weights.round_from(scores);
-    if constexpr (IS_FIRST && FOLLOWS) finish<false>(slot - 1, previous, registers.output, {});
-    if (has_moved) rescale(registers.output, decay);
+  DEVICE void end_step(Item& item, Registers& registers) {
     pin(registers.weights), pin(registers.output);
     ++use, ++item.tile;
+  }
+
+  // If it FOLLOWS another item, this step also finishes that one.
+  template <bool FOLLOWS> DEVICE void first_step(Item& item, Registers& registers, bool adds) {
+    Scores scores;
+    begin_step<FOLLOWS>(item, scores, registers, adds);
+    if (!item.interior.has(item.tile)) this->mask_of(item.tile).apply(scores, -INF);
+    if constexpr (FOLLOWS) wait_for_values(registers, use - 1);
+    const Softmax previous = registers.softmax;
+    registers.softmax = {};
+    registers.softmax.start(scores, rate());
+    registers.softmax.template exponentiate<BLOCK_N>(scores, rate());
+    registers.weights.round_from(scores);
+    if constexpr (FOLLOWS) finish<false>(slot - 1, previous, registers.output, {});
+    end_step(item, registers);
+  }
+
+  template <bool IS_EDGE> DEVICE void later_step(Item& item, Registers& registers) {
+    Softmax& softmax = registers.softmax;
+    Scores scores;
+    begin_step<true>(item, scores, registers, item.tile > item.start + 1);
+    float decay[LANE_ROWS];
+    bool has_moved;
+    Softmax before;
+    const auto track = [&] { has_moved = tracks(IS_EDGE) && softmax.track(scores, rate(), decay), before = softmax; };
+    if constexpr (IS_EDGE) {
+      const Mask<BLOCK_N> mask = this->mask_of(item.tile);
+      mask.apply(scores, -INF, tracks(IS_EDGE) ? ~0u : mask.kept);
+      track();
+      softmax.exponentiate_kept(scores, rate(), mask);
+      wait_for_values(registers, use - 1);
+    } else {
+      // P V is nearly done when its last wgmma has issued. After the wait, rounding can overlap the exponentials.
+      constexpr int EARLY = lesser(Pass::EARLY_COLUMNS, BLOCK_N);
+      float late_rate = rate();
+      track();
+      softmax.template exponentiate<EARLY>(scores, rate());
+      pin(scores);
+      if constexpr (EARLY > 0) end_basic_block(item.tile == item.start, late_rate);
+      wait_for_values(registers, use - 1);
+      softmax.template exponentiate<BLOCK_N - EARLY>(scores, late_rate, EARLY);
+    }
+    registers.weights.round_from(scores);
+    pin(registers.weights);
+#ifndef NOROUND
+    softmax.account_for_rounding(scores, before);
+#endif
+    if (__builtin_expect(has_moved, false)) rescale(registers.output, decay);
+    end_step(item, registers);
   }
 
   DEVICE static void multiply_values(Registers& registers, u32 use, bool adds) {
@@ -173,28 +205,29 @@ template <class Pass> class Forward : public Consumer<Pass> {
   template <bool IS_SAFE>
   DEVICE void finish(u32 n, Softmax softmax, const Accumulator<VALUE_DIM>& output, const bool (&was_exact)[LANE_ROWS]) {
     const Work& work = shared().queue[n];
-    const int first = first_row(work), head = work.head, batch = work.batch;
+    const int first = uniform(first_row(work)), head = uniform(work.head), batch = uniform(work.batch);
     float sink = 0.f;
     if constexpr (SINKS)
       sink = Vector<Sink, 1>{load_global<sizeof(Sink)>(arguments.sinks + head * arguments.sinks_stride)}[0];
     softmax.sum_over_quad();
-    const Softmax::Totals totals[LANE_ROWS] = {softmax.totals(0, arguments.scaling.unit, sink),
-                                               softmax.totals(1, arguments.scaling.unit, sink)};
+    const Softmax::Totals totals[LANE_ROWS] = {softmax.totals(0, arguments.scaling, sink),
+                                               softmax.totals(1, arguments.scaling, sink)};
     Finiteness<Element> finiteness;
-    this->staging.store(this->maps().result_vo, first, head, batch, output, {totals[0].factor, totals[1].factor}, finiteness);
+    const float factors[LANE_ROWS] = {totals[0].factor, totals[1].factor};
+    this->staging.store(this->maps().result_vo, first, head, batch, output, factors, finiteness);
 
-    // Lane r of each quad stores the numbers of the quad's row r, and votes on that row.
+    // Lane r of each quad stores the numbers of the quad's row r, and votes on that row. If these stores came first, the
+    // fence in `Staging::store` would wait for them.
     const int place = lane_index() % QUAD_LANES;
     const i64 head_start = i64(batch * arguments.shapes[Pass::INDEX].heads + head) * work.rows;
     bool needs_exact = false, needs_repair = false;
     UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
       const int row = first + lane_row(r);
       const bool speaks = (place == r) & work.has_row(row);
-      if (speaks) {
-        const Softmax::Totals& own = totals[r];
-        store_global<4>(arguments.lse + head_start + row, {{as_bits(own.lse)}});
-        store_global<8>(arguments.state + 2 * (head_start + row), {{as_bits(own.origin), as_bits(own.log2_denominator)}});
-      }
+      store_global_if(speaks, arguments.lse + head_start + row, totals[r].lse);
+      store_global_if(speaks, arguments.state + 2 * (head_start + row), totals[r].origin);
+      store_global_if(speaks, arguments.state + 2 * (head_start + row) + 1, totals[r].log2_denominator);
+
       const bool is_finite = (ballot(!finiteness.is_finite(r)) >> (lane_index() - place) & 0xf) == 0;
       const bool is_reliable = softmax.is_reliable(r) | work.is_empty(row);
       // A reliable row that is not finite has probably met a masked NaN, and keeps its arithmetic. If screening does

@@ -3,7 +3,7 @@
 //
 // A `Pass` is a struct of constants: `Tiling` in cuda/attention/tuning.py describes them.
 #pragma once
-#include "attention/scheduler.cuh"
+#include "attention/scores.cuh"
 #include "hopper/staging.cuh"
 
 template <class Pass> struct Buffers {
@@ -111,6 +111,8 @@ template <class Pass> struct Consumer {
   DEVICE const PassMaps& maps() const { return arguments.maps[Pass::INDEX]; }
   DEVICE const Work& work() const { return shared().queue[slot]; }
   DEVICE int first_row(const Work& work) const { return work.first_row + warp * WARP_ROWS; }
+  DEVICE Interior interior() const { return Interior::of<Pass::BLOCK_N>(work(), work().first_row + warpgroup_row()); }
+  DEVICE Mask<Pass::BLOCK_N> mask_of(int tile) const { return {work(), first_row(work()), tile}; }
 
   DEVICE Kind wait_for_work(u32 n) const {
     shared().queue.ring.wait_until_full(n);
@@ -129,16 +131,12 @@ template <class Pass> struct Consumer {
     shared().own_ring.wait_until_full(own_use);
     held_qk.load(shared().own_qk(own_use).from_row(warp * WARP_ROWS));
     held_vo.load(shared().own_vo(own_use).from_row(warp * WARP_ROWS));
-    if constexpr (HOLDS_ALL) {
-      fence_async_proxy();
-      sync_warp();
-      shared().own_ring.release(own_use);
-    }
+    if constexpr (HOLDS_ALL) sync_warp(), shared().own_ring.release(own_use);
   }
 
-  // Called once the item's last product with the own rows has completed.
-  DEVICE void release_own_rows() {
-    if constexpr (!HOLDS_ALL) shared().own_ring.release(own_use);
+  // Called after a step's products with the own rows have completed.
+  DEVICE void release_own_rows(bool is_last_step) {
+    if constexpr (!HOLDS_ALL) shared().own_ring.release(own_use, is_last_step);
   }
 
   // These issue and commit the product of the own rows with a streamed tile's transpose.

@@ -21,29 +21,46 @@ DEVICE Score score_of(float product, const Scaling& scaling) {
   return {tanh * scaling.softcap, fmaf(-tanh, tanh, 1.f)};
 }
 
-// Which tiles of N columns a warp has to mask. In the interior tiles, all of its rows keep every column.
-template <int N> struct Band {
-  int interior_start, interior_stop;
+// The tiles of N columns in which all of a warpgroup's rows keep every column. The others are edge tiles.
+struct Interior {
+  int start, stop;
 
-  DEVICE static Band of(const Work& work, int first_row) {
-    const u32 first = greater(work.first_column(first_row + WARP_ROWS - 1), 0);
+  template <int N> DEVICE static Interior of(const Work& work, int first_row) {
+    const u32 first = greater(work.first_column(first_row + WARPGROUP_ROWS - 1), 0);
     const u32 end = greater(work.last_column(first_row) + 1, 0);
-    return {uniform(divide_up<u32>(first, N)), uniform(end / N)};
+    return {uniform(divide_up<u32>(first, N)), uniform(lesser<int>(end / N, work.stop))};
   }
 
-  DEVICE bool is_edge(int tile) const { return tile < interior_start || tile >= interior_stop; }
+  DEVICE bool has(int tile) const { return (tile >= start) & (tile < stop); }
+};
 
-  // Replaces the entries that are masked out with `fill`.
-  DEVICE void mask(Accumulator<N>& x, float fill, const Work& work, int first_row, int tile) const {
-    const int origin = tile * N + lane_column();
-    int bounds[LANE_ROWS];
-    if (tile < interior_start) {
-      UNROLL for (int r = 0; r < LANE_ROWS; ++r) bounds[r] = work.first_column(first_row + lane_row(r)) - origin;
-      UNROLL for (int i = 0; i < x.SIZE; ++i) x[i] = column_of(i) < bounds[row_of(i)] ? fill : x[i];
+// A warp's mask in an edge tile. It works in strips of 32 columns, since a mask's edge crosses only one or two of them.
+template <int N> class Mask {
+  int firsts[LANE_ROWS], lasts[LANE_ROWS];  // that this lane's rows keep, counted from `lane_column()`
+
+ public:
+  static constexpr int STRIP = 32, STRIPS = divide_up(N, STRIP);
+  // A bit for each strip: whether any of its entries is kept, and whether any is masked out.
+  u32 kept, masked;
+
+  DEVICE Mask(const Work& work, int first_row, int tile) {
+    UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
+      firsts[r] = work.first_column(first_row + lane_row(r)) - tile * N - lane_column();
+      lasts[r] = work.last_column(first_row + lane_row(r)) - tile * N - lane_column();
     }
-    if (tile >= interior_stop) {
-      UNROLL for (int r = 0; r < LANE_ROWS; ++r) bounds[r] = work.last_column(first_row + lane_row(r)) - origin;
-      UNROLL for (int i = 0; i < x.SIZE; ++i) x[i] = column_of(i) > bounds[row_of(i)] ? fill : x[i];
+    const int last_row = first_row + WARP_ROWS - 1, left = tile * N + lane_index() * STRIP, right = left + STRIP - 1;
+    kept = ballot((work.first_column(first_row) <= right) & (work.last_column(last_row) >= left));
+    masked = ballot((work.first_column(last_row) > left) | (work.last_column(first_row) < right));
+  }
+
+  // Replaces the entries that are masked out with `fill`, in those of the `strips` that have any.
+  DEVICE void apply(Accumulator<N>& x, float fill, u32 strips = ~0u) const {
+    UNROLL for (int strip = 0; strip < STRIPS; ++strip) {
+      if (!((masked & strips) >> strip & 1)) continue;
+      UNROLL for (int n = 0; n < STRIP / 2; ++n) {
+        const int i = strip * STRIP / 2 + n;
+        if (i < x.SIZE) x[i] = (column_of(i) < firsts[row_of(i)]) | (column_of(i) > lasts[row_of(i)]) ? fill : x[i];
+      }
     }
   }
 };

@@ -32,7 +32,7 @@ struct Softmax {
   // Lazy rescaling. Returns whether any row of the warp has moved, and if so leaves the factors for its weighted values.
   template <int N> DEVICE bool track(const Accumulator<N>& scores, float rate, float (&decay)[LANE_ROWS]) {
     const float tops[LANE_ROWS] = {maximum(scores, 0) * rate, maximum(scores, 1) * rate};
-    if (!any_lane(rises(0, tops[0]) | rises(1, tops[1]))) return false;
+    if (__builtin_expect(!any_lane(rises(0, tops[0]) | rises(1, tops[1])), true)) return false;
     UNROLL for (int r = 0; r < LANE_ROWS; ++r) decay[r] = move_reference(r, Quad::max(tops[r]));
     return true;
   }
@@ -52,12 +52,24 @@ struct Softmax {
     return scale_sums(r, fast_exp2((before - finite_or_zero(shift[r])) * rate));
   }
 
-  // Turns scores into weights.
-  template <bool SHIFTS, int N> DEVICE void exponentiate(Accumulator<N>& x, float rate) {
-    UNROLL for (int i = 0; i < x.SIZE; ++i) {
-      const int r = row_of(i);
+  // Turns the scores of COLUMNS columns into weights.
+  template <int COLUMNS, bool SHIFTS = false, int N> DEVICE void exponentiate(Accumulator<N>& x, float rate, int first = 0) {
+    UNROLL for (int n = 0; n < COLUMNS / 2; ++n) {
+      const int i = first / 2 + n, r = row_of(i);
+      if (i >= x.SIZE) continue;
       x[i] = fast_exp2(fmaf(SHIFTS ? x[i] - finite_or_zero(shift[r]) : x[i], rate, -reference[r]));
       sum[r] += x[i];
+    }
+  }
+
+  // The same for a whole tile, but the strips that keep nothing just become zeros.
+  template <int N> DEVICE void exponentiate_kept(Accumulator<N>& x, float rate, const Mask<N>& mask) {
+    UNROLL for (int strip = 0; strip < mask.STRIPS; ++strip) {
+      if (mask.kept >> strip & 1) {
+        exponentiate<Mask<N>::STRIP>(x, rate, strip * mask.STRIP);
+      } else {
+        UNROLL for (int n = 0; n < mask.STRIP / 2; ++n) x[lesser(strip * mask.STRIP / 2 + n, x.SIZE - 1)] = 0.f;
+      }
     }
   }
 
@@ -66,7 +78,7 @@ struct Softmax {
   // error of a weight that dominates. Such a weight makes the sum leap, so most tiles need not be searched for one.
   template <int N> DEVICE void account_for_rounding(const Accumulator<N>& weights, const Softmax& before) {
     const auto leaps = [&](int r) { return sum[r] > fmaf(before.sum[r], 4.f, 0.5f); };
-    if (!any_lane(leaps(0) | leaps(1))) return;
+    if (__builtin_expect(!any_lane(leaps(0) | leaps(1)), true)) return;
     UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
       const float largest = maximum(weights, r);
       const float error = unpack(Element{}, pack(Element{}, largest, 0.f), 0) - largest;
@@ -86,8 +98,8 @@ struct Softmax {
     float origin, log2_denominator;  // the saved state
   };
 
-  DEVICE Totals totals(int r, float unit, float sink) const {
-    const float rate = unit * LOG2_E;
+  DEVICE Totals totals(int r, const Scaling& scaling, float sink) const {
+    const float unit = scaling.unit, rate = scaling.rate;
     // The state needs the reference as a score. What that division rounds off goes into the denominator.
     const float unscaled = reference[r] * fast_reciprocal(rate), residue = fmaf(unscaled, rate, -reference[r]);
     const float origin = sum[r] == 0.f ? -INF : shift[r] + unscaled;

@@ -64,22 +64,19 @@ class RowTerms {
   DEVICE void complete(const Arguments& arguments, const Work& work, int first_row) {
     UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
       const int row = first_row + lane_row(r);
-      const float offset = fmaf(states[r][0], arguments.scaling.unit * LOG2_E, states[r][1]);
+      const float offset = fmaf(states[r][0], arguments.scaling.rate, states[r][1]);
       const bool is_empty = states[r][0] == -INF;
       offset_of.values[r] = is_empty ? INF : fabsf(offset) < MAX_OFFSET ? offset : as_float(0x7fffffff);
       mean_of.values[r] -= lse_grads[r];
-      if (lane_index() % QUAD_LANES < 2 && work.has_row(row)) {
-        const int term = lane_index() % QUAD_LANES;
-        const i64 line = 2 * i64(work.batch * arguments.shapes[0].heads + work.head) + term;
-        const float value = term ? mean_of.values[r] : offset_of.values[r];
-        store_global<4>(arguments.terms + line * arguments.terms_stride + row, {{as_bits(value)}});
-      }
+      const int term = lane_index() % QUAD_LANES;
+      const i64 line = 2 * i64(work.batch * arguments.shapes[0].heads + work.head) + term;
+      const float value = term ? mean_of.values[r] : offset_of.values[r];
+      store_global_if((term < 2) & work.has_row(row), arguments.terms + line * arguments.terms_stride + row, value);
     }
   }
 
   DEVICE ByRow offsets() const { return offset_of; }
   DEVICE ByRow means() const { return mean_of; }
-  DEVICE float mean(int i) const { return mean_of[i]; }
 
   DEVICE float safe_exponent(int i, float score, float rate, float offset) const {
     return offset == offset ? fmaf(score, rate, -offset) : exponent_from_state(score, rate, states[row_of(i)]);
@@ -98,7 +95,6 @@ template <int N> struct ColumnTerms {
 
   DEVICE ByColumn offsets() const { return load(0); }
   DEVICE ByColumn means() const { return load(1); }
-  DEVICE float mean(int i) const { return pair(1, i / 4)[i % 2]; }
 
   DEVICE float safe_exponent(int i, float score, float rate, float offset) const {
     if (offset == offset) return fmaf(score, rate, -offset);
@@ -106,13 +102,10 @@ template <int N> struct ColumnTerms {
   }
 
  private:
-  DEVICE Vector<float, 2> pair(int term, int n) const {
-    return {load_tile_bits<8>(address + (term * N + 8 * n + lane_column()) * u32(sizeof(float)))};
-  }
-
   DEVICE ByColumn load(int term) const {
     ByColumn loaded;
-    UNROLL for (int n = 0; n < N / 8; ++n) loaded.pairs[n] = pair(term, n);
+    UNROLL for (int n = 0; n < N / 8; ++n)
+      loaded.pairs[n] = {load_tile_bits<8>(address + (term * N + 8 * n + lane_column()) * u32(sizeof(float)))};
     return loaded;
   }
 };

@@ -11,6 +11,13 @@ DEVICE u32 ballot(bool vote) { return __ballot_sync(~0u, vote); }
 DEVICE bool any_lane(bool vote) { return __any_sync(~0u, vote); }
 DEVICE void sync_warp() { __syncwarp(); }
 
+// True in one lane of the warp, which is the same lane every time.
+DEVICE bool is_elected() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
 // Named barriers. Barrier 0 belongs to `sync_block`.
 DEVICE void named_sync(int name, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory"); }
 DEVICE void named_arrive(int name, int threads) {
@@ -23,6 +30,12 @@ template <int COUNT> DEVICE void grow_registers() { asm volatile("setmaxnreg.inc
 
 // Adds atomically in global memory, and returns the counter's previous value.
 DEVICE u32 add_global(u32* counter, u32 amount) { return atomicAdd(counter, amount); }
+
+// A predicate, unlike a branch, does not split the basic block in which ptxas schedules instructions.
+DEVICE void store_global_if(bool condition, float* address, float value) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.f32 [%0], %1; }" ::"l"(address), "f"(value),
+               "r"(int(condition)));
+}
 
 // Dynamic shared memory, aligned to the period of the 128-byte swizzle.
 DEVICE char* tile_memory() {
@@ -40,7 +53,6 @@ DEVICE void mbarrier_arrive_expecting(u32 barrier, u32 bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
 
-// A predicate, unlike a branch, does not split the basic block in which ptxas schedules a main loop.
 DEVICE void mbarrier_arrive_if(bool condition, u32 barrier) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(barrier),
                "r"(int(condition))
@@ -157,6 +169,15 @@ template <int PENDING> DEVICE void wgmma_wait() {
 // Keeps the compiler from moving a register's uses across this point, since it cannot see that a wait changes it.
 DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
+
+// ptxas lifts a wait to the top of its basic block, above the arithmetic that should overlap the product. A branch that
+// is never taken starts a new block.
+DEVICE void end_basic_block(bool never, float& later) {
+  if (__builtin_expect(never, false)) {
+    __nanosleep(1);
+    asm volatile("mov.b32 %0, %%clock;" : "=f"(later));
+  }
+}
 
 // Defines d = a b, or d += a b, for one type and a d of 64 x N. The operand a is 64 x 16, in registers or behind a
 // descriptor. The descriptor b is of 16 x N values if B_IS_ROW_MAJOR, and of their transpose if not.

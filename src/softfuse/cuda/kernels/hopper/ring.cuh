@@ -32,7 +32,7 @@ template <int STAGES> class Ring {
 
   // Lane 0 releases for its warp, so a `wgmma_wait` or a `sync_warp` must follow the warp's last read.
   DEVICE void wait_until_full(u32 n) const { mbarrier_wait(full(n), parity(n)); }
-  DEVICE void release(u32 n) { mbarrier_arrive_if(lane_index() == 0, empty(n)); }
+  DEVICE void release(u32 n, bool condition = true) { mbarrier_arrive_if(condition & (lane_index() == 0), empty(n)); }
 };
 
 // Ping-pong scheduling: WARPGROUPS warpgroups issue their products in rotation, so that the arithmetic of one overlaps

@@ -26,26 +26,32 @@ template <class T, int PANELS> class Staging {
   template <int N>
   DEVICE void store(const TensorMap& map, int row, int head, int batch, const Accumulator<N>& x,
                     const float (&factors)[LANE_ROWS], Finiteness<T>& finiteness) {
-    UNROLL for (int column = 0; column < N; column += PANEL_COLUMNS) {
-      const Panel panel{address + used++ % PANELS * Panel::BYTES};
-      tma_wait_read<PANELS - 1>();
+    // A fence is slow, so one serves as many panels as the ring holds.
+    constexpr int COUNT = divide_up(N, PANEL_COLUMNS), BATCH = PANELS % COUNT ? 1 : COUNT;
+    UNROLL for (int first = 0; first < COUNT; first += BATCH) {
+      const auto panel = [&](int n) { return Panel{address + (used + n) % PANELS * Panel::BYTES}; };
+      tma_wait_read<PANELS - BATCH>();
       sync_warp();
-      UNROLL for (int slice = 0; slice < Panel::PANEL_SLICES; ++slice) {
-        if (column + slice * SLICE >= N) continue;
+      UNROLL for (int slice = 0; slice < BATCH * Panel::PANEL_SLICES; ++slice) {
+        const int column = first * PANEL_COLUMNS + slice * SLICE;
+        if (column >= N) continue;
         u32 words[4];
         UNROLL for (int w = 0; w < 4; ++w) {
-          const int i = (column + slice * SLICE) / 2 + 2 * w;
+          const int i = column / 2 + 2 * w;
           words[w] = pack(T{}, x[i] * factors[row_of(i)], x[i + 1] * factors[row_of(i)]);
           finiteness.include(row_of(i), words[w]);
         }
-        store_matrices(panel.matrices(slice), words);
+        store_matrices(panel(slice / Panel::PANEL_SLICES).matrices(slice % Panel::PANEL_SLICES), words);
       }
       fence_async_proxy();
       sync_warp();
-      if (lane_index() == 0) {
-        if (row >= 0) tma_store(map, {column, row, head, batch}, panel.address);
-        tma_commit();
+      if (is_elected()) {
+        UNROLL for (int n = 0; n < BATCH; ++n) {
+          if (row >= 0) tma_store(map, {(first + n) * PANEL_COLUMNS, row, head, batch}, panel(n).address);
+          tma_commit();
+        }
       }
+      used += BATCH;
     }
   }
 
