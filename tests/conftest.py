@@ -3,6 +3,7 @@
 import gc
 import os
 import re
+from dataclasses import replace
 from functools import partial
 
 import numpy
@@ -135,12 +136,33 @@ def triton_device(monkeypatch):
 
 @pytest.fixture(params=["triton", "reference"])
 def attention_device(request):
-    """A device, with each backend of attention forced in turn."""
+    """A device, with each backend that takes every attention call forced in turn."""
     if request.param == "triton":
         yield request.getfixturevalue("triton_device")
     else:
         with softfuse.use_backend("reference"):
             yield torch.device("cuda", torch.cuda.current_device()) if HAS_GPU else torch.device("cpu")
+
+
+@pytest.fixture
+def hopper_device(request):
+    """A device with the CUDA backend forced. It seems to have two SMs, so that a block takes many items in turn."""
+    where = request.getfixturevalue("device")
+    opened = runtime.runtime_of(where)
+    if opened.device.capability != (9, 0):
+        pytest.skip("needs Hopper")
+    opened.device = replace(opened.device, multiprocessors=2)
+    return where
+
+
+@pytest.fixture(params=["cuda", "triton", "reference"])
+def unmasked_device(request):
+    """Like `attention_device`, with the CUDA backend too: for 16-bit calls that have no `attn_mask`."""
+    if request.param == "reference":
+        with softfuse.use_backend("reference"):
+            yield torch.device("cuda", torch.cuda.current_device()) if HAS_GPU else torch.device("cpu")
+    else:
+        yield request.getfixturevalue("hopper_device" if request.param == "cuda" else "triton_device")
 
 
 @pytest.fixture

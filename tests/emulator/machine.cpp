@@ -82,6 +82,7 @@ std::vector<Block> blocks;
 std::vector<Delivery> in_flight;
 std::map<const void*, int> static_offsets;
 int static_bytes, cluster_arrived, additions, running;  // `running` is a fiber's number in its cluster
+int rounds, awaited_round;                              // Each warp has one turn in a round.
 const int ZERO = 0;
 
 Fiber& fiber() { return fibers[running]; }
@@ -173,7 +174,7 @@ void run_cluster(unsigned first_block) {
     fresh.arrived = 0, fresh.running = launch->threads;
   }
   in_flight.clear();
-  cluster_arrived = additions = 0;
+  cluster_arrived = additions = rounds = awaited_round = 0;
 
   std::vector<int> order(warps.size());
   std::iota(order.begin(), order.end(), 0);
@@ -181,7 +182,7 @@ void run_cluster(unsigned first_block) {
     std::shuffle(order.begin(), order.end(), rng);
     bool ran = false;
     for (int warp : order) ran |= run_warp(warp, first_block);
-    if (ran || deliver_a_box()) continue;
+    if (++rounds <= awaited_round || ran || deliver_a_box()) continue;
     if (in_flight.empty()) break;
     deliver_some();
   }

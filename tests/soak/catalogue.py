@@ -5,14 +5,15 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-from support import INF
+from support import INF, NAN
 from support import attention as attending
 from torch import bfloat16, float16, float32
 
 import softfuse
 from softfuse.lab import accuracy
 
-GROUPS = ("rows", "logits", "prefill", "decode")
+IS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+GROUPS = ("rows", "logits", "prefill", "decode", *(("hopper",) if IS_HOPPER else ()))
 TRAILING_ROWS = 20 if torch.cuda.is_available() else 1
 """Enough rows on a GPU to outgrow a Hopper's L2 cache, so that the launch is a trailing one."""
 TOLERANCE = {float16: 4e-3, bfloat16: 3e-2, float32: 2e-5}
@@ -141,6 +142,19 @@ def _attention(group, queries, keys, backward=False, padded=False, **options):
     return Entry(group, partial(softfuse.attention, enable_gqa=True, return_lse=True, **options), make, 3 * backward)
 
 
+def _hopper(dim, dtype, heads, tokens, is_hard=False, **options):
+    """With more than 132 tiles, blocks claim items. A hard call has scores that overflow, and masked NaNs."""
+
+    def make():
+        query, key, value = attending.inputs("cpu", tokens, tokens + 30, dim, dtype, (heads, 2))
+        if is_hard:
+            query[:, ::4, -9] *= 100
+            key[:, :, tokens:] = value[:, :, tokens:] = NAN
+        return {"query": query, "key": key, "value": value}
+
+    return Entry("hopper", partial(softfuse.attention, enable_gqa=True, return_lse=True, **options), make, 3)
+
+
 def _paged(*lengths):
     def make():
         names = ("query", "key_cache", "value_cache", "block_table", "lengths")
@@ -180,6 +194,9 @@ CATALOGUE = {
     "sample-151936": _sample(bfloat16, 3, 151936, top_k=50, top_p=0.9),
     "attention-causal": _attention("prefill", 150, 150, backward=True, is_causal=True),
     "attention-padded": _attention("decode", 512, 512, padded=True),
+    "hopper-64": _hopper(64, bfloat16, 68, 200, is_causal=True),
+    "hopper-128-repaired": _hopper(128, bfloat16, 4, 300, is_hard=True, is_causal=True),
+    "hopper-256-window": _hopper(256, float16, 2, 200, window=90, softcap=9.0),
     "paged": _paged(700, 1, 130),
     "merge": Entry("decode", softfuse.merge_attention, _parts),
 }

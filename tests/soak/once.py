@@ -15,6 +15,7 @@ from soak.children import DEADLINE_SECONDS, progress, report, say
 from support import bits
 
 from softfuse.core import cache
+from softfuse.cuda.attention import backend as attention
 from softfuse.cuda.rows import backend, source
 from softfuse.triton import program
 
@@ -32,12 +33,17 @@ def recording():
         seen["holders"].append(plan.kernel.schedule.hold)
         return launches_of(plan)
 
+    def hopper_launches(plan, launches_of=attention.launches_of):
+        seen["kernels"] += [launch.entry for launch in launches_of(plan)]
+        return launches_of(plan)
+
     def compiled(launch, arguments):
         seen["kernels"].append(launch.kernel.fn.__name__)
         return compile_launch(launch, arguments)
 
     with (
         mock.patch.object(backend, "launches_of", row_launches),
+        mock.patch.object(attention, "launches_of", hopper_launches),
         mock.patch.object(program, "compile_launch", compiled),
     ):
         yield seen

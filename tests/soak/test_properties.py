@@ -185,6 +185,21 @@ def attention(draw):
     attending.assert_attends(query, key, value, backward=queries > 1, **options, **scoring_for(draw, heads[0]))
 
 
+def hopper_attention(draw):
+    """Several tiles each way, in layouts that TMA can address, and at times with rows that need the safe pass."""
+    queries, keys = (draw.randint(4, draw.choice([140, 600])) for _ in range(2))
+    (dim, value_dim), heads = draw.choice([(24, 24), (64, 64), (80, 80), (128, 128), (192, 128)]), heads_for(draw)
+    dtype, batch = draw.choice([torch.float16, torch.bfloat16]), draw.randint(1, 2)
+    tensors = attending.inputs(draw.device, queries, keys, dim, dtype, heads, batch, value_dim)
+    query, key, value = (x.contiguous() if draw.coin() else x for x in tensors)
+    options = draw.some(is_causal=True, align="bottom_right", window=draw.randint(4, 400))
+    spread = draw.choice([1, 1, 3, 50])
+    query[:, :, ::7] *= spread
+    draw.note(query=query, key=key, value=value, spread=spread)
+    more = draw.some(sinks=draw.strided(torch.randn(heads[0])), softcap=draw.choice([None, 50.0]))
+    attending.assert_attends(query, key, value, slack=1 if spread == 1 else 5, **options, **more)
+
+
 def paged_attention(draw):
     lengths = [draw.randint(1, draw.choice([20, 700])) for _ in range(draw.randint(1, 4))]
     page, dim, heads = draw.choice([1, 5, 16, 64]), draw.choice([8, 24, 64, 128]), heads_for(draw)
@@ -229,3 +244,7 @@ def test_row_operations_losses_and_sampling(any_backend):
 
 def test_attention(attention_device):
     assert_all_hold([attention, paged_attention, merge_attention], attention_device)
+
+
+def test_attention_on_hopper(hopper_device):
+    assert_all_hold([hopper_attention], hopper_device)

@@ -191,11 +191,15 @@ def release(version):
     return tuple(map(int, version.split(".")[:2]))
 
 
+def compiled_afresh(source, architecture):
+    """If a driver is present, newer versions of NVRTC keep their own cache, and log nothing on a hit."""
+    has_cache = release(nvrtc.version()) >= (12, 9)
+    return nvrtc.compile(source._replace(options=source.options + ("--no-cache",) * has_cache), architecture)
+
+
 def assert_compiles_cleanly(source, architecture, kernels, dynamic_bytes=0, may_spill=False):
     """Asserts that no kernel spills, exceeds the card's shared memory, or has an instruction that calls the driver."""
-    # If a driver is present, newer versions of NVRTC keep their own cache, and log nothing on a hit.
-    has_cache = release(nvrtc.version()) >= (12, 9)
-    cubin, log = nvrtc.compile(source._replace(options=source.options + ("--no-cache",) * has_cache), architecture)
+    cubin, log = compiled_afresh(source, architecture)
     spills = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores", log)
     assert len(spills) == kernels, log
     assert may_spill or spills == [("0", "0")] * kernels, f"{source.text}\n{log}"

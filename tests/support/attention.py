@@ -40,6 +40,13 @@ def gradients(results, leaves, upstream):
     return torch.autograd.grad(loss, leaves)
 
 
+def with_gradients(q, k, v, **options):
+    """The output, and the gradients of its sum."""
+    leaves = [x.detach().requires_grad_() for x in (q, k, v)]
+    output = softfuse.attention(*leaves, **options)
+    return output, *torch.autograd.grad(output, leaves, torch.ones_like(output))
+
+
 def assert_attends(query, key, value, backward=True, slack=1.0, **options):
     """Checks the output, the lse, and the gradients through both, including those of options that require one."""
     learnt = {name: x for name, x in options.items() if torch.is_tensor(x) and x.requires_grad}

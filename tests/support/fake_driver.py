@@ -14,6 +14,7 @@ import torch
 from cuda.bindings import driver
 
 from softfuse.core import private
+from softfuse.cuda.runtime.launch import MAX_ARGUMENT_BYTES
 
 OK = driver.CUresult.CUDA_SUCCESS
 PRIMARY, OTHER_DEVICE = 100, 101
@@ -145,6 +146,17 @@ class FakeDriver:
     def cuOccupancyMaxActiveBlocksPerMultiprocessor(self, function, threads, shared_bytes):
         return OK, min(2048 // threads, function.room // max(shared_bytes, 1))
 
+    def cuTensorMapEncodeTiled(self, data_type, rank, address, shape, strides, box, steps, _, swizzle, *others):
+        """The map holds its address and its description as 64-bit integers."""
+        if self.context is None:
+            return driver.CUresult.CUDA_ERROR_INVALID_CONTEXT, None
+        assert (len(shape), len(strides) + 1, len(box), len(steps)) == (rank,) * 4
+        self.log.append(("encode", address))
+        encoded = driver.CUtensorMap()
+        fields = map(int, (address, data_type, swizzle, *shape, *strides, *box[:2]))
+        ctypes.memmove(encoded.getPtr(), struct.pack("12q", *fields), 96)
+        return OK, encoded
+
     def cuLaunchKernelEx(self, config, function, table, extra):
         if self.context != function.context:
             return (driver.CUresult.CUDA_ERROR_INVALID_HANDLE,)
@@ -152,7 +164,7 @@ class FakeDriver:
             return (self.failure or driver.CUresult.CUDA_ERROR_INVALID_VALUE,)
         assert (config.gridDimY, config.gridDimZ, config.blockDimY, config.blockDimZ) == (1, 1, 1, 1)
         attributes = tuple(driver.CUlaunchAttributeID(each.id).name for each in config.attrs[: config.numAttrs])
-        arguments = ctypes.string_at(ctypes.c_void_p.from_address(table).value, 512)
+        arguments = ctypes.string_at(ctypes.c_void_p.from_address(table).value, MAX_ARGUMENT_BYTES)
         shape = (config.gridDimX, config.blockDimX, config.sharedMemBytes, int(config.hStream))
         self.launched.append(Launched(function.name, *shape, attributes, self.context, arguments))
         self.log.append(("launch", self.context))

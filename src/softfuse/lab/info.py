@@ -17,7 +17,7 @@ from softfuse.lab import accuracy
 from softfuse.lab.bench.contenders import PEERS
 
 _PACKAGES = {
-    "cuda": {"triton": "triton", "quack": "quack-kernels", "liger": "liger-kernel"},
+    "cuda": {"triton": "triton", "quack": "quack-kernels", "liger": "liger-kernel", "fa4": "flash-attn-4"},
     "cpu": {"numba": "numba", "scipy": "scipy"},
 }
 

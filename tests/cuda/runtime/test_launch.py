@@ -13,6 +13,7 @@ from support.fake_driver import OTHER_DEVICE, PRIMARY, FakeDriver
 
 import softfuse
 from softfuse.cuda import runtime
+from softfuse.cuda.attention.arguments import struct_of as attention_struct
 from softfuse.cuda.rows.arguments import struct_of
 from softfuse.cuda.runtime.driver import Gpu
 from softfuse.lab import program, study
@@ -47,6 +48,21 @@ def test_a_launch_has_the_plans_shape_and_the_calls_arguments(fake):
         assert launched.field(layout, "stride", "2q") == (1100, 1003)
         assert launched.field(layout, "numbers.factor", "f") == (1 / temperature,)
     assert (fake.launched, len(fake.modules)) == ([], 1)
+
+
+def test_a_launch_has_the_tensor_maps_of_its_addresses(fake):
+    layout, (q, k, v) = attention_struct(1), torch.empty(3, 2, 300, 4, 64, dtype=torch.bfloat16).transpose(2, 3)
+    fake.thread.contexts.clear()  # As in a new thread.
+    for key in (k, v, k):
+        output, lse = softfuse.attention(q, key, v, return_lse=True)
+        launched, described = fake.launched.pop(), (9, 3, 64, 300, 4, 2, 512, 128, 153_600, 64)
+        assert launched[:4] == ("softfuse_attention_forward", 16, 512, 232_448)
+        assert launched.field(layout, "maps[0].own_qk", "12q") == (q.data_ptr(), *described, 192)
+        assert launched.field(layout, "maps[0].streamed_qk", "12q") == (key.data_ptr(), *described, 128)
+        assert launched.field(layout, "maps[0].result_vo", "12q") == (output.data_ptr(), *described, 16)
+        assert launched.field(layout, "maps[0].extra", "16q") == (0,) * 16
+        assert launched.field(layout, "lse", "Q") + launched.field(layout, "counters", "Q") == (lse.data_ptr(), 0)
+    assert fake.log.count(("encode", q.data_ptr())) == fake.log.count(("encode", k.data_ptr())) == 1
 
 
 def test_the_samplers_numbers_come_before_its_pointers(fake):

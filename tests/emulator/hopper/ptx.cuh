@@ -92,7 +92,6 @@ template <int PENDING> void wgmma_wait() { machine::wgmma_wait(PENDING); }
 
 inline void pin(float&) {}
 inline void pin(u32&) {}
-inline void end_basic_block(bool never, float&) { machine::require(!never, "a branch was taken that never should be"); }
 
 #define DEFINE_WGMMA(T, N, ...)                                                                        \
   template <bool B_IS_ROW_MAJOR> void wgmma(T, float (&d)[N / 2], u64 a, u64 b, bool adds) {           \

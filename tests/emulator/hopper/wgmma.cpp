@@ -145,6 +145,8 @@ void wgmma_commit() { ++own_products().groups; }
 void wgmma_wait(int pending) {
   LaneProducts& own = own_products();
   exchange(0);
+  // Every other warp gets to run first, so that a producer may refill a buffer that was released too early.
+  wait_until(rounds, awaited_round = rounds + 2);
   own.is_fenced = false;
   if (++own.waits <= warp_waits[running / WARP]) return;  // Another lane has done the warp's work.
   ++warp_waits[running / WARP];

@@ -5,20 +5,14 @@ import math
 import pytest
 import torch
 from support import INF, NAN, bits
-from support.attention import assert_attends, assert_decodes, inputs, paged
+from support.attention import assert_attends, assert_decodes, inputs, paged, with_gradients
 
 import softfuse
 
 
-def with_gradients(q, k, v, **options):
-    leaves = [x.detach().requires_grad_() for x in (q, k, v)]
-    output = softfuse.attention(*leaves, **options)
-    return output, *torch.autograd.grad(output, leaves, torch.ones_like(output))
-
-
 @pytest.mark.parametrize("is_causal", [False, True])
-def test_huge_equal_scores_give_the_value(attention_device, is_causal):
-    x = torch.full((1, 1, 70, 64), 1.5e5, dtype=torch.bfloat16, device=attention_device)
+def test_huge_equal_scores_give_the_value(unmasked_device, is_causal):
+    x = torch.full((1, 1, 70, 64), 1.5e5, dtype=torch.bfloat16, device=unmasked_device)
     output, _, _, grad_value = with_gradients(x, x, x, is_causal=is_causal)
     assert torch.equal(output, x)
     # The maximum and the sum are saved separately. In a single lse, the sum would be rounded away.
@@ -66,9 +60,9 @@ def test_a_softcap_does_not_overflow(attention_device):
 
 
 @pytest.mark.parametrize(("align", "weights"), [("top_left", [1.0, 0, 0, 0]), ("bottom_right", [0.25] * 4)])
-def test_the_alignment_of_one_query(attention_device, align, weights):
-    q, k, v = (x.to(attention_device, torch.float16) for x in (torch.zeros(1, 8), torch.zeros(4, 8), torch.eye(4)))
-    assert softfuse.attention(q, k, v, is_causal=True, align=align).tolist() == [weights]
+def test_the_alignment_of_one_query(unmasked_device, align, weights):
+    q, k, v = (x.to(unmasked_device, torch.float16) for x in (torch.zeros(1, 8), torch.zeros(4, 8), torch.eye(4, 8)))
+    assert softfuse.attention(q, k, v, is_causal=True, align=align)[:, :4].tolist() == [weights]
 
 
 @pytest.mark.parametrize("queries", [1, 20])
@@ -88,16 +82,16 @@ def test_a_masked_key_may_hold_anything(attention_device, queries, way):
     assert all(torch.equal(ours, theirs) for ours, theirs in zip(dirty, clean, strict=True))
 
 
-def test_a_query_that_keeps_no_key_may_hold_anything(attention_device):
-    q, k, v = inputs(attention_device, 200, 150)
+def test_a_query_that_keeps_no_key_may_hold_anything(unmasked_device):
+    q, k, v = inputs(unmasked_device, 200, 150)
     clean = with_gradients(q, k, v, is_causal=True, align="bottom_right")
     q[:, :, :50] = NAN
     torch.testing.assert_close(with_gradients(q, k, v, is_causal=True, align="bottom_right"), clean)
 
 
 @pytest.mark.parametrize("role", [1, 2], ids=["key", "value"])
-def test_a_nan_reaches_only_the_queries_that_keep_it(attention_device, role):
-    tensors = inputs(attention_device, 100, 100)
+def test_a_nan_reaches_only_the_queries_that_keep_it(unmasked_device, role):
+    tensors = inputs(unmasked_device, 100, 100)
     clean = softfuse.attention(*tensors, is_causal=True)
     tensors[role][..., 30, :] = NAN
     dirty = softfuse.attention(*tensors, is_causal=True)
@@ -116,8 +110,8 @@ def test_empty_tensors(attention_device, empty):
     assert not grads[1].any()
 
 
-def test_upstream_gradients_with_stride_zero_and_twice(attention_device):
-    leaves = [x.requires_grad_() for x in inputs(attention_device, 20, 20)]
+def test_upstream_gradients_with_stride_zero_and_twice(unmasked_device):
+    leaves = [x.requires_grad_() for x in inputs(unmasked_device, 20, 20)]
     output, lse = softfuse.attention(*leaves, return_lse=True)
     for result in (output, lse):
         expected = torch.autograd.grad(result, leaves, torch.ones_like(result), retain_graph=True)

@@ -35,15 +35,15 @@ def test_head_dims(triton_device, dim, value_dim):
 
 @pytest.mark.parametrize("align", ["top_left", "bottom_right"])
 @pytest.mark.parametrize(("queries", "keys", "window"), [(70, 200, None), (200, 70, None), (200, 270, 150), (9, 70, 1)])
-def test_alignments_and_windows(attention_device, align, queries, keys, window):
-    q, k, v = inputs(attention_device, queries, keys, heads=(1, 1))
+def test_alignments_and_windows(unmasked_device, align, queries, keys, window):
+    q, k, v = inputs(unmasked_device, queries, keys, heads=(1, 1))
     assert_attends(q, k, v, is_causal=window is None, align=align, window=window)
 
 
 @pytest.mark.parametrize("heads", [(3, 3), (6, 2), (3, 1)])
-def test_grouped_queries_in_a_batch(attention_device, monkeypatch, heads):
+def test_grouped_queries_in_a_batch(unmasked_device, monkeypatch, heads):
     monkeypatch.setattr(tuning, "CACHED_BYTES", 4 * 20 * 32 * 2)  # This makes the last group of heads a partial one.
-    assert_attends(*inputs(attention_device, 9, 20, heads=heads, batch=2))
+    assert_attends(*inputs(unmasked_device, 9, 20, heads=heads, batch=2))
 
 
 @pytest.mark.parametrize("options", [{"softcap": 1.5}, {"softcap": 1e6}, {"scale": -0.3}, {"scale": 0.0}], ids=str)
@@ -136,8 +136,8 @@ def test_views_are_not_copied(triton_device, triton_compilations, layout):
         assert [x.data_ptr() for x in read] == [x.data_ptr() for x in views]
 
 
-def test_the_output_is_laid_out_as_the_query(attention_device):
-    q, k, v = inputs(attention_device, 5, 5)
+def test_the_output_is_laid_out_as_the_query(unmasked_device):
+    q, k, v = inputs(unmasked_device, 5, 5)
     assert softfuse.attention(q, k, v).transpose(1, 2).is_contiguous()
     assert softfuse.attention(q.contiguous(), k, v).is_contiguous()
 

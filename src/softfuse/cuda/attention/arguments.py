@@ -102,7 +102,9 @@ class Packer:
         batch, heads, rows, dim = layouts[each.roles.own_qk].shape
         _, _, columns, value_dim = layouts[each.roles.streamed_vo].shape
         tiles = items // (batch * heads)
-        cached_heads = tuning.CACHED_BYTES // (columns * (dim + value_dim) * self._plan.kernels.dtype.itemsize)
+        # Heads run side by side so that long items can start before short ones. Without a mask, all are equally long.
+        head_bytes = columns * (dim + value_dim) * self._plan.kernels.dtype.itemsize
+        cached_heads = tuning.CACHED_BYTES // head_bytes if call.causal else 1
         if each.owns_keys:
             low, high = call.band(columns, rows)
             low, high, first_row, together = -high, -low, 0, max(cached_heads // self._group, 1)

@@ -22,6 +22,7 @@ NAME = "cuda"
 MAX_LENGTH = 2**29
 """Up to this many tokens, sums of positions stay within 32 bits."""
 MAX_ITEMS = 2**30
+DIM_MULTIPLE = 8
 MEANS = 1
 """Which line of "terms" holds each query's mean gradient. See kernels/attention/terms.cuh."""
 
@@ -61,7 +62,7 @@ def prepare(call: Attention, operands: Tensors, settings: Settings) -> Prepared[
     uses: dict[str, Use] = {role: "scratch" for role in scratch} | {role: "output" for role in written}
     program = Program(
         source.source(chosen.kernels),
-        _launches(chosen),
+        launches_of(chosen),
         struct_of(len(chosen.items)),
         tuple(Operand(uses.get(role, "input"), described(operands[role])) for role in roles),
         pointed=tuple(roles.index(role) if role in roles else None for role in POINTERS),
@@ -90,6 +91,9 @@ def _check_sizes(call: Attention, operands: Tensors, settings: Settings) -> None
         raise Unsupported("TMA cannot address an empty tensor")
     if (dim := max(query.shape[3], value.shape[3])) > tuning.MAX_DIM:
         raise Unsupported(f"the kernels take head dims up to {tuning.MAX_DIM}, not {dim}")
+    if (query.shape[3] | value.shape[3]) % DIM_MULTIPLE:
+        dims = f"{query.shape[3]} and {value.shape[3]}"
+        raise Unsupported(f"TMA needs head dims that are multiples of {DIM_MULTIPLE}, not {dims}")
     if (length := max(query.shape[2], value.shape[2])) > MAX_LENGTH:
         raise Unsupported(f"the kernels take up to {MAX_LENGTH:,} tokens, not {length:,}")
     if query.shape[2] == 1 and not (call.wanted or settings.invariant or settings.backend):
@@ -136,10 +140,9 @@ def _scratch(chosen: Plan, operands: Tensors) -> Tensors:
     return scratch
 
 
-def _launches(chosen: Plan) -> tuple[KernelLaunch, ...]:
+def launches_of(chosen: Plan) -> tuple[KernelLaunch, ...]:
     launches = [KernelLaunch(source.RESET, 1, WARP)] if chosen.claims_items else []
     for each, items in zip(chosen.kernels.passes, chosen.items, strict=True):
         blocks, threads = min(items, chosen.multiprocessors), (each.tiling.warpgroups + 1) * hopper.WARPGROUP_THREADS
         launches.append(KernelLaunch(source.entry_point(each), blocks, threads, hopper.SHARED_BYTES))
-    # As in the row kernels, a first launch gains from programmatic dependent launch only outside a CUDA graph.
-    return tuple(each._replace(dependent="always" if n else "default_stream") for n, each in enumerate(launches))
+    return tuple(launch._replace(dependent="always") for launch in launches)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from softfuse.cuda.hopper import WARPGROUP_ROWS
 
 MAX_DIM = 256
-CACHED_BYTES = 8 * 2**20
+CACHED_BYTES = 16 * 2**20
 """The L2 cache budget for the streamed operands of the heads that run together."""
 
 
@@ -28,8 +28,8 @@ class Tiling(NamedTuple):
     """Whether the warpgroups use ping-pong scheduling."""
     prefetches: bool = False
     """Whether the next item's own rows are brought into the L2 cache while their only buffer is still in use."""
-    early_columns: int = 0
-    """Forward: how many columns are exponentiated before the wait for P V."""
+    delays_wait: bool = False
+    """Forward: whether the wait for P V comes after the exponentials."""
     staggers: bool = False
     """dK and dV: whether a step takes two turns on the tensor cores, which needs fewer registers than one."""
 
@@ -42,20 +42,20 @@ class Tiling(NamedTuple):
 FORWARD = {
     (64, 64): Tiling(3, 128, 2, 3, 3, 1),
     (96, 96): Tiling(3, 96, 1, 2, 2, 2, prefetches=True),
-    (128, 128): Tiling(2, 128, 1, 3, 2, 2, 128, early_columns=32),
-    (192, 128): Tiling(2, 128, 1, 2, 2, 1, prefetches=True, early_columns=32),
-    (192, 192): Tiling(2, 96, 1, 2, 2, 2, prefetches=True, early_columns=32),
-    (256, 256): Tiling(2, 64, 1, 2, 2, 2, prefetches=True, early_columns=32),
+    (128, 128): Tiling(2, 128, 1, 3, 2, 2, 128, delays_wait=True),
+    (192, 128): Tiling(2, 128, 1, 2, 2, 1, prefetches=True, delays_wait=True),
+    (192, 192): Tiling(2, 96, 1, 2, 2, 2, prefetches=True, delays_wait=True),
+    (256, 256): Tiling(2, 64, 1, 2, 2, 2, prefetches=True, delays_wait=True),
 }
 BACKWARD = {
-    (64, 64): {"dq": Tiling(2, 96, 1, 4, 4, 1, 64, 64), "dkv": Tiling(2, 64, 1, 4, 4, 2, 64, 64)},
+    (64, 64): {"dq": Tiling(2, 128, 2, 4, 4, 1), "dkv": Tiling(2, 64, 1, 4, 4, 2, 64, 64)},
     (96, 96): {
         "dq": Tiling(2, 64, 1, 4, 4, 2, 96, 96),
-        "dkv": Tiling(2, 64, 1, 3, 3, 4, 96, prefetches=True, staggers=True),
+        "dkv": Tiling(2, 64, 1, 4, 2, 4, 96, prefetches=True, staggers=True),
     },
     (128, 128): {
         "dq": Tiling(2, 64, 1, 4, 4, 2, 128, 128),
-        "dkv": Tiling(2, 64, 1, 3, 3, 4, prefetches=True, staggers=True),
+        "dkv": Tiling(2, 64, 1, 4, 2, 4, prefetches=True, staggers=True),
     },
     (192, 128): {
         "dq": Tiling(2, 64, 1, 3, 3, 1, 64, prefetches=True),

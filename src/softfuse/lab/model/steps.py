@@ -134,6 +134,11 @@ class Training(Step):
         self.optimizer.step()
         self.optimizer.zero_grad()
 
+    def _attention_backend(self) -> str:
+        """The backend whose kernels the timed steps should run."""
+        x = self.tokens.new_zeros((1, 1, self.tokens.shape[1], self.model.config.head_dim), dtype=self.model.dtype)
+        return "cuda" if softfuse.explain(softfuse.attention, x, x, x).backend == "cuda" else "triton"
+
     def probe(self) -> tuple[float, list[Tensor]]:
         plain, first = self.model.loss_function, self.model.model.layers[0].self_attn
 
@@ -143,7 +148,7 @@ class Training(Step):
 
         self.model.loss_function = loss_function
         try:
-            with forced_on_gpu("triton", self.device):
+            with forced_on_gpu(self._attention_backend(), self.device):
                 loss = self._backward()
             # These gradients have passed through every layer (lm_head is tied to the embeddings).
             return float(loss), [x.weight.grad for x in (self.model.lm_head, first.q_proj, first.k_proj, first.v_proj)]

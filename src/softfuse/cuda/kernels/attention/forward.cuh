@@ -166,23 +166,16 @@ template <class Pass> class Forward : public Consumer<Pass> {
       mask.apply(scores, -INF, tracks(IS_EDGE) ? ~0u : mask.kept);
       track();
       softmax.exponentiate_kept(scores, rate(), mask);
-      wait_for_values(registers, use - 1);
     } else {
-      // P V is nearly done when its last wgmma has issued. After the wait, rounding can overlap the exponentials.
-      constexpr int EARLY = lesser(Pass::EARLY_COLUMNS, BLOCK_N);
-      float late_rate = rate();
       track();
-      softmax.template exponentiate<EARLY>(scores, rate());
-      pin(scores);
-      if constexpr (EARLY > 0) end_basic_block(item.tile == item.start, late_rate);
-      wait_for_values(registers, use - 1);
-      softmax.template exponentiate<BLOCK_N - EARLY>(scores, late_rate, EARLY);
+      softmax.template exponentiate<BLOCK_N>(scores, rate());
     }
-    registers.weights.round_from(scores);
-    pin(registers.weights);
-#ifndef NOROUND
+    pin(scores);
+    // ptxas lifts a wait to the top of its basic block, above the exponentials, unless the next call's branch comes first.
+    if constexpr (!Pass::DELAYS_WAIT) wait_for_values(registers, use - 1);
     softmax.account_for_rounding(scores, before);
-#endif
+    if constexpr (Pass::DELAYS_WAIT) wait_for_values(registers, use - 1);
+    registers.weights.round_from(scores);
     if (__builtin_expect(has_moved, false)) rescale(registers.output, decay);
     end_step(item, registers);
   }

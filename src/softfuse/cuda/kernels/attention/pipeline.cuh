@@ -54,6 +54,9 @@ template <class Pass> DEVICE void produce(const Arguments& arguments, int warp) 
     schedule<Pass>(shared.queue, arguments, [&](const Work& work) {
       each_streamed_tile(work, [&](int row, int head) {
         const u32 full = shared.qk_ring.full(n);
+#ifdef AHEAD
+        Shared::Vo::prefetch(maps.streamed_vo, row, head, work.batch);
+#endif
         shared.qk_ring.wait_until_empty(n);
         shared.qk_ring.expect(n, Shared::Qk::BYTES + Shared::TERMS_BYTES);
         shared.qk(n).load(maps.streamed_qk, row, head, work.batch, full);

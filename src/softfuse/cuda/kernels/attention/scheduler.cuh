@@ -86,8 +86,13 @@ template <class Pass, class Load> DEVICE void schedule(Queue& queue, const Argum
     idle = repairs || is_new ? 0 : idle + 1;
     work.kind = repairs ? Kind::REPAIR : is_new ? Kind::FAST : idle < QUEUE_SLOTS ? Kind::IDLE : Kind::STOP;
     queue.ring.publish(n);
+#ifndef EARLY
     if (!idle) load(work);
+#endif
     if (is_new) item = items > block_count() ? block_count() + add_global(arguments.counters + Pass::INDEX, 1) : items;
+#ifdef EARLY
+    if (!idle) load(work);
+#endif
   }
 }
 

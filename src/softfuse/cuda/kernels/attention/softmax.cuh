@@ -57,6 +57,13 @@ struct Softmax {
     UNROLL for (int n = 0; n < COLUMNS / 2; ++n) {
       const int i = first / 2 + n, r = row_of(i);
       if (i >= x.SIZE) continue;
+#ifdef POLY
+      if (i % POLY == POLY - 1) {
+        const float e = fminf(fmaxf(fmaf(x[i], rate, -reference[r]), -126.f), 126.f), t = e + 12582912.f, f = e - (t - 12582912.f);
+        const float p = fmaf(fmaf(fmaf(fmaf(0.00957f, f, 0.05592f), f, 0.240247f), f, 0.693122f), f, 1.f);
+        x[i] = as_float(as_bits(p) + (as_bits(t) << 23));
+      } else
+#endif
       x[i] = fast_exp2(fmaf(SHIFTS ? x[i] - finite_or_zero(shift[r]) : x[i], rate, -reference[r]));
       sum[r] += x[i];
     }

@@ -170,15 +170,6 @@ template <int PENDING> DEVICE void wgmma_wait() {
 DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 
-// ptxas lifts a wait to the top of its basic block, above the arithmetic that should overlap the product. A branch that
-// is never taken starts a new block.
-DEVICE void end_basic_block(bool never, float& later) {
-  if (__builtin_expect(never, false)) {
-    __nanosleep(1);
-    asm volatile("mov.b32 %0, %%clock;" : "=f"(later));
-  }
-}
-
 // Defines d = a b, or d += a b, for one type and a d of 64 x N. The operand a is 64 x 16, in registers or behind a
 // descriptor. The descriptor b is of 16 x N values if B_IS_ROW_MAJOR, and of their transpose if not.
 //

@@ -1,0 +1,75 @@
+"""The attention kernels through the real compiler, which needs no GPU."""
+
+import re
+import subprocess
+
+import pytest
+import torch
+from support import compiled_afresh, short, thorough
+from torch import bfloat16, float16
+
+from softfuse.cuda.attention import tuning
+from softfuse.cuda.attention.plan import Kernels, Pass
+from softfuse.cuda.attention.source import source
+
+pytest.importorskip("cuda.bindings", reason="NVRTC is not offered on this platform")
+
+OPTIONS = {
+    "plain": {},
+    "window": {"window": True, "sinks": torch.float32, "grad_lse": True},
+    "softcap": {"prescaled": True, "softcap": True},
+}
+
+
+def kernels_for(is_backward, dims, dtype=bfloat16, **options):
+    passes = tuple(Pass(*each) for each in tuning.tilings(is_backward, *dims).items())
+    return Kernels(passes, dtype, *dims, **options)
+
+
+def fast_loops(cubin, folder):
+    """The instructions of each kernel's main loops: the innermost loops with a wgmma, other than the safe pass's."""
+    disassembler = pytest.importorskip("triton").knobs.nvidia.nvdisasm.path  # Triton's wheel brings one.
+    (folder / "kernels.cubin").write_bytes(cubin)
+    listing = subprocess.check_output([disassembler, "-c", folder / "kernels.cubin"], text=True)
+    found = {}
+    for name, text in re.findall(r"^\.text\.(\w+):$(.*?)(?=^\.text\.|\Z)", listing, re.DOTALL | re.MULTILINE):
+        # A failed wait on an mbarrier retries at the end of the kernel, and jumps back from there. That is no loop.
+        jumps = re.finditer(r"(TRYWAIT.*\n.*BRA.*\n.*)?BRA .*`\((\S+)\)", text)
+        spans = [(text.index(f"\n{jump[2]}:"), jump.end()) for jump in jumps if not jump[1]]
+        loops = [(start, end) for start, end in spans if "HGMMA" in text[start:end]]
+        inner = [text[a:b] for a, b in loops if not any(a <= c and d <= b and (a, b) != (c, d) for c, d in loops)]
+        found[name] = [loop for loop in inner if "BAR.ARV" in loop]  # The safe pass takes no turns.
+    return found
+
+
+def faults(kernels, folder):
+    cubin, log = compiled_afresh(source(kernels), "sm_90")
+    found = [line for line in log.splitlines() if re.search(r"warning|serialized|injected|ignored", line)]
+    loops = fast_loops(cubin, folder)
+    for each in kernels.passes:
+        own = loops[f"softfuse_attention_{each.name}"]
+        assert own, f"no main loop was found in {each.name}"
+        found += [f"{each.name} spills in a main loop" for loop in own if re.search(r"\b(LDL|STL)\b", loop)]
+    return found
+
+
+@pytest.mark.parametrize("dtype", [bfloat16, float16], ids=short)
+@pytest.mark.parametrize("options", OPTIONS)
+@pytest.mark.parametrize(
+    ("is_backward", "dims"),
+    [
+        *((False, dims) for dims in tuning.FORWARD),
+        *((True, dims) for dims in tuning.BACKWARD),
+        *(thorough(is_backward, (dim, dim)) for is_backward in (False, True) for dim in (16, 80, 112, 160, 224)),
+    ],
+    ids=str,
+)
+def test_no_main_loop_spills_and_no_wgmma_is_serialised(tmp_path, is_backward, dims, options, dtype):
+    assert faults(kernels_for(is_backward, dims, dtype, **OPTIONS[options]), tmp_path) == []
+
+
+def test_a_tiling_that_lacks_registers_is_caught(tmp_path):
+    kernels = kernels_for(False, (128, 128))._replace(passes=(Pass("forward", tuning.Tiling(3, 128, 1, 2, 2, 1)),))
+    found = "\n".join(faults(kernels, tmp_path))
+    assert "serialized" in found
+    assert "forward spills in a main loop" in found
