@@ -36,6 +36,10 @@ class Launched(NamedTuple):
         return struct.unpack_from(code, self.arguments, layout.offsets[name])
 
 
+def _static_bytes(function):
+    return 0 if "attention" in function.name else STATIC_BYTES
+
+
 class _Thread(threading.local):
     def __init__(self):
         self.contexts, self.capture_mode, self.stream = [], "global", 0
@@ -129,12 +133,12 @@ class FakeDriver:
         return OK, module.functions.setdefault(name, new)
 
     def cuFuncGetAttribute(self, attribute, function):
-        return OK, STATIC_BYTES
+        return OK, _static_bytes(function)
 
     def cuFuncSetAttribute(self, function, attribute, value):
         if attribute == driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED:
             function.largest_cluster = 16
-        elif value + STATIC_BYTES > 232_448:
+        elif value + _static_bytes(function) > 232_448:
             return (driver.CUresult.CUDA_ERROR_INVALID_VALUE,)
         else:
             function.room = value

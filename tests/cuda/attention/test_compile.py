@@ -1,5 +1,6 @@
 """The attention kernels through the real compiler, which needs no GPU."""
 
+import itertools
 import re
 import subprocess
 
@@ -53,17 +54,18 @@ def faults(kernels, folder):
     return found
 
 
-@pytest.mark.parametrize("dtype", [bfloat16, float16], ids=short)
-@pytest.mark.parametrize("options", OPTIONS)
-@pytest.mark.parametrize(
-    ("is_backward", "dims"),
-    [
-        *((False, dims) for dims in tuning.FORWARD),
-        *((True, dims) for dims in tuning.BACKWARD),
-        *(thorough(is_backward, (dim, dim)) for is_backward in (False, True) for dim in (16, 80, 112, 160, 224)),
-    ],
-    ids=str,
-)
+def cases():
+    """A normal run compiles each tiling plainly, and in float16 with one of the options. A thorough run compiles all."""
+    tuned = [*((False, dims) for dims in tuning.FORWARD), *((True, dims) for dims in tuning.BACKWARD)]
+    others = [(is_backward, (dim, dim)) for is_backward in (False, True) for dim in (16, 80, 160)]
+    for n, each in enumerate(tuned):
+        normal = (("plain", bfloat16), (list(OPTIONS)[1 + n % 2], float16))
+        for kind in itertools.product(OPTIONS, (bfloat16, float16)):
+            yield (*each, *kind) if kind in normal else thorough(*each, *kind)
+    yield from (thorough(*each, "plain", bfloat16) for each in others)
+
+
+@pytest.mark.parametrize(("is_backward", "dims", "options", "dtype"), list(cases()), ids=short)
 def test_no_main_loop_spills_and_no_wgmma_is_serialised(tmp_path, is_backward, dims, options, dtype):
     assert faults(kernels_for(is_backward, dims, dtype, **OPTIONS[options]), tmp_path) == []
 

@@ -33,6 +33,10 @@ inline void store_global_if(bool condition, float* address, float value) {
   if (condition) store_global<4>(address, {{as_bits(value)}});
 }
 
+inline void store_global_if(bool condition, float* address, float first, float second) {
+  if (condition) store_global<8>(address, {{as_bits(first), as_bits(second)}});
+}
+
 inline char* tile_memory() { return dynamic_shared(); }
 using machine::shared_address;
 
@@ -92,6 +96,7 @@ template <int PENDING> void wgmma_wait() { machine::wgmma_wait(PENDING); }
 
 inline void pin(float&) {}
 inline void pin(u32&) {}
+inline void end_basic_block(bool never) { machine::require(!never, "a branch was taken that never should be"); }
 
 #define DEFINE_WGMMA(T, N, ...)                                                                        \
   template <bool B_IS_ROW_MAJOR> void wgmma(T, float (&d)[N / 2], u64 a, u64 b, bool adds) {           \

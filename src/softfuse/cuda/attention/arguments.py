@@ -102,18 +102,20 @@ class Packer:
         batch, heads, rows, dim = layouts[each.roles.own_qk].shape
         _, _, columns, value_dim = layouts[each.roles.streamed_vo].shape
         tiles = items // (batch * heads)
-        # Heads run side by side so that long items can start before short ones. Without a mask, all are equally long.
-        head_bytes = columns * (dim + value_dim) * self._plan.kernels.dtype.itemsize
-        cached_heads = tuning.CACHED_BYTES // head_bytes if call.causal else 1
         if each.owns_keys:
             low, high = call.band(columns, rows)
-            low, high, first_row, together = -high, -low, 0, max(cached_heads // self._group, 1)
+            low, high, first_row = -high, -low, 0
         else:
             low, high = call.band(rows, columns)
             # Under a causal mask the first queries have the least work, so theirs is the tile to leave partly empty.
             spare = tiles * each.tiling.block_m - rows
-            first_row, together = spare % hopper.WARP_ROWS - spare, max(cached_heads, 1) * self._group
-        return _PassShape(rows, columns, low, high, heads, tiles, first_row, min(together, batch * heads), items)
+            first_row = spare % hopper.WARP_ROWS - spare
+        together = 1
+        if call.causal:  # Items differ in length, so several heads run side by side, and their long items start first.
+            cached = tuning.CACHED_BYTES // (columns * (dim + value_dim) * self._plan.kernels.dtype.itemsize)
+            cached = cached // self._group if each.owns_keys else cached * self._group
+            together = min(max(cached, self._plan.multiprocessors // tiles, 1), batch * heads)
+        return _PassShape(rows, columns, low, high, heads, tiles, first_row, together, items)
 
     def _maps(self, each: Pass, layouts: Mapping[str, Strided]) -> list[MapLayout]:
         own, streamed, stored = each.tiling.block_m, each.tiling.block_n, hopper.WARP_ROWS

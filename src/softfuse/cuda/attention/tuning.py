@@ -5,7 +5,7 @@ from typing import NamedTuple
 from softfuse.cuda.hopper import WARPGROUP_ROWS
 
 MAX_DIM = 256
-CACHED_BYTES = 16 * 2**20
+CACHED_BYTES = 8 * 2**20
 """The L2 cache budget for the streamed operands of the heads that run together."""
 
 
@@ -24,8 +24,6 @@ class Tiling(NamedTuple):
     held_qk: int = 0
     held_vo: int = 0
     """How many columns of each own operand stay in registers, at most."""
-    takes_turns: bool = True
-    """Whether the warpgroups use ping-pong scheduling."""
     prefetches: bool = False
     """Whether the next item's own rows are brought into the L2 cache while their only buffer is still in use."""
     delays_wait: bool = False
@@ -40,12 +38,12 @@ class Tiling(NamedTuple):
 
 # Each table is keyed by the largest (dim, value dim) that a tiling serves. The first entry that is large enough applies.
 FORWARD = {
-    (64, 64): Tiling(3, 128, 2, 3, 3, 1),
+    (64, 64): Tiling(3, 128, 2, 2, 2, 1),
     (96, 96): Tiling(3, 96, 1, 2, 2, 2, prefetches=True),
     (128, 128): Tiling(2, 128, 1, 3, 2, 2, 128, delays_wait=True),
     (192, 128): Tiling(2, 128, 1, 2, 2, 1, prefetches=True, delays_wait=True),
     (192, 192): Tiling(2, 96, 1, 2, 2, 2, prefetches=True, delays_wait=True),
-    (256, 256): Tiling(2, 64, 1, 2, 2, 2, prefetches=True, delays_wait=True),
+    (256, 256): Tiling(2, 64, 1, 2, 2, 2, prefetches=True),
 }
 BACKWARD = {
     (64, 64): {"dq": Tiling(2, 128, 2, 4, 4, 1), "dkv": Tiling(2, 64, 1, 4, 4, 2, 64, 64)},

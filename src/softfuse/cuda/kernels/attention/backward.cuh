@@ -163,7 +163,7 @@ template <class Pass> class Backward : public Consumer<Pass> {
       else if constexpr (SOFTCAP && GIVES_QK) p[i] *= score.slope;
     }
     pin(p);
-    if (__builtin_expect(!item.interior.has(item.tile), false)) this->mask_of(item.tile).apply(p, 0.f);
+    if (!item.interior.has(item.tile)) this->mask_of(item.tile).apply(p, 0.f);
   }
 
   DEVICE static void round_probabilities(Item& item, Scores& p) {

@@ -27,6 +27,13 @@ template <class Pass> class Forward : public Consumer<Pass> {
     DEVICE Registers() { output.clear(); }
   };
 
+  // What a step leaves to be done before the next one.
+  struct Aftermath {
+    bool has_moved, has_leapt;
+    float decay[LANE_ROWS];
+    Softmax earlier;
+  };
+
  public:
   using Base::Base;
 
@@ -37,8 +44,17 @@ template <class Pass> class Forward : public Consumer<Pass> {
     first_step<false>(item, registers, false);
     for (;;) {
       NO_UNROLL while (item.tile < item.stop) {
-        NO_UNROLL while (item.interior.has(item.tile)) later_step<false>(item, registers);
-        if (item.tile < item.stop) later_step<true>(item, registers);
+        // The rare work after a step comes behind the loop's exit. Inside, the jump over it would cost every step.
+        Aftermath after;
+        if (item.interior.has(item.tile)) {
+          NO_UNROLL do after = later_step<false>(item, registers);
+          while ((item.tile < item.interior.stop) & !after.has_moved & !after.has_leapt);
+        } else {
+          after = later_step<true>(item, registers);
+        }
+        if (after.has_leapt) registers.softmax.account_for_rounding(registers.weights, after.earlier);
+        if (after.has_moved) rescale(registers.output, after.decay);
+        pin(registers.output);
       }
       const bool adds = item.stop > item.start + 1;
       ++own_use;
@@ -82,10 +98,10 @@ template <class Pass> class Forward : public Consumer<Pass> {
         if (is_exact[r]) decay[r] = softmax.move_shift(r, top, rate());
         else if (is_first || tracks(!item.interior.has(item.tile))) decay[r] = softmax.move_reference(r, top * rate());
       }
-      const Softmax before = softmax;
+      const Softmax earlier = softmax;
       softmax.template exponentiate<BLOCK_N, true>(scores, rate());
-      if (!is_first) softmax.account_for_rounding(scores, before);
       registers.weights.round_from(scores);
+      if (!is_first && softmax.has_leapt(earlier)) softmax.account_for_rounding(registers.weights, earlier);
       rescale(registers.output, decay);
 
       pin(registers.weights), pin(registers.output);
@@ -143,24 +159,25 @@ template <class Pass> class Forward : public Consumer<Pass> {
     Scores scores;
     begin_step<FOLLOWS>(item, scores, registers, adds);
     if (!item.interior.has(item.tile)) this->mask_of(item.tile).apply(scores, -INF);
-    if constexpr (FOLLOWS) wait_for_values(registers, use - 1);
     const Softmax previous = registers.softmax;
     registers.softmax = {};
     registers.softmax.start(scores, rate());
+    if constexpr (FOLLOWS) wait_for_values(registers, use - 1);
     registers.softmax.template exponentiate<BLOCK_N>(scores, rate());
     registers.weights.round_from(scores);
     if constexpr (FOLLOWS) finish<false>(slot - 1, previous, registers.output, {});
     end_step(item, registers);
   }
 
-  template <bool IS_EDGE> DEVICE void later_step(Item& item, Registers& registers) {
+  template <bool IS_EDGE> DEVICE Aftermath later_step(Item& item, Registers& registers) {
     Softmax& softmax = registers.softmax;
     Scores scores;
     begin_step<true>(item, scores, registers, item.tile > item.start + 1);
-    float decay[LANE_ROWS];
-    bool has_moved;
-    Softmax before;
-    const auto track = [&] { has_moved = tracks(IS_EDGE) && softmax.track(scores, rate(), decay), before = softmax; };
+    Aftermath after{};
+    const auto track = [&] {
+      if constexpr (tracks(IS_EDGE)) after.has_moved = softmax.track(scores, rate(), after.decay);
+      after.earlier = softmax;
+    };
     if constexpr (IS_EDGE) {
       const Mask<BLOCK_N> mask = this->mask_of(item.tile);
       mask.apply(scores, -INF, tracks(IS_EDGE) ? ~0u : mask.kept);
@@ -169,15 +186,14 @@ template <class Pass> class Forward : public Consumer<Pass> {
     } else {
       track();
       softmax.template exponentiate<BLOCK_N>(scores, rate());
+      pin(scores);
+      if constexpr (Pass::DELAYS_WAIT && !tracks(IS_EDGE)) end_basic_block(softmax.sum[0] + softmax.sum[1] < 0.f);
     }
-    pin(scores);
-    // ptxas lifts a wait to the top of its basic block, above the exponentials, unless the next call's branch comes first.
-    if constexpr (!Pass::DELAYS_WAIT) wait_for_values(registers, use - 1);
-    softmax.account_for_rounding(scores, before);
-    if constexpr (Pass::DELAYS_WAIT) wait_for_values(registers, use - 1);
+    wait_for_values(registers, use - 1);
+    after.has_leapt = softmax.has_leapt(after.earlier);
     registers.weights.round_from(scores);
-    if (__builtin_expect(has_moved, false)) rescale(registers.output, decay);
     end_step(item, registers);
+    return after;
   }
 
   DEVICE static void multiply_values(Registers& registers, u32 use, bool adds) {
@@ -211,23 +227,22 @@ template <class Pass> class Forward : public Consumer<Pass> {
 
     // Lane r of each quad stores the numbers of the quad's row r, and votes on that row. If these stores came first, the
     // fence in `Staging::store` would wait for them.
-    const int place = lane_index() % QUAD_LANES;
-    const i64 head_start = i64(batch * arguments.shapes[Pass::INDEX].heads + head) * work.rows;
-    bool needs_exact = false, needs_repair = false;
-    UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
-      const int row = first + lane_row(r);
-      const bool speaks = (place == r) & work.has_row(row);
-      store_global_if(speaks, arguments.lse + head_start + row, totals[r].lse);
-      store_global_if(speaks, arguments.state + 2 * (head_start + row), totals[r].origin);
-      store_global_if(speaks, arguments.state + 2 * (head_start + row) + 1, totals[r].log2_denominator);
+    const int place = lane_index() % QUAD_LANES, r = place % LANE_ROWS, row = first + lane_row(r);
+    const auto own = [&](auto of_row_0, auto of_row_1) { return r ? of_row_1 : of_row_0; };
+    const bool speaks = (place < LANE_ROWS) & work.has_row(row);
+    const i64 at = work.head_start + row;
+    store_global_if(speaks, arguments.lse + at, own(totals[0].lse, totals[1].lse));
+    store_global_if(speaks, arguments.state + 2 * at, own(totals[0].origin, totals[1].origin),
+                    own(totals[0].log2_denominator, totals[1].log2_denominator));
 
-      const bool is_finite = (ballot(!finiteness.is_finite(r)) >> (lane_index() - place) & 0xf) == 0;
-      const bool is_reliable = softmax.is_reliable(r) | work.is_empty(row);
-      // A reliable row that is not finite has probably met a masked NaN, and keeps its arithmetic. If screening does
-      // not help it, its weighted values may have overflowed, so it gets one more attempt with the exact arithmetic.
-      needs_exact |= speaks & (was_exact[r] | !is_reliable | (IS_SAFE & !is_finite));
-      needs_repair |= speaks & !was_exact[r] & !(is_reliable & is_finite);
-    }
+    const u32 not_finite = own(ballot(!finiteness.is_finite(0)), ballot(!finiteness.is_finite(1)));
+    const bool is_finite = (not_finite >> (lane_index() - place) & 0xf) == 0;
+    const bool is_reliable = own(softmax.is_reliable(0), softmax.is_reliable(1)) | work.is_empty(row);
+    const bool is_exact = own(was_exact[0], was_exact[1]);
+    // A reliable row that is not finite has probably met a masked NaN, and keeps its arithmetic. If screening does not
+    // help it, its weighted values may have overflowed, so it gets one more attempt with the exact arithmetic.
+    const bool needs_exact = speaks & (is_exact | !is_reliable | (IS_SAFE & !is_finite));
+    const bool needs_repair = speaks & !is_exact & !(is_reliable & is_finite);
     this->report(n, ballot(needs_exact) | any_lane(needs_repair) << Work::REPAIR_LANE);
   }
 };

@@ -54,9 +54,6 @@ template <class Pass> DEVICE void produce(const Arguments& arguments, int warp) 
     schedule<Pass>(shared.queue, arguments, [&](const Work& work) {
       each_streamed_tile(work, [&](int row, int head) {
         const u32 full = shared.qk_ring.full(n);
-#ifdef AHEAD
-        Shared::Vo::prefetch(maps.streamed_vo, row, head, work.batch);
-#endif
         shared.qk_ring.wait_until_empty(n);
         shared.qk_ring.expect(n, Shared::Qk::BYTES + Shared::TERMS_BYTES);
         shared.qk(n).load(maps.streamed_qk, row, head, work.batch, full);
@@ -100,7 +97,7 @@ template <class Pass> struct Consumer {
 
   const Arguments& arguments;
   const int warp;  // among the consumers
-  const Turns<Pass::TAKES_TURNS ? Pass::WARPGROUPS : 1> turns;
+  const Turns<Pass::WARPGROUPS> turns;
   typename Shared::WarpStaging staging;
   u32 slot = 0, own_use = 0;  // of the current item
   Fragments<Element, HELD_QK> held_qk;

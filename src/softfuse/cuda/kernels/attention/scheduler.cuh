@@ -26,6 +26,7 @@ struct Work {
   int streamed_head, streamed_heads;  // the first head whose columns are streamed, and how many are
   int start, stop;                    // the tiles of columns to stream. There is at least one, even if all is masked.
   int rows, columns, low, high;
+  i64 head_start;  // the place of row 0 in a contiguous tensor that has a number for each row
   // Each consumer warp's ballot on the item. Lane 2 asks for repair. The forward pass has a use for lanes 0 and 1 of
   // every quad.
   u32 verdicts[12];
@@ -62,6 +63,7 @@ template <class Pass> DEVICE void describe(Work& work, const Arguments& argument
   work.streamed_head = Pass::OWNS_KEYS ? work.head * arguments.group : u32(work.head) / arguments.group;
   work.streamed_heads = Pass::OWNS_KEYS ? arguments.group : 1;
   work.rows = shape.rows, work.columns = shape.columns, work.low = shape.low, work.high = shape.high;
+  work.head_start = i64(head) * shape.rows;
   const int last_row = lesser(first_row + Pass::BLOCK_M, shape.rows) - 1;
   const u32 first_column = greater(work.first_column(first_row), 0), end = greater(work.last_column(last_row) + 1, 0);
   work.start = first_column / Pass::BLOCK_N;
@@ -86,13 +88,8 @@ template <class Pass, class Load> DEVICE void schedule(Queue& queue, const Argum
     idle = repairs || is_new ? 0 : idle + 1;
     work.kind = repairs ? Kind::REPAIR : is_new ? Kind::FAST : idle < QUEUE_SLOTS ? Kind::IDLE : Kind::STOP;
     queue.ring.publish(n);
-#ifndef EARLY
     if (!idle) load(work);
-#endif
     if (is_new) item = items > block_count() ? block_count() + add_global(arguments.counters + Pass::INDEX, 1) : items;
-#ifdef EARLY
-    if (!idle) load(work);
-#endif
   }
 }
 

@@ -27,7 +27,8 @@ struct Interior {
 
   template <int N> DEVICE static Interior of(const Work& work, int first_row) {
     const u32 first = greater(work.first_column(first_row + WARPGROUP_ROWS - 1), 0);
-    const u32 end = greater(work.last_column(first_row) + 1, 0);
+    // Rows before the first need no weights, so a warpgroup that has only those may as well skip every strip.
+    const u32 end = first_row + WARPGROUP_ROWS > 0 ? greater(work.last_column(first_row) + 1, 0) : 0;
     return {uniform(divide_up<u32>(first, N)), uniform(lesser<int>(end / N, work.stop))};
   }
 
@@ -49,7 +50,7 @@ template <int N> class Mask {
       lasts[r] = work.last_column(first_row + lane_row(r)) - tile * N - lane_column();
     }
     const int last_row = first_row + WARP_ROWS - 1, left = tile * N + lane_index() * STRIP, right = left + STRIP - 1;
-    kept = ballot((work.first_column(first_row) <= right) & (work.last_column(last_row) >= left));
+    kept = ballot((work.first_column(first_row) <= right) & (work.last_column(last_row) >= left) & (last_row >= 0));
     masked = ballot((work.first_column(last_row) > left) | (work.last_column(first_row) < right));
   }
 

@@ -21,7 +21,7 @@ struct Softmax {
 
   float reference[LANE_ROWS] = {NO_REFERENCE, NO_REFERENCE};
   float shift[LANE_ROWS] = {0.f, 0.f};
-  // These two are of this lane's columns, until `sum_over_quad`. The second is explained at `account_for_rounding`.
+  // These two are of this lane's columns, until `sum_over_quad`. The second is explained at `has_leapt`.
   float sum[LANE_ROWS] = {0.f, 0.f}, rounding[LANE_ROWS] = {0.f, 0.f};
 
   // Takes the first tile's maximum as the reference.
@@ -32,7 +32,7 @@ struct Softmax {
   // Lazy rescaling. Returns whether any row of the warp has moved, and if so leaves the factors for its weighted values.
   template <int N> DEVICE bool track(const Accumulator<N>& scores, float rate, float (&decay)[LANE_ROWS]) {
     const float tops[LANE_ROWS] = {maximum(scores, 0) * rate, maximum(scores, 1) * rate};
-    if (__builtin_expect(!any_lane(rises(0, tops[0]) | rises(1, tops[1])), true)) return false;
+    if (!any_lane(rises(0, tops[0]) | rises(1, tops[1]))) return false;
     UNROLL for (int r = 0; r < LANE_ROWS; ++r) decay[r] = move_reference(r, Quad::max(tops[r]));
     return true;
   }
@@ -57,13 +57,6 @@ struct Softmax {
     UNROLL for (int n = 0; n < COLUMNS / 2; ++n) {
       const int i = first / 2 + n, r = row_of(i);
       if (i >= x.SIZE) continue;
-#ifdef POLY
-      if (i % POLY == POLY - 1) {
-        const float e = fminf(fmaxf(fmaf(x[i], rate, -reference[r]), -126.f), 126.f), t = e + 12582912.f, f = e - (t - 12582912.f);
-        const float p = fmaf(fmaf(fmaf(fmaf(0.00957f, f, 0.05592f), f, 0.240247f), f, 0.693122f), f, 1.f);
-        x[i] = as_float(as_bits(p) + (as_bits(t) << 23));
-      } else
-#endif
       x[i] = fast_exp2(fmaf(SHIFTS ? x[i] - finite_or_zero(shift[r]) : x[i], rate, -reference[r]));
       sum[r] += x[i];
     }
@@ -82,15 +75,13 @@ struct Softmax {
 
   // P V uses rounded weights. With the maximum as the reference, a row's largest weight is 1 and loses nothing, so a
   // query that attends to one key gets exactly its value. To match that, the output's denominator takes in the rounding
-  // error of a weight that dominates. Such a weight makes the sum leap, so most tiles need not be searched for one.
-  template <int N> DEVICE void account_for_rounding(const Accumulator<N>& weights, const Softmax& before) {
-    const auto leaps = [&](int r) { return sum[r] > fmaf(before.sum[r], 4.f, 0.5f); };
-    if (__builtin_expect(!any_lane(leaps(0) | leaps(1)), true)) return;
-    UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
-      const float largest = maximum(weights, r);
-      const float error = unpack(Element{}, pack(Element{}, largest, 0.f), 0) - largest;
-      rounding[r] += leaps(r) ? error : 0.f;
-    }
+  // errors of any tile that dominates the row. Such a tile makes the sum leap, so most tiles cost only this test.
+  DEVICE bool has_leapt(const Softmax& earlier) const { return any_lane(leaps(0, earlier) | leaps(1, earlier)); }
+
+  template <int N> DEVICE void account_for_rounding(const Fragments<Element, N>& weights, const Softmax& earlier) {
+    float rounded[4] = {earlier.sum[0], earlier.sum[1]};
+    UNROLL for (int i = 0; i < N / 2; ++i) rounded[i / 2 % 4] += unpack(Element{}, weights.slices[i / 8][i / 2 % 4], i % 2);
+    UNROLL for (int r = 0; r < LANE_ROWS; ++r) rounding[r] += leaps(r, earlier) ? rounded[r] + rounded[r + 2] - sum[r] : 0.f;
   }
 
   DEVICE void sum_over_quad() {
@@ -133,6 +124,7 @@ struct Softmax {
     return factor;
   }
 
+  DEVICE bool leaps(int r, const Softmax& earlier) const { return sum[r] > fmaf(earlier.sum[r], 4.f, 0.5f); }
   DEVICE bool rises(int r, float scaled_top) const { return scaled_top > reference[r] + LAZY_RISE; }
   DEVICE static float finite_or_zero(float maximum) { return maximum == -INF ? 0.f : maximum; }
 };

@@ -39,7 +39,7 @@ class RowTerms {
     UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
       const int row = lesser(greater(first_row + lane_row(r), 0), work.rows - 1);
       const i64(&strides)[3] = arguments.grad_lse_strides;
-      states[r] = load_state(arguments.state + 2 * (query_index(arguments, work.batch, work.head) + row));
+      states[r] = load_state(arguments.state + 2 * (work.head_start + row));
       const float* lse_grad = arguments.grad_lse + work.batch * strides[0] + work.head * strides[1] + row * strides[2];
       lse_grads[r] = GRAD_LSE ? as_float(load_global<4>(lse_grad).word[0]) : 0.f;
     }

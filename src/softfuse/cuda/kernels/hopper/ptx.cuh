@@ -37,6 +37,11 @@ DEVICE void store_global_if(bool condition, float* address, float value) {
                "r"(int(condition)));
 }
 
+DEVICE void store_global_if(bool condition, float* address, float first, float second) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p st.global.v2.f32 [%0], {%1, %2}; }" ::"l"(address),
+               "f"(first), "f"(second), "r"(int(condition)));
+}
+
 // Dynamic shared memory, aligned to the period of the 128-byte swizzle.
 DEVICE char* tile_memory() {
   extern __shared__ __align__(1024) char tile_bytes[];
@@ -169,6 +174,12 @@ template <int PENDING> DEVICE void wgmma_wait() {
 // Keeps the compiler from moving a register's uses across this point, since it cannot see that a wait changes it.
 DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
+
+// ptxas lifts a wait to the top of its basic block, above the arithmetic that should overlap the product. A branch that
+// depends on that arithmetic, and is never taken, starts a new block.
+DEVICE void end_basic_block(bool never) {
+  if (never) __nanosleep(1);
+}
 
 // Defines d = a b, or d += a b, for one type and a d of 64 x N. The operand a is 64 x 16, in registers or behind a
 // descriptor. The descriptor b is of 16 x N values if B_IS_ROW_MAJOR, and of their transpose if not.

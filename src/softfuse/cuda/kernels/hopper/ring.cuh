@@ -46,11 +46,6 @@ template <int WARPGROUPS> class Turns {
     if (warpgroup == WARPGROUPS - 1) end();
   }
 
-  DEVICE void begin() const {
-    if constexpr (WARPGROUPS > 1) named_sync(1 + warpgroup, PAIR);
-  }
-
-  DEVICE void end() const {
-    if constexpr (WARPGROUPS > 1) named_arrive(1 + (warpgroup + 1) % WARPGROUPS, PAIR);
-  }
+  DEVICE void begin() const { named_sync(1 + warpgroup, PAIR); }
+  DEVICE void end() const { named_arrive(1 + (warpgroup + 1) % WARPGROUPS, PAIR); }
 };
