@@ -51,7 +51,8 @@ def describe() -> Iterator[tuple[str, str]]:
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     for gpu in gpus:
         yield str(gpu), f"{torch.cuda.get_device_name(gpu)}: {trial('cuda', gpu)}"
-        yield "triton", f"attention on {gpu}: {trial('triton', gpu)}"
+        yield "hopper", f"attention on {gpu}: {trial('cuda', gpu, of_attention=True)}"
+        yield "triton", f"attention on {gpu}: {trial('triton', gpu, of_attention=True)}"
     if not gpus:
         built = torch.version.cuda is not None
         yield "cuda", f"unavailable: {'torch finds no GPU' if built else 'this build of torch has no CUDA support'}"
@@ -66,13 +67,13 @@ def describe() -> Iterator[tuple[str, str]]:
     yield "peers", f"{', '.join(peers)} (for `softfuse bench`)"
 
 
-def trial(backend: str, device: torch.device) -> str:
+def trial(backend: str, device: torch.device, of_attention: bool = False) -> str:
     """Runs and checks one small call. Returns "works", or "unavailable" or "broken" with the reason."""
     try:
         x = torch.randn(4, 50257, generator=torch.Generator().manual_seed(0)).to(device)
         with softfuse.use_backend(backend):
-            if backend == "triton":
-                x = x[None, :, :16]
+            if of_attention:
+                x = x[None, :, :64].half()
                 error = accuracy.norm_error(
                     softfuse.attention(x, x, x), accuracy.attention(x, x, x, x.new_ones(()) > 0)[0]
                 )
@@ -80,7 +81,7 @@ def trial(backend: str, device: torch.device) -> str:
                 error = accuracy.error("softmax", softfuse.softmax(x), accuracy.formula("softmax", x))
     except RuntimeError as failure:
         return f"unavailable: {str(failure).rpartition('was forced, but ')[2]}"
-    return "works" if error < 1e-4 else f"broken: a trial had relative error {error:.2g}"
+    return "works" if error < (2e-3 if of_attention else 1e-4) else f"broken: a trial had relative error {error:.2g}"
 
 
 def _processor() -> str:

@@ -11,6 +11,7 @@ import torch
 from softfuse.core import private, traffic
 from softfuse.core.call import Call, Options, Tensors
 from softfuse.cpu.plan import Schedule
+from softfuse.cuda.attention.plan import Plan as HopperPlan
 from softfuse.cuda.rows.plan import Plan
 from softfuse.dispatch import routes
 from softfuse.dispatch.backends import Choice
@@ -74,9 +75,9 @@ class Explanation:
     copies_input: bool
     """Whether a cast, or dims that do not merge, cost a copy first. The byte counts leave it out."""
     plan: Plan | None = None
-    """The CUDA backend's plan. Its fields may change between releases, as may those of the next two."""
-    tiling: tiled.Plan | None = None
-    """The Triton backend's plan."""
+    """The CUDA backend's plan for rows. Its fields may change between releases, as may those of the next two."""
+    tiling: tiled.Plan | HopperPlan | None = None
+    """The plan of an attention operation, on either backend."""
     threading: Schedule | None = None
     """The CPU backend's schedule."""
     refusals: tuple[tuple[str, str], ...] = ()

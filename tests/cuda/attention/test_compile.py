@@ -55,7 +55,7 @@ def faults(kernels, folder):
 
 
 def cases():
-    """A normal run compiles each tiling plainly, and in float16 with one of the options. A thorough run compiles all."""
+    """A normal run compiles each tiling plainly, and in float16 with one option. A thorough run compiles all."""
     tuned = [*((False, dims) for dims in tuning.FORWARD), *((True, dims) for dims in tuning.BACKWARD)]
     others = [(is_backward, (dim, dim)) for is_backward in (False, True) for dim in (16, 80, 160)]
     for n, each in enumerate(tuned):

@@ -31,7 +31,10 @@ def assert_right(q, k, v, **options):
     truth = exact(*doubles, scale=1.0, **options)
     assert_close(found, truth)
     grad = torch.randn_like(found.output)
-    ours, theirs = torch.autograd.grad(found.output, leaves, grad), torch.autograd.grad(truth[0], doubles, grad.double())
+    ours, theirs = (
+        torch.autograd.grad(found.output, leaves, grad),
+        torch.autograd.grad(truth[0], doubles, grad.double()),
+    )
     for a, b in zip(ours, theirs, strict=True):
         assert accuracy.norm_error(a[..., 1:], b[..., 1:]) < 1.5 * torch.finfo(q.dtype).eps
 

@@ -1,4 +1,5 @@
-// The emulated TMA, mbarriers and tensor cores, as a kernel's threads see them. A launch that uses them has no clusters.
+// The emulated TMA, mbarriers and tensor cores, as a kernel's threads see them. A launch that uses them has no
+// clusters.
 #pragma once
 
 namespace machine {

@@ -71,7 +71,9 @@ template <int BYTES> Bits<BYTES> load_tile_bits(u32 from) {
 inline void store_tile_bits(u32 to, const Bits<16>& bits) { memcpy(machine::tile_to_write(to, 16), &bits, 16); }
 
 // Lane 8m + r gives the address of row r of matrix m, and lane 4r + c holds that row's word c.
-inline u32 matrix_word(const u32* rows, int m) { return rows[8 * m + thread_index() % 32 / 4] + thread_index() % 4 * 4; }
+inline u32 matrix_word(const u32* rows, int m) {
+  return rows[8 * m + thread_index() % 32 / 4] + thread_index() % 4 * 4;
+}
 
 inline void load_matrices(u32 (&words)[4], u32 from) {
   machine::require(from % 16 == 0, "a misaligned ldmatrix");

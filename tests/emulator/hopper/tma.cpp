@@ -147,7 +147,9 @@ void end_tma() {
 
 namespace machine {
 
-unsigned shared_address(const void* pointer) { return static_cast<const char*>(pointer) - dynamic_shared() + SHARED_BASE; }
+unsigned shared_address(const void* pointer) {
+  return static_cast<const char*>(pointer) - dynamic_shared() + SHARED_BASE;
+}
 
 const void* tile_to_read(unsigned address, int bytes) {
   require(address % bytes == 0, "a misaligned load from shared memory");

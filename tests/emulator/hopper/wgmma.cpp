@@ -47,9 +47,10 @@ float widened(uint16_t bits, bool is_half) {
 }
 
 // Calls visit(address, index, k) for each chunk of an operand, for `count` values of its M or N index from `first`. A
-// chunk's 8 values run along k, or along the index if the operand is MN-major. This follows the canonical layouts of the
-// PTX manual for the 128-byte swizzle.
-template <class Visit> void each_operand_chunk(uint64_t descriptor, bool is_mn_major, int first, int count, Visit visit) {
+// chunk's 8 values run along k, or along the index if the operand is MN-major. This follows the canonical layouts of
+// the PTX manual for the 128-byte swizzle.
+template <class Visit>
+void each_operand_chunk(uint64_t descriptor, bool is_mn_major, int first, int count, Visit visit) {
   const auto field = [&](int bit) { return unsigned(descriptor >> bit & 0x3fff) * 16; };
   const unsigned start = field(0), leading = field(16), stride = field(32);
   require((descriptor & ~0x3fff3fff3fffull) == 1ull << 62, "a descriptor that is not of the 128-byte swizzle");
@@ -65,6 +66,10 @@ template <class Visit> void each_operand_chunk(uint64_t descriptor, bool is_mn_m
 template <class Visit> void each_chunk_of_a(const machine::Product& product, Visit visit) {
   if (!product.a_registers) each_operand_chunk(product.a, false, running / WARP % 4 * WARP_ROWS, WARP_ROWS, visit);
 }
+
+// Where a lane's value i lies among its warp's rows, in an accumulator or in a left operand.
+int row_of(int lane, int i) { return lane / 4 + i / 2 % 2 * 8; }
+int column_of(int lane, int i) { return i / 4 * 8 + lane % 4 * 2 + i % 2; }
 
 // Computes the oldest product of the running warp.
 void complete_a_product() {
@@ -89,7 +94,7 @@ void complete_a_product() {
     if (!product.a_registers) continue;
     require(!std::memcmp(own.a_words, own.product.a_registers, 16), "a register was changed before its wgmma's wait");
     for (int i = 0; i < 8; ++i)
-      a[lane / 4 + i / 2 % 2 * 8][i / 4 * 8 + lane % 4 * 2 + i % 2] = widened(own.a_words[i / 2] >> i % 2 * 16, product.is_half);
+      a[row_of(lane, i)][column_of(lane, i)] = widened(own.a_words[i / 2] >> i % 2 * 16, product.is_half);
   }
 
   for (int row = 0; row < WARP_ROWS; ++row) {
@@ -107,11 +112,12 @@ void complete_a_product() {
     float* d = warp[lane].issued.front().product.d;
     Hidden& hidden = warp[lane].hidden[d];
     for (int i = 0; i < product.n / 2; ++i) {
-      const float sum = sums[lane / 4 + i / 2 % 2 * 8][i / 4 * 8 + lane % 4 * 2 + i % 2];
+      const float sum = sums[row_of(lane, i)][column_of(lane, i)];
       hidden.values[i] = product.adds ? hidden.values[i] + sum : sum;
     }
     if (!--hidden.products) {
-      require(std::count(d, d + product.n / 2, GARBAGE) == product.n / 2, "a register was changed before its wgmma's wait");
+      require(std::count(d, d + product.n / 2, GARBAGE) == product.n / 2,
+              "a register was changed before its wgmma's wait");
       std::copy_n(hidden.values, product.n / 2, d);
     }
     warp[lane].issued.pop_front();

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 
-from softfuse.core.attention import Attention, Keys, Merge, laid_out_as, write_sinks_gradient
+from softfuse.core.attention import SAVED, Attention, Keys, Merge, laid_out_as, write_sinks_gradient
 from softfuse.core.backend import Launch, Layouts, Prepared, Settings
 from softfuse.core.call import Tensors
 from softfuse.core.errors import Unsupported
@@ -45,30 +46,18 @@ def unsupported_reason(call: Attention | Merge, tensors: Tensors) -> str | None:
     return None
 
 
-def prepare(call: Attention, operands: Tensors, settings: Settings) -> Prepared[Attention]:
+def prepare(call: Attention | Merge, operands: Tensors, settings: Settings) -> Prepared[Any]:
+    assert isinstance(call, Attention)
     runtime = runtime_of(operands["query"].device)
     hopper.check_device(runtime.device)
     _check_sizes(call, operands, settings)
     chosen = plan(call, operands, runtime.device)
     if max(chosen.items) > MAX_ITEMS:
         raise Unsupported(f"the kernels take up to {MAX_ITEMS:,} tiles, not {max(chosen.items):,}")
+    _check_layouts(chosen, operands)
     scratch = _scratch(chosen, operands)
     operands = operands | scratch
-    mapped = [role for each in chosen.kernels.passes for role in each.roles]
-    roles = tuple(operands)
-    _check_layouts(operands, [role for role in roles if role in mapped])
-
-    written = {"lse", "state", "output"} if not call.wanted else {role for role in roles if role.endswith("_grad")}
-    uses: dict[str, Use] = {role: "scratch" for role in scratch} | {role: "output" for role in written}
-    program = Program(
-        source.source(chosen.kernels),
-        launches_of(chosen),
-        struct_of(len(chosen.items)),
-        tuple(Operand(uses.get(role, "input"), described(operands[role])) for role in roles),
-        pointed=tuple(roles.index(role) if role in roles else None for role in POINTERS),
-        mapped=tuple(roles.index(role) if role else None for role in mapped),
-    )
-    launcher, pack = runtime.load(program), Packer(chosen, operands)
+    launcher, pack = runtime.load(_program(chosen, operands, scratch)), Packer(chosen, operands)
     growing = {} if call.wanted or operands["key"].shape[2] == 1 else _GROWING
     shapes = {role: operands[role].shape for role in growing}
 
@@ -82,7 +71,23 @@ def prepare(call: Attention, operands: Tensors, settings: Settings) -> Prepared[
         return launcher(*pack(call, resized))
 
     epilogue = partial(write_sinks_gradient, MEANS) if "sinks" in call.wanted else None
-    return Prepared(chosen, roles, bind, scratch, growing, epilogue)
+    return Prepared(chosen, tuple(operands), bind, scratch, growing, epilogue)
+
+
+def _program(chosen: Plan, operands: Tensors, scratch: Tensors) -> Program:
+    def use(role: str) -> Use:
+        is_output = role in SAVED if chosen.kind == "prefill" else role.endswith("_grad")
+        return "scratch" if role in scratch else "output" if is_output else "input"
+
+    places: dict[str | None, int] = {role: n for n, role in enumerate(operands)}
+    return Program(
+        source.source(chosen.kernels),
+        launches_of(chosen),
+        struct_of(len(chosen.items)),
+        tuple(Operand(use(role), described(tensor)) for role, tensor in operands.items()),
+        pointed=tuple(map(places.get, POINTERS)),
+        mapped=tuple(map(places.get, chosen.mapped)),
+    )
 
 
 def _check_sizes(call: Attention, operands: Tensors, settings: Settings) -> None:
@@ -100,10 +105,10 @@ def _check_sizes(call: Attention, operands: Tensors, settings: Settings) -> None
         raise Unsupported("a single query is faster in the decode kernel")
 
 
-def _check_layouts(operands: Tensors, mapped: list[str]) -> None:
-    for role in mapped:
-        tensor = operands[role]
-        if tensor.data_ptr() % tensor_maps.ALIGNMENT or not _has_tma_strides(Strided.of_tensor(tensor), tensor.dtype):
+def _check_layouts(chosen: Plan, operands: Tensors) -> None:
+    for role, tensor in operands.items():
+        is_aligned = tensor.data_ptr() % tensor_maps.ALIGNMENT == 0
+        if role in chosen.mapped and not (is_aligned and _has_tma_strides(Strided.of_tensor(tensor), tensor.dtype)):
             raise Unsupported(
                 f"TMA cannot address {role}: its rows must be contiguous, and start at multiples of"
                 f" {tensor_maps.ALIGNMENT} bytes"
@@ -116,7 +121,7 @@ def _has_tma_strides(layout: Strided, dtype: torch.dtype) -> bool:
     *outer, last = layout.strides
     sizes = [stride * dtype.itemsize for stride in outer]
     is_aligned = all(size % tensor_maps.ALIGNMENT == 0 and size < tensor_maps.MAX_STRIDE_BYTES for size in sizes)
-    return is_aligned and (last == 1 or layout.shape[-1] == 1)
+    return is_aligned and last == 1
 
 
 def _resized(checked: Sequence[int], shape: Sequence[int], strides: Sequence[int]) -> Strided:
@@ -133,9 +138,8 @@ def _scratch(chosen: Plan, operands: Tensors) -> Tensors:
         batch, heads, queries, _ = operands["query"].shape
         line = queries + -queries % (tensor_maps.ALIGNMENT // torch.float32.itemsize)
         scratch["terms"] = torch.empty(batch, heads, 2, line, dtype=torch.float32, device="meta")
-        results = {role for each in chosen.kernels.passes for role in each.roles}
         for role in ("query", "key", "value"):  # A pass writes its gradients, wanted or not.
-            if f"{role}_grad" in results - operands.keys():
+            if f"{role}_grad" in chosen.mapped and f"{role}_grad" not in operands:
                 scratch[f"{role}_grad"] = laid_out_as(described(operands[role]), operands[role].shape[3])
     return scratch
 

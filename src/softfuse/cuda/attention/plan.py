@@ -72,6 +72,11 @@ class Plan(NamedTuple):
         return "prefill" if self.kernels.passes[0].name == "forward" else "backward"
 
     @property
+    def mapped(self) -> tuple[str | None, ...]:
+        """The role behind each tensor map of the argument struct."""
+        return tuple(role for each in self.kernels.passes for role in each.roles)
+
+    @property
     def claims_items(self) -> bool:
         """Whether some block takes more than one item, for which it needs a counter."""
         return max(self.items) > self.multiprocessors

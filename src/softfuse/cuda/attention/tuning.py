@@ -36,7 +36,7 @@ class Tiling(NamedTuple):
         return self.warpgroups * WARPGROUP_ROWS
 
 
-# Each table is keyed by the largest (dim, value dim) that a tiling serves. The first entry that is large enough applies.
+# Each table is keyed by the largest (dim, value dim) that a tiling serves. The first that is large enough applies.
 FORWARD = {
     (64, 64): Tiling(3, 128, 2, 2, 2, 1),
     (96, 96): Tiling(3, 96, 1, 2, 2, 2, prefetches=True),

@@ -1,6 +1,6 @@
-// The backward passes. Each recomputes P from S = Q Kᵀ, and dS = P (dP - mean) from dP = dO Vᵀ. The queries pass then sums
-// dQ = dS K. The keys pass holds the transposes, with a key in each row, and sums dK = dSᵀ Q and dV = Pᵀ dO. So every sum
-// has one owner and a fixed order.
+// The backward passes. Each recomputes P from S = Q Kᵀ, and dS = P (dP - mean) from dP = dO Vᵀ. The queries pass then
+// sums dQ = dS K. The keys pass holds the transposes, with a key in each row, and sums dK = dSᵀ Q and dV = Pᵀ dO. So
+// every sum has one owner and a fixed order.
 #pragma once
 #include "attention/screen.cuh"
 #include "attention/terms.cuh"
@@ -89,8 +89,9 @@ template <class Pass> class Backward : public Consumer<Pass> {
       const int row = this->warp * WARP_ROWS;
       NO_UNROLL for (int tile = 0; tile < Base::Shared::OUTPUT_TILES; ++tile, ++vo_use) {
         shared().vo_ring.wait_until_full(vo_use);
-        if (tile == row / BLOCK_N)
-          item.terms.sum_mean(this->held_vo, shared().own_vo(own_use).from_row(row), shared().vo(vo_use).from_row(row % BLOCK_N));
+        const auto grad = shared().own_vo(own_use).from_row(row);
+        const auto output = shared().vo(vo_use).from_row(row % BLOCK_N);
+        if (tile == row / BLOCK_N) item.terms.sum_mean(this->held_vo, grad, output);
         sync_warp();
         shared().vo_ring.release(vo_use);
       }
@@ -156,8 +157,8 @@ template <class Pass> class Backward : public Consumer<Pass> {
     if constexpr (!GIVES_QK) this->release_own_rows(item.step == item.steps - 1);
     UNROLL for (int i = 0; i < p.SIZE; ++i) {
       const Score score = score_of(p[i], arguments.scaling);
-      if constexpr (IS_SAFE) p[i] = fast_exp2(terms.safe_exponent(i, score.value + poison_of<Pass>(i), rate, offsets[i]));
-      else p[i] = fast_exp2(fmaf(score.value, rate, -offsets[i]));
+      p[i] = fast_exp2(IS_SAFE ? terms.safe_exponent(i, score.value + poison_of<Pass>(i), rate, offsets[i])
+                               : fmaf(score.value, rate, -offsets[i]));
       // A softcap's slope is a factor of dS, and waits in `slopes` if P is needed without it first.
       if constexpr (SOFTCAP && GIVES_QK && GIVES_VO) item.slopes[i] = score.slope;
       else if constexpr (SOFTCAP && GIVES_QK) p[i] *= score.slope;
@@ -223,10 +224,12 @@ template <class Pass> class Backward : public Consumer<Pass> {
 
   template <bool IS_SAFE> DEVICE void finish(const Item& item) {
     const int first = uniform(first_row(work())), head = uniform(work().head), batch = uniform(work().batch);
-    const float scale = arguments.scaling.scale;
     Finiteness<Element> finiteness;
-    if constexpr (GIVES_VO) this->staging.store(this->maps().result_vo, first, head, batch, item.vo_sum, {1.f, 1.f}, finiteness);
-    if constexpr (GIVES_QK) this->staging.store(this->maps().result_qk, first, head, batch, item.qk_sum, {scale, scale}, finiteness);
+    const auto store = [&](const TensorMap& map, const auto& sum, float factor) {
+      this->staging.store(map, first, head, batch, sum, {factor, factor}, finiteness);
+    };
+    if constexpr (GIVES_VO) store(this->maps().result_vo, item.vo_sum, 1.f);
+    if constexpr (GIVES_QK) store(this->maps().result_qk, item.qk_sum, arguments.scaling.scale);
     const auto is_wrong = [&](int r) { return work().has_row(first + lane_row(r)) & !finiteness.is_finite(r); };
     const bool needs_repair = any_lane(!IS_SAFE && (is_wrong(0) | is_wrong(1)));
     ++own_use;

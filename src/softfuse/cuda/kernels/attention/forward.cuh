@@ -1,5 +1,5 @@
-// The forward pass. A consumer treats its items as one stream of key tiles. In each step it issues S = Q Kᵀ for this tile
-// and O += P V for the one before, which may belong to the previous item, and exponentiates S while P V runs.
+// The forward pass. A consumer treats its items as one stream of key tiles. In each step it issues S = Q Kᵀ for this
+// tile and O += P V for the one before, which may belong to the previous item, and exponentiates S while P V runs.
 #pragma once
 #include "attention/screen.cuh"
 #include "attention/softmax.cuh"
@@ -89,7 +89,8 @@ template <class Pass> class Forward : public Consumer<Pass> {
       wait_for_products<0>(scores);
       shared().qk_ring.release(use);
 
-      UNROLL for (int i = 0; i < scores.SIZE; ++i) scores[i] = score_of(scores[i], arguments.scaling).value + poison_of<Pass>(i);
+      UNROLL for (int i = 0; i < scores.SIZE; ++i)
+        scores[i] = score_of(scores[i], arguments.scaling).value + poison_of<Pass>(i);
       this->mask_of(item.tile).apply(scores, -INF);
       const bool is_first = item.tile == item.start;
       float decay[LANE_ROWS] = {1.f, 1.f};
@@ -225,8 +226,8 @@ template <class Pass> class Forward : public Consumer<Pass> {
     const float factors[LANE_ROWS] = {totals[0].factor, totals[1].factor};
     this->staging.store(this->maps().result_vo, first, head, batch, output, factors, finiteness);
 
-    // Lane r of each quad stores the numbers of the quad's row r, and votes on that row. If these stores came first, the
-    // fence in `Staging::store` would wait for them.
+    // Lane r of each quad stores the numbers of the quad's row r, and votes on that row. If these stores came first,
+    // the fence in `Staging::store` would wait for them.
     const int place = lane_index() % QUAD_LANES, r = place % LANE_ROWS, row = first + lane_row(r);
     const auto own = [&](auto of_row_0, auto of_row_1) { return r ? of_row_1 : of_row_0; };
     const bool speaks = (place < LANE_ROWS) & work.has_row(row);

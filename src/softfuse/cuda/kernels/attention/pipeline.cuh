@@ -46,7 +46,8 @@ template <class Pass> DEVICE void produce(const Arguments& arguments, int warp) 
   u32 n = 0;
   const auto each_streamed_tile = [&](const Work& work, auto load) {
     NO_UNROLL for (int head = 0; head < (Pass::OWNS_KEYS ? work.streamed_heads : 1); ++head) {
-      NO_UNROLL for (int tile = work.start; tile < work.stop; ++tile) load(tile * Pass::BLOCK_N, work.streamed_head + head);
+      NO_UNROLL for (int tile = work.start; tile < work.stop; ++tile)
+        load(tile * Pass::BLOCK_N, work.streamed_head + head);
     }
   };
 
@@ -154,14 +155,15 @@ template <class Pass> struct Consumer {
   DEVICE int warpgroup_row() const { return warp / WARPGROUP_WARPS * WARPGROUP_ROWS; }
 };
 
-// The body of a kernel. `Compute` is a `Consumer` with two more methods, `run_fast` and `repair`. Each takes one or more
-// items from the queue, starting with the current one.
+// The body of a kernel. `Compute` is a `Consumer` with two more methods, `run_fast` and `repair`. Each takes one or
+// more items from the queue, starting with the current one.
 template <class Pass, class Compute> DEVICE void run_pass(const Arguments& arguments) {
   using Shared = Buffers<Pass>;
   static_assert(sizeof(Shared) <= SHARED_BYTES, "the tiling needs too much shared memory");
   constexpr int FOLLOWING_PRODUCERS = 2;
   // Together, the warpgroups may have the registers that the block started with: 168 or 128 for each thread.
-  constexpr int PRODUCER_REGISTERS = Pass::WARPGROUPS == 3 ? 32 : 24, CONSUMER_REGISTERS = Pass::WARPGROUPS == 3 ? 160 : 240;
+  constexpr int PRODUCER_REGISTERS = Pass::WARPGROUPS == 3 ? 32 : 24;
+  constexpr int CONSUMER_REGISTERS = Pass::WARPGROUPS == 3 ? 160 : 240;
 
   if (thread_index() == 0) {
     Shared& shared = Shared::of_block();

@@ -1,5 +1,5 @@
-// How the safe pass keeps a masked NaN out of a product, where it would leak through 0 * NaN. A streamed row that is not
-// finite is zeroed in shared memory. Its column of scores becomes NaN instead, which the mask can then remove.
+// How the safe pass keeps a masked NaN out of a product, where it would leak through 0 * NaN. A streamed row that is
+// not finite is zeroed in shared memory. Its column of scores becomes NaN instead, which the mask can then remove.
 #pragma once
 #include "attention/pipeline.cuh"
 

@@ -29,7 +29,8 @@ struct Softmax {
     UNROLL for (int r = 0; r < LANE_ROWS; ++r) reference[r] = fmaxf(Quad::max(maximum(scores, r)) * rate, NO_REFERENCE);
   }
 
-  // Lazy rescaling. Returns whether any row of the warp has moved, and if so leaves the factors for its weighted values.
+  // Lazy rescaling. Returns whether any row of the warp has moved, and if so leaves the factors for its weighted
+  // values.
   template <int N> DEVICE bool track(const Accumulator<N>& scores, float rate, float (&decay)[LANE_ROWS]) {
     const float tops[LANE_ROWS] = {maximum(scores, 0) * rate, maximum(scores, 1) * rate};
     if (!any_lane(rises(0, tops[0]) | rises(1, tops[1]))) return false;
@@ -53,7 +54,8 @@ struct Softmax {
   }
 
   // Turns the scores of COLUMNS columns into weights.
-  template <int COLUMNS, bool SHIFTS = false, int N> DEVICE void exponentiate(Accumulator<N>& x, float rate, int first = 0) {
+  template <int COLUMNS, bool SHIFTS = false, int N>
+  DEVICE void exponentiate(Accumulator<N>& x, float rate, int first = 0) {
     UNROLL for (int n = 0; n < COLUMNS / 2; ++n) {
       const int i = first / 2 + n, r = row_of(i);
       if (i >= x.SIZE) continue;
@@ -80,8 +82,10 @@ struct Softmax {
 
   template <int N> DEVICE void account_for_rounding(const Fragments<Element, N>& weights, const Softmax& earlier) {
     float rounded[4] = {earlier.sum[0], earlier.sum[1]};
-    UNROLL for (int i = 0; i < N / 2; ++i) rounded[i / 2 % 4] += unpack(Element{}, weights.slices[i / 8][i / 2 % 4], i % 2);
-    UNROLL for (int r = 0; r < LANE_ROWS; ++r) rounding[r] += leaps(r, earlier) ? rounded[r] + rounded[r + 2] - sum[r] : 0.f;
+    UNROLL for (int i = 0; i < N / 2; ++i)
+      rounded[i / 2 % 4] += unpack(Element{}, weights.slices[i / 8][i / 2 % 4], i % 2);
+    UNROLL for (int r = 0; r < LANE_ROWS; ++r)
+      rounding[r] += leaps(r, earlier) ? rounded[r] + rounded[r + 2] - sum[r] : 0.f;
   }
 
   DEVICE void sum_over_quad() {
@@ -101,7 +105,8 @@ struct Softmax {
     // The state needs the reference as a score. What that division rounds off goes into the denominator.
     const float unscaled = reference[r] * fast_reciprocal(rate), residue = fmaf(unscaled, rate, -reference[r]);
     const float origin = sum[r] == 0.f ? -INF : shift[r] + unscaled;
-    float top = sum[r] == 0.f ? -INF : fmaf(shift[r], unit, reference[r] * LN_2), total = sum[r], decay = 1.f, rise = 0.f;
+    float top = sum[r] == 0.f ? -INF : fmaf(shift[r], unit, reference[r] * LN_2);
+    float total = sum[r], decay = 1.f, rise = 0.f;
     if constexpr (SINKS) {
       if (sink > top) rise = (sink - top) * LOG2_E, top = sink;
       decay = fast_exp2(-rise);
@@ -114,7 +119,8 @@ struct Softmax {
   // The largest of this lane's scores in its row r, other than NaN.
   template <int N> DEVICE static float maximum(const Accumulator<N>& scores, int r) {
     float tops[2] = {scores[2 * r], scores[2 * r + 1]};
-    UNROLL for (int i = 4; i < scores.SIZE; ++i) tops[i % 2] = row_of(i) == r ? fmaxf(tops[i % 2], scores[i]) : tops[i % 2];
+    UNROLL for (int i = 4; i < scores.SIZE; ++i)
+      tops[i % 2] = row_of(i) == r ? fmaxf(tops[i % 2], scores[i]) : tops[i % 2];
     return fmaxf(tops[0], tops[1]);
   }
 

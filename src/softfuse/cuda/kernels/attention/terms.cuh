@@ -1,7 +1,8 @@
 // The two terms of each query in a backward pass. The queries pass computes them, and leaves them for the keys pass.
 //
-// - The offset gives a probability as 2^(rate * score - offset). It is the saved state, rounded into one number. If that
-//   would lose too much, the offset is NaN. Then every tile that uses it goes to the safe pass, which reads the state.
+// - The offset gives a probability as 2^(rate * score - offset). It is the saved state, rounded into one number. If
+//   that would lose too much, the offset is NaN. Then every tile that uses it goes to the safe pass, which reads the
+//   state.
 // - The mean is the probability-weighted mean of dP, O·dO (FlashAttention's D), less any upstream gradient of the lse.
 //
 // `RowTerms` and `ColumnTerms` give them for a lane's score i, where the queries are the rows or the columns.

@@ -25,8 +25,13 @@ DEVICE void named_arrive(int name, int threads) {
 }
 
 // These set the registers of each thread in a warpgroup. What one warpgroup gives up, another may take.
-template <int COUNT> DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
-template <int COUNT> DEVICE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+template <int COUNT> DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
 
 // Adds atomically in global memory, and returns the counter's previous value.
 DEVICE u32 add_global(u32* counter, u32 amount) { return atomicAdd(counter, amount); }

@@ -7,8 +7,8 @@ constexpr int WARP_THREADS = 32, WARPGROUP_THREADS = 128, WARPGROUP_WARPS = 4;
 
 DEVICE int lane_index() { return u32(thread_index()) % WARP_THREADS; }
 
-// The mbarriers of STAGES buffers, in shared memory. One thread fills the buffers in order, and several warps read each.
-// Both sides count the uses from 0: use n is of buffer `stage(n)`.
+// The mbarriers of STAGES buffers, in shared memory. One thread fills the buffers in order, and several warps read
+// each. Both sides count the uses from 0: use n is of buffer `stage(n)`.
 template <int STAGES> class Ring {
   struct { Barrier full, empty; } barriers[STAGES];
 

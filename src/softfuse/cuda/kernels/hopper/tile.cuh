@@ -1,7 +1,8 @@
 // A matrix of 16-bit values in shared memory, in the layout that TMA writes and wgmma reads.
 //
 // A tile is a row of panels, and a panel is ROWS x 64 values: 128 bytes a row. Under the 128-byte swizzle, the 16-byte
-// chunk c of row r lies at position c ^ (r % 8) of that row. A slice is 16 columns or 16 rows: what one wgmma sums over.
+// chunk c of row r lies at position c ^ (r % 8) of that row. A slice is 16 columns or 16 rows: what one wgmma sums
+// over.
 #pragma once
 #include "hopper/ring.cuh"
 
