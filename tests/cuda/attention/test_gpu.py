@@ -35,6 +35,10 @@ def test_real_sizes(gpu, dim, value_dim, options):
     assert_attends(*inputs(gpu, 2000, 2300, dim, bfloat16, (12, 6), 3, value_dim), **options)
 
 
+def test_one_kv_head(gpu):
+    assert_attends(*inputs(gpu, 2000, 2000, 128, bfloat16, heads=(32, 1)), is_causal=True)
+
+
 @pytest.mark.parametrize("dtype", [float16, bfloat16], ids=short)
 @pytest.mark.parametrize("dim", [64, 128])
 @pytest.mark.parametrize("spread", [1, 4, 12, 60])
@@ -99,7 +103,7 @@ def test_each_call_sees_what_the_one_before_it_wrote(gpu):
 
 def test_nothing_synchronises_and_memory_is_a_few_numbers_for_each_query(gpu):
     for tokens in (4096, 32768):
-        tensors = inputs(gpu, tokens, tokens, 128, heads=(8, 2))
+        tensors = inputs(gpu, tokens, tokens, 128, heads=(8, 8))
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         torch.cuda.set_sync_debug_mode("error")

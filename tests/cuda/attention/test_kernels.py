@@ -74,6 +74,24 @@ def test_every_order_of_the_heads_gives_the_same_bits(hopper_device, monkeypatch
         assert all(torch.equal(bits(a[n : n + 1]), bits(b)) for a, b in zip(together, alone, strict=True))
 
 
+@pytest.mark.parametrize("dim", [64, 256])
+def test_few_kv_heads_split_their_groups_unless_the_batch_must_not_matter(hopper_device, monkeypatch, dim):
+    splits, launches_of = [], backend.launches_of
+    monkeypatch.setattr(backend, "launches_of", lambda plan: splits.append(plan.splits) or launches_of(plan))
+    monkeypatch.setattr(tuning, "MIN_SPLIT_ROWS", 0)
+    monkeypatch.setattr(tuning, "MIN_ITEMS_PER_BLOCK", 10)
+    q, k, v = inputs(hopper_device, 140, 140, dim, bfloat16, heads=(12, 2), batch=2)
+    sinks = torch.randn(12, device=hopper_device, requires_grad=True)
+    assert_attends(q, k, v, is_causal=True, sinks=sinks)
+    assert splits == [1, 3]
+    expected = with_gradients(q, k, v, enable_gqa=True)[3]
+    output = softfuse.attention(q, k, v.requires_grad_(), enable_gqa=True)
+    assert torch.equal(torch.autograd.grad(output.sum(), v)[0], expected)
+    with softfuse.batch_invariant():
+        together, alone = (with_gradients(q[n:], k[n:], v[n:], enable_gqa=True) for n in (0, 1))
+    assert all(torch.equal(a[1:], b) for a, b in zip(together, alone, strict=True))
+
+
 @pytest.mark.parametrize("layout", ["fused", "sliced", "expanded"])
 def test_views_are_not_copied(hopper_device, layout):
     base = torch.randn(2, 140, 3, 2, 80).to(hopper_device, bfloat16)

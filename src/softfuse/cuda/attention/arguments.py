@@ -62,6 +62,7 @@ def struct_of(passes: int) -> Struct:
         Field("sinks_stride", "i64"),
         Field("terms_stride", "int"),
         Field("group", "int"),
+        Field("splits", "int"),
         *(Field(f"shapes[{n}].{name}", "int") for n in range(passes) for name in _PassShape._fields),
         *(Field(f"scaling.{name}", "float") for name in (*Scaling._fields, "rate")),
     ]
@@ -83,6 +84,7 @@ class Packer:
             "sinks_stride": layouts["sinks"].strides[0] * operands["sinks"].itemsize if "sinks" in layouts else 0,
             "terms_stride": layouts["terms"].strides[2] if "terms" in layouts else 0,
             "group": self._group,
+            "splits": plan.splits,
         }
         self._pack = struct_of(len(plan.items)).packer(fixed)
 
@@ -101,7 +103,8 @@ class Packer:
     def _shape(self, call: Attention, each: Pass, items: int, layouts: Mapping[str, Strided]) -> _PassShape:
         batch, heads, rows, dim = layouts[each.roles.own_qk].shape
         _, _, columns, value_dim = layouts[each.roles.streamed_vo].shape
-        tiles = items // (batch * heads)
+        splits = self._plan.splits if each.owns_keys else 1
+        heads, tiles = heads * splits, items // (batch * heads * splits)
         if each.owns_keys:
             low, high = call.band(columns, rows)
             low, high, first_row = -high, -low, 0
@@ -113,14 +116,15 @@ class Packer:
         together = 1
         if call.causal:  # Items differ in length, so several heads run side by side, and their long items start first.
             cached = tuning.CACHED_BYTES // (columns * (dim + value_dim) * self._plan.kernels.dtype.itemsize)
-            cached = cached // self._group if each.owns_keys else cached * self._group
+            cached = cached * splits // self._group if each.owns_keys else cached * self._group
             together = min(max(cached, self._plan.multiprocessors // tiles, 1), batch * heads)
         return _PassShape(rows, columns, low, high, heads, tiles, first_row, together, items)
 
     def _maps(self, each: Pass, layouts: Mapping[str, Strided]) -> list[MapLayout]:
         own, streamed, stored = each.tiling.block_m, each.tiling.block_n, hopper.WARP_ROWS
         maps = []
-        for role, rows in zip(each.roles, (own, own, streamed, streamed, stored, stored, streamed), strict=True):
+        boxes = (own, own, streamed, streamed, stored, stored, streamed)
+        for role, rows in zip(self._plan.roles(each), boxes, strict=True):
             if role:
                 (shape, strides), is_tile = layouts[role], role != "terms"
                 box = (rows, hopper.PANEL_COLUMNS) if is_tile else (shape[2], rows)

@@ -1,7 +1,6 @@
 """The CUDA backend of attention: from a call to a program for the runtime."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -51,7 +50,7 @@ def prepare(call: Attention | Merge, operands: Tensors, settings: Settings) -> P
     runtime = runtime_of(operands["query"].device)
     hopper.check_device(runtime.device)
     _check_sizes(call, operands, settings)
-    chosen = plan(call, operands, runtime.device)
+    chosen = plan(call, operands, runtime.device, settings.invariant)
     if max(chosen.items) > MAX_ITEMS:
         raise Unsupported(f"the kernels take up to {MAX_ITEMS:,} tiles, not {max(chosen.items):,}")
     _check_layouts(chosen, operands)
@@ -70,8 +69,16 @@ def prepare(call: Attention | Merge, operands: Tensors, settings: Settings) -> P
             return None
         return launcher(*pack(call, resized))
 
-    epilogue = partial(write_sinks_gradient, MEANS) if "sinks" in call.wanted else None
+    epilogue = _complete_gradients if "sinks" in call.wanted or chosen.splits > 1 else None
     return Prepared(chosen, tuple(operands), bind, scratch, growing, epilogue)
+
+
+def _complete_gradients(tensors: Tensors) -> None:
+    if "sinks_grad" in tensors:
+        write_sinks_gradient(MEANS, tensors)
+    for role in ("key", "value"):
+        if (grad := tensors.get(f"{role}_grad")) is not None and f"{role}_parts" in tensors:
+            torch.sum(tensors[f"{role}_parts"].unflatten(1, (grad.shape[1], -1)), 2, out=grad)
 
 
 def _program(chosen: Plan, operands: Tensors, scratch: Tensors) -> Program:
@@ -141,6 +148,9 @@ def _scratch(chosen: Plan, operands: Tensors) -> Tensors:
         for role in ("query", "key", "value"):  # A pass writes its gradients, wanted or not.
             if f"{role}_grad" in chosen.mapped and f"{role}_grad" not in operands:
                 scratch[f"{role}_grad"] = laid_out_as(described(operands[role]), operands[role].shape[3])
+            if f"{role}_parts" in chosen.mapped:
+                _, heads, keys, dim = operands[role].shape
+                scratch[f"{role}_parts"] = described(operands[role]).new_empty(batch, heads * chosen.splits, keys, dim)
     return scratch
 
 

@@ -66,6 +66,14 @@ class Plan(NamedTuple):
     items: tuple[int, ...]
     """For each pass, its tiles of own rows in all the heads."""
     multiprocessors: int
+    splits: int = 1
+    """How many items share the query heads of one KV head in the keys pass. Each writes partial sums to scratch."""
+
+    def roles(self, each: Pass) -> Roles:
+        if self.splits == 1 or not each.owns_keys:
+            return each.roles
+        roles = each.roles
+        return roles._replace(result_qk=roles.result_qk and "key_parts", result_vo=roles.result_vo and "value_parts")
 
     @property
     def kind(self) -> str:
@@ -74,7 +82,7 @@ class Plan(NamedTuple):
     @property
     def mapped(self) -> tuple[str | None, ...]:
         """The role behind each tensor map of the argument struct."""
-        return tuple(role for each in self.kernels.passes for role in each.roles)
+        return tuple(role for each in self.kernels.passes for role in self.roles(each))
 
     @property
     def claims_items(self) -> bool:
@@ -87,7 +95,7 @@ class Plan(NamedTuple):
         return f"{self.kind}: {tiles}, {tiling.block_n} keys at a time"
 
 
-def plan(call: Attention, tensors: Tensors, device: Device) -> Plan:
+def plan(call: Attention, tensors: Tensors, device: Device, invariant: bool) -> Plan:
     query, is_backward = tensors["query"], bool(call.wanted)
     dim, value_dim = (-(-tensors[role].shape[3] // hopper.SLICE) * hopper.SLICE for role in ("key", "value"))
     first, *others = (Pass(*each) for each in tuning.tilings(is_backward, dim, value_dim).items())
@@ -106,5 +114,16 @@ def plan(call: Attention, tensors: Tensors, device: Device) -> Plan:
         sinks=tensors["sinks"].dtype if "sinks" in tensors and not is_backward else None,
     )
     shapes = [(tensors[each.roles.own_qk].shape, each.tiling.block_m) for each in passes]
-    items = tuple(batch * heads * -(-rows // block_m) for (batch, heads, rows, _), block_m in shapes)
-    return Plan(kernels, items, device.multiprocessors)
+    items = [batch * heads * -(-rows // block_m) for (batch, heads, rows, _), block_m in shapes]
+    splits = 1 if invariant or len(passes) == 1 else _splits(tensors, items[1], device)
+    return Plan(kernels, (items[0], *(count * splits for count in items[1:])), device.multiprocessors, splits)
+
+
+def _splits(tensors: Tensors, items: int, device: Device) -> int:
+    """The fewest equal splits of a group that keep the SMs busy. They depend on the batch, and change the last bit."""
+    _, heads, queries, _ = tensors["query"].shape
+    group = heads // tensors["key"].shape[1]
+    if group * queries < tuning.MIN_SPLIT_ROWS:
+        return 1
+    enough = tuning.MIN_ITEMS_PER_BLOCK * device.multiprocessors
+    return next((n for n in range(1, group) if group % n == 0 and items * n >= enough), group)

@@ -7,6 +7,10 @@ from softfuse.cuda.hopper import WARPGROUP_ROWS
 MAX_DIM = 256
 CACHED_BYTES = 8 * 2**20
 """The L2 cache budget for the streamed operands of the heads that run together."""
+MIN_ITEMS_PER_BLOCK = 1.5
+"""With fewer items than this, the keys pass splits each KV head's group of query heads among several items."""
+MIN_SPLIT_ROWS = 4096
+"""Below this many queries in a group, splitting it is not worth the launches that add up the partial sums."""
 
 
 class Tiling(NamedTuple):

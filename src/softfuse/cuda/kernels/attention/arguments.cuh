@@ -22,7 +22,7 @@ struct PassMaps { TensorMap own_qk, own_vo, streamed_qk, streamed_vo, result_qk,
 struct PassShape {
   int rows, columns;
   int low, high;   // Row i keeps the columns from i + low to i + high, both included.
-  int heads;       // of the rows
+  int heads;       // of the results. The keys pass may split a KV head's group, and give partial sums for each split.
   int tiles;       // of rows, in each head
   int first_row;   // of tile 0. It is negative if the tiles are aligned to the last row.
   int together;    // how many heads run side by side, so that their streamed operands stay in the L2 cache
@@ -45,7 +45,8 @@ struct Arguments {
   i64 grad_lse_strides[3];
   i64 sinks_stride;
   int terms_stride;
-  int group;  // the query heads that share a KV head
+  int group;   // the query heads that share a KV head
+  int splits;  // of each group, in the keys pass
   PassShape shapes[PASSES];
   Scaling scaling;
 };

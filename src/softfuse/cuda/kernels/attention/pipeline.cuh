@@ -77,13 +77,13 @@ template <class Pass> DEVICE void produce(const Arguments& arguments, int warp) 
   } else if (warp == 2) {
     follow_schedule(shared.queue, [&](const Work& work) {
       if (Pass::PREFETCHES && n) {
-        Shared::OwnQk::prefetch(maps.own_qk, work.first_row, work.head, work.batch);
-        Shared::OwnVo::prefetch(maps.own_vo, work.first_row, work.head, work.batch);
+        Shared::OwnQk::prefetch(maps.own_qk, work.first_row, work.own_head, work.batch);
+        Shared::OwnVo::prefetch(maps.own_vo, work.first_row, work.own_head, work.batch);
       }
       shared.own_ring.wait_until_empty(n);
       shared.own_ring.expect(n, Shared::OWN_BYTES);
-      shared.own_qk(n).load(maps.own_qk, work.first_row, work.head, work.batch, shared.own_ring.full(n));
-      shared.own_vo(n).load(maps.own_vo, work.first_row, work.head, work.batch, shared.own_ring.full(n));
+      shared.own_qk(n).load(maps.own_qk, work.first_row, work.own_head, work.batch, shared.own_ring.full(n));
+      shared.own_vo(n).load(maps.own_vo, work.first_row, work.own_head, work.batch, shared.own_ring.full(n));
       ++n;
     });
   }

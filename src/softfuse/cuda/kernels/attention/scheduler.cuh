@@ -22,7 +22,8 @@ enum class Kind {
 //     row 3         . x x x x .
 struct Work {
   Kind kind;
-  int batch, head, first_row;
+  int batch, first_row;
+  int own_head, head;                 // of the own rows, and of the results
   int streamed_head, streamed_heads;  // the first head whose columns are streamed, and how many are
   int start, stop;                    // the tiles of columns to stream. There is at least one, even if all is masked.
   int rows, columns, low, high;
@@ -60,8 +61,9 @@ template <class Pass> DEVICE void describe(Work& work, const Arguments& argument
   const int first_row = shape.first_row + (Pass::OWNS_KEYS ? shape.tiles - 1 - rank : rank) * Pass::BLOCK_M;
 
   work.batch = head / shape.heads, work.head = head % shape.heads, work.first_row = first_row;
-  work.streamed_head = Pass::OWNS_KEYS ? work.head * arguments.group : u32(work.head) / arguments.group;
-  work.streamed_heads = Pass::OWNS_KEYS ? arguments.group : 1;
+  work.own_head = Pass::OWNS_KEYS ? u32(work.head) / arguments.splits : work.head;
+  work.streamed_heads = Pass::OWNS_KEYS ? u32(arguments.group) / arguments.splits : 1;
+  work.streamed_head = Pass::OWNS_KEYS ? work.head * work.streamed_heads : u32(work.head) / arguments.group;
   work.rows = shape.rows, work.columns = shape.columns, work.low = shape.low, work.high = shape.high;
   work.head_start = i64(head) * shape.rows;
   const int last_row = lesser(first_row + Pass::BLOCK_M, shape.rows) - 1;
