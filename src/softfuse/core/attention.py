@@ -17,11 +17,12 @@ from torch import Tensor
 from softfuse.core.call import MAX_FACTOR, Tensors
 
 SAVED = ("output", "lse", "state")
-"""What a forward pass over dense keys leaves. Every backend writes the same, so any backward pass can follow it.
+"""What a forward pass over dense keys leaves. It means the same on every backend, so any backward pass can follow it.
 
-"state" keeps apart the two numbers that "lse" rounds into one. For each query it holds m, the largest score, and
-log2(d), where d is the softmax's denominator once m has been subtracted. With `Scaling`'s scores and unit, a
-probability is `exp((score - m) * unit) / d`. If a sink is the largest logit, m may be that, divided by the unit.
+"state" keeps apart the two numbers that "lse" rounds into one. For each query it holds a score m, and log2(d), where d
+is the softmax's denominator once m has been subtracted. With `Scaling`'s scores and unit, a probability is
+`exp((score - m) * unit) / d`. m is near the largest score, but may lie up to 70 / unit below it, so log2(d) has to be
+subtracted before exponentiating. If a sink is the largest logit, m may be that, divided by the unit.
 """
 
 

@@ -52,6 +52,8 @@ class Prepared(Generic[C]):
     Each role has the dim whose size may change, counted back from the last."""
     epilogue: Callable[[Tensors], None] | None = None
     """Torch operations that complete the outputs after the launch. It takes every operand."""
+    prologue: Callable[[Tensors], None] | None = None
+    """Likewise, torch operations that fill in scratch before the launch."""
 
 
 class Backend(Protocol[C]):

@@ -56,9 +56,11 @@ def write_launch(
         else:
             layout = {f"{role}_shape": tuple(like.shape), f"{role}_strides": like.stride(), f"{role}_dtype": like.dtype}
             script.add(f"{role} = empty({', '.join(layout)})", empty=private.EMPTY_STRIDED[device.type], **layout)
+    operands = ", ".join(f"{role!r}: {names.get(role, role)}" for role in prepared.operands)
+    if prepared.prologue:
+        script.add(f"prologue({{{operands}}})", prologue=prepared.prologue)
     script.add(f"launch({', '.join(addresses.get(role, f'{role}.data_ptr()') for role in prepared.operands)})")
     if prepared.epilogue:
-        operands = ", ".join(f"{role!r}: {names.get(role, role)}" for role in prepared.operands)
         script.add(f"epilogue({{{operands}}})", epilogue=prepared.epilogue)
     results = [names.get(role, role) for role in outputs]
     if finish is first_output:

@@ -78,6 +78,30 @@ def test_an_upstream_gradient_that_tma_cannot_address_goes_to_triton(unforced, t
     assert triton_launches
 
 
+@pytest.mark.parametrize("place", range(4), ids=["query", "key", "value", "grad"])
+def test_under_batch_invariant_no_layout_changes_a_bit(unforced, triton_launches, place):
+    def results(q, k, v, grad):
+        leaves = [x.detach().requires_grad_() for x in (q, k, v)]
+        output = softfuse.attention(*leaves, is_causal=True)
+        return softfuse.attention(q, k, v), output, *torch.autograd.grad(output, leaves, grad)
+
+    with softfuse.batch_invariant():
+        for _ in range(2):  # The second round is replayed.
+            tensors = [*inputs(unforced, 150, 150, 64), inputs(unforced, 150, 1, 64)[0]]
+            expected = results(*tensors)
+            tensors[place] = torch.cat([tensors[place]] * 2, -1)[..., 4:68].copy_(tensors[place])
+            assert all(map(torch.equal, results(*tensors), expected))
+    assert not triton_launches
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_under_batch_invariant_padding_changes_no_bit(hopper_device, dtype):
+    tensors = inputs(hopper_device, 600, 600, 64, dtype)
+    with softfuse.batch_invariant():
+        padded, alone = (softfuse.attention(*(x[:, :, :n] for x in tensors), window=200) for n in (600, 500))
+    assert torch.equal(padded[:, :, :500], alone)
+
+
 def test_only_a_call_with_more_items_than_blocks_resets_a_counter(hopper_device, monkeypatch):
     launched, launches_of = [], backend.launches_of
     monkeypatch.setattr(backend, "launches_of", lambda plan: launched.append(launches_of(plan)) or launched[-1])

@@ -7,6 +7,7 @@ import torch
 from support import INF, NAN, bits, short, thorough
 from support.attention import assert_attends, assert_close, exact, inputs, with_gradients
 from torch import bfloat16, float16
+from torch.nn.functional import pad
 
 import softfuse
 from softfuse.cuda import runtime
@@ -81,6 +82,23 @@ def test_a_first_tile_whose_scores_are_all_minus_infinity(hopper_device, dim, dt
     q, k, v = with_levels(hopper_device, levels, dim, dtype)
     found = softfuse.attention(q, k, v, scale=1.0, return_lse=True)
     assert_close(found, exact(q, k[:, :, 140:], v[:, :, 140:], scale=1.0))
+    _, *grads = with_gradients(q, k, v, scale=1.0)
+    _, grad_query, *others = with_gradients(q, k[:, :, 140:], v[:, :, 140:], scale=1.0)
+    for ours, theirs in zip(grads, (grad_query, *(pad(x, (0, 0, 140, 0)) for x in others)), strict=True):
+        assert accuracy.norm_error(ours, theirs.double()) < 2 * torch.finfo(dtype).eps
+
+
+@pytest.mark.parametrize("dtype", [bfloat16, float16], ids=short)
+def test_equal_scores_of_every_size_give_exactly_the_value(hopper_device, dtype):
+    x = torch.arange(8, 330, 6).to(hopper_device, dtype)[:, None, None, None].repeat(1, 1, 16, 64)
+    assert torch.equal(softfuse.attention(x, x, x), x)
+
+
+@pytest.mark.parametrize("dtype", [bfloat16, float16], ids=short)
+def test_a_window_of_one_gives_the_values_however_large_the_scores(hopper_device, dtype):
+    q, k, v = inputs(hopper_device, 200, 200, 64, dtype, heads=(1, 1))
+    for spread in (1, 20, 100, 300):
+        assert torch.equal(softfuse.attention(q * spread, k * spread, v, window=1), v)
 
 
 def test_weighted_values_that_overflow_although_the_sum_does_not(hopper_device):
@@ -91,7 +109,7 @@ def test_weighted_values_that_overflow_although_the_sum_does_not(hopper_device):
     assert_close((found.output / 2.0**80, found.lse), exact(q, k, v, scale=1.0))
 
 
-@pytest.mark.parametrize("sink", [-INF, 0.0, 65.0, 200.0, 400.0])
+@pytest.mark.parametrize("sink", [-INF, 0.0, 65.0, 88.0, 120.0, 200.0, 400.0])
 def test_a_sink_beside_scores_that_rise(hopper_device, sink):
     for rise in (64, 200):
         q, k, v = with_levels(hopper_device, (torch.arange(300) > 200) * float(rise))
@@ -191,3 +209,7 @@ def test_ordinary_calls_need_no_repair_and_skip_masked_tiles(hopper_device, dtyp
     assert tiles(512, 200, is_causal=True, align="bottom_right") == 5
     if dtype == bfloat16:
         assert tiles(512, 512, spread=100) == 2 * 16
+    q, k, v = inputs(hopper_device, 128, 128, 128, dtype, heads=(1, 1))
+    traffic.clear()
+    assert softfuse.attention(q, k, v * NAN).isnan().all()
+    assert traffic["multiplied"] == 2 * 2 * 128**3  # One repair, and no second one.

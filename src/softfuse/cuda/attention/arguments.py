@@ -111,8 +111,9 @@ class Packer:
         else:
             low, high = call.band(rows, columns)
             # Under a causal mask the first queries have the least work, so theirs is the tile to leave partly empty.
+            # The tiles then shift with the length, so under a window, padding could change a sequence's last bits.
             spare = tiles * each.tiling.block_m - rows
-            first_row = spare % hopper.WARP_ROWS - spare
+            first_row = 0 if self._plan.is_invariant else spare % hopper.WARP_ROWS - spare
         together = 1
         if call.causal:  # Items differ in length, so several heads run side by side, and their long items start first.
             cached = tuning.CACHED_BYTES // (columns * (dim + value_dim) * self._plan.kernels.dtype.itemsize)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from softfuse.core.attention import SAVED, Attention, Keys, Merge, laid_out_as, write_sinks_gradient
 from softfuse.core.backend import Launch, Layouts, Prepared, Settings
@@ -49,15 +50,20 @@ def prepare(call: Attention | Merge, operands: Tensors, settings: Settings) -> P
     assert isinstance(call, Attention)
     runtime = runtime_of(operands["query"].device)
     hopper.check_device(runtime.device)
-    _check_sizes(call, operands, settings)
+    _check_operands(call, operands, settings)
     chosen = plan(call, operands, runtime.device, settings.invariant)
     if max(chosen.items) > MAX_ITEMS:
         raise Unsupported(f"the kernels take up to {MAX_ITEMS:,} tiles, not {max(chosen.items):,}")
-    _check_layouts(chosen, operands)
-    scratch = _scratch(chosen, operands)
+    copied = _unaddressable(chosen, operands)
+    # Under `batch_invariant` a layout must not choose the backend, because the backends round differently.
+    if copied and not settings.invariant:
+        rule = f"its rows must be contiguous, and start at multiples of {tensor_maps.ALIGNMENT} bytes"
+        raise Unsupported(f"TMA cannot address {copied[0]}: {rule}")
+    copies = {role: described(operands[role]).new_empty(operands[role].shape) for role in copied}
+    scratch = _scratch(chosen, operands) | {f"{role}_copy": copy for role, copy in copies.items()}
     operands = operands | scratch
-    launcher, pack = runtime.load(_program(chosen, operands, scratch)), Packer(chosen, operands)
-    growing = {} if call.wanted or operands["key"].shape[2] == 1 else _GROWING
+    launcher, pack = runtime.load(_program(chosen, operands, scratch)), Packer(chosen, operands | copies)
+    growing = {} if call.wanted or copies or operands["key"].shape[2] == 1 else _GROWING
     shapes = {role: operands[role].shape for role in growing}
 
     def bind(call: Attention, layouts: Layouts) -> Launch | None:
@@ -70,7 +76,13 @@ def prepare(call: Attention | Merge, operands: Tensors, settings: Settings) -> P
         return launcher(*pack(call, resized))
 
     epilogue = _complete_gradients if "sinks" in call.wanted or chosen.splits > 1 else None
-    return Prepared(chosen, tuple(operands), bind, scratch, growing, epilogue)
+    return Prepared(chosen, tuple(operands), bind, scratch, growing, epilogue, _copy_inputs if copies else None)
+
+
+def _copy_inputs(tensors: Tensors) -> None:
+    for role, tensor in tensors.items():
+        if role.endswith("_copy"):
+            tensor.copy_(tensors[role.removesuffix("_copy")])
 
 
 def _complete_gradients(tensors: Tensors) -> None:
@@ -83,10 +95,12 @@ def _complete_gradients(tensors: Tensors) -> None:
 
 def _program(chosen: Plan, operands: Tensors, scratch: Tensors) -> Program:
     def use(role: str) -> Use:
+        if role.endswith("_copy"):
+            return "input"
         is_output = role in SAVED if chosen.kind == "prefill" else role.endswith("_grad")
         return "scratch" if role in scratch else "output" if is_output else "input"
 
-    places: dict[str | None, int] = {role: n for n, role in enumerate(operands)}
+    places: dict[str | None, int] = {role.removesuffix("_copy"): n for n, role in enumerate(operands)}
     return Program(
         source.source(chosen.kernels),
         launches_of(chosen),
@@ -97,7 +111,7 @@ def _program(chosen: Plan, operands: Tensors, scratch: Tensors) -> Program:
     )
 
 
-def _check_sizes(call: Attention, operands: Tensors, settings: Settings) -> None:
+def _check_operands(call: Attention, operands: Tensors, settings: Settings) -> None:
     query, value = operands["query"], operands["value"]
     if not (query.numel() and value.numel()):
         raise Unsupported("TMA cannot address an empty tensor")
@@ -108,20 +122,17 @@ def _check_sizes(call: Attention, operands: Tensors, settings: Settings) -> None
         raise Unsupported(f"TMA needs head dims that are multiples of {DIM_MULTIPLE}, not {dims}")
     if (length := max(query.shape[2], value.shape[2])) > MAX_LENGTH:
         raise Unsupported(f"the kernels take up to {MAX_LENGTH:,} tokens, not {length:,}")
+    if not operands["state"].is_contiguous() or operands["state"].data_ptr() % 8:
+        raise Unsupported("the saved state is not contiguous")
     if query.shape[2] == 1 and not (call.wanted or settings.invariant or settings.backend):
         raise Unsupported("a single query is faster in the decode kernel")
 
 
-def _check_layouts(chosen: Plan, operands: Tensors) -> None:
-    for role, tensor in operands.items():
-        is_aligned = tensor.data_ptr() % tensor_maps.ALIGNMENT == 0
-        if role in chosen.mapped and not (is_aligned and _has_tma_strides(Strided.of_tensor(tensor), tensor.dtype)):
-            raise Unsupported(
-                f"TMA cannot address {role}: its rows must be contiguous, and start at multiples of"
-                f" {tensor_maps.ALIGNMENT} bytes"
-            )
-    if not (operands["state"].is_contiguous() and operands["state"].data_ptr() % 8 == 0):
-        raise Unsupported("the saved state is not contiguous")
+def _unaddressable(chosen: Plan, operands: Tensors) -> list[str]:
+    def is_addressable(x: Tensor) -> bool:
+        return x.data_ptr() % tensor_maps.ALIGNMENT == 0 and _has_tma_strides(Strided.of_tensor(x), x.dtype)
+
+    return [role for role, tensor in operands.items() if role in chosen.mapped and not is_addressable(tensor)]
 
 
 def _has_tma_strides(layout: Strided, dtype: torch.dtype) -> bool:

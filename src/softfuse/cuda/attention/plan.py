@@ -68,6 +68,7 @@ class Plan(NamedTuple):
     multiprocessors: int
     splits: int = 1
     """How many items share the query heads of one KV head in the keys pass. Each writes partial sums to scratch."""
+    is_invariant: bool = False
 
     def roles(self, each: Pass) -> Roles:
         if self.splits == 1 or not each.owns_keys:
@@ -116,7 +117,9 @@ def plan(call: Attention, tensors: Tensors, device: Device, invariant: bool) -> 
     shapes = [(tensors[each.roles.own_qk].shape, each.tiling.block_m) for each in passes]
     items = [batch * heads * -(-rows // block_m) for (batch, heads, rows, _), block_m in shapes]
     splits = 1 if invariant or len(passes) == 1 else _splits(tensors, items[1], device)
-    return Plan(kernels, (items[0], *(count * splits for count in items[1:])), device.multiprocessors, splits)
+    return Plan(
+        kernels, (items[0], *(count * splits for count in items[1:])), device.multiprocessors, splits, invariant
+    )
 
 
 def _splits(tensors: Tensors, items: int, device: Device) -> int:

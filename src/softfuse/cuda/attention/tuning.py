@@ -1,4 +1,4 @@
-"""The tilings of the attention kernels, measured on an H100 and an H200."""
+"""The tilings of the attention kernels. Those of dims 64, 96, 128 and 256 are measured; the others just fit."""
 
 from typing import NamedTuple
 
@@ -41,31 +41,35 @@ class Tiling(NamedTuple):
 
 
 # Each table is keyed by the largest (dim, value dim) that a tiling serves. The first that is large enough applies.
+# The numbers are the warpgroups, BLOCK_N, the stages of the own, qk and vo rings, and the staging panels.
 FORWARD = {
     (64, 64): Tiling(3, 128, 2, 2, 2, 1),
     (96, 96): Tiling(3, 96, 1, 2, 2, 2, prefetches=True),
-    (128, 128): Tiling(2, 128, 1, 3, 2, 2, 128, delays_wait=True),
+    (128, 128): Tiling(2, 128, 1, 3, 2, 2, held_qk=128, delays_wait=True),
     (192, 128): Tiling(2, 128, 1, 2, 2, 1, prefetches=True, delays_wait=True),
     (192, 192): Tiling(2, 96, 1, 2, 2, 2, prefetches=True, delays_wait=True),
     (256, 256): Tiling(2, 64, 1, 2, 2, 2, prefetches=True),
 }
 BACKWARD = {
-    (64, 64): {"dq": Tiling(2, 128, 2, 4, 4, 1), "dkv": Tiling(2, 64, 1, 4, 4, 2, 64, 64)},
+    (64, 64): {
+        "dq": Tiling(2, 128, 2, 4, 4, 1),
+        "dkv": Tiling(2, 64, 1, 4, 4, 2, held_qk=64, held_vo=64),
+    },
     (96, 96): {
-        "dq": Tiling(2, 64, 1, 4, 4, 2, 96, 96),
-        "dkv": Tiling(2, 64, 1, 4, 2, 4, 96, prefetches=True, staggers=True),
+        "dq": Tiling(2, 64, 1, 4, 4, 2, held_qk=96, held_vo=96),
+        "dkv": Tiling(2, 64, 1, 4, 2, 4, held_qk=96, prefetches=True, staggers=True),
     },
     (128, 128): {
-        "dq": Tiling(2, 64, 1, 4, 4, 2, 128, 128),
+        "dq": Tiling(2, 64, 1, 4, 4, 2, held_qk=128, held_vo=128),
         "dkv": Tiling(2, 64, 1, 4, 2, 4, prefetches=True, staggers=True),
     },
     (192, 128): {
-        "dq": Tiling(2, 64, 1, 3, 3, 1, 64, prefetches=True),
+        "dq": Tiling(2, 64, 1, 3, 3, 1, held_qk=64, prefetches=True),
         "dkv": Tiling(2, 32, 1, 4, 4, 3, prefetches=True, staggers=True),
     },
     (256, 256): {
-        "dq": Tiling(2, 32, 1, 3, 2, 1, 128, prefetches=True),
-        "dk": Tiling(2, 32, 1, 3, 2, 1, 128, prefetches=True),
+        "dq": Tiling(2, 32, 1, 3, 2, 1, held_qk=128, prefetches=True),
+        "dk": Tiling(2, 32, 1, 3, 2, 1, held_qk=128, prefetches=True),
         "dv": Tiling(2, 64, 1, 2, 2, 2, prefetches=True),
     },
 }

@@ -3,17 +3,20 @@
 // A pass is one kernel's walk over the score matrix. A block owns a tile of the matrix's rows, and streams tiles of its
 // columns past them. Each side has an operand of the queries' and keys' dim, "qk", and one of the values' dim, "vo":
 //
-//   pass       rows      own qk, vo   streamed qk, vo   result qk, vo   extra
-//   forward    queries   Q, -         K, V              -, O
-//   queries    queries   Q, dO        K, V              dQ, -           O
-//   keys       keys      K, V         Q, dO             dK, dV          the terms
+//   pass           rows      own qk, vo   streamed qk, vo   result qk, vo   extra
+//   forward        queries   Q, -         K, V              -, O
+//   queries: dq    queries   Q, dO        K, V              dQ, -           O
+//   keys: dkv      keys      K, V         Q, dO             dK, dV          the terms
+//     or dk        keys      K, V         Q, dO             dK, -           the terms
+//     and dv       keys      K, -         Q, dO             -, dV           the terms
 //
 // The source defines these before it includes the header:
 //   Element, Sink       the types of the tensors, and of the sinks
 //   DIM, VALUE_DIM      the head dims, rounded up to a multiple of 16
 //   PASSES              how many passes the call has
 //   PRESCALED, SOFTCAP  whether `Scaling::inner` and `Scaling::softcap` apply
-//   WINDOW, SINKS, GRAD_LSE   whether the call has these
+//   WINDOW, SINKS       whether a forward pass has these
+//   GRAD_LSE            whether a backward pass has an upstream gradient of the lse
 #pragma once
 #include "hopper/ptx.cuh"
 
@@ -38,7 +41,7 @@ struct Arguments {
   // The first two are contiguous, and `state` is what core/attention.py describes.
   float* lse;
   float* state;
-  float* terms;  // (batch, heads, 2, terms_stride): see backward.cuh
+  float* terms;  // (batch, heads, 2, terms_stride): see terms.cuh
   float* grad_lse;
   char* sinks;
   u32* counters;  // for each pass, how many items the blocks have claimed after their first

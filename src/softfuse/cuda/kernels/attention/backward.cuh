@@ -53,10 +53,10 @@ template <class Pass> class Backward : public Consumer<Pass> {
     NO_UNROLL do {
       Scores p, ds;
       wait_for_tiles();
-      if constexpr (OWNS_KEYS) screen<Pass>(shared().qk(qk_use), shared().vo(vo_use));
-      else screen<Pass>(shared().qk(qk_use));
       wgmma_fence();
       this->multiply_qk(p, qk_use);
+      wait_for_products<0>(p);
+      screen<Pass, GIVES_QK, GIVES_VO>(qk_use, vo_use);
       probabilities<true, 0>(item, p);
       round_probabilities(item, p);
       if constexpr (GIVES_QK) {
@@ -193,8 +193,8 @@ template <class Pass> class Backward : public Consumer<Pass> {
     if constexpr (!OWNS_KEYS) {
       return item.terms;
     } else {
-      const int head = work().streamed_head + item.step / (item.stop - item.start);
-      const float* state = arguments.state + 2 * (query_index(arguments, work().batch, head) + item.tile * BLOCK_N);
+      const i64 head = i64(work().flat_head) * work().streamed_heads + item.step / (item.stop - item.start);
+      const float* state = arguments.state + 2 * (head * work().columns + item.tile * BLOCK_N);
       return ColumnTerms<BLOCK_N>{shared().terms(qk_use), state};
     }
   }

@@ -85,7 +85,7 @@ template <class Pass> class Forward : public Consumer<Pass> {
       wgmma_fence();
       this->multiply_qk(scores, use);
       shared().vo_ring.wait_until_full(use);
-      screen<Pass>(shared().vo(use));
+      screen<Pass, false, true>(use, use);
       wait_for_products<0>(scores);
       shared().qk_ring.release(use);
 
@@ -238,12 +238,14 @@ template <class Pass> class Forward : public Consumer<Pass> {
 
     const u32 not_finite = own(ballot(!finiteness.is_finite(0)), ballot(!finiteness.is_finite(1)));
     const bool is_finite = (not_finite >> (lane_index() - place) & 0xf) == 0;
-    const bool is_reliable = own(softmax.is_reliable(0), softmax.is_reliable(1)) | work.is_empty(row);
-    const bool is_exact = own(was_exact[0], was_exact[1]);
+    const bool is_reliable = own(totals[0].is_reliable, totals[1].is_reliable) | work.is_empty(row);
+    // If the sum of a row that was reliable is now NaN, the row attends to a value that is not finite.
+    const float sum = own(softmax.sum[0], softmax.sum[1]);
+    const bool is_exact = own(was_exact[0], was_exact[1]), is_final = is_exact | (IS_SAFE & (sum != sum));
     // A reliable row that is not finite has probably met a masked NaN, and keeps its arithmetic. If screening does not
     // help it, its weighted values may have overflowed, so it gets one more attempt with the exact arithmetic.
     const bool needs_exact = speaks & (is_exact | !is_reliable | (IS_SAFE & !is_finite));
-    const bool needs_repair = speaks & !is_exact & !(is_reliable & is_finite);
+    const bool needs_repair = speaks & !is_final & !(is_reliable & is_finite);
     this->report(n, ballot(needs_exact) | any_lane(needs_repair) << Work::REPAIR_LANE);
   }
 };

@@ -27,6 +27,7 @@ struct Work {
   int streamed_head, streamed_heads;  // the first head whose columns are streamed, and how many are
   int start, stop;                    // the tiles of columns to stream. There is at least one, even if all is masked.
   int rows, columns, low, high;
+  int flat_head;   // `head`, counted over the whole batch
   i64 head_start;  // the place of row 0 in a contiguous tensor that has a number for each row
   // Each consumer warp's ballot on the item. Lane 2 asks for repair. The forward pass has a use for lanes 0 and 1 of
   // every quad.
@@ -65,7 +66,7 @@ template <class Pass> DEVICE void describe(Work& work, const Arguments& argument
   work.streamed_heads = Pass::OWNS_KEYS ? u32(arguments.group) / arguments.splits : 1;
   work.streamed_head = Pass::OWNS_KEYS ? work.head * work.streamed_heads : u32(work.head) / arguments.group;
   work.rows = shape.rows, work.columns = shape.columns, work.low = shape.low, work.high = shape.high;
-  work.head_start = i64(head) * shape.rows;
+  work.flat_head = head, work.head_start = i64(head) * shape.rows;
   const int last_row = lesser(first_row + Pass::BLOCK_M, shape.rows) - 1;
   const u32 first_column = greater(work.first_column(first_row), 0), end = greater(work.last_column(last_row) + 1, 0);
   work.start = first_column / Pass::BLOCK_N;
@@ -75,6 +76,7 @@ template <class Pass> DEVICE void describe(Work& work, const Arguments& argument
 // The scheduling thread's loop. It calls `load(work)` for each item that it hands out, and claims the next item only
 // after that: an earlier claim would be made with less knowledge of which block finishes first.
 template <class Pass, class Load> DEVICE void schedule(Queue& queue, const Arguments& arguments, Load load) {
+  static_assert(Pass::WARPGROUPS * WARPGROUP_WARPS * sizeof(u32) <= sizeof(Work::verdicts));
   const u32 items = arguments.shapes[Pass::INDEX].items;
   u32 item = block_index();
   for (u32 n = 0, idle = 0; idle < QUEUE_SLOTS; ++n) {

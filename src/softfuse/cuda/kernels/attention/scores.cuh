@@ -4,6 +4,9 @@
 #include "hopper/product.cuh"
 
 constexpr float LN_2 = 0.6931471805599453f;
+// The fast loops subtract one rounded number from a row's scaled scores. Below this size, its rounding changes a weight
+// by a small part of what rounding that weight to `Element` does.
+constexpr float MAX_OFFSET = IS_SAME<Element, Half> ? 0x1p11f : 0x1p14f;
 
 // The hardware's tanh is accurate to only 11 bits, and a softcap multiplies that error.
 DEVICE float accurate_tanh(float x) {

@@ -2,7 +2,7 @@
 //
 // The fast arithmetic has no shift, so a weight takes one fused multiply-add and one exponential. Its reference is the
 // scaled maximum of the tiles that it has tracked, and need not be the row's maximum: float32 and bfloat16 have the
-// range for weights far above 1. `is_reliable` tells afterwards whether that worked.
+// range for weights far above 1. `Totals::is_reliable` tells afterwards whether that worked.
 //
 // The exact arithmetic, for the rows where it did not, has no reference, and its shift is the running maximum.
 //
@@ -13,8 +13,6 @@
 struct Softmax {
   // A tracked tile moves the reference only if a weight would pass 2^LAZY_RISE, which float16 holds with ease.
   static constexpr float LAZY_RISE = 8.f;
-  // A reference is rounded to float32. Up to this size, the rounding changes every weight by the same few percent.
-  static constexpr float MAX_REFERENCE = 0x1p20f;
   static constexpr float MAX_SUM = 0x1p100f;
   // A finite stand-in for the maximum of no scores. If a row that has keys ends with it, the row is not reliable.
   static constexpr float NO_REFERENCE = -0x1p100f;
@@ -92,12 +90,11 @@ struct Softmax {
     UNROLL for (int r = 0; r < LANE_ROWS; ++r) sum[r] = Quad::sum(sum[r]), rounding[r] = Quad::sum(rounding[r]);
   }
 
-  DEVICE bool is_reliable(int r) const { return (fabsf(reference[r]) < MAX_REFERENCE) & (sum[r] < MAX_SUM); }
-
   struct Totals {
     float factor;  // that normalises the weighted values
     float lse;
     float origin, log2_denominator;  // the saved state
+    bool is_reliable;
   };
 
   DEVICE Totals totals(int r, const Scaling& scaling, float sink) const {
@@ -113,7 +110,10 @@ struct Softmax {
       total = fmaf(total, decay, fast_exp2((sink - finite_or_zero(top)) * LOG2_E));
     }
     const float log2_total = fast_log2(total), factor = decay * fast_reciprocal(fmaf(rounding[r], decay, total));
-    return {total == 0.f ? 0.f : factor, fmaf(log2_total, LN_2, top), origin, log2_total + rise - residue};
+    // A sink far above the reference makes the factor underflow, which matters if the weights are far above it too.
+    const bool is_reliable = (fabsf(reference[r]) < MAX_OFFSET) & (sum[r] < (rise < 100.f ? MAX_SUM : 0x1p16f));
+    const float lse = fmaf(log2_total, LN_2, top);
+    return {total == 0.f ? 0.f : factor, lse, origin, log2_total + rise - residue, is_reliable};
   }
 
   // The largest of this lane's scores in its row r, other than NaN.

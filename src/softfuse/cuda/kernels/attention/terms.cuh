@@ -9,15 +9,6 @@
 #pragma once
 #include "attention/scores.cuh"
 
-// Below this, rounding an offset changes a probability by a small part of what rounding it to `Element` does.
-constexpr float MAX_OFFSET = IS_SAME<Element, Half> ? 0x1p11f : 0x1p14f;
-
-// The place of a head's first query in the contiguous tensors.
-DEVICE i64 query_index(const Arguments& arguments, int batch, int head) {
-  const PassShape& queries = arguments.shapes[0];
-  return i64(batch * queries.heads + head) * queries.rows;
-}
-
 DEVICE Vector<float, 2> load_state(const float* state) { return {load_global<8>(state)}; }
 
 DEVICE float exponent_from_state(float score, float rate, Vector<float, 2> state) {
@@ -70,7 +61,7 @@ class RowTerms {
       offset_of.values[r] = is_empty ? INF : fabsf(offset) < MAX_OFFSET ? offset : as_float(0x7fffffff);
       mean_of.values[r] -= lse_grads[r];
       const int term = lane_index() % QUAD_LANES;
-      const i64 line = 2 * i64(work.batch * arguments.shapes[0].heads + work.head) + term;
+      const i64 line = 2 * i64(work.flat_head) + term;
       const float value = term ? mean_of.values[r] : offset_of.values[r];
       store_global_if((term < 2) & work.has_row(row), arguments.terms + line * arguments.terms_stride + row, value);
     }
