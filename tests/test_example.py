@@ -14,6 +14,19 @@ def test_the_report_passes_on_the_kernels(device, capsys):
     assert capsys.readouterr().out.count(" cuda ") == 12
 
 
+def test_the_repair_examples_inputs_need_the_safe_pass(emulate):
+    emulator = emulate()
+    example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "attention_repair.py"))
+    work = {}
+    for name, tensors in example["cases"]([1, 1, 512, 128], torch.device("cpu")).items():
+        emulator.traffic.clear()
+        example["step"](tensors, None)
+        work[name] = emulator.traffic["multiplied"]
+    ordinary = work.pop("ordinary")
+    assert all(ordinary < each <= 2 * ordinary for each in work.values())
+    assert work["every score is huge"] == 2 * ordinary
+
+
 def test_saved_logits_need_no_model_and_are_never_overwritten(tmp_path, monkeypatch, capsys):
     path = tmp_path / "logits.pt"
     torch.save({"logits": torch.zeros(2, 3, 100), "tokens": TOKENS}, path)

@@ -41,6 +41,7 @@ REFUSED = {
     "TMA cannot address value": lambda q, k, v: (q, k, torch.cat([v, v[..., :1]], -1)[..., :16]),
     "empty tensor": lambda q, k, v: (q, k[:, :, :0], v[:, :, :0]),
     "a single query": lambda q, k, v: (q[:, :, :1], k, v),
+    "smaller tiles": lambda *tensors: [x.repeat(2, 1, 1, 1) for x in tensors],
 }
 
 

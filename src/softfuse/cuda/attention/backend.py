@@ -50,10 +50,12 @@ def prepare(call: Attention | Merge, operands: Tensors, settings: Settings) -> P
     assert isinstance(call, Attention)
     runtime = runtime_of(operands["query"].device)
     hopper.check_device(runtime.device)
-    _check_operands(call, operands, settings)
+    _check_operands(operands)
     chosen = plan(call, operands, runtime.device, settings.invariant)
     if max(chosen.items) > MAX_ITEMS:
         raise Unsupported(f"the kernels take up to {MAX_ITEMS:,} tiles, not {max(chosen.items):,}")
+    if not (call.wanted or settings.invariant or settings.backend):
+        _check_worth(chosen, operands["query"].shape[2])
     copied = _unaddressable(chosen, operands)
     # Under `batch_invariant` a layout must not choose the backend, because the backends round differently.
     if copied and not settings.invariant:
@@ -111,7 +113,7 @@ def _program(chosen: Plan, operands: Tensors, scratch: Tensors) -> Program:
     )
 
 
-def _check_operands(call: Attention, operands: Tensors, settings: Settings) -> None:
+def _check_operands(operands: Tensors) -> None:
     query, value = operands["query"], operands["value"]
     if not (query.numel() and value.numel()):
         raise Unsupported("TMA cannot address an empty tensor")
@@ -124,8 +126,14 @@ def _check_operands(call: Attention, operands: Tensors, settings: Settings) -> N
         raise Unsupported(f"the kernels take up to {MAX_LENGTH:,} tokens, not {length:,}")
     if not operands["state"].is_contiguous() or operands["state"].data_ptr() % 8:
         raise Unsupported("the saved state is not contiguous")
-    if query.shape[2] == 1 and not (call.wanted or settings.invariant or settings.backend):
+
+
+def _check_worth(chosen: Plan, queries: int) -> None:
+    """Passes on the forward calls in which Triton's kernels are faster."""
+    if queries == 1:
         raise Unsupported("a single query is faster in the decode kernel")
+    if queries <= tuning.FEW_QUERIES and chosen.claims_items:
+        raise Unsupported(f"many heads of up to {tuning.FEW_QUERIES} queries are faster in smaller tiles")
 
 
 def _unaddressable(chosen: Plan, operands: Tensors) -> list[str]:

@@ -7,6 +7,8 @@ from softfuse.cuda.hopper import WARPGROUP_ROWS
 MAX_DIM = 256
 CACHED_BYTES = 8 * 2**20
 """The L2 cache budget for the streamed operands of the heads that run together."""
+FEW_QUERIES = 64
+"""Up to this many queries, at least half of every forward tile is empty."""
 MIN_ITEMS_PER_BLOCK = 1.5
 """With fewer items than this, the keys pass splits each KV head's group of query heads among several items."""
 MIN_SPLIT_ROWS = 4096
@@ -31,7 +33,7 @@ class Tiling(NamedTuple):
     prefetches: bool = False
     """Whether the next item's own rows are brought into the L2 cache while their only buffer is still in use."""
     delays_wait: bool = False
-    """Forward: whether the wait for P V comes after the exponentials."""
+    """Whether the exponentials come before the waits for a step's later products. If not, more overlaps them."""
     staggers: bool = False
     """dK and dV: whether a step takes two turns on the tensor cores, which needs fewer registers than one."""
 
@@ -52,25 +54,25 @@ FORWARD = {
 }
 BACKWARD = {
     (64, 64): {
-        "dq": Tiling(2, 128, 2, 4, 4, 1),
-        "dkv": Tiling(2, 64, 1, 4, 4, 2, held_qk=64, held_vo=64),
+        "dq": Tiling(2, 128, 2, 4, 4, 1, delays_wait=True),
+        "dkv": Tiling(2, 64, 1, 4, 4, 2, held_qk=64, held_vo=64, delays_wait=True),
     },
     (96, 96): {
-        "dq": Tiling(2, 64, 1, 4, 4, 2, held_qk=96, held_vo=96),
-        "dkv": Tiling(2, 64, 1, 4, 2, 4, held_qk=96, prefetches=True, staggers=True),
+        "dq": Tiling(2, 64, 1, 4, 4, 2, held_qk=96, held_vo=96, delays_wait=True),
+        "dkv": Tiling(2, 64, 1, 4, 2, 4, held_qk=96, prefetches=True, staggers=True, delays_wait=True),
     },
     (128, 128): {
-        "dq": Tiling(2, 64, 1, 4, 4, 2, held_qk=128, held_vo=128),
-        "dkv": Tiling(2, 64, 1, 4, 2, 4, prefetches=True, staggers=True),
+        "dq": Tiling(2, 64, 1, 4, 4, 2, held_qk=128, held_vo=128, delays_wait=True),
+        "dkv": Tiling(2, 64, 1, 4, 2, 4, prefetches=True, staggers=True, delays_wait=True),
     },
     (192, 128): {
-        "dq": Tiling(2, 64, 1, 3, 3, 1, held_qk=64, prefetches=True),
-        "dkv": Tiling(2, 32, 1, 4, 4, 3, prefetches=True, staggers=True),
+        "dq": Tiling(2, 64, 1, 3, 3, 1, held_qk=64, prefetches=True, delays_wait=True),
+        "dkv": Tiling(2, 32, 1, 4, 4, 3, prefetches=True, staggers=True, delays_wait=True),
     },
     (256, 256): {
-        "dq": Tiling(2, 32, 1, 3, 2, 1, held_qk=128, prefetches=True),
-        "dk": Tiling(2, 32, 1, 3, 2, 1, held_qk=128, prefetches=True),
-        "dv": Tiling(2, 64, 1, 2, 2, 2, prefetches=True),
+        "dq": Tiling(2, 32, 1, 3, 2, 1, held_qk=128, prefetches=True, delays_wait=True),
+        "dk": Tiling(2, 32, 1, 3, 2, 1, held_qk=128, prefetches=True, delays_wait=True),
+        "dv": Tiling(2, 64, 1, 2, 2, 2, prefetches=True, delays_wait=True),
     },
 }
 """Past these dims, dK and dV do not fit in registers together, so each has a pass of its own."""

@@ -155,6 +155,12 @@ template <class Pass> class Backward : public Consumer<Pass> {
     const float rate = arguments.scaling.rate;
     wait_for_products<LATER>(p);
     if constexpr (!GIVES_QK) this->release_own_rows(item.step == item.steps - 1);
+    // The mask's branch ends a basic block. After the exponentials, it keeps ptxas from lifting the next wait above them.
+    constexpr bool MASKS_FIRST = !Pass::DELAYS_WAIT && !PRESCALED && !IS_SAFE;
+    const auto mask = [&](float fill) {
+      if (!item.interior.has(item.tile)) this->mask_of(item.tile).apply(p, fill);
+    };
+    if constexpr (MASKS_FIRST) mask(-INF);
     UNROLL for (int i = 0; i < p.SIZE; ++i) {
       const Score score = score_of(p[i], arguments.scaling);
       p[i] = fast_exp2(IS_SAFE ? terms.safe_exponent(i, score.value + poison_of<Pass>(i), rate, offsets[i])
@@ -164,7 +170,7 @@ template <class Pass> class Backward : public Consumer<Pass> {
       else if constexpr (SOFTCAP && GIVES_QK) p[i] *= score.slope;
     }
     pin(p);
-    if (!item.interior.has(item.tile)) this->mask_of(item.tile).apply(p, 0.f);
+    if constexpr (!MASKS_FIRST) mask(0.f);
   }
 
   DEVICE static void round_probabilities(Item& item, Scores& p) {
