@@ -16,7 +16,7 @@ from softfuse.lab import timing
 def cases(shape: list[int], device: torch.device) -> dict[str, list[Tensor]]:
     query, key, value = torch.randn(3, *shape, dtype=torch.bfloat16, device=device)
     one_query, last_value = query.clone(), value.clone()
-    one_query[:, 0, -1] *= 1000
+    one_query[:, 0, -1] = 100 * key[:, 0, shape[2] // 2]
     last_value[:, :, -1] = torch.nan
     return {
         "ordinary": [query, key, value],

@@ -193,5 +193,8 @@ def test_an_unforced_fallback_is_explained(monkeypatch):
     device = "cuda" if torch.cuda.is_available() else "cpu"
     found = softfuse.explain(attention, *inputs(device, 4, 4), dropout_p=0.1)
     assert (found.backend, found.reason) == ("reference", "no kernel has dropout")
-    with softfuse.use_backend("cuda"), pytest.raises(RuntimeError, match="that backend has no paged_attention"):
+
+
+def test_the_cuda_backend_has_no_paged_attention(device):
+    with pytest.raises(RuntimeError, match="that backend has no paged_attention"):
         softfuse.paged_attention(*paged(device, [3]))
