@@ -38,6 +38,7 @@ def test_the_formula_needs_no_compiler():
 def failing(triton_device, monkeypatch):
     """Triton is chosen but not forced, and its compiler fails from a given launch on."""
     monkeypatch.setattr(backend, "serves", lambda device_type, forced: True)
+    monkeypatch.setattr("softfuse.cuda.attention.backend.serves", lambda device_type, forced: False)
     current.settings = Settings()  # The `use_backend` block of `triton_device` restores the settings.
     monkeypatch.setattr(backends, "_reported", set())
     attempts, run = [], program.compile_launch

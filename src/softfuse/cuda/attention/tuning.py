@@ -54,8 +54,8 @@ FORWARD = {
 }
 BACKWARD = {
     (64, 64): {
-        "dq": Tiling(2, 128, 2, 4, 4, 1, delays_wait=True),
-        "dkv": Tiling(2, 64, 1, 4, 4, 2, held_qk=64, held_vo=64, delays_wait=True),
+        "dq": Tiling(3, 64, 2, 4, 4, 1),
+        "dkv": Tiling(2, 64, 1, 4, 4, 2, held_qk=64, held_vo=64),
     },
     (96, 96): {
         "dq": Tiling(2, 64, 1, 4, 4, 2, held_qk=96, held_vo=96, delays_wait=True),

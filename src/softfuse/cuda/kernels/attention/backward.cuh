@@ -155,7 +155,8 @@ template <class Pass> class Backward : public Consumer<Pass> {
     const float rate = arguments.scaling.rate;
     wait_for_products<LATER>(p);
     if constexpr (!GIVES_QK) this->release_own_rows(item.step == item.steps - 1);
-    // The mask's branch ends a basic block. After the exponentials, it keeps ptxas from lifting the next wait above them.
+    // The mask's branch ends a basic block. Placed after the exponentials, it keeps ptxas from lifting the next wait
+    // above them.
     constexpr bool MASKS_FIRST = !Pass::DELAYS_WAIT && !PRESCALED && !IS_SAFE;
     const auto mask = [&](float fill) {
       if (!item.interior.has(item.tile)) this->mask_of(item.tile).apply(p, fill);
