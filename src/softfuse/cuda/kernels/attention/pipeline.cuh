@@ -92,7 +92,9 @@ template <class Pass> DEVICE void produce(const Arguments& arguments, int warp) 
 // What the consumers of every pass have in common: their place in the queue and in the rings, and their own rows.
 template <class Pass> struct Consumer {
   using Shared = Buffers<Pass>;
-  static constexpr int HELD_QK = lesser(Pass::HELD_QK, DIM), HELD_VO = lesser(Pass::HELD_VO, VALUE_DIM);
+  static constexpr int HELD_QK = lesser(Pass::HELD_QK, DIM);
+  // A softcap's tanh leaves registers for only 96 columns.
+  static constexpr int HELD_VO = lesser(Pass::HELD_VO, SOFTCAP ? lesser(VALUE_DIM, 96) : VALUE_DIM);
   // If the own rows are wholly in registers, their buffer can take the next item's at once.
   static constexpr bool HOLDS_ALL = HELD_QK == DIM && (HELD_VO == VALUE_DIM || !Pass::GIVES_QK);
 
