@@ -157,5 +157,5 @@ def test_without_transformers_5(refusal, monkeypatch, module):
 
 
 def test_the_published_run_opens(command):
-    printed = command("model", "--show", Path(__file__).parents[2] / "docs" / "runs" / "model" / "h200.json")
-    assert "softfuse loss 161.45" in printed
+    printed = command("model", "--show", Path(__file__).parents[2] / "docs" / "runs" / "model" / "h100.json")
+    assert "softfuse loss 166.24" in printed
