@@ -17,7 +17,7 @@ from softfuse.cuda.runtime import nvrtc
 pytest.importorskip("cuda.bindings", reason="NVRTC is not offered on this platform")
 
 TUNED_COMPILER = "13.0"
-"""The tilings use every register under this NVRTC. Another version may spill a few while it masks an edge tile."""
+"""The NVRTC version whose register allocation the tilings just fit. Another may spill while it masks an edge tile."""
 OPTIONS = {
     "plain": {},
     "window": {"window": True, "sinks": torch.float32, "grad_lse": True},

@@ -93,7 +93,7 @@ template <class Pass> DEVICE void produce(const Arguments& arguments, int warp) 
 template <class Pass> struct Consumer {
   using Shared = Buffers<Pass>;
   static constexpr int HELD_QK = lesser(Pass::HELD_QK, DIM);
-  // A softcap's tanh leaves registers for only 96 columns.
+  // A softcap's tanh needs registers of its own, so a pass then holds at most 96 columns of dO or V.
   static constexpr int HELD_VO = lesser(Pass::HELD_VO, SOFTCAP ? lesser(VALUE_DIM, 96) : VALUE_DIM);
   // If the own rows are wholly in registers, their buffer can take the next item's at once.
   static constexpr bool HOLDS_ALL = HELD_QK == DIM && (HELD_VO == VALUE_DIM || !Pass::GIVES_QK);
