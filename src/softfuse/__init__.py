@@ -8,6 +8,7 @@ from softfuse.ops.attention.dense import Attended, attention
 from softfuse.ops.attention.merge import merge_attention
 from softfuse.ops.attention.paged import paged_attention
 from softfuse.ops.explain import Explanation, explain
+from softfuse.ops.lm_head.functions import LinearTokenLogprobs, linear_cross_entropy, linear_token_logprobs
 from softfuse.ops.rows.functions import log_softmax, logsumexp, rms_softmax, softmax
 from softfuse.ops.rows.losses import TokenLogprobs, cross_entropy, token_logprobs
 from softfuse.ops.sampling.function import Sampled, sample
@@ -17,6 +18,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Attended",
     "Explanation",
+    "LinearTokenLogprobs",
     "Sampled",
     "TokenLogprobs",
     "attention",
@@ -24,6 +26,8 @@ __all__ = [
     "cross_entropy",
     "explain",
     "hf",
+    "linear_cross_entropy",
+    "linear_token_logprobs",
     "log_softmax",
     "logsumexp",
     "merge_attention",

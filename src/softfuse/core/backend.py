@@ -54,6 +54,9 @@ class Prepared(Generic[C]):
     """Torch operations that complete the outputs after the launch. It takes every operand."""
     prologue: Callable[[Tensors], None] | None = None
     """Likewise, torch operations that fill in scratch before the launch."""
+    takes_tensors: bool = False
+    """Whether a launch takes its operands as one `Tensors`, in place of addresses. It can then interleave its kernels
+    with torch's operations and with collectives."""
 
 
 class Backend(Protocol[C]):

@@ -10,6 +10,8 @@ TINY = torch.finfo(torch.float32).tiny
 """The smallest normal float32. The kernels may take anything smaller for zero."""
 MAX_FACTOR = 2.0**120
 """The bound on a scale, and on its reciprocal, in cuda/kernels/rows/transform.cuh."""
+IN_EARLIER_SLICE, IGNORED = -1, -2
+"""Where tokens count from the start of a slice of the vocabulary: one that lies before it, and one that is ignored."""
 
 Tensors = dict[str, Tensor]
 """A call's tensors, by role.
@@ -105,6 +107,11 @@ class Call(NamedTuple):
     """The dtype of the result."""
     options: Options = PLAIN
     request: Request = NO_REQUEST
+
+    @property
+    def is_loss(self) -> bool:
+        """Whether an operation on tokens gives a loss, and not log-probabilities."""
+        return "cross_entropy" in self.name
 
     @property
     def variant(self) -> Hashable:

@@ -9,12 +9,14 @@ import contextlib
 import pkgutil
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 FOUND: dict[str, bool] = {}
 """Whether this torch has each path that has been looked up."""
@@ -133,6 +135,18 @@ without_subclass_functions = _find("torch._C:DisableTorchFunctionSubclass")
 tree_map_only = _find("torch.utils._pytree:tree_map_only")
 legacy_reduction: Callable[[bool | None, bool | None], str] = _find("torch.nn._reduction:legacy_get_string")
 process_group_named = _find("torch.distributed.distributed_c10d:_resolve_process_group")
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling the module does more than run its `forward`. True if this torch does not say."""
+    kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    return any(getattr(module, kind, True) for kind in kinds)
+
+
+def constant_to_dynamo(function: F) -> F:
+    """`torch.compiler.assume_constant_result`, without importing Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 # Faster forms of public functions, for the replay. A build of torch without CUDA lacks the first two.

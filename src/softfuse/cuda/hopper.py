@@ -1,13 +1,13 @@
 """What the host must know of kernels/hopper, the layer under the tensor-core kernels."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
 
 from softfuse.core.errors import Unsupported
 from softfuse.cuda.runtime.device import Device
 
-TARGET = "sm_90a"
+TARGET, CAPABILITY = "sm_90a", (9, 0)
 C_TYPES = {torch.float16: "Half", torch.bfloat16: "BFloat16"}
 WARPGROUP_THREADS, WARPGROUP_ROWS, WARP_ROWS = 128, 64, 16
 PANEL_COLUMNS = 64
@@ -21,9 +21,14 @@ _PTX_TYPES = {torch.float16: "f16", torch.bfloat16: "bf16"}
 
 
 def check_device(device: Device) -> None:
-    if device.capability != (9, 0):
+    if device.capability != CAPABILITY:
         found = "{}.{}".format(*device.capability)
         raise Unsupported(f"the kernels need Hopper (compute capability 9.0), and {device.name} has {found}")
+
+
+def declarations(constants: Mapping[str, int]) -> list[str]:
+    """Python's ints and bools as C++ constants."""
+    return [f"constexpr {type(value).__name__} {name} = {str(value).lower()};" for name, value in constants.items()]
 
 
 def wgmma_definitions(dtype: torch.dtype, widths: Iterable[int]) -> list[str]:

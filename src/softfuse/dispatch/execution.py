@@ -59,7 +59,8 @@ def write_launch(
     operands = ", ".join(f"{role!r}: {names.get(role, role)}" for role in prepared.operands)
     if prepared.prologue:
         script.add(f"prologue({{{operands}}})", prologue=prepared.prologue)
-    script.add(f"launch({', '.join(addresses.get(role, f'{role}.data_ptr()') for role in prepared.operands)})")
+    pointers = ", ".join(addresses.get(role, f"{role}.data_ptr()") for role in prepared.operands)
+    script.add(f"launch({{{operands}}})" if prepared.takes_tensors else f"launch({pointers})")
     if prepared.epilogue:
         script.add(f"epilogue({{{operands}}})", epilogue=prepared.epilogue)
     results = [names.get(role, role) for role in outputs]

@@ -1,6 +1,6 @@
 """Defines the operators in `torch.ops.softfuse`. Their arguments arrive checked."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,14 @@ from softfuse.dispatch import backends, modes, routes
 from softfuse.dispatch.family import Family
 
 _library = torch.library.Library("softfuse", "DEF")
+
+
+def report_flops(name: str, formula: Callable[..., int]) -> None:
+    """Gives each active `FlopCounterMode` an operator's formula. Importing torch's global registry imports Triton."""
+    if not torch.compiler.is_compiling():
+        for mode in private.dispatch_modes():
+            registry = getattr(getattr(mode, "counter", None), "flop_registry", {})
+            registry.setdefault(getattr(torch.ops.softfuse, name), formula)
 
 
 def define(family: Family[C], name: str, schema: str) -> None:

@@ -12,6 +12,7 @@ from softfuse.core import private, traffic
 from softfuse.core.call import Call, Options, Tensors
 from softfuse.cpu.plan import Schedule
 from softfuse.cuda.attention.plan import Plan as HopperPlan
+from softfuse.cuda.lm_head.plan import Plan as FusedPlan
 from softfuse.cuda.rows.plan import Plan
 from softfuse.dispatch import routes
 from softfuse.dispatch.backends import Choice
@@ -21,6 +22,10 @@ from softfuse.ops.attention import dense, merge, paged
 from softfuse.ops.attention.family import ATTENTION, MERGE
 from softfuse.ops.checks import spellings
 from softfuse.ops.checks.out import check_out
+from softfuse.ops.lm_head import checks as head_checks
+from softfuse.ops.lm_head import chunked
+from softfuse.ops.lm_head.family import LM_HEAD
+from softfuse.ops.lm_head.functions import linear_cross_entropy, linear_token_logprobs
 from softfuse.ops.rows import functions, losses, shards
 from softfuse.ops.rows.family import ROWS
 from softfuse.ops.sampling.checks import check_sample
@@ -52,6 +57,10 @@ _ATTENTION_CHECKS: dict[Callable[..., Any], Callable[..., tuple[Any, ...]]] = {
     paged.paged_attention: paged.check_paged,
     merge.merge_attention: merge.check_merge,
 }
+_HEAD_CHECKS: dict[Callable[..., Any], Callable[..., head_checks.Checked | head_checks.Unfused]] = {
+    linear_cross_entropy: lambda options, **others: head_checks.check_loss(**others),
+    linear_token_logprobs: head_checks.check_logprobs,
+}
 _ACCESS = {
     "aligned": "aligned vectors",
     "shifted": "vectors, realigned in registers",
@@ -82,11 +91,14 @@ class Explanation:
     """The CPU backend's schedule."""
     refusals: tuple[tuple[str, str], ...] = ()
     """Each backend that was passed over, in order of preference, with its reason."""
+    head: FusedPlan | chunked.Plan | None = None
+    """The plan of an LM head. It has `products` and `scratch_bytes`, for the forward and backward passes together."""
 
     @property
     def schedule(self) -> str | None:
-        """One of "warp", "block", "cluster", "row", "split", "column", "prefill", "decode" and "merge", or None."""
-        if other := self.tiling or self.threading:
+        """One of "warp", "block", "cluster", "row", "split", "column", "prefill", "decode", "merge", "fused" and
+        "chunked", or None."""
+        if other := self.tiling or self.threading or self.head:
             return other.kind
         return self.plan.kernel.schedule.kind if self.plan else None
 
@@ -103,6 +115,10 @@ class Explanation:
             lines["bytes"] = moved + (f", {self.plan.scratch_bytes:,} of scratch" if self.plan.scratch_bytes else "")
         elif other := self.tiling or self.threading:
             lines |= {"schedule": str(other), "bytes": moved}
+        elif self.head:
+            lines |= {"schedule": str(self.head), "bytes": f"at least {moved}; {self.head.scratch_bytes:,} of scratch"}
+            if isinstance(self.head, chunked.Plan) and self.head.why_not_fused:
+                lines["not fused"] = self.head.why_not_fused
         else:
             lines["reason"] = str(self.reason)
             lines["bytes"] = f"at least {moved}"
@@ -116,7 +132,7 @@ class Explanation:
 
 def explain(op: Callable[..., Any] | str, *args: Any, **kwargs: Any) -> Explanation:
     """What `op(*args, **kwargs)` would run; print it. It raises what the call would, and may compile a kernel."""
-    known = (*_CHECKS, sample, *_ATTENTION_CHECKS)
+    known = (*_CHECKS, sample, *_ATTENTION_CHECKS, *_HEAD_CHECKS)
     function = next((function for function in known if op is function or op == function.__name__), None)
     if function is None:
         names = ", ".join(function.__name__ for function in known)
@@ -127,6 +143,8 @@ def explain(op: Callable[..., Any] | str, *args: Any, **kwargs: Any) -> Explanat
     bound.apply_defaults()
     if function in _ATTENTION_CHECKS:
         return _explain_attention(function, bound.arguments)
+    if function in _HEAD_CHECKS:
+        return _explain_head(function, bound.arguments)
     if function is sample:
         return _explain_sample(bound.arguments)
     input, out = next(iter(bound.arguments.values())), bound.arguments.get("out")
@@ -169,6 +187,19 @@ def _explain_attention(function: Callable[..., Any], arguments: dict[str, Any]) 
     )
     moved = tiled_traffic.of_call(call, {role: tensor for role, tensor in tensors.items() if role != "output"})
     return _explanation(call.name, choice, moved, copies, tiling=choice.prepared.plan if choice.prepared else None)
+
+
+def _explain_head(function: Callable[..., Any], arguments: dict[str, Any]) -> Explanation:
+    checked, name = _HEAD_CHECKS[function](**arguments), function.__name__
+    if isinstance(checked, head_checks.Unfused):
+        tensors, choice = checked.head, Choice("reference", None, {}, {}, checked.reason)
+    else:
+        tensors, choice = checked.tensors, routes.explained(LM_HEAD, checked.call, checked.tensors, current.settings)
+    read, written = (sum(traffic.stored(x) * x.itemsize for x in each.values()) for each in (tensors, choice.outputs))
+    copies = not all(private.is_alias_of(tensors[role], arguments[role]) for role in ("input", "linear_weight"))
+    return _explanation(
+        name, choice, traffic.Traffic(read, written), copies, head=choice.prepared and choice.prepared.plan
+    )
 
 
 def _explanation(name: str, choice: Choice, moved: traffic.Traffic, copies: bool, **plans: Any) -> Explanation:

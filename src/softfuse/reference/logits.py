@@ -5,7 +5,8 @@ The fields of a state or a record lie along the row's dim. With logits z = facto
 - for cross_entropy, gap = sum(class weight * (max - u)) and mass = sum(class weight), which label smoothing needs;
 - for token_logprobs, moment = sum(power * exp(power)), which the entropy needs.
 
-The record of token_logprobs is (log-probability, entropy, max, log of the sum).
+The record of token_logprobs is (log-probability, entropy, max, log of the sum). If a row has K tokens, its state has K
+fields for their u, and its record K for their log-probabilities. `backward` takes only one token.
 
 The record of cross_entropy is (loss, the token's class weight, max, log of the sum, pull, spread). `pull` is the
 derivative of the loss with respect to the logsumexp, z-loss included. `spread` is label_smoothing / classes.
@@ -32,11 +33,11 @@ def state(call: Call, tensors: Tensors) -> Tensor:
     dim, token = call.dim, tensors["token"]
     u = transform.capped(call, _zero_if_ignored(call, tensors, tensors["input"]))
     width, zeros = u.shape[dim], u.narrow(dim, 0, 0).sum(dim, keepdim=True)
-    top, terms, power, token_logit = zeros.detach() - math.inf, u, u, zeros
+    top, terms, power, token_logit = zeros.detach() - math.inf, u, u, zeros.expand(token.shape)
     if width:
         top, terms, power = weigh(u, dim, transform.factor(call, tensors, u))
         token_logit = u.gather(dim, token.long().clamp(0, width - 1)).where((token >= 0) & (token < width), 0.0)
-    if not _is_loss(call):
+    if not call.is_loss:
         rest = [(terms * power.clamp(min=LEAST_POWER)).sum(dim, keepdim=True)]
     elif call.options.label_smoothing:
         weight = tensors.get("weight", torch.ones_like(transform.positions(u, dim), dtype=u.dtype))
@@ -51,9 +52,9 @@ def merged(call: Call, tensors: Tensors, states: Tensor) -> Tensor:
 
     Without label smoothing, the states of a loss need only their first three fields.
     """
-    tops, sums, token_logit, *rest = _fields(states, call.dim + 1)
+    tops, sums, token_logit, *rest = _state_fields(states, call.dim + 1, tensors["token"].shape[call.dim])
     top, weights, power = weigh(tops, 0, transform.factor(call, tensors, tops))
-    if not _is_loss(call):
+    if not call.is_loss:
         rest = [weights * (rest[0] + sums * power.clamp(min=LEAST_POWER))]
     elif rest:
         rest = [rest[0] - rest[1] * power.masked_fill(tops.isneginf(), 0.0), rest[1]]
@@ -62,13 +63,13 @@ def merged(call: Call, tensors: Tensors, states: Tensor) -> Tensor:
 
 def record(call: Call, tensors: Tensors, row_state: Tensor, classes: int | Tensor) -> Tensor:
     """Computes the record from the state of a whole row, which has `classes` logits."""
-    top, total, token_logit, *rest = _fields(row_state, call.dim)
+    top, total, token_logit, *rest = _state_fields(row_state, call.dim, tensors["token"].shape[call.dim])
     token, options = tensors["token"], call.options
     nan_if_invalid = torch.zeros_like(total).where((token >= 0) & (token < classes), math.nan)
     valid = 1 + _zero_if_ignored(call, tensors, nan_if_invalid)
     log_sum = (total + (top - top)).log()
     logprob = (times(token_logit - top, transform.factor(call, tensors, top)) - log_sum) * valid
-    if not _is_loss(call):
+    if not call.is_loss:
         return torch.cat([logprob, log_sum - rest[0] / total, top, log_sum], call.dim)
 
     ones = torch.ones_like(total)
@@ -95,7 +96,7 @@ def backward(call: Call, tensors: Tensors) -> Tensor:
     )
     log_p = times(transform.capped(call, x) - top, transform.factor(call, tensors, x)) - log_sum
     is_token = transform.positions(x, dim) == token
-    if _is_loss(call):
+    if call.is_loss:
         pull, spread = rest
         soft_targets = ((1 - options.label_smoothing) * second).where(is_token, 0.0) + spread * tensors.get(
             "weight", 1.0
@@ -112,8 +113,10 @@ def _fields(x: Tensor, dim: int) -> list[Tensor]:
     return [x.narrow(dim, i, 1) for i in range(x.shape[dim])]
 
 
-def _is_loss(call: Call) -> bool:
-    return call.name.startswith("cross_entropy")
+def _state_fields(x: Tensor, dim: int, tokens: int) -> list[Tensor]:
+    """Like `_fields`, but the tokens' fields stay together."""
+    fields = _fields(x, dim)
+    return [*fields[:2], x.narrow(dim, 2, tokens), *fields[2 + tokens :]]
 
 
 def _zero_if_ignored(call: Call, tensors: Tensors, values: Tensor) -> Tensor:

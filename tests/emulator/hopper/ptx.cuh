@@ -37,6 +37,13 @@ inline void store_global_if(bool condition, float* address, float first, float s
   if (condition) store_global<8>(address, {{as_bits(first), as_bits(second)}});
 }
 
+inline void add_global_if(bool condition, float* address, float first, float second) {
+  if (!condition) return;
+  const Bits<8> before = load_global<8>(address);
+  const auto sum = [&](int i, float x) { return flush_to_zero(flush_to_zero(as_float(before.word[i])) + flush_to_zero(x)); };
+  store_global_if(true, address, sum(0, first), sum(1, second));
+}
+
 inline char* tile_memory() { return dynamic_shared(); }
 using machine::shared_address;
 
@@ -48,11 +55,19 @@ inline void mbarrier_arrive_if(bool condition, u32 barrier) {
   if (condition) machine::mbarrier_arrive(barrier, 0);
 }
 
+inline void mbarrier_arrive_if(bool condition, u32 barrier, u32 rank) {
+  if (condition) machine::mbarrier_arrive(barrier, 0, rank);
+}
+
 struct alignas(64) TensorMap { u64 opaque[16]; };
 struct Coordinates { int column, row, head, batch; };
 
 inline void tma_load(u32 to, const TensorMap& map, Coordinates at, u32 barrier) {
   machine::tma_load(to, &map, &at.column, barrier);
+}
+
+inline void tma_load_into_pair(u32 to, const TensorMap& map, Coordinates at, u32 barrier) {
+  for (int rank = 0; rank < 2; ++rank) machine::tma_load(to, &map, &at.column, barrier, rank);
 }
 
 inline void tma_prefetch(const TensorMap&, Coordinates) {}
@@ -101,8 +116,9 @@ inline void pin(u32&) {}
 inline void end_basic_block(bool never) { machine::require(!never, "a branch was taken that never should be"); }
 
 #define DEFINE_WGMMA(T, N, ...)                                                                        \
-  template <bool B_IS_ROW_MAJOR> void wgmma(T, float (&d)[N / 2], u64 a, u64 b, bool adds) {           \
-    machine::wgmma({d, N, nullptr, a, b, B_IS_ROW_MAJOR, IS_SAME<T, Half>, adds});                     \
+  template <bool B_IS_ROW_MAJOR, bool A_IS_TRANSPOSED = false>                                         \
+  void wgmma(T, float (&d)[N / 2], u64 a, u64 b, bool adds) {                                          \
+    machine::wgmma({d, N, nullptr, a, b, B_IS_ROW_MAJOR, IS_SAME<T, Half>, adds, A_IS_TRANSPOSED});    \
   }                                                                                                    \
   template <bool B_IS_ROW_MAJOR> void wgmma(T, float (&d)[N / 2], const u32 (&a)[4], u64 b, bool adds) { \
     machine::wgmma({d, N, a, 0, b, B_IS_ROW_MAJOR, IS_SAME<T, Half>, adds});                           \

@@ -30,7 +30,7 @@ struct Box {
   Map map;
   int at[RANK];
   unsigned address, barrier;
-  int group;
+  int group, rank;
   std::vector<char> data;  // of a store that has read its shared memory
 
   unsigned bytes() const { return map.rows * map.columns * map.element_bytes; }
@@ -44,18 +44,31 @@ struct Stores {
 
 std::vector<Chunk> chunks;
 std::vector<int> fences;
-std::map<unsigned, Mbarrier> mbarriers;
-std::map<int, NamedBarrier> named_barriers;
+std::map<std::pair<int, unsigned>, Mbarrier> mbarriers;  // by rank and address
+std::map<std::pair<int, int>, NamedBarrier> named_barriers;
 std::vector<Box> loads;
 std::map<int, Stores> stores;
 
-char* shared_at(unsigned address) { return machine::dynamic_shared() + (address - SHARED_BASE); }
+int own_rank() { return running / launch->threads; }
+int cluster_threads() { return launch->threads * launch->cluster; }
+
+int checked_rank(int rank) {
+  rank = rank == machine::OWN ? own_rank() : rank;
+  require(rank >= 0 && rank < launch->cluster, "a message to a block outside the cluster");
+  require(blocks[rank].running, "a message to a block that had exited");
+  return rank;
+}
+
+char* shared_at(unsigned address, int rank = own_rank()) {
+  return blocks[rank].shared.data() + launch->static_limit + (address - SHARED_BASE);
+}
+
 unsigned swizzled(unsigned address) { return address ^ (address >> 7 & 7) << 4; }
 
-Chunk& chunk_at(unsigned address) {
+Chunk& chunk_at(unsigned address, int rank = own_rank()) {
   require(address >= SHARED_BASE && address - SHARED_BASE < launch->dynamic_bytes, "an address outside shared memory");
-  if (chunks.empty()) chunks.resize(launch->dynamic_bytes / CHUNK), fences.assign(launch->threads, 0);
-  return chunks[(address - SHARED_BASE) / CHUNK];
+  if (chunks.empty()) chunks.resize(launch->cluster * launch->dynamic_bytes / CHUNK), fences.assign(cluster_threads(), 0);
+  return chunks[(rank * launch->dynamic_bytes + address - SHARED_BASE) / CHUNK];
 }
 
 void check_fenced(const Chunk& chunk) {
@@ -74,9 +87,10 @@ void start_async_read(unsigned address) {
   ++chunk.async_reads;
 }
 
-Mbarrier& mbarrier_at(unsigned address) {
-  require(mbarriers.count(address), "a barrier was used before it was set up");
-  return mbarriers[address];
+Mbarrier& mbarrier_at(unsigned address, int rank = own_rank()) {
+  const auto found = mbarriers.find({rank, address});
+  require(found != mbarriers.end(), "a barrier was used before it was set up");
+  return found->second;
 }
 
 void try_to_complete(Mbarrier& barrier) {
@@ -114,13 +128,14 @@ bool deliver_a_box() {
   if (loads.empty()) return false;
   std::swap(loads[rng() % loads.size()], loads.back());
   const Box& box = loads.back();
-  if (!block().running) failure = "data arrived in a block that had exited";
+  if (!blocks[box.rank].running) failure = "data arrived in a block that had exited";
   each_chunk(box, [&](unsigned offset, const char* global, int bytes) {
-    std::memcpy(std::memset(shared_at(box.address + offset), 0, CHUNK), global, bytes);
-    --chunks[(box.address + offset - SHARED_BASE) / CHUNK].loads, launch->loaded += bytes;
+    std::memcpy(std::memset(shared_at(box.address + offset, box.rank), 0, CHUNK), global, bytes);
+    --chunk_at(box.address + offset, box.rank).loads, launch->loaded += bytes;
   });
-  mbarriers[box.barrier].bytes -= box.bytes();
-  try_to_complete(mbarriers[box.barrier]);
+  Mbarrier& barrier = mbarrier_at(box.barrier, box.rank);
+  barrier.bytes -= box.bytes();
+  try_to_complete(barrier);
   loads.pop_back();
   return true;
 }
@@ -171,17 +186,17 @@ void fence_async_proxy() {
 
 void named_barrier(int name, int threads, bool waits) {
   require(name > 0 && name < 16, "a named barrier that does not exist");
-  NamedBarrier& barrier = named_barriers[name];
+  NamedBarrier& barrier = named_barriers[{own_rank(), name}];
   const int phase = barrier.phase;
   exchange(0);
   if (running % WARP == 0 && (barrier.arrived += WARP) == threads) barrier.arrived = 0, ++barrier.phase;
   if (waits) wait_until(barrier.phase, phase + 1);
 }
 
-void mbarrier_init(unsigned barrier, int arrivals) { mbarriers[barrier] = {arrivals, arrivals}; }
+void mbarrier_init(unsigned barrier, int arrivals) { mbarriers[{own_rank(), barrier}] = {arrivals, arrivals}; }
 
-void mbarrier_arrive(unsigned address, unsigned expected_bytes) {
-  Mbarrier& barrier = mbarrier_at(address);
+void mbarrier_arrive(unsigned address, unsigned expected_bytes, int rank) {
+  Mbarrier& barrier = mbarrier_at(address, checked_rank(rank));
   require(barrier.missing > 0, "a barrier got more arrivals than it expected");
   --barrier.missing, barrier.bytes += expected_bytes;
   try_to_complete(barrier);
@@ -192,12 +207,12 @@ void mbarrier_wait(unsigned address, unsigned parity) {
   while (barrier.phase % 2 == parity) wait_until(barrier.phase, barrier.phase + 1);
 }
 
-void tma_load(unsigned to, const void* map, const int* coordinates, unsigned barrier) {
+void tma_load(unsigned to, const void* map, const int* coordinates, unsigned barrier, int rank) {
   Box box = box_of(map, coordinates, to);
   require(box.map.is_readable, "a load outside the inputs");
-  mbarrier_at(box.barrier = barrier);
+  mbarrier_at(box.barrier = barrier, box.rank = checked_rank(rank));
   for (unsigned offset = 0; offset < box.bytes(); offset += CHUNK) {
-    Chunk& chunk = chunk_at(to + offset);
+    Chunk& chunk = chunk_at(to + offset, box.rank);
     check_writable(chunk), check_fenced(chunk);
     ++chunk.loads;
   }

@@ -28,7 +28,7 @@ std::vector<LaneProducts> lanes;
 std::vector<int> warp_waits;
 
 LaneProducts& own_products() {
-  if (lanes.empty()) lanes.resize(launch->threads), warp_waits.assign(launch->threads / WARP, 0);
+  if (lanes.empty()) lanes.resize(cluster_threads()), warp_waits.assign(cluster_threads() / WARP, 0);
   return lanes[running];
 }
 
@@ -64,7 +64,8 @@ void each_operand_chunk(uint64_t descriptor, bool is_mn_major, int first, int co
 }
 
 template <class Visit> void each_chunk_of_a(const machine::Product& product, Visit visit) {
-  if (!product.a_registers) each_operand_chunk(product.a, false, running / WARP % 4 * WARP_ROWS, WARP_ROWS, visit);
+  if (product.a_registers) return;
+  each_operand_chunk(product.a, product.a_is_transposed, running / WARP % 4 * WARP_ROWS, WARP_ROWS, visit);
 }
 
 // Where a lane's value i lies among its warp's rows, in an accumulator or in a left operand.
@@ -83,7 +84,9 @@ void complete_a_product() {
     for (int i = 0; i < 8; ++i) to[i * step] = widened(values[i], product.is_half);
     --chunk_at(address).async_reads;
   };
-  each_chunk_of_a(product, [&](unsigned address, int row, int k) { read(address, &a[row][k], 1); });
+  each_chunk_of_a(product, [&](unsigned address, int row, int k) {
+    read(address, &a[row][k], product.a_is_transposed ? DEPTH : 1);
+  });
   each_operand_chunk(product.b, product.b_is_row_major, 0, product.n, [&](unsigned address, int column, int k) {
     read(address, &b[k][column], product.b_is_row_major ? 1 : MAX_WIDTH);
   });

@@ -35,17 +35,13 @@ def source(kernels: Kernels) -> Source:
         *hopper.wgmma_definitions(kernels.dtype, widths),
         f"using Element = {hopper.C_TYPES[kernels.dtype]};",
         f"using Sink = {hopper.C_TYPES.get(kernels.sinks, 'float') if kernels.sinks else 'float'};",
-        *(f"[[maybe_unused]] {line}" for line in _declared(constants)),
+        *(f"[[maybe_unused]] {line}" for line in hopper.declarations(constants)),
         f'#include "attention/{compute.lower()}.cuh"',
     ]
     for index, each in enumerate(kernels.passes):
         members = {name.upper(): value for name, value in each.tiling._asdict().items()}
         members |= {"BLOCK_M": each.tiling.block_m, "INDEX": index, "OWNS_KEYS": each.owns_keys}
         members |= {"GIVES_QK": bool(each.roles.result_qk), "GIVES_VO": bool(each.roles.result_vo)}
-        lines += [f"struct Pass{index} {{", *(f"  static {line}" for line in _declared(members)), "};"]
+        lines += [f"struct Pass{index} {{", *(f"  static {line}" for line in hopper.declarations(members)), "};"]
         lines.append(f"DEFINE_PASS({entry_point(each)}, Pass{index}, {compute})")
     return Source("\n".join(lines) + "\n" + struct_of(len(kernels.passes)).checks(), OPTIONS, hopper.TARGET)
-
-
-def _declared(constants: dict[str, int]) -> list[str]:
-    return [f"constexpr {type(value).__name__} {name} = {str(value).lower()};" for name, value in constants.items()]

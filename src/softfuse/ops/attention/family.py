@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from softfuse import reference
@@ -91,8 +90,8 @@ def _missing_gradient(call: _Call, tensors: Tensors) -> str | None:
 
 
 def _pack(call: _Call, tensors: Tensors, settings: Settings) -> Sequence[Any]:
-    if not torch.compiler.is_compiling():
-        flops.register_with_counters()
+    if isinstance(call, Attention):
+        operators.report_flops(call.name, flops.count)
     options = (None, None, None, None, 0.0) if isinstance(call, Merge) else call[1:-1]
     return list(tensors.values()), " ".join(tensors), *options, " ".join(call.wanted), *settings[:2]
 

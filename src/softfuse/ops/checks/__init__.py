@@ -178,7 +178,7 @@ def check_within(call: Call, token: Tensor, classes: int) -> None:
     if call.options.ignore_index is not None:
         out_of_range &= token.long() != call.options.ignore_index
     if out_of_range.any():
-        argument = "target" if call.name == "cross_entropy" else "tokens"
+        argument = "target" if call.is_loss else "tokens"
         first = int(token[out_of_range][0])
         raise IndexError(f"{call.name}: {argument} holds {first}, out of bounds for {classes} classes")
 

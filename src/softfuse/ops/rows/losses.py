@@ -125,21 +125,29 @@ def check_cross_entropy(
         input, target, dim = input.movedim(1, -1), target.movedim(1, -1), input.dim() - 1
 
     call, tensors = transforms.scaled(Call(name, dim, dtype), input, 1.0, softcap, 1.0)
-    call = call._replace(options=call.options._replace(**options, **_check_group(name, group, vocab_start)))
+    call = call._replace(options=call.options._replace(**options, **check_group(name, group, vocab_start)))
     tensors["probabilities" if soft else "token"] = target
+    if not soft:
+        return call, with_classes(call, tensors, weight)
     if weight is not None:
-        if soft and isinstance(weight, Tensor) and not weight.is_complex():  # Here torch takes integers too.
+        if isinstance(weight, Tensor) and not weight.is_complex():  # Here torch takes integers too.
             weight = weight.to(dtype)
-        tensors["weight"] = _check_weight(call, weight, input, sharded=group is not None)
-    if soft:
-        return call, tensors
-    if weight is not None:
-        if modes.wants_gradient([weight]):
-            raise RuntimeError(f"{name}: with class indices there is no gradient for weight; pass weight.detach()")
-        tensors["token_weight"] = tensors["weight"].take(target.long().clamp(0, max(weight.numel() - 1, 0)))
-    if group is None:
-        checks.check_classes(call, tensors, input.shape[dim])
+        tensors["weight"] = _check_weight(call, weight, input)
     return call, tensors
+
+
+def with_classes(call: Call, tensors: Tensors, weight: Tensor | None) -> Tensors:
+    """Checks the tokens and the class weights against the logits, and returns the tensors with the weights added."""
+    input = tensors["input"]
+    if weight is not None:
+        checked = _check_weight(call, weight, input)
+        if modes.wants_gradient([weight]):
+            raise RuntimeError(f"{call.name}: with class indices there is no gradient for weight; pass weight.detach()")
+        token_weight = checked.take(tensors["token"].long().clamp(0, max(weight.numel() - 1, 0)))
+        tensors = {**tensors, "weight": checked, "token_weight": token_weight}
+    if call.options.group is None:
+        checks.check_classes(call, tensors, input.shape[call.dim])
+    return tensors
 
 
 def check_token_logprobs(
@@ -154,11 +162,9 @@ def check_token_logprobs(
     dtype = checks.check_logits(name, "logits", logits)
     checks.check_companion(name, "tokens", tokens, logits)
     call, tensors = transforms.scaled(Call(name, logits.dim() - 1, dtype), logits, 1.0, softcap, temperature)
-    call = call._replace(options=call.options._replace(**_check_group(name, group, vocab_start)))
+    call = call._replace(options=call.options._replace(**check_group(name, group, vocab_start)))
     tensors["token"] = _check_tokens(name, "tokens", tokens, logits, call.dim)
-    if group is None:
-        checks.check_classes(call, tensors, logits.shape[-1])
-    return call, tensors
+    return call, with_classes(call, tensors, None)
 
 
 @torch.fx.wrap
@@ -251,8 +257,8 @@ def _check_tokens(name: str, argument: str, tokens: Tensor, logits: Tensor, dim:
     return checks.as_indices(tokens).unsqueeze(dim)
 
 
-def _check_weight(call: Call, weight: Tensor, input: Tensor, sharded: bool) -> Tensor:
-    name, classes = call.name, input.shape[call.dim]
+def _check_weight(call: Call, weight: Tensor, input: Tensor) -> Tensor:
+    name, classes, sharded = call.name, input.shape[call.dim], call.options.group is not None
     checks.check_companion(name, "weight", weight, input)
     if weight.dtype not in checks.FLOATS:
         raise TypeError(f"{name}: weight must be floating, not {weight.dtype}")
@@ -262,7 +268,7 @@ def _check_weight(call: Call, weight: Tensor, input: Tensor, sharded: bool) -> T
     return weight.to(call.dtype).view([weight.numel() if d == call.dim else 1 for d in range(input.dim())])
 
 
-def _check_group(name: str, group: object, vocab_start: int | None) -> dict[str, Any]:
+def check_group(name: str, group: object, vocab_start: int | None) -> dict[str, Any]:
     if vocab_start is not None:
         vocab_start = checks.check_integer(name, "vocab_start", vocab_start)
         if group is None or not 0 <= vocab_start < shards.MAX_START:

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from softfuse.core import private
-from softfuse.core.call import Call, Results, Tensors
+from softfuse.core.call import IGNORED, IN_EARLIER_SLICE, Call, Results, Tensors
 from softfuse.core.operations import OPERATIONS
 from softfuse.ops import checks
 from softfuse.reference import logits, transform
@@ -26,8 +26,6 @@ from softfuse.reference import logits, transform
 START_FIELDS, START_BASE = 2, 2**16
 """A sharded record ends with the slice's start, as two digits in base START_BASE, so that float32 holds it exactly."""
 MAX_START = 2**24 * START_BASE
-IN_EARLIER_SLICE, IGNORED = -1, -2
-"""The local token index of a row whose token lies in an earlier slice, and that of a row that is ignored."""
 
 _Compute = Callable[[Call, Tensors], Results]
 _starts: weakref.WeakKeyDictionary[Any, dict[int, int]] = weakref.WeakKeyDictionary()
@@ -47,7 +45,18 @@ def group_name(name: str, group: object) -> str:
 
 
 def forward(call: Call, tensors: Tensors, compute: _Compute) -> Tensor:
-    """Returns the record of the whole rows, followed by the slice's start. `compute` runs a call on this rank alone."""
+    """Returns the record of the whole rows, followed by the slice's start."""
+    whole, classes, start = whole_state(call, tensors, compute)
+    record = logits.record(call, tensors, whole, classes)
+    digits = [torch.full_like(record.narrow(call.dim, 0, 1), digit) for digit in divmod(start, START_BASE)]
+    return torch.cat([record, *digits], call.dim).contiguous()
+
+
+def whole_state(call: Call, tensors: Tensors, compute: _Compute) -> tuple[Tensor, Tensor, int]:
+    """The state of the whole rows, the number of classes, and this slice's start.
+
+    `compute` runs a call on this rank alone. Apart from that, only the shape and device of "input" are used.
+    """
     group = private.process_group_named(call.options.group)
     input = tensors["input"]
     width, known = input.shape[call.dim], _starts.setdefault(group, {})
@@ -76,10 +85,7 @@ def forward(call: Call, tensors: Tensors, compute: _Compute) -> Tensor:
     consistent = (ends - widths == assumed).all()
     if "weight" in tensors:
         consistent &= ends[-1] == tensors["weight"].numel()
-    whole = logits.merged(call, tensors, states.where(consistent, math.nan))
-    record = logits.record(call, tensors, whole, ends[-1])
-    digits = [torch.full_like(record.narrow(call.dim, 0, 1), digit) for digit in divmod(start, START_BASE)]
-    return torch.cat([record, *digits], call.dim).contiguous()
+    return logits.merged(call, tensors, states.where(consistent, math.nan)), ends[-1], start
 
 
 def for_backward(call: Call, tensors: Tensors) -> tuple[Call, Tensors]:
@@ -117,7 +123,7 @@ def _exchange(
 ) -> tuple[Tensor, Tensor]:
     """Computes this rank's state, and all-gathers every rank's header (width, start, source) and state."""
     (state,) = compute(*for_state(call, tensors, start))
-    if call.name == "cross_entropy" and not call.options.label_smoothing:
+    if call.is_loss and not call.options.label_smoothing:
         state = state.narrow(call.dim, 0, 3)
     # The header is filled on the device. A copy from the host would synchronise, and could not be captured in a graph.
     numbers = (tensors["input"].shape[call.dim], start, int(source))

@@ -233,7 +233,7 @@ template <class Pass> class Backward : public Consumer<Pass> {
     const int first = uniform(first_row(work())), head = uniform(work().head), batch = uniform(work().batch);
     Finiteness<Element> finiteness;
     const auto store = [&](const TensorMap& map, const auto& sum, float factor) {
-      this->staging.store(map, first, head, batch, sum, {factor, factor}, finiteness);
+      this->staging.store(map, {0, first, head, batch}, sum, {factor, factor}, finiteness);
     };
     if constexpr (GIVES_VO) store(this->maps().result_vo, item.vo_sum, 1.f);
     if constexpr (GIVES_QK) store(this->maps().result_qk, item.qk_sum, arguments.scaling.scale);

@@ -224,7 +224,7 @@ template <class Pass> class Forward : public Consumer<Pass> {
                                                softmax.totals(1, arguments.scaling, sink)};
     Finiteness<Element> finiteness;
     const float factors[LANE_ROWS] = {totals[0].factor, totals[1].factor};
-    this->staging.store(this->maps().result_vo, first, head, batch, output, factors, finiteness);
+    this->staging.store(this->maps().result_vo, {0, first, head, batch}, output, factors, finiteness);
 
     // Lane r of each quad stores the numbers of the quad's row r, and votes on that row. If these stores came first,
     // the fence in `Staging::store` would wait for them.

@@ -57,7 +57,7 @@ template <class Pass> DEVICE void produce(const Arguments& arguments, int warp) 
         const u32 full = shared.qk_ring.full(n);
         shared.qk_ring.wait_until_empty(n);
         shared.qk_ring.expect(n, Shared::Qk::BYTES + Shared::TERMS_BYTES);
-        shared.qk(n).load(maps.streamed_qk, row, head, work.batch, full);
+        shared.qk(n).load(maps.streamed_qk, {0, row, head, work.batch}, full);
         if (Pass::OWNS_KEYS) tma_load(shared.terms(n), maps.extra, {row, 0, head, work.batch}, full);
         ++n;
       });
@@ -67,7 +67,7 @@ template <class Pass> DEVICE void produce(const Arguments& arguments, int warp) 
       const auto load = [&](const TensorMap& map, int row, int head) {
         shared.vo_ring.wait_until_empty(n);
         shared.vo_ring.expect(n, Shared::Vo::BYTES);
-        shared.vo(n).load(map, row, head, work.batch, shared.vo_ring.full(n));
+        shared.vo(n).load(map, {0, row, head, work.batch}, shared.vo_ring.full(n));
         ++n;
       };
       NO_UNROLL for (int tile = 0; tile < Shared::OUTPUT_TILES; ++tile)
@@ -82,8 +82,8 @@ template <class Pass> DEVICE void produce(const Arguments& arguments, int warp) 
       }
       shared.own_ring.wait_until_empty(n);
       shared.own_ring.expect(n, Shared::OWN_BYTES);
-      shared.own_qk(n).load(maps.own_qk, work.first_row, work.own_head, work.batch, shared.own_ring.full(n));
-      shared.own_vo(n).load(maps.own_vo, work.first_row, work.own_head, work.batch, shared.own_ring.full(n));
+      shared.own_qk(n).load(maps.own_qk, {0, work.first_row, work.own_head, work.batch}, shared.own_ring.full(n));
+      shared.own_vo(n).load(maps.own_vo, {0, work.first_row, work.own_head, work.batch}, shared.own_ring.full(n));
       ++n;
     });
   }

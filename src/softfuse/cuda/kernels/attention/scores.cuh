@@ -2,17 +2,12 @@
 #pragma once
 #include "attention/scheduler.cuh"
 #include "hopper/product.cuh"
+#include "hopper/softcap.cuh"
 
 constexpr float LN_2 = 0.6931471805599453f;
 // The fast loops subtract one rounded number from a row's scaled scores. Below this size, its rounding changes a weight
 // by a small part of what rounding that weight to `Element` does.
 constexpr float MAX_OFFSET = IS_SAME<Element, Half> ? 0x1p11f : 0x1p14f;
-
-// The hardware's tanh is accurate to only 11 bits, and a softcap multiplies that error.
-DEVICE float accurate_tanh(float x) {
-  const float far = fmaf(-2.f, fast_reciprocal(1.f + fast_exp2(x * (2 * LOG2_E))), 1.f);
-  return fabsf(x) < 0.04f ? fmaf(x * x * x, -1.f / 3, x) : far;
-}
 
 struct Score {
   float value, slope;  // The slope is the softcap's derivative.

@@ -47,6 +47,12 @@ DEVICE void store_global_if(bool condition, float* address, float first, float s
                "f"(first), "f"(second), "r"(int(condition)));
 }
 
+// Adds without waiting for the old values. It flushes subnormal numbers to zero.
+DEVICE void add_global_if(bool condition, float* address, float first, float second) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p red.global.add.v2.f32 [%0], {%1, %2}; }" ::"l"(address),
+               "f"(first), "f"(second), "r"(int(condition)));
+}
+
 // Dynamic shared memory, aligned to the period of the 128-byte swizzle.
 DEVICE char* tile_memory() {
   extern __shared__ __align__(1024) char tile_bytes[];
@@ -66,6 +72,14 @@ DEVICE void mbarrier_arrive_expecting(u32 barrier, u32 bytes) {
 DEVICE void mbarrier_arrive_if(bool condition, u32 barrier) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(barrier),
                "r"(int(condition))
+               : "memory");
+}
+
+// The same for the barrier at this address in the cluster's block `rank`.
+DEVICE void mbarrier_arrive_if(bool condition, u32 barrier, u32 rank) {
+  asm volatile("{ .reg .pred p; .reg .b32 far; setp.ne.b32 p, %2, 0; @p mapa.shared::cluster.u32 far, %0, %1;\n"
+               "@p mbarrier.arrive.shared::cluster.b64 _, [far]; }" ::"r"(barrier),
+               "r"(rank), "r"(int(condition))
                : "memory");
 }
 
@@ -90,6 +104,14 @@ DEVICE void tma_load(u32 to, const TensorMap& map, Coordinates at, u32 barrier) 
   asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
                " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(to),
                "l"(&map), "r"(barrier), "r"(at.column), "r"(at.row), "r"(at.head), "r"(at.batch)
+               : "memory");
+}
+
+// A multicast load: the box lands at this address in both blocks of a cluster of two, and counts on both barriers.
+DEVICE void tma_load_into_pair(u32 to, const TensorMap& map, Coordinates at, u32 barrier) {
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+               " [%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(to),
+               "l"(&map), "r"(barrier), "r"(at.column), "r"(at.row), "r"(at.head), "r"(at.batch), "h"(u16(0b11))
                : "memory");
 }
 
@@ -187,16 +209,18 @@ DEVICE void end_basic_block(bool never) {
 }
 
 // Defines d = a b, or d += a b, for one type and a d of 64 x N. The operand a is 64 x 16, in registers or behind a
-// descriptor. The descriptor b is of 16 x N values if B_IS_ROW_MAJOR, and of their transpose if not.
+// descriptor, which is of its transpose if A_IS_TRANSPOSED. The descriptor b is of 16 x N values if B_IS_ROW_MAJOR, and
+// of their transpose if not.
 //
 // An asm statement must spell out every register, so cuda/hopper.py writes the uses of this macro. D is the operand
 // list of d, X0 to X6 are the operands that follow, and the remaining arguments are d's constraints.
 #define DEFINE_WGMMA(T, N, SHAPE, D, X0, X1, X2, X3, X4, X5, X6, ...)                                               \
-  template <bool B_IS_ROW_MAJOR> DEVICE void wgmma(T, float (&d)[N / 2], u64 a, u64 b, bool adds) {                 \
+  template <bool B_IS_ROW_MAJOR, bool A_IS_TRANSPOSED = false>                                                      \
+  DEVICE void wgmma(T, float (&d)[N / 2], u64 a, u64 b, bool adds) {                                                \
     asm volatile("{ .reg .pred adds; setp.ne.b32 adds, " X2 ", 0;\n"                                                \
-                 "wgmma.mma_async.sync.aligned." SHAPE " {" D "}, " X0 ", " X1 ", adds, 1, 1, 0, " X3 "; }"         \
+                 "wgmma.mma_async.sync.aligned." SHAPE " {" D "}, " X0 ", " X1 ", adds, 1, 1, " X4 ", " X3 "; }"    \
                  : __VA_ARGS__                                                                                      \
-                 : "l"(a), "l"(b), "r"(int(adds)), "n"(int(B_IS_ROW_MAJOR)));                                       \
+                 : "l"(a), "l"(b), "r"(int(adds)), "n"(int(B_IS_ROW_MAJOR)), "n"(int(A_IS_TRANSPOSED)));            \
   }                                                                                                                 \
   template <bool B_IS_ROW_MAJOR> DEVICE void wgmma(T, float (&d)[N / 2], const u32 (&a)[4], u64 b, bool adds) {     \
     asm volatile("{ .reg .pred adds; setp.ne.b32 adds, " X5 ", 0;\n"                                                \

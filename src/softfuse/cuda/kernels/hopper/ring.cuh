@@ -33,6 +33,11 @@ template <int STAGES> class Ring {
   // Lane 0 releases for its warp, so a `wgmma_wait` or a `sync_warp` must follow the warp's last read.
   DEVICE void wait_until_full(u32 n) const { mbarrier_wait(full(n), parity(n)); }
   DEVICE void release(u32 n, bool condition = true) { mbarrier_arrive_if(condition & (lane_index() == 0), empty(n)); }
+
+  // For a buffer that both blocks of a cluster load into. Each block's ring then counts the reading warps of both.
+  DEVICE void release_in_pair(u32 n, bool condition) {
+    mbarrier_arrive_if(condition & (lane_index() < 2), empty(n), lane_index());
+  }
 };
 
 // Ping-pong scheduling: WARPGROUPS warpgroups issue their products in rotation, so that the arithmetic of one overlaps

@@ -21,11 +21,17 @@ template <class T, int PANELS> class Staging {
 
   DEVICE explicit Staging(u32 address) : address(address) {}
 
-  // Stores this warp's rows of `x`, each times its factor. The map's box must be one panel. If `row` is negative, all
+  // Stores this warp's rows of `x`, each times its factor. The map's box must be one panel. If the row is negative, all
   // 16 rows must lie before the tensor.
   template <int N>
-  DEVICE void store(const TensorMap& map, int row, int head, int batch, const Accumulator<N>& x,
-                    const float (&factors)[LANE_ROWS], Finiteness<T>& finiteness) {
+  DEVICE void store(const TensorMap& map, Coordinates at, const Accumulator<N>& x, const float (&factors)[LANE_ROWS]) {
+    Finiteness<T> unused;
+    store(map, at, x, factors, unused);
+  }
+
+  template <int N>
+  DEVICE void store(const TensorMap& map, Coordinates at, const Accumulator<N>& x, const float (&factors)[LANE_ROWS],
+                    Finiteness<T>& finiteness) {
     // A fence is slow, so one serves as many panels as the ring holds.
     constexpr int COUNT = divide_up(N, PANEL_COLUMNS), BATCH = PANELS % COUNT ? 1 : COUNT;
     UNROLL for (int first = 0; first < COUNT; first += BATCH) {
@@ -47,7 +53,7 @@ template <class T, int PANELS> class Staging {
       sync_warp();
       if (is_elected()) {
         UNROLL for (int n = 0; n < BATCH; ++n) {
-          if (row >= 0) tma_store(map, {(first + n) * PANEL_COLUMNS, row, head, batch}, panel(n).address);
+          if (at.row >= 0) tma_store(map, panel_at(at, first + n), panel(n).address);
           tma_commit();
         }
       }

@@ -9,6 +9,9 @@
 constexpr int PANEL_COLUMNS = 64, PANEL_ROW_BYTES = 128, CHUNK_BYTES = 16, SLICE = 16;
 constexpr int SWIZZLE_ROWS = 8, SWIZZLE_BYTES = SWIZZLE_ROWS * PANEL_ROW_BYTES;
 
+// Where panel p starts, in a tile that starts `at`.
+DEVICE Coordinates panel_at(Coordinates at, int p) { return {at.column + p * PANEL_COLUMNS, at.row, at.head, at.batch}; }
+
 template <int ROWS, int COLUMNS> struct Tile {
   static constexpr int PANELS = (COLUMNS + PANEL_COLUMNS - 1) / PANEL_COLUMNS;
   static constexpr int PANEL_BYTES = ROWS * PANEL_ROW_BYTES, BYTES = PANELS * PANEL_BYTES;
@@ -21,9 +24,13 @@ template <int ROWS, int COLUMNS> struct Tile {
   DEVICE Tile from_row(int row) const { return {address + row * PANEL_ROW_BYTES}; }
 
   // Starts to load BYTES bytes. The map's box must be one panel.
-  DEVICE void load(const TensorMap& map, int row, int head, int batch, u32 barrier) const {
-    UNROLL for (int p = 0; p < PANELS; ++p)
-      tma_load(address + p * PANEL_BYTES, map, {p * PANEL_COLUMNS, row, head, batch}, barrier);
+  DEVICE void load(const TensorMap& map, Coordinates at, u32 barrier) const {
+    UNROLL for (int p = 0; p < PANELS; ++p) tma_load(address + p * PANEL_BYTES, map, panel_at(at, p), barrier);
+  }
+
+  // Starts to load as many rows as the map's box has, into both blocks of a cluster.
+  DEVICE void load_into_pair(const TensorMap& map, Coordinates at, u32 barrier) const {
+    UNROLL for (int p = 0; p < PANELS; ++p) tma_load_into_pair(address + p * PANEL_BYTES, map, panel_at(at, p), barrier);
   }
 
   DEVICE static void prefetch(const TensorMap& map, int row, int head, int batch) {

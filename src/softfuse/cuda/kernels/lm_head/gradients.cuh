@@ -1,0 +1,32 @@
+// The epilogues of the two gradient products.
+#pragma once
+#include "lm_head/gemm.cuh"
+
+// The head's gradient, when one launch sums over all the rows: scaled, and rounded.
+struct Rounded {
+  DEVICE static void run(const Place& place, Results& x) {
+    const Arguments& arguments = place.arguments;
+    const float scale = read(arguments.scale);
+    const int row = arguments.first_column + place.row;
+    // A tile that ends inside a panel has a dim of its own in the map, so that TMA cuts the panel off there.
+    const Coordinates at = BLOCK_N % PANEL_COLUMNS ? Coordinates{0, row, place.column / BLOCK_N} : Coordinates{place.column, row};
+    place.staging.store(arguments.result, at, x, {scale, scale});
+  }
+};
+
+// Float32 sums, which later launches may add to. Each has one writer in a launch, so their order is fixed.
+struct PartialSums {
+  DEVICE static void run(const Place& place, Results& x) {
+    const Arguments& arguments = place.arguments;
+    const int rows = KIND == Product::HEAD ? arguments.width : place.count, column = place.column + lane_column();
+    const auto each_pair = [&](auto visit) {
+      UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
+        const int row = place.row + lane_row(r), left = row < rows ? arguments.features - column : 0;
+        float* sums = arguments.sums + i64(arguments.first_sum + place.split * rows + row) * arguments.features + column;
+        UNROLL for (int i = 2 * r; i < x.SIZE; i += 4) visit(column_of(i) < left, sums + column_of(i), x[i], x[i + 1]);
+      }
+    };
+    if (arguments.adds) each_pair([](auto... given) { add_global_if(given...); });
+    else each_pair([](auto... given) { store_global_if(given...); });
+  }
+};

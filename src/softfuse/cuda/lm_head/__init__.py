@@ -1,0 +1,1 @@
+"""The LM head's kernels for Hopper: three matrix products, with the softmax as the epilogue of the first."""
