@@ -11,17 +11,18 @@ import pytest
 import torch
 from emulator import COMPILER, HOPPER, Emulator
 from emulator.triton import mend_interpreter
-from support import THOROUGH, forget, needs_triton
+from support import THOROUGH, forget, needs_triton, thorough
 
 import softfuse
 from softfuse.cpu import backend as cpu_backend
 from softfuse.cpu.program import Program as CpuProgram
-from softfuse.cuda import runtime
+from softfuse.cuda import hopper, runtime
 from softfuse.cuda.runtime.driver import Gpu
 from softfuse.dispatch import modes
 from softfuse.lab import timing
 from softfuse.ops import checks
 from softfuse.ops.checks import transforms
+from softfuse.ops.lm_head import chunked
 from softfuse.triton import backend as triton_backend
 from softfuse.triton import program as triton_program
 from softfuse.triton.tuning import Card
@@ -163,6 +164,29 @@ def unmasked_device(request):
             yield torch.device("cuda", torch.cuda.current_device()) if HAS_GPU else torch.device("cpu")
     else:
         yield request.getfixturevalue("hopper_device" if request.param == "cuda" else "triton_device")
+
+
+@pytest.fixture
+def fused_device(hopper_device):
+    """A Hopper that seems to have two clusters. Without a GPU, new tensors hold NaN, so that reading one shows."""
+    opened, before = runtime.runtime_of(hopper_device), torch.are_deterministic_algorithms_enabled()
+    opened.device = replace(opened.device, multiprocessors=4)
+    torch.use_deterministic_algorithms(before or not HAS_GPU)
+    yield hopper_device
+    torch.use_deterministic_algorithms(before)
+
+
+@pytest.fixture(params=["fused", "cpu", "reference", thorough("chunked")])
+def head_device(request, monkeypatch):
+    """A device, with each way to run the LM head in turn. "chunked" has the CUDA row kernels, as on another GPU."""
+    if request.param == "chunked":
+        monkeypatch.setattr(hopper, "CAPABILITY", (0, 0))
+        yield request.getfixturevalue("device")
+    elif request.param == "fused":
+        monkeypatch.setattr(chunked.Chunked, "__init__", lambda *_: pytest.fail("the fused kernels did not serve"))
+        yield request.getfixturevalue("fused_device")
+    else:
+        yield from _forcing(request)
 
 
 @pytest.fixture

@@ -27,6 +27,18 @@ def test_this_torch_has_every_name():
     assert missing - (set() if torch.backends.cuda.is_built() else ONLY_WITH_CUDA) == set()
 
 
+def test_a_constant_function_is_marked_as_torch_would():
+    assert vars(private.constant_to_dynamo(lambda: 0)) == vars(torch.compiler.assume_constant_result(lambda: 0)) != {}
+
+
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
+def test_each_kind_of_module_hook_is_seen(kind):
+    module = torch.nn.Identity()
+    assert not private.has_hooks(module)
+    getattr(module, f"register_{kind}_hook")(print)
+    assert private.has_hooks(module)
+
+
 def test_no_other_module_uses_a_private_name():
     def is_private(name):
         return name.startswith("_") and not name.startswith("__") and name not in NOT_TORCHS

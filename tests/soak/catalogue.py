@@ -7,13 +7,14 @@ from typing import NamedTuple
 import torch
 from support import INF, NAN
 from support import attention as attending
+from support.lm_head import head
 from torch import bfloat16, float16, float32
 
 import softfuse
 from softfuse.lab import accuracy
 
 IS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
-GROUPS = ("rows", "logits", "prefill", "decode", *(("hopper",) if IS_HOPPER else ()))
+GROUPS = ("rows", "logits", "prefill", "decode", *(("hopper", "head") if IS_HOPPER else ()))
 TRAILING_ROWS = 20 if torch.cuda.is_available() else 1
 """Enough rows on a GPU to outgrow a Hopper's L2 cache, so that the launch is a trailing one."""
 TOLERANCE = {float16: 4e-3, bfloat16: 3e-2, float32: 2e-5}
@@ -155,6 +156,22 @@ def _hopper(dim, dtype, heads, tokens, is_hard=False, **options):
     return Entry("hopper", partial(softfuse.attention, enable_gqa=True, return_lse=True, **options), make, 3)
 
 
+def _head(function, dtype, rows, features, classes, tokens=None, is_hard=False, **options):
+    """A third of the tokens are ignored. A hard call has a bias, and rows whose token is far below the best logit."""
+
+    def make():
+        x, w, token = head(rows, features, classes, dtype, tokens=tokens, ignored=0.3)
+        x[::7] *= 30 if is_hard else 1
+        bias = {"linear_bias": torch.randn(classes).to(dtype)} if is_hard else {}
+        return {"input": x, "linear_weight": w} | bias | {"token": token}
+
+    def run(input, linear_weight, token, **bias):
+        found = function(input, linear_weight, token, **bias, **options)
+        return found[:2] if isinstance(found, tuple) else found
+
+    return Entry("head", run, make, 2 + is_hard)
+
+
 def _paged(*lengths):
     def make():
         names = ("query", "key_cache", "value_cache", "block_table", "lengths")
@@ -197,6 +214,10 @@ CATALOGUE = {
     "hopper-64": _hopper(64, bfloat16, 68, 200, is_causal=True),
     "hopper-128-repaired": _hopper(128, bfloat16, 4, 300, is_hard=True, is_causal=True),
     "hopper-256-window": _hopper(256, float16, 2, 200, window=90, softcap=9.0),
+    "head-loss": _head(softfuse.linear_cross_entropy, bfloat16, 300, 448, 2001, reduction="none"),
+    "head-repaired": _head(softfuse.linear_cross_entropy, bfloat16, 200, 72, 1001, is_hard=True, label_smoothing=0.1),
+    "head-in-chunks": _head(softfuse.linear_cross_entropy, bfloat16, 1100, 64, 1700, max_memory=2**20 + 2**18),
+    "head-logprobs": _head(softfuse.linear_token_logprobs, float16, 300, 256, 1001, tokens=2, softcap=20.0),
     "paged": _paged(700, 1, 130),
     "merge": Entry("decode", softfuse.merge_attention, _parts),
 }

@@ -16,6 +16,7 @@ from support import bits
 
 from softfuse.core import cache
 from softfuse.cuda.attention import backend as attention
+from softfuse.cuda.lm_head import source as head
 from softfuse.cuda.rows import backend, source
 from softfuse.triton import program
 
@@ -37,6 +38,10 @@ def recording():
         seen["kernels"] += [launch.entry for launch in launches_of(plan)]
         return launches_of(plan)
 
+    def head_entry_point(name, entry_point=head.entry_point):
+        seen["kernels"].append(entry_point(name))
+        return entry_point(name)
+
     def compiled(launch, arguments):
         seen["kernels"].append(launch.kernel.fn.__name__)
         return compile_launch(launch, arguments)
@@ -44,6 +49,7 @@ def recording():
     with (
         mock.patch.object(backend, "launches_of", row_launches),
         mock.patch.object(attention, "launches_of", hopper_launches),
+        mock.patch.object(head, "entry_point", head_entry_point),
         mock.patch.object(program, "compile_launch", compiled),
     ):
         yield seen

@@ -25,6 +25,8 @@ class Choice(NamedTuple):
     """For the reference, the refusal that matters most to the caller."""
     is_broken: bool = False
     """Whether a backend should have served, but its compiler or driver failed."""
+    is_formula: bool = False
+    """Whether the call takes the formula route, and so never reaches `Family.reference`."""
 
 
 def choose(family: Family[C], call: C, tensors: Tensors, settings: Settings) -> Choice:

@@ -61,7 +61,7 @@ def explained(family: Family[C], call: C, tensors: Tensors, settings: Settings) 
     """What will serve when `forward` is called. It raises and warns as that would."""
     if reason := _formula_reason(family, call, tensors, settings):
         refusals = {each.NAME: backends.refusal(each, call, tensors, settings) or reason for each in family.backends}
-        return Choice("reference", None, {}, refusals, reason)
+        return Choice("reference", None, {}, refusals, reason, is_formula=True)
     choice = backends.choose(family, call, tensors, settings)
     if choice.reason:
         backends.fall_back(call.name, choice.reason, settings, choice.is_broken)

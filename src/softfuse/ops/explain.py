@@ -24,6 +24,7 @@ from softfuse.ops.checks import spellings
 from softfuse.ops.checks.out import check_out
 from softfuse.ops.lm_head import checks as head_checks
 from softfuse.ops.lm_head import chunked
+from softfuse.ops.lm_head.backends import reference_plan
 from softfuse.ops.lm_head.family import LM_HEAD
 from softfuse.ops.lm_head.functions import linear_cross_entropy, linear_token_logprobs
 from softfuse.ops.rows import functions, losses, shards
@@ -116,6 +117,7 @@ class Explanation:
         elif other := self.tiling or self.threading:
             lines |= {"schedule": str(other), "bytes": moved}
         elif self.head:
+            lines |= {"reason": self.reason} if self.reason else {}
             lines |= {"schedule": str(self.head), "bytes": f"at least {moved}; {self.head.scratch_bytes:,} of scratch"}
             if isinstance(self.head, chunked.Plan) and self.head.why_not_fused:
                 lines["not fused"] = self.head.why_not_fused
@@ -192,14 +194,15 @@ def _explain_attention(function: Callable[..., Any], arguments: dict[str, Any]) 
 def _explain_head(function: Callable[..., Any], arguments: dict[str, Any]) -> Explanation:
     checked, name = _HEAD_CHECKS[function](**arguments), function.__name__
     if isinstance(checked, head_checks.Unfused):
-        tensors, choice = checked.head, Choice("reference", None, {}, {}, checked.reason)
+        tensors, choice, plan = checked.head, Choice("reference", None, {}, {}, checked.reason), None
     else:
-        tensors, choice = checked.tensors, routes.explained(LM_HEAD, checked.call, checked.tensors, current.settings)
+        call, tensors, _ = checked
+        choice = routes.explained(LM_HEAD, call, tensors, current.settings)
+        plan = choice.prepared.plan if choice.prepared else None
+        plan = plan if plan or choice.is_formula else reference_plan(call, tensors, current.settings)
     read, written = (sum(traffic.stored(x) * x.itemsize for x in each.values()) for each in (tensors, choice.outputs))
     copies = not all(private.is_alias_of(tensors[role], arguments[role]) for role in ("input", "linear_weight"))
-    return _explanation(
-        name, choice, traffic.Traffic(read, written), copies, head=choice.prepared and choice.prepared.plan
-    )
+    return _explanation(name, choice, traffic.Traffic(read, written), copies, head=plan)
 
 
 def _explanation(name: str, choice: Choice, moved: traffic.Traffic, copies: bool, **plans: Any) -> Explanation:

@@ -6,6 +6,8 @@ namespace {
 
 constexpr unsigned SHARED_BASE = 1024, CHUNK = 16;
 constexpr int RANK = 4;
+// In a cluster, the address of a block's own shared memory has the block's rank in its high bits.
+constexpr unsigned BLOCK_SPAN = 1 << 24;
 
 struct Chunk {
   int loads, async_reads;  // in flight
@@ -60,12 +62,13 @@ int checked_rank(int rank) {
 }
 
 char* shared_at(unsigned address, int rank = own_rank()) {
-  return blocks[rank].shared.data() + launch->static_limit + (address - SHARED_BASE);
+  return blocks[rank].shared.data() + launch->static_limit + (address % BLOCK_SPAN - SHARED_BASE);
 }
 
 unsigned swizzled(unsigned address) { return address ^ (address >> 7 & 7) << 4; }
 
 Chunk& chunk_at(unsigned address, int rank = own_rank()) {
+  address %= BLOCK_SPAN;
   require(address >= SHARED_BASE && address - SHARED_BASE < launch->dynamic_bytes, "an address outside shared memory");
   if (chunks.empty()) chunks.resize(launch->cluster * launch->dynamic_bytes / CHUNK), fences.assign(cluster_threads(), 0);
   return chunks[(rank * launch->dynamic_bytes + address - SHARED_BASE) / CHUNK];
@@ -88,7 +91,7 @@ void start_async_read(unsigned address) {
 }
 
 Mbarrier& mbarrier_at(unsigned address, int rank = own_rank()) {
-  const auto found = mbarriers.find({rank, address});
+  const auto found = mbarriers.find({rank, address % BLOCK_SPAN});
   require(found != mbarriers.end(), "a barrier was used before it was set up");
   return found->second;
 }
@@ -163,7 +166,7 @@ void end_tma() {
 namespace machine {
 
 unsigned shared_address(const void* pointer) {
-  return static_cast<const char*>(pointer) - dynamic_shared() + SHARED_BASE;
+  return static_cast<const char*>(pointer) - dynamic_shared() + SHARED_BASE + own_rank() * BLOCK_SPAN;
 }
 
 const void* tile_to_read(unsigned address, int bytes) {
@@ -193,7 +196,7 @@ void named_barrier(int name, int threads, bool waits) {
   if (waits) wait_until(barrier.phase, phase + 1);
 }
 
-void mbarrier_init(unsigned barrier, int arrivals) { mbarriers[{own_rank(), barrier}] = {arrivals, arrivals}; }
+void mbarrier_init(unsigned barrier, int arrivals) { mbarriers[{own_rank(), barrier % BLOCK_SPAN}] = {arrivals, arrivals}; }
 
 void mbarrier_arrive(unsigned address, unsigned expected_bytes, int rank) {
   Mbarrier& barrier = mbarrier_at(address, checked_rank(rank));

@@ -142,8 +142,7 @@ class Fused:
     def finish_head(self, columns: slice) -> None:
         for role in self.sums.keys() - {"input"}:
             sums = self.sums[role][self.plan.blocking.head_sums(columns)]
-            grad = self.tensors[f"{role}_grad"][columns]
-            torch.mul(sums if role == "linear_weight" else sums[:, 0], self.scale, out=grad)
+            self.tensors[f"{role}_grad"][columns] = (sums if role == "linear_weight" else sums[:, 0]).mul_(self.scale)
 
     # What both share
 

@@ -56,9 +56,13 @@ def by_reference(call: Head, tensors: Tensors, settings: Settings) -> Results:
     """Torch's products with the rows' reference, under the same bound on memory."""
     outputs = empty_outputs(call, tensors)
     if not tensors["input"].is_meta:
-        plan = chunked.plan(call, tensors, settings, _ranks(call), has_kernels=False)
+        plan = reference_plan(call, tensors, settings)
         _run(partial(chunked.Chunked, plan, settings), call, tensors | outputs)
     return tuple(outputs.values())
+
+
+def reference_plan(call: Head, tensors: Tensors, settings: Settings) -> chunked.Plan:
+    return chunked.plan(call, tensors, settings, _ranks(call), has_kernels=False)
 
 
 def keeps_slopes(call: Head, tensors: Tensors, settings: Settings) -> bool:

@@ -20,8 +20,9 @@ from softfuse.reference import logits, transform
 ROW_STEP, COLUMN_STEP = 16, 128
 MAX_CPU_LOGITS, MAX_GPU_LOGITS = 2**22, 2**26
 """Larger blocks are no faster."""
-SHARE_OF_LOGITS, FEW_LOGITS = 8, 2**18
-"""A block is at most one part in this many of the logits, unless that leaves it few."""
+SHARE_OF_LOGITS, SHARE_OF_HEAD, FEW_VALUES = 8, 16, 2**18
+"""A block is at most one part in so many of the logits, and a slice that is copied or summed is at most one part in so
+many of the head, unless that leaves it few values."""
 REFERENCE_TEMPORARIES = 10
 """The most tensors of a block's size that the rows' reference holds at once."""
 INVARIANT_COLUMNS = 2048
@@ -50,20 +51,24 @@ def plan(call: Head, tensors: Tensors, settings: Settings, ranks: int, has_kerne
     if call.wanted and sizes.tokens > 1:
         per_logit += wide
     per_row = sizes.features * (2 * input.itemsize + operand + ("input" in call.wanted) * wide)
-    has_head_sums = any(role != "input" for role in call.wanted)
+    weight = tensors["linear_weight"]
+    per_copied = sizes.features * operand * (operand != weight.itemsize or not _is_matrix(weight))
+    per_summed = (("linear_weight" in call.wanted) * sizes.features + ("linear_bias" in call.wanted) * 2) * wide
 
     def scratch(each: Blocking) -> int:
-        sums = has_head_sums * (sizes.classes if each.holds_head else each.columns) * (sizes.features + 2) * wide
-        return each.rows * (each.columns * per_logit + per_row) + each.columns * sizes.features * operand + sums
+        held = sizes.classes if each.holds_head else each.columns
+        return each.rows * (each.columns * per_logit + per_row) + each.columns * per_copied + held * per_summed
 
     if settings.invariant:  # The order in which torch sums a product depends on the product's shape.
         limits = Limits(scratch, [1], [INVARIANT_COLUMNS])
     else:
-        most = max(sizes.rows * sizes.classes // SHARE_OF_LOGITS, FEW_LOGITS)
+        most = max(sizes.rows * sizes.classes // SHARE_OF_LOGITS, FEW_VALUES)
         most = min(most, MAX_CPU_LOGITS if input.is_cpu else MAX_GPU_LOGITS)
-        limits = Limits(
-            scratch, blocking.halvings(sizes.rows, ROW_STEP), blocking.multiples(sizes.classes, COLUMN_STEP), most
+        widest = max(sizes.classes // SHARE_OF_HEAD, FEW_VALUES // max(sizes.features, 1))
+        widths = blocking.multiples(
+            min(sizes.classes, widest) if per_copied or per_summed else sizes.classes, COLUMN_STEP
         )
+        limits = Limits(scratch, blocking.halvings(sizes.rows, ROW_STEP), widths, most)
     reserved = blocking.bookkeeping_bytes(tensors, ranks)
     reserved += call.keeps_slopes * sizes.rows * sizes.slopes_stride * input.itemsize
     chosen = blocking.choose(limits, sizes, call.wanted, blocking.budget_of(call, reserved, limits.least(sizes)))
@@ -82,6 +87,12 @@ def load_row_kernels(rows: Backend[Call], chosen: Plan, call: Head, tensors: Ten
 def _operand_dtype(input: Tensor) -> torch.dtype:
     """Only on CUDA can torch multiply 16-bit operands to a float32 result."""
     return input.dtype if input.is_cuda else torch.promote_types(input.dtype, torch.float32)
+
+
+def _is_matrix(weight: Tensor) -> bool:
+    """Whether torch can multiply its slices without copying them."""
+    (classes, features), (step, stride) = weight.shape, weight.stride()
+    return (stride == 1 and step >= features) or (step == 1 and stride >= classes)
 
 
 def _row_call(call: Head, suffix: str) -> Call:

@@ -61,7 +61,12 @@ template <int ROWS, int COLUMNS> struct Tile {
   // The fields count 16 bytes. From bit 0: the start. From bit 16: the leading offset, between panels, which K-major
   // operands ignore. From bit 32: the stride, between groups of 8 rows. From bit 62: the swizzle, where 1 is 128 bytes.
   DEVICE u64 descriptor(u32 leading_bytes, u32 offset) const {
-    const u32 low = address / 16 + (leading_bytes / 16 << 16) + offset / 16;
+#if SOFTFUSE_CLUSTER > 1
+    const u32 start = address % (1 << 18);  // The high bits hold the block's rank, and would spill into the next field.
+#else
+    const u32 start = address;
+#endif
+    const u32 low = start / 16 + (leading_bytes / 16 << 16) + offset / 16;
     return 1ull << 62 | u64(SWIZZLE_BYTES / 16) << 32 | low;
   }
 };

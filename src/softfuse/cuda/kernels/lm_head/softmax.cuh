@@ -39,25 +39,20 @@ struct LaneRows {
     UNROLL for (int i = 0; i < Results::SIZE; ++i) x[i] = column_of(i) < left ? x[i] : fill;
   }
 
-  // Calls visit(k, value) with the result of each token of row r that this lane holds. That is rare.
-  template <class Visit> DEVICE void at_tokens(Results& x, int r, Visit visit) const {
+  // Calls visit(k, is_token) for each token of row r that this lane holds, which is rare. `is_token(i)` says which result
+  // is the token's. An index that varies would put the results in local memory.
+  template <class Visit> DEVICE void at_tokens(int r, Visit visit) const {
     NO_UNROLL for (int k = 0; k < arguments.tokens_per_row; ++k) {
       const u32 column = read(arguments.tokens + i64(rows[r]) * arguments.tokens_per_row + k) - first_class;
-      if (!is_counted[r] || column >= BLOCK_N || column % 8 > 1) continue;
-      // An index that varies would put the results in local memory.
-      float value = 0.f;
-      UNROLL for (int i = 0; i < Results::SIZE; ++i) value = row_of(i) == r && column_of(i) == column ? x[i] : value;
-      visit(k, value);
-      UNROLL for (int i = 0; i < Results::SIZE; ++i) x[i] = row_of(i) == r && column_of(i) == column ? value : x[i];
+      if (is_counted[r] && column < BLOCK_N && column % 8 < 2)
+        visit(k, [&](int i) { return row_of(i) == r && column_of(i) == column; });
     }
     sync_warp();
   }
 
   // Stores the results, rounded. The head's product sums over whole tiles, so a row that is not counted gets zeros.
-  DEVICE void store(const Place& place, Results& x, const float (&factors)[LANE_ROWS]) const {
-    if (place.row + WARP_ROWS > place.count) {
-      UNROLL for (int i = 0; i < Results::SIZE; ++i) x[i] = is_counted[row_of(i)] ? x[i] : 0.f;
-    }
+  // Its results must be finite. They come from a row of zeros in the chunk, so its input does not matter.
+  DEVICE void store(const Place& place, const Results& x, const float (&factors)[LANE_ROWS]) const {
     const float kept[LANE_ROWS] = {is_counted[0] ? factors[0] : 0.f, is_counted[1] ? factors[1] : 0.f};
     place.staging.store(arguments.result, {place.column, place.row}, x, kept);
   }
@@ -73,7 +68,11 @@ template <bool KEEPS> struct TileStates {
     UNROLL for (int i = 0; i < x.SIZE; ++i) max[row_of(i)] = fmaxf(max[row_of(i)], x[i]);
     UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
       float* token_logits = arguments.states + i64(lane.rows[r]) * arguments.state_fields + 2;
-      lane.at_tokens(x, r, [&](int k, float u) { write(token_logits + k, u); });
+      lane.at_tokens(r, [&](int k, auto is_token) {
+        float u = 0.f;
+        UNROLL for (int i = 0; i < x.SIZE; ++i) u = is_token(i) ? x[i] : u;
+        write(token_logits + k, u);
+      });
       rate[r] = read(arguments.rates + lane.rows[r]);
       max[r] = Quad::max(max[r]), from[r] = SoftmaxState::origin(max[r]);
     }
@@ -89,14 +88,6 @@ template <bool KEEPS> struct TileStates {
       x[i] = KEEPS && SOFTCAP ? term * fmaxf(softcap_slope(x[i], arguments), 0.f) : term;
     });
 
-    if constexpr (KEEPS) {
-      float factors[LANE_ROWS];
-      UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
-        const float reference = read(arguments.references + lane.rows[r]);
-        factors[r] = shares_reference(max[r], reference, rate[r]) ? fast_exp2((max[r] - reference) * rate[r]) : OWN_GAIN;
-      }
-      lane.store(place, x, factors);
-    }
     UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
       const float fields[] = {max[r], Quad::sum(sum[r]), ENTROPY || SMOOTHS ? Quad::sum(other[r]) : 0.f,
                               SMOOTHS ? Quad::sum(mass) : 0.f};
@@ -106,6 +97,14 @@ template <bool KEEPS> struct TileStates {
       if (lane.is_counted[r] && lane_index() % QUAD_LANES == r) store_global<sizeof(TileState)>(to, bits);
     }
     sync_warp();
+    if constexpr (KEEPS) {
+      float factors[LANE_ROWS];
+      UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
+        const float reference = read(arguments.references + lane.rows[r]);
+        factors[r] = shares_reference(max[r], reference, rate[r]) ? fast_exp2((max[r] - reference) * rate[r]) : OWN_GAIN;
+      }
+      lane.store(place, x, factors);
+    }
   }
 };
 
@@ -115,7 +114,11 @@ struct LogitGradients {
     const Arguments& arguments = place.arguments;
     const LaneRows lane(place);
     lane.transform(x);
-    const RowTerms terms[LANE_ROWS] = {read(arguments.terms + lane.rows[0]), read(arguments.terms + lane.rows[1])};
+    RowTerms terms[LANE_ROWS];
+    UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
+      terms[r] = read(arguments.terms + lane.rows[r]);
+      terms[r].log2_sum = lane.is_counted[r] ? terms[r].log2_sum : INF;  // Under a borrowed maximum it could overflow.
+    }
     lane.with_classes<SMOOTHS>(arguments.class_weights, [&](int i, float weight) {
       const RowTerms& row = terms[row_of(i)];
       const float power = fmaf(x[i] - row.max, row.rate, -row.log2_sum);
@@ -125,7 +128,10 @@ struct LogitGradients {
     });
     UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
       const float* token_terms = arguments.token_terms + i64(lane.rows[r]) * arguments.tokens_per_row;
-      lane.at_tokens(x, r, [&](int k, float& gradient) { gradient += read(token_terms + k); });
+      lane.at_tokens(r, [&](int k, auto is_token) {
+        const float term = read(token_terms + k);
+        UNROLL for (int i = 0; i < x.SIZE; ++i) x[i] = is_token(i) ? x[i] + term : x[i];
+      });
     }
     lane.store(place, x, {1.f, 1.f});
   }
