@@ -15,11 +15,12 @@ from typing import NamedTuple, Protocol
 from softfuse.core.call import Tensors
 from softfuse.core.lm_head import Head, Sizes
 
+DEFAULT_MAX_MEMORY = 4 * 2**30
 ROW_BYTES, TOKEN_BYTES, CLASS_BYTES = 256, 96, 32
 """Bounds on the small tensors that a pass makes: for each row, each token, and each class weight or bias."""
 ALLOCATOR_SHARE = 64
 """One part in this many of `max_memory` is left for the allocator, which rounds sizes up."""
-BLOCK_OVERHEAD = 128
+BLOCK_OVERHEAD = 256
 """A block of R x C logits is taken to cost as much as one of (R + BLOCK_OVERHEAD) x (C + BLOCK_OVERHEAD)."""
 HOLDING_PENALTY = 1.1
 """Sums for the whole head are large, so they must save this much time to be chosen."""
@@ -155,21 +156,24 @@ def choose(limits: Limits, sizes: Sizes, wanted: Sequence[str], budget: int) -> 
     return min(found, key=cost)
 
 
-def bookkeeping_bytes(tensors: Tensors, ranks: int) -> int:
+def bookkeeping_bytes(call: Head, tensors: Tensors, ranks: int) -> int:
     """A bound on the scratch that does not depend on the blocks."""
     sizes, widening = Sizes.of(tensors), max(tensors["input"].itemsize // 4, 1)
     has_vectors = "weight" in tensors or "linear_bias" in tensors
     per_row = (ROW_BYTES + TOKEN_BYTES * sizes.tokens) * (1 + ranks // 2)
-    return widening * (sizes.rows * per_row + has_vectors * sizes.classes * CLASS_BYTES)
+    total = widening * (sizes.rows * per_row + has_vectors * sizes.classes * CLASS_BYTES)
+    # A caller who set no bound is never refused, even with millions of rows.
+    return min(total, DEFAULT_MAX_MEMORY // 2) if call.max_memory is None else total
 
 
 def budget_of(call: Head, reserved: int, least: int = 0) -> int:
     """What `max_memory` leaves for the blocks, beside `reserved` bytes. Raises if that is below `least`."""
-    budget = call.max_memory - call.max_memory // ALLOCATOR_SHARE - reserved
+    bound = DEFAULT_MAX_MEMORY if call.max_memory is None else call.max_memory
+    budget = bound - bound // ALLOCATOR_SHARE - reserved
     if least and budget < least:
         enough = (reserved + least) * ALLOCATOR_SHARE // (ALLOCATOR_SHARE - 1)
         raise ValueError(
-            f"{call.name}: max_memory of {call.max_memory:,} bytes is too small for this call; pass at least {enough}"
+            f"{call.name}: max_memory of {bound:,} bytes is too small for this call; pass at least {enough}"
         )
     return budget
 

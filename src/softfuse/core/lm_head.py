@@ -8,6 +8,7 @@ The tensors, by role, for N rows of H features, V classes and K tokens in each r
 - A backward pass adds the forward pass's `Head.saved` outputs, "grad" for "value", and perhaps "grad_entropy".
 """
 
+import math
 from collections.abc import Hashable
 from typing import NamedTuple, Protocol
 
@@ -16,7 +17,6 @@ from torch import Tensor
 
 from softfuse.core.call import IGNORED, Call, Tensors
 
-DEFAULT_MAX_MEMORY = 4 * 2**30
 DIFFERENTIABLE = ("input", "linear_weight", "linear_bias")
 SLOPES_ALIGNMENT = 64
 """Each row of "slopes" is padded to a multiple of this many values, so that it starts on a cache line."""
@@ -26,7 +26,7 @@ class Head(NamedTuple):
     on_logits: Call
     """The same operation on the logits `logit_scale * (input @ linear_weight.T + linear_bias)`. Its scale is 1."""
     logit_scale: float = 1.0
-    max_memory: int = DEFAULT_MAX_MEMORY
+    max_memory: int | None = None
     wanted: tuple[str, ...] = ()
     """The inputs whose gradients the backward pass gives. A forward pass checks that it will have the memory."""
     keeps_slopes: bool = False
@@ -84,7 +84,10 @@ class Rows(NamedTuple):
 
 
 class Pass(Protocol):
-    """One run of a call on this rank's slice of the head. Tokens and class weights count from the slice's start."""
+    """One run of a call on this rank's slice of the head. Tokens and class weights count from the slice's start.
+
+    Its tensors include the outputs, and "factors": the reciprocal of each row's temperature, as (N, 1).
+    """
 
     def states(self) -> Tensor:
         """Each row's state, as in reference/logits.py. That of an ignored row is unspecified."""
@@ -94,6 +97,12 @@ class Pass(Protocol):
 
     def write_gradients(self) -> None:
         """Fills in the outputs of a backward pass."""
+
+
+def nan_if_invalid(record: Tensor, is_counted: Tensor) -> Tensor:
+    """For each row of log-probabilities, NaN if one of them is NaN and `is_counted`, and otherwise 0."""
+    is_invalid = (record[:, : is_counted.shape[1]].isnan() & is_counted).any(1)
+    return torch.zeros_like(record[:, 0]).masked_fill_(is_invalid, math.nan)
 
 
 def empty_outputs(call: Head, tensors: Tensors) -> Tensors:

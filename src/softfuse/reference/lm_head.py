@@ -1,7 +1,6 @@
 """The LM head as a formula, which holds all the logits, and the arithmetic on each row's state that backends share."""
 
 import contextlib
-import math
 from typing import Any
 
 import torch
@@ -67,9 +66,3 @@ def results(call: Head, tensors: Tensors, state: Tensor, classes: int | Tensor) 
 def is_ignored(call: Head, token: Tensor) -> Tensor:
     ignore_index = call.on_logits.options.ignore_index
     return torch.zeros_like(token, dtype=torch.bool) if ignore_index is None else token == ignore_index
-
-
-def nan_if_invalid(record: Tensor, is_counted: Tensor) -> Tensor:
-    """For each row of log-probabilities, NaN if one of them is NaN and `is_counted`, and otherwise 0."""
-    is_invalid = (record[:, : is_counted.shape[1]].isnan() & is_counted).any(1)
-    return torch.zeros_like(record[:, 0]).masked_fill_(is_invalid, math.nan)

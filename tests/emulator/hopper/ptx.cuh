@@ -40,7 +40,9 @@ inline void store_global_if(bool condition, float* address, float first, float s
 inline void add_global_if(bool condition, float* address, float first, float second) {
   if (!condition) return;
   const Bits<8> before = load_global<8>(address);
-  const auto sum = [&](int i, float x) { return flush_to_zero(flush_to_zero(as_float(before.word[i])) + flush_to_zero(x)); };
+  const auto sum = [&](int i, float x) {
+    return flush_to_zero(flush_to_zero(as_float(before.word[i])) + flush_to_zero(x));
+  };
   store_global_if(true, address, sum(0, first), sum(1, second));
 }
 

@@ -70,7 +70,8 @@ unsigned swizzled(unsigned address) { return address ^ (address >> 7 & 7) << 4; 
 Chunk& chunk_at(unsigned address, int rank = own_rank()) {
   address %= BLOCK_SPAN;
   require(address >= SHARED_BASE && address - SHARED_BASE < launch->dynamic_bytes, "an address outside shared memory");
-  if (chunks.empty()) chunks.resize(launch->cluster * launch->dynamic_bytes / CHUNK), fences.assign(cluster_threads(), 0);
+  if (chunks.empty())
+    chunks.resize(launch->cluster * launch->dynamic_bytes / CHUNK), fences.assign(cluster_threads(), 0);
   return chunks[(rank * launch->dynamic_bytes + address - SHARED_BASE) / CHUNK];
 }
 
@@ -196,7 +197,9 @@ void named_barrier(int name, int threads, bool waits) {
   if (waits) wait_until(barrier.phase, phase + 1);
 }
 
-void mbarrier_init(unsigned barrier, int arrivals) { mbarriers[{own_rank(), barrier % BLOCK_SPAN}] = {arrivals, arrivals}; }
+void mbarrier_init(unsigned barrier, int arrivals) {
+  mbarriers[{own_rank(), barrier % BLOCK_SPAN}] = {arrivals, arrivals};
+}
 
 void mbarrier_arrive(unsigned address, unsigned expected_bytes, int rank) {
   Mbarrier& barrier = mbarrier_at(address, checked_rank(rank));

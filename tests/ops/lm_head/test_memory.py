@@ -14,7 +14,7 @@ from softfuse import linear_token_logprobs as logprobs
 from softfuse.core.backend import Settings
 from softfuse.core.blocking import Blocking
 from softfuse.core.call import Call
-from softfuse.core.lm_head import DEFAULT_MAX_MEMORY, Head
+from softfuse.core.lm_head import Head
 from softfuse.cuda.lm_head import plan as fused
 from softfuse.ops.lm_head import chunked
 
@@ -80,7 +80,7 @@ def test_a_frozen_head_costs_no_buffer_of_its_size(head_device):
     assert scratch_bytes(loss, [*trainable(x), w], target) < w.nbytes / 2
 
 
-def planned(rows, features, classes, max_memory=DEFAULT_MAX_MEMORY, wanted=BOTH, name="linear_cross_entropy"):
+def planned(rows, features, classes, max_memory=None, wanted=BOTH, name="linear_cross_entropy"):
     """The plans of a call too large to run here: the fused forward and backward passes, and the chunked one."""
     x, w = (
         torch.empty(shape, dtype=torch.bfloat16, device="meta") for shape in ((1, rows, features), (classes, features))
@@ -102,7 +102,11 @@ def test_the_plans_of_real_heads(features, classes):
     assert planned(8192, features, classes, wanted=(), name="linear_token_logprobs")[0].scratch_bytes < 62 * 2**20
 
 
-def test_every_plan_fits_its_bound_and_the_default_always_serves():
+def test_the_default_bound_refuses_no_number_of_rows():
+    assert all(plan.scratch_bytes <= 2**32 for plan in planned(10**8, 8192, 262144))
+
+
+def test_every_plan_fits_its_bound():
     draw = random.Random(0)
     for _ in range(60):
         sizes = int(2 ** draw.uniform(0, 22)), 8 * int(2 ** draw.uniform(0, 11)), int(2 ** draw.uniform(0, 18.5))

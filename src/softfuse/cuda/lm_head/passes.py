@@ -43,7 +43,7 @@ class Fused:
         tiles = -(-classes // tuning.LOGITS.block_n)
         self.tile_states = {"tile_states": self._floats(height, tiles * self.plan.variant.tile_state_bytes // 4)}
         self.references = {"references": self._floats(rows)} if keeps else {}
-        rates = {"rates": (terms.factors(self.call, self.tensors) * terms.LOG2_E).contiguous()}
+        rates = {"rates": (self.tensors["factors"][:, 0] * terms.LOG2_E).contiguous()}
         per_row = self.ordering | self.per_class | {"tokens": self.tokens}
         for chunk in self.plan.blocking.chunks(rows):
             block, reads = Block(chunk, slice(0, classes)), per_row | {"input": self.input, "weight": self.weight}

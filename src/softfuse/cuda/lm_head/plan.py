@@ -54,7 +54,7 @@ def slopes_fit(call: Head, tensors: Tensors, ranks: int) -> bool:
     tile_states = -(-sizes.classes // tuning.LOGITS.block_n) * 16
     per_row = sizes.features * (ELEMENT_BYTES + SUM_BYTES) + tile_states + tuning.COLUMN_STEP * ELEMENT_BYTES + 16
     bias_sums = ("linear_bias" in tensors) * sizes.classes * tuning.BIAS_FEATURES * SUM_BYTES
-    budget = blocking.budget_of(call, blocking.bookkeeping_bytes(tensors, ranks) + _slopes_bytes(sizes))
+    budget = blocking.budget_of(call, blocking.bookkeeping_bytes(call, tensors, ranks) + _slopes_bytes(sizes))
     return bool(sizes.rows * per_row + bias_sums <= budget)
 
 
@@ -67,7 +67,7 @@ def plan(call: Head, tensors: Tensors, device: Device, is_invariant: bool, ranks
         _forward_limits(sizes, variant),
         _backward_limits(call, sizes, clusters, is_invariant, uses_slopes),
     )
-    reserved = blocking.bookkeeping_bytes(tensors, ranks) + call.keeps_slopes * _slopes_bytes(sizes)
+    reserved = blocking.bookkeeping_bytes(call, tensors, ranks) + call.keeps_slopes * _slopes_bytes(sizes)
     least = max(0 if call.is_backward else forward.least(sizes), backward.least(sizes) if call.wanted else 0)
     budget = blocking.budget_of(call, reserved, least)
 

@@ -7,10 +7,8 @@ import torch
 from torch import Tensor
 
 from softfuse.core.call import IGNORED, TINY, Tensors
-from softfuse.core.lm_head import Head
+from softfuse.core.lm_head import Head, nan_if_invalid
 from softfuse.cuda.lm_head.arguments import ROW_TERMS
-from softfuse.reference import lm_head as reference
-from softfuse.reference import transform
 
 LOG2_E = math.log2(math.e)
 MAX_POWER = 32.0
@@ -38,14 +36,8 @@ def largest(values: Tensor) -> Tensor:
     return values.nan_to_num(0.0, 0.0, 0.0).abs_().amax().clamp_(min=TINY * 2**24)
 
 
-def factors(call: Head, tensors: Tensors) -> Tensor:
-    """The reciprocal of each row's temperature."""
-    rows = len(tensors["token"])
-    return transform.factor(call.on_logits, tensors, tensors["record"]).expand(rows, 1)[:, 0]
-
-
 def terms_of(call: Head, tensors: Tensors, grad: Tensor, grad_entropy: Tensor | None) -> Terms:
-    record, options, factor = tensors["record"], call.on_logits.options, factors(call, tensors)
+    record, options, factor = tensors["record"], call.on_logits.options, tensors["factors"][:, 0]
     slope, is_counted = factor * call.logit_scale, tensors["token"] != IGNORED
     tokens = grad.where(is_counted, 0.0) * slope[:, None]
     zeros = torch.zeros_like(slope)
@@ -55,7 +47,7 @@ def terms_of(call: Head, tensors: Tensors, grad: Tensor, grad_entropy: Tensor | 
         tokens = tokens * (weight * (options.label_smoothing - 1))[:, None]
     else:
         entropy, top, log_sum = record[:, -3:].unbind(1)
-        pull, per_power, spread = reference.nan_if_invalid(record, is_counted) - tokens.sum(1), zeros, zeros
+        pull, per_power, spread = nan_if_invalid(record, is_counted) - tokens.sum(1), zeros, zeros
         if grad_entropy is not None:
             pull, per_power = pull - grad_entropy * slope * entropy, grad_entropy * slope / -LOG2_E
     if options.softcap is not None:

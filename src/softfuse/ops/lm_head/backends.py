@@ -17,6 +17,7 @@ from softfuse.cuda.rows import backend as cuda_rows
 from softfuse.ops.lm_head import chunked
 from softfuse.ops.rows import shards
 from softfuse.reference import lm_head as reference
+from softfuse.reference import transform
 
 Start = Callable[[Head, Tensors], Pass]
 
@@ -89,7 +90,8 @@ def _size_of_group(name: str) -> int:
 def _run(start: Start, call: Head, tensors: Tensors) -> None:
     """Writes the outputs, which are among the tensors."""
     with reference.without_autocast(tensors["input"].device):
-        (_backward if call.is_backward else _forward)(start, call, tensors)
+        factors = transform.factor(call.on_logits, tensors, tensors["record"]).expand(len(tensors["token"]), 1)
+        (_backward if call.is_backward else _forward)(start, call, tensors | {"factors": factors})
 
 
 def _forward(start: Start, call: Head, tensors: Tensors) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from softfuse.core import private
 from softfuse.core.call import TINY, Call, Tensors
-from softfuse.core.lm_head import DEFAULT_MAX_MEMORY, DIFFERENTIABLE, Head
+from softfuse.core.lm_head import DIFFERENTIABLE, Head
 from softfuse.dispatch import modes
 from softfuse.dispatch.settings import current
 from softfuse.ops import checks
@@ -117,9 +117,9 @@ def check_logprobs(
     return Checked(*_with_tokens(call, head, per_row, tokens.reshape(math.prod(rows), math.prod(several)), None))
 
 
-def check_max_memory(name: str, max_memory: Any) -> int:
+def check_max_memory(name: str, max_memory: Any) -> int | None:
     if max_memory is None:
-        return DEFAULT_MAX_MEMORY
+        return None
     if isinstance(max_memory, float) and max_memory.is_integer():  # As in 2e9.
         max_memory = int(max_memory)
     if (bound := checks.check_integer(name, "max_memory", max_memory)) < 0:

@@ -10,11 +10,10 @@ from softfuse.core import blocking
 from softfuse.core.backend import Backend, Settings
 from softfuse.core.blocking import Block, Blocking, Limits
 from softfuse.core.call import IGNORED, IN_EARLIER_SLICE, Call, Tensors
-from softfuse.core.lm_head import Head, Rows, Sizes
+from softfuse.core.lm_head import Head, Rows, Sizes, nan_if_invalid
 from softfuse.core.tensors import described
 from softfuse.dispatch import modes, routes
 from softfuse.ops.rows.family import ROWS
-from softfuse.reference import lm_head as reference
 from softfuse.reference import logits, transform
 
 ROW_STEP, COLUMN_STEP = 16, 128
@@ -69,7 +68,7 @@ def plan(call: Head, tensors: Tensors, settings: Settings, ranks: int, has_kerne
             min(sizes.classes, widest) if per_copied or per_summed else sizes.classes, COLUMN_STEP
         )
         limits = Limits(scratch, blocking.halvings(sizes.rows, ROW_STEP), widths, most)
-    reserved = blocking.bookkeeping_bytes(tensors, ranks)
+    reserved = blocking.bookkeeping_bytes(call, tensors, ranks)
     reserved += call.keeps_slopes * sizes.rows * sizes.slopes_stride * input.itemsize
     chosen = blocking.choose(limits, sizes, call.wanted, blocking.budget_of(call, reserved, limits.least(sizes)))
     backward = len(chosen.sweeps(sizes.rows, call.wanted)) + len({*call.wanted} - {"linear_bias"})
@@ -140,7 +139,7 @@ class Chunked:
     def write_slopes(self) -> None:
         """Only a call that was meant for the fused kernels comes here. Its backward pass may still reach them."""
         slopes, units, record = self.tensors["slopes"].zero_(), self.tensors["units"], self.tensors["record"]
-        factor = transform.factor(self.call.on_logits, self.per_row, record).expand(len(record), 1)
+        factor = self.tensors["factors"]
         self._take_gradients(record, SLOPES_GAIN / factor, None)
         torch.mul(factor[:, 0], self.call.logit_scale / SLOPES_GAIN, out=units)
         for chunk in self.blocking.chunks(self.height):
@@ -216,7 +215,7 @@ class Chunked:
         if self.call.on_logits.is_loss:
             self.per_row |= {"record": record, "grad": grad.expand(record.shape)}
             return
-        record = torch.cat([reference.nan_if_invalid(record, is_counted)[:, None], record[:, tokens:]], 1)
+        record = torch.cat([nan_if_invalid(record, is_counted)[:, None], record[:, tokens:]], 1)
         fields = record.new_zeros(record.shape)
         fields[:, 0] = grad.sum(1)
         if grad_entropy is not None:

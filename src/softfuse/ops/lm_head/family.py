@@ -16,7 +16,7 @@ from softfuse.reference import lm_head as reference
 
 SCHEMA = (
     "(Tensor[] tensors, str roles, float? softcap, float temperature, int? ignore_index, float label_smoothing,"
-    " float z_loss, str? group, int? vocab_start, float logit_scale, int max_memory, str wanted, bool keeps_slopes,"
+    " float z_loss, str? group, int? vocab_start, float logit_scale, int? max_memory, str wanted, bool keeps_slopes,"
     " str? backend, bool invariant) -> Tensor[]"
 )
 """Both operators have this schema. Given a "record", an operator is its own backward pass."""

@@ -10,7 +10,9 @@ constexpr int PANEL_COLUMNS = 64, PANEL_ROW_BYTES = 128, CHUNK_BYTES = 16, SLICE
 constexpr int SWIZZLE_ROWS = 8, SWIZZLE_BYTES = SWIZZLE_ROWS * PANEL_ROW_BYTES;
 
 // Where panel p starts, in a tile that starts `at`.
-DEVICE Coordinates panel_at(Coordinates at, int p) { return {at.column + p * PANEL_COLUMNS, at.row, at.head, at.batch}; }
+DEVICE Coordinates panel_at(Coordinates at, int p) {
+  return {at.column + p * PANEL_COLUMNS, at.row, at.head, at.batch};
+}
 
 template <int ROWS, int COLUMNS> struct Tile {
   static constexpr int PANELS = (COLUMNS + PANEL_COLUMNS - 1) / PANEL_COLUMNS;
@@ -30,7 +32,8 @@ template <int ROWS, int COLUMNS> struct Tile {
 
   // Starts to load as many rows as the map's box has, into both blocks of a cluster.
   DEVICE void load_into_pair(const TensorMap& map, Coordinates at, u32 barrier) const {
-    UNROLL for (int p = 0; p < PANELS; ++p) tma_load_into_pair(address + p * PANEL_BYTES, map, panel_at(at, p), barrier);
+    UNROLL for (int p = 0; p < PANELS; ++p)
+      tma_load_into_pair(address + p * PANEL_BYTES, map, panel_at(at, p), barrier);
   }
 
   DEVICE static void prefetch(const TensorMap& map, int row, int head, int batch) {

@@ -83,10 +83,10 @@ DEVICE int row_at(const Arguments& arguments, int position) {
   return read(reinterpret_cast<const int*>(arguments.order + arguments.first_row + position));  // The low half.
 }
 
-// The input's gradient has few tiles, each a sum over the whole slice. So that they fill the GPU, that sum may be split.
-// Split s has the rows of `sums` from s * count on. The choice must be the same for all slices of a chunk.
+// The input's gradient has few tiles, each a sum over the whole slice. So that they fill the GPU, that sum may be
+// split. Split s has the rows of `sums` from s * count on. The choice must be the same for all slices of a chunk.
 DEVICE int input_splits(const Arguments& arguments, int count) {
-  constexpr int STEPS_PER_ITEM = 24;  // An item's start and end, and adding up its sums, take as long as this many steps.
+  constexpr int STEPS_PER_ITEM = 24;  // what an item's start and end, and adding up its sums, are worth
   const int tiles = divide_up(count, PAIR_ROWS) * arguments.input_tiles;
   const int most = lesser(arguments.max_splits, arguments.sums_rows / greater(count, 1));
   int best = 1;

@@ -1,13 +1,13 @@
 // The persistent matrix product under all three of the head's products. Each has its own epilogue.
 //
-//   product   result (M x N)       A (M x K)                    B (K x N)
-//   logits    positions x classes  the chunk                    the head, transposed
-//   input     positions x features the logits' gradient         the head
-//   head      classes x features   the same, transposed         the chunk
+//   product   result (M x N)         A (M x K)              B (K x N)
+//   logits    positions x classes    the chunk              the head, transposed
+//   input     positions x features   the logits' gradient   the head
+//   head      classes x features     the same, transposed   the chunk
 //
-// The two blocks of a cluster take adjacent tiles of 128 rows, and the same tile of B. Each loads half of that tile into
-// both, since the L2 cache cannot feed the tensor cores otherwise. One thread produces, and two warpgroups consume. They
-// share a tile or, with TURNS, have a tile each and multiply during each other's epilogue.
+// The two blocks of a cluster take adjacent tiles of 128 rows, and the same tile of B. Each loads half of that tile
+// into both, since the L2 cache cannot feed the tensor cores otherwise. One thread produces, and two warpgroups
+// consume. They share a tile or, with TURNS, have a tile each and multiply during each other's epilogue.
 //
 // The source defines PRODUCT, BLOCK_N, TURNS, STAGES and STAGING_PANELS. See cuda/lm_head/tuning.py.
 #pragma once
@@ -92,8 +92,8 @@ DEVICE void produce(const Arguments& arguments, const Schedule& schedule) {
   NO_UNROLL for (int stage = 0; stage < STAGES; ++stage) shared.ring.wait_until_empty(n + stage);
 }
 
-// Issues one step's products for the given half of the tile.
-DEVICE void multiply_step(Results& d, TileA a, int half, TileB b, int slice) {
+// Issues the product of one slice of a step, for the given half of the tile.
+DEVICE void multiply_slice(Results& d, TileA a, int half, TileB b, int slice) {
   const u64 left = A_IS_TRANSPOSED ? TileA{a.address + half * TileA::PANEL_BYTES}.row_slice(slice)
                                    : a.from_row(half * WARPGROUP_ROWS).column_slice(slice);
   const u64 right = B_IS_ROW_MAJOR ? b.row_slice(slice) : b.column_slice(slice);
@@ -113,7 +113,8 @@ template <class Epilogue> DEVICE void consume(const Arguments& arguments, const 
   const int warpgroup = warp / WARPGROUP_WARPS, first_half = TURNS ? 0 : warpgroup;
   const Turns<CONSUMERS> turns(warpgroup);
   int index = schedule.first() + (TURNS ? warpgroup * schedule.stride() : 0);
-  NO_UNROLL for (u32 n = 0, others = warpgroup; index < schedule.items; index += HALVES * schedule.stride(), others = 1) {
+  u32 n = 0, others = warpgroup;  // With TURNS, the other warpgroup has this many items before the next of this one.
+  NO_UNROLL for (; index < schedule.items; index += HALVES * schedule.stride(), others = 1) {
     const Item item = schedule[index];
     Results results[HALVES];
     UNROLL for (int h = 0; h < HALVES; ++h) results[h].clear(), pin(results[h]);
@@ -122,7 +123,8 @@ template <class Epilogue> DEVICE void consume(const Arguments& arguments, const 
       shared.ring.wait_until_full(n);
       wgmma_fence();
       UNROLL for (int slice = 0; slice < BLOCK_K / SLICE; ++slice) {
-        UNROLL for (int h = 0; h < HALVES; ++h) multiply_step(results[h], shared.a(n), first_half + h, shared.b(n), slice);
+        UNROLL for (int h = 0; h < HALVES; ++h)
+          multiply_slice(results[h], shared.a(n), first_half + h, shared.b(n), slice);
       }
       wgmma_commit();
       wgmma_wait<1>();
@@ -165,7 +167,7 @@ template <class Epilogue> DEVICE void run_product(const Arguments& arguments) {
   }
 }
 
-#define DEFINE_PRODUCT(name, Epilogue)                                                                  \
+#define DEFINE_PRODUCT(name, Epilogue)                                                           \
   KERNEL((CONSUMERS + 1) * WARPGROUP_THREADS, 1) name(GRID_CONSTANT const Arguments arguments) { \
-    run_product<Epilogue>(arguments);                                                                   \
+    run_product<Epilogue>(arguments);                                                            \
   }

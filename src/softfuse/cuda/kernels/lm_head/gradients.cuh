@@ -9,7 +9,8 @@ struct Rounded {
     const float scale = read(arguments.scale);
     const int row = arguments.first_column + place.row;
     // A tile that ends inside a panel has a dim of its own in the map, so that TMA cuts the panel off there.
-    const Coordinates at = BLOCK_N % PANEL_COLUMNS ? Coordinates{0, row, place.column / BLOCK_N} : Coordinates{place.column, row};
+    const Coordinates at =
+        BLOCK_N % PANEL_COLUMNS ? Coordinates{0, row, place.column / BLOCK_N} : Coordinates{place.column, row};
     place.staging.store(arguments.result, at, x, {scale, scale});
   }
 };
@@ -22,7 +23,8 @@ struct PartialSums {
     const auto each_pair = [&](auto visit) {
       UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
         const int row = place.row + lane_row(r), left = row < rows ? arguments.features - column : 0;
-        float* sums = arguments.sums + i64(arguments.first_sum + place.split * rows + row) * arguments.features + column;
+        const i64 line = arguments.first_sum + place.split * rows + row;
+        float* sums = arguments.sums + line * arguments.features + column;
         UNROLL for (int i = 2 * r; i < x.SIZE; i += 4) visit(column_of(i) < left, sums + column_of(i), x[i], x[i + 1]);
       }
     };

@@ -27,8 +27,8 @@ DEVICE TileState* tile_states_at(const Arguments& arguments, int position) {
 }
 
 // The forward pass may store a tile's exponentials as the row's slopes. If all tiles of a row measure them from one
-// reference, the row differs from its probabilities by one factor, which the small operands of the gradient products can
-// take. The reference is at most the token's u, so it is at most the maximum, and nothing of weight underflows.
+// reference, the row differs from its probabilities by one factor, which the small operands of the gradient products
+// can take. The reference is at most the token's u, so it is at most the maximum, and nothing of weight underflows.
 //
 // A tile whose maximum is too far above the reference measures from that maximum, and its row is rescaled afterwards.
 // Float16 has too little range for a common reference, so all its rows are.

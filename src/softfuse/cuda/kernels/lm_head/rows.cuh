@@ -22,8 +22,8 @@ DEVICE Values read_input(const Arguments& arguments, const Element* row, int fea
   return values;
 }
 
-// Copies the counted rows of the input into the chunk, each times its `row_scales` if there are any, and fills their last
-// pair of tiles with zeros. It may also find each row's reference: see logits.cuh.
+// Copies the counted rows of the input into the chunk, each times its `row_scales` if there are any, and fills their
+// last pair of tiles with zeros. It may also find each row's reference: see logits.cuh.
 KERNEL(THREADS, 1) softfuse_head_gather(GRID_CONSTANT const Arguments arguments) {
   const int position = start_warp(), count = counted_positions(arguments);
   if (position >= lesser(divide_up(count, PAIR_ROWS) * PAIR_ROWS, arguments.height)) return;
@@ -35,7 +35,8 @@ KERNEL(THREADS, 1) softfuse_head_gather(GRID_CONSTANT const Arguments arguments)
   if (position >= count) return each_vector([&](int feature) { store_global<16>(copy + feature, {}); });
 
   const int row = row_at(arguments, position), length = arguments.sequence_length;
-  const Element* input = arguments.input + row / length * arguments.input_strides[0] + row % length * arguments.input_strides[1];
+  const i64* strides = arguments.input_strides;
+  const Element* input = arguments.input + row / length * strides[0] + row % length * strides[1];
   const float scale = arguments.row_scales ? read(arguments.row_scales + row) : 1.f;
   const int token = arguments.references ? greater(read(arguments.tokens + row), 0) : 0;
   float product = 0.f, size = 0.f;
@@ -59,7 +60,9 @@ KERNEL(THREADS, 1) softfuse_head_gather(GRID_CONSTANT const Arguments arguments)
   if (lane_index() == 0) write(arguments.references + row, reference);
 }
 
-DEVICE void write_state(float* fields, float*, SoftmaxState state) { write(fields, state.max), write(fields + 1, state.sum); }
+DEVICE void write_state(float* fields, float*, SoftmaxState state) {
+  write(fields, state.max), write(fields + 1, state.sum);
+}
 
 DEVICE void write_state(float* fields, float* rest, EntropyState state) {
   write_state(fields, rest, state.softmax), write(rest, state.moment / LOG2_E);
@@ -77,7 +80,8 @@ KERNEL(THREADS, 1) softfuse_head_merge(GRID_CONSTANT const Arguments arguments) 
   const float rate = read(arguments.rates + row);
   const TileState* tile_states = tile_states_at(arguments, position);
   State state = State::empty();
-  for (int tile = lane_index(); tile < tiles; tile += WARP_THREADS) state = state.merge(read(tile_states + tile).state, rate);
+  for (int tile = lane_index(); tile < tiles; tile += WARP_THREADS)
+    state = state.merge(read(tile_states + tile).state, rate);
   state = state.across(Warp{}, rate);
   float* fields = arguments.states + i64(row) * arguments.state_fields;
   if (lane_index() == 0) write_state(fields, fields + 2 + arguments.tokens_per_row, state);
@@ -93,7 +97,8 @@ KERNEL(THREADS, 1) softfuse_head_finish_slopes(GRID_CONSTANT const Arguments arg
   const RowTerms terms = read(arguments.terms + row);
   const float reference = read(arguments.references + row), token_term = read(arguments.token_terms + row);
   const auto pulled = [&](float u) { return terms.pull * fast_exp2(fmaf(u - terms.max, terms.rate, -terms.log2_sum)); };
-  const float u = read(arguments.token_logits + row), at_token = fmaf(pulled(u), softcap_slope(u, arguments), token_term);
+  const float u = read(arguments.token_logits + row);
+  const float at_token = fmaf(pulled(u), softcap_slope(u, arguments), token_term);
   Element* slopes = arguments.slopes + position * arguments.slopes_stride;
 
   // Within this range, neither the slopes nor the rows of the input times their units leave bfloat16's.
@@ -107,7 +112,8 @@ KERNEL(THREADS, 1) softfuse_head_finish_slopes(GRID_CONSTANT const Arguments arg
   }
 
   // The repair rescales every entry. The largest may then be 2^14, which leaves float16 its whole range below.
-  const float unit = (fabsf(terms.pull) + fabsf(token_term)) * 0x1p-14f, per_unit = unit >= 0x1p-126f ? 1.f / unit : 0.f;
+  const float unit = (fabsf(terms.pull) + fabsf(token_term)) * 0x1p-14f;
+  const float per_unit = unit >= 0x1p-126f ? 1.f / unit : 0.f;
   const TileState* tile_states = tile_states_at(arguments, position);
   for (int first = thread_index() * VECTOR; first < arguments.width; first += THREADS * VECTOR) {
     const Values stored{load_global<16>(slopes + first)};

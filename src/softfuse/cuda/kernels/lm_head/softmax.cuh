@@ -39,8 +39,8 @@ struct LaneRows {
     UNROLL for (int i = 0; i < Results::SIZE; ++i) x[i] = column_of(i) < left ? x[i] : fill;
   }
 
-  // Calls visit(k, is_token) for each token of row r that this lane holds, which is rare. `is_token(i)` says which result
-  // is the token's. An index that varies would put the results in local memory.
+  // Calls visit(k, is_token) for each token of row r that this lane holds, which is rare. `is_token(i)` says which
+  // result is the token's. An index that varies would put the results in local memory.
   template <class Visit> DEVICE void at_tokens(int r, Visit visit) const {
     NO_UNROLL for (int k = 0; k < arguments.tokens_per_row; ++k) {
       const u32 column = read(arguments.tokens + i64(rows[r]) * arguments.tokens_per_row + k) - first_class;
@@ -101,7 +101,8 @@ template <bool KEEPS> struct TileStates {
       float factors[LANE_ROWS];
       UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
         const float reference = read(arguments.references + lane.rows[r]);
-        factors[r] = shares_reference(max[r], reference, rate[r]) ? fast_exp2((max[r] - reference) * rate[r]) : OWN_GAIN;
+        const bool is_shared = shares_reference(max[r], reference, rate[r]);
+        factors[r] = is_shared ? fast_exp2((max[r] - reference) * rate[r]) : OWN_GAIN;
       }
       lane.store(place, x, factors);
     }
