@@ -3,6 +3,7 @@ import contextlib
 import datetime
 import errno
 import json
+import re
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,7 +13,7 @@ import torch
 import softfuse
 from softfuse import cli
 from softfuse.lab import timing
-from softfuse.lab.bench import cases, measure, runs, workers
+from softfuse.lab.bench import cases, lm_head, measure, runs, workers
 
 SMALL = ["bench", "--device", "cpu", "--shape", "4x100", "--peers", "torch"]
 SAVED_RUNS = sorted((Path(__file__).parents[2] / "docs" / "runs").glob("*.json"))
@@ -139,6 +140,7 @@ def test_a_slightly_wrong_result_of_our_own_fails_the_command(monkeypatch, capsy
         (["--peers", "quack"], "--peers quack needs"),
         (["--peers", "fa4"], "--peers fa4 needs a GPU, and the flash_attn.cute module"),
         (["--sustained"], "--sustained needs a GPU"),
+        (["--op", "linear_cross_entropy"], "shape must be TOKENSxHIDDENxVOCABULARY"),
     ],
 )
 def test_bad_options_are_refused_before_any_work(capsys, options, complaint):
@@ -176,10 +178,14 @@ VERSION_1 = {
     "overheads": {},
 }
 VERSION_2 = json.loads(json.dumps(VERSION_1 | {"version": 2}).replace('"note"', '"peak_bytes": 0, "note"'))
+VERSION_3 = json.loads(
+    json.dumps(VERSION_2 | {"version": 3}).replace('"note"', '"sustained_microseconds": null, "note"')
+)
 
 
-def test_version_2_opens_with_no_sustained_table(command):
-    Path("run.json").write_text(json.dumps(VERSION_2))
+@pytest.mark.parametrize("run", [VERSION_2, VERSION_3], ids=[2, 3])
+def test_versions_2_and_3_open_with_no_sustained_table(command, run):
+    Path("run.json").write_text(json.dumps(run))
     printed = command("bench", "--show", "run.json")
     assert "1000 × 1000 float32 4.0 5.0 1,600 0.80 2.5 (0.50×)" in printed
     assert "sustained" not in printed
@@ -200,6 +206,53 @@ def test_a_run_of_attention_shows_both_times_its_error_and_its_first_calls(comma
     assert "bfloat16 500.0 550 550.0 (1.10×) Times are" in sustained
     assert "of attention with a cold cache: 1.50 s" in sustained
     assert "of attention and backward with a cold cache: 4.25 s" in sustained
+
+
+def test_the_head_suite_runs_on_a_cpu_and_saves_its_errors(command):
+    chosen = ["--suite", "head", "--op", "frozen_linear_cross_entropy", "--peers", "torch", "chunked"]
+    printed = command("bench", "--device", "cpu", *chosen, "--output", "run.json")
+    assert "input path softfuse products of products torch chunked" in printed
+    (result,) = runs.load(Path("run.json")).results
+    assert result.schedule.startswith("chunked: ")
+    assert list(result.measurements["torch"].errors) == ["loss", "input_grad"]
+
+
+def test_a_failure_of_the_chunked_path_fails_the_command(command, monkeypatch):
+    monkeypatch.setattr(lm_head, "column_major", lambda given: given._replace(weight=2 * given.weight))
+    chosen = ["--shape", "8x8x50", "--op", "linear_token_logprobs", "--peers", "chunked"]
+    assert "chunked wrong: error" in command("bench", "--device", "cpu", *chosen, status=1)
+
+
+def test_a_run_of_the_head_shows_its_ratios_scratch_and_errors(command):
+    def measured(time, mib, *errors):
+        named = dict(zip(("loss", "input_grad", "weight_grad"), errors, strict=True))
+        return runs.Measurement(time, max(errors[1:]), mib * 2**20, peak_bytes=2**32, errors=named)
+
+    measurements = {
+        "softfuse": measured(300.0, 100, 1e-6, 3e-3, 2e-3),
+        "torch": measured(900.0, 2000, 1e-4, 4e-3, 1e-3),
+        "chunked": measured(150.0, 50, 1e-6, 1e-3, 1e-3),
+        "products": runs.Measurement(800.0),
+        "none_ignored": runs.Measurement(1000.0),
+    }
+    case = cases.Case(cases.IGNORING, (8192, 896, 151936), "bfloat16", backward=True)
+    result = runs.Result(case, "cuda", "fused: 3 products, in blocks of 8 × 8 logits", measurements)
+    runs.save(runs.Run("", "", {}, [result]), Path("run.json"))
+    printed = re.sub("─+ ", "", command("bench", "--show", "run.json"))
+    assert "bfloat16 fused 300.0 800.0 0.375" in printed
+    assert "1,000.0 0.300" in printed
+    assert f"peak MiB beyond the gradients softfuse torch chunked {case} 100.0 2,000.0 50.0" in printed
+    assert f"error of weight_grad softfuse torch chunked {case} 2.0e-03 1.0e-03 1.0e-03" in printed
+    assert "at most 2.00 times torch's" in printed
+    assert result.lead == 3
+
+
+@pytest.mark.parametrize(("gib", "jobs", "vocabulary"), [(8, 1, 75968), (78, 1, 151936), (78, 16, 151936)])
+def test_the_head_suite_shrinks_only_on_a_small_card(monkeypatch, gib, jobs, vocabulary):
+    monkeypatch.setattr(cli.options, "free_bytes", lambda device: gib * 2**30)
+    options = argparse.Namespace(suite=["head"], shape=None, op=None, dtype=None, dim=None, backward=False, jobs=jobs)
+    chosen = cli.bench._cases(options, torch.device("cuda", 0))
+    assert (len(chosen), chosen[0].shape) == (24, (8192, 896, vocabulary))
 
 
 @pytest.mark.parametrize("jobs", [1, 2])
@@ -267,13 +320,14 @@ def test_showing_refuses_an_option_that_it_would_ignore(capsys, option):
     [
         ("{", "not JSON"),
         ("[]", "not a softfuse benchmark run"),
-        (json.dumps(VERSION_1 | {"version": 4}), "format version 4"),
+        (json.dumps(VERSION_1 | {"version": 5}), "format version 5"),
+        (json.dumps(VERSION_3 | {"version": 4}), "lacks 'errors'"),
         (json.dumps(VERSION_2 | {"version": 3}), "lacks 'sustained_microseconds'"),
         (json.dumps(VERSION_1 | {"version": 2}), "lacks 'peak_bytes'"),
         (json.dumps(VERSION_1 | {"results": [{}]}), "damaged"),
         (json.dumps(VERSION_1).replace("5.0", '"fast"'), "damaged"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_files_that_are_not_runs(capsys, content, complaint):
     Path("run.json").write_text(content)

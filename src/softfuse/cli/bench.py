@@ -90,7 +90,8 @@ def run(options: argparse.Namespace, console: Console) -> int:
         ) as results:
             for _ in measuring.each(describe):
                 found.results.append(next(results))
-    return int(any(result.time("softfuse") is None for result in found.results))
+    own = [result.measurements.get(name) for result in found.results for name in runs.OWN]
+    return int(any(each.microseconds is None for each in own if each))
 
 
 def _show(options: argparse.Namespace, console: Console) -> None:

@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -48,6 +49,28 @@ def test_prefill_compiles_without_the_lock_and_a_failure_concerns_one_case(monke
     assert failed.note == "failed: RuntimeError no plan for this shape"
     assert timed.sustained_microseconds > 0
     assert not lock.locked()
+
+
+def test_all_head_cases_rehearse_before_any_is_measured_but_not_with_all_the_logits(monkeypatch):
+    lock, runs = threading.Lock(), []
+    monkeypatch.setattr(workers, "_gpu_lock", lock, raising=False)
+    monkeypatch.setattr(workers, "_device", torch.device("cpu"), raising=False)
+
+    def build(name, case):
+        return lambda x, *rest: runs.append((name, len(x), lock.locked())) or PEERS[0].build(case)(x, *rest)
+
+    peers = [Contender(name, partial(build, name), holds_logits=name == "stock") for name in ("stock", "peer")]
+    monkeypatch.setattr(workers, "PEERS", peers)
+    group = [Case("linear_cross_entropy", (tokens, 8, 50), "float32", backward=True) for tokens in (4, 8)]
+    results = workers._measure_group(group, ["stock", "peer"], False)
+    assert runs[:2] == [("peer", 4, False), ("peer", 8, False)]
+    assert all(locked for _, _, locked in runs[2:])
+    assert all(result.time("stock") and result.time("peer") for result in results)
+
+
+def test_the_head_suite_has_work_for_seven_workers():
+    head = cases.suites(cases.GPU_VALUES)["head"]
+    assert [len(list(group)) for _, group in itertools.groupby(head, workers._kernels)] == [5, 3, 5, 3, 4, 3, 1]
 
 
 def test_one_worker_gets_all_the_hopper_cases_that_share_kernels():

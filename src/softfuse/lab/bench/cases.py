@@ -34,7 +34,14 @@ SAMPLING: dict[str, dict[str, float]] = {
     **{f"{kind}top_p": {"top_p": 0.9} for kind in ("", "flat_")},
 }
 """The sampling operations, mapped to their filters."""
-OPERATIONS = (*ROW_OPERATIONS, *FUSED, *ATTENTION, *SAMPLING)
+BOUNDED, IGNORING, FROZEN = (f"{kind}_linear_cross_entropy" for kind in ("bounded", "ignoring", "frozen"))
+HEAD_LOSSES = ("linear_cross_entropy", BOUNDED, IGNORING, FROZEN)
+WITH_ENTROPY = "linear_token_logprobs_entropy"
+HEAD = (*HEAD_LOSSES, "linear_token_logprobs", WITH_ENTROPY)
+"""The LM head's operations. The shape of such a case is (tokens, hidden size, vocabulary)."""
+HEAD_SIZES = ((896, 151936), (2048, 128256), (4096, 128256))
+"""The heads of Qwen 2.5 0.5B, Llama 3.2 1B and Llama 3 8B."""
+OPERATIONS = (*ROW_OPERATIONS, *FUSED, *ATTENTION, *SAMPLING, *HEAD)
 DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
 WIDTHS = (128, 1024, 4096, 16384, 32768, 50257, 128256, 131072, 151936, 262144, 262208)
 """The widths that are not powers of two are the vocabulary sizes of GPT-2, Llama 3, Qwen 3 and Gemma 3."""
@@ -79,6 +86,8 @@ class Case:
             raise ValueError(f"shape must have two or more sizes for {self.operation}, and dim must be the last")
         if self.operation in ATTENTION and not (self.on_last_dim and len(self.shape) == 4):
             raise ValueError(f"shape must be BATCHxHEADSxTOKENSxDIM for {self.operation}, and dim must be the last")
+        if self.operation in HEAD and not (self.on_last_dim and len(self.shape) == 3):
+            raise ValueError(f"shape must be TOKENSxHIDDENxVOCABULARY for {self.operation}, and dim must be the last")
         if self.is_grouped and self.shape[1] % GROUP:
             raise ValueError(f"shape must have a multiple of {GROUP} heads for {self.operation}, not {self.shape[1]}")
         if self.operation in SAMPLING and not self.is_matrix:
@@ -101,7 +110,9 @@ class Case:
 
     @property
     def tensor_bytes(self) -> int:
-        """The size of the input. In decoding, the input is the keys and values."""
+        """The size of the input. That is the keys and values in decoding, and the larger operand of an LM head."""
+        if self.operation in HEAD:
+            return max(self.shape[0], self.shape[2]) * self.shape[1] * DTYPES[self.dtype].itemsize
         size = math.prod(self.shape) * DTYPES[self.dtype].itemsize
         return 2 * size // GROUP if self.operation in DECODE else size
 
@@ -149,7 +160,7 @@ class Case:
     @property
     def jobs(self) -> list[Job]:
         """The row kernels that are timed."""
-        if self.operation in ATTENTION:
+        if self.operation in (*ATTENTION, *HEAD):
             return []
         if self.operation in SAMPLING:
             return [Job("sample+filters" if SAMPLING[self.operation] else "sample", DTYPES[self.dtype], self.shape, 1)]
@@ -261,6 +272,27 @@ def _decode(values: int, room: float) -> list[Case]:
     return cases
 
 
+def _head(values: int, room: float) -> list[Case]:
+    """Cases that share kernels are adjacent. The vocabularies shrink until the largest head fits in `room` bytes."""
+    fewer, narrower, smaller = (1, 1, 1) if values > CPU_VALUES else (64, 16, 256)
+    most = max(hidden * vocabulary for hidden, vocabulary in HEAD_SIZES) * torch.bfloat16.itemsize // narrower
+    while most // smaller > room and smaller < 256:
+        smaller *= 2
+
+    def case(operation: str, head: tuple[int, int], tokens: int = 8192, dtype: str = "bfloat16") -> Case:
+        return Case(operation, (tokens // fewer, head[0] // narrower, head[1] // smaller), dtype, backward=True)
+
+    cases = []
+    for head in HEAD_SIZES:
+        cases += [case(operation, head) for operation in ("linear_cross_entropy", BOUNDED, IGNORING)]
+        cases += [case("linear_cross_entropy", head, 65536)]
+        cases += [case("linear_cross_entropy", head, 512)] * (head == HEAD_SIZES[0])
+        cases += [case(FROZEN, head)] * (head == HEAD_SIZES[1])
+        cases += [case("linear_token_logprobs", head), case(WITH_ENTROPY, head)]
+        cases += [replace(case(WITH_ENTROPY, head), backward=False)]
+    return [*cases, case("linear_cross_entropy", HEAD_SIZES[1], dtype="float16")]
+
+
 def _for_a_cpu() -> list[Case]:
     shapes = (TINY, (1, 131072), (16, 131072), (512, 4096), (4096, 4096))
     operations = ("softmax", "rms_softmax", "bool_masked_softmax", "additive_masked_softmax", "token_logprobs")
@@ -317,4 +349,5 @@ def suites(values: int, room: float = math.inf) -> dict[str, list[Case]]:
         ],
     }
     everything = [case for name, cases in named.items() if name != "quick" for case in cases]
-    return named | {"all": everything, "hopper": _hopper(values), "sweep": _sweep(values), "cpu": _for_a_cpu()}
+    apart = {"hopper": _hopper(values), "head": _head(values, room), "sweep": _sweep(values), "cpu": _for_a_cpu()}
+    return named | {"all": everything} | apart

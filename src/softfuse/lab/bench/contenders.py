@@ -12,13 +12,24 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 import softfuse
-from softfuse.lab.bench import attention, fused, sampling
-from softfuse.lab.bench.cases import ATTENTION, DTYPES, FUSED, LOSSES, PREFILL, SAMPLING, Case
+from softfuse.lab.bench import attention, fused, head_peers, lm_head, sampling
+from softfuse.lab.bench.cases import (
+    ATTENTION,
+    BOUNDED,
+    DTYPES,
+    FUSED,
+    HEAD,
+    HEAD_LOSSES,
+    LOSSES,
+    PREFILL,
+    SAMPLING,
+    Case,
+)
 
 Function = Callable[..., Any]
 """Takes the input and any mask or tokens, and returns one or two results.
 
-Attention and sampling have other signatures: see `by_softfuse` in their modules.
+Attention, sampling and the LM head have other signatures: see `by_softfuse` in their modules.
 """
 EPS = 1e-5
 QUACK_ROW_BYTES = 16 * 227 * 1024
@@ -41,6 +52,8 @@ class Contender:
     uncaptured: tuple[str, ...] = ()
     """The operations in which the contender synchronises with the GPU, so that a CUDA graph cannot capture them."""
     device_type: str = "cuda"
+    holds_logits: bool = False
+    """Whether its LM head holds all the logits at once."""
 
     def runs_on(self, device: torch.device) -> bool:
         return self.module is None or (device.type == self.device_type and _is_installed(self.module))
@@ -58,6 +71,8 @@ def _softfuse(case: Case) -> Function:
         return attention.by_softfuse
     if case.operation in SAMPLING:
         return sampling.by_softfuse
+    if case.operation in HEAD:
+        return partial(lm_head.by_softfuse, case)
     if case.operation not in FUSED:
         return partial(getattr(softfuse, case.operation), dim=case.dim)
 
@@ -68,8 +83,19 @@ def _softfuse(case: Case) -> Function:
     return call
 
 
+def _chunked(case: Case) -> Function:
+    """The same call as softfuse's. It is given a head in columns: see `lm_head.column_major`."""
+    if case.operation not in HEAD:
+        raise NotOffered
+    return _softfuse(case)
+
+
 def _torch(case: Case) -> Function:
     dim = case.dim
+    if case.operation == BOUNDED:
+        raise NotOffered
+    if case.operation in HEAD:
+        return lm_head.in_torch(case)
     if case.operation in ATTENTION:
         return partial(attention.by_torch, None)
     if case.operation in SAMPLING:
@@ -129,6 +155,10 @@ def _last_dim_softmax(module: str, function: str, case: Case) -> Function:
 
 
 def _quack(case: Case) -> Function:
+    if case.operation in HEAD:
+        if case.operation not in HEAD_LOSSES or case.operation == BOUNDED or case.dtype == "float32":
+            raise NotOffered
+        return head_peers.quack()
     if case.operation not in LOSSES:
         if case.shape[-1] * DTYPES[case.dtype].itemsize * (1 + case.backward) > QUACK_ROW_BYTES:
             raise NotOffered
@@ -139,6 +169,8 @@ def _quack(case: Case) -> Function:
 
 def _liger(case: Case) -> Function:
     """Liger's loss always overwrites the logits with their gradient, and does so in the forward pass."""
+    if case.operation in HEAD_LOSSES:
+        return head_peers.liger()
     module = "liger_kernel.transformers.functional"
     if case.operation not in LOSSES:
         return _last_dim_softmax(module, "liger_softmax", case)
@@ -146,16 +178,24 @@ def _liger(case: Case) -> Function:
     return lambda *inputs: loss(*fused.flat(*inputs))
 
 
+def _liger_per_token(case: Case) -> Function:
+    if case.operation not in HEAD or case.dtype != "bfloat16":
+        raise NotOffered
+    return head_peers.liger_per_token(case)
+
+
 SOFTFUSE = Contender("softfuse", _softfuse)
 PEERS = (
-    Contender("torch", _torch),
-    Contender("compile", compiled, compiles_slowly=True),
+    Contender("torch", _torch, holds_logits=True),
+    Contender("compile", compiled, compiles_slowly=True, holds_logits=True),
     Contender("quack", _quack, "quack", compiles_slowly=True),
     Contender("liger", _liger, "liger_kernel", compiles_slowly=True, uncaptured=tuple(LOSSES)),
+    Contender("liger_token", _liger_per_token, "liger_kernel"),
     Contender("scipy", _scipy, "scipy", device_type="cpu"),
     Contender("topk", _topk),
     Contender("flash", partial(_torch_backend, SDPBackend.FLASH_ATTENTION), "torch.nn.attention"),
     Contender("cudnn", partial(_torch_backend, SDPBackend.CUDNN_ATTENTION), "torch.nn.attention"),
     Contender("fa4", _fa4, FA4_MODULE),
     Contender("fa4_deterministic", partial(_fa4, deterministic=True), FA4_MODULE),
+    Contender("chunked", _chunked),
 )

@@ -1,6 +1,7 @@
 """Measures one case of the benchmark: checks each contender against float64, then times all on the same input."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,14 +11,16 @@ from torch import Tensor
 
 import softfuse
 from softfuse.lab import accuracy, timing, verify
-from softfuse.lab.bench import attention, fused, sampling
-from softfuse.lab.bench.cases import ATTENTION, DTYPES, FUSED, LOSSES, PREFILL, SAMPLING, Case
+from softfuse.lab.bench import attention, eager, fused, lm_head, sampling
+from softfuse.lab.bench.cases import ATTENTION, DTYPES, FUSED, HEAD, IGNORING, LOSSES, PREFILL, SAMPLING, Case
 from softfuse.lab.bench.contenders import SOFTFUSE, Contender, Function, NotOffered
-from softfuse.lab.bench.runs import Measurement, Result
+from softfuse.lab.bench.runs import OWN, Measurement, Result
 
 WORKING_COPIES = 16
 """The memory that a case needs, in multiples of its input: gradients, results and eager torch's temporaries too."""
 PEER_SAMPLING_LIMIT = 0.05
+MAX_HELD_LOGITS = 2**32
+"""With more logits than this, the peers that hold them all are skipped. Eager torch needs 12 bytes for each."""
 UNTIMED = Measurement()
 SkipReason = Callable[[Contender], str | None]
 
@@ -28,6 +31,9 @@ class _Timer:
     def __init__(self, case: Case, device: torch.device, sustained: bool) -> None:
         self._device = device
         self._paces = [timing.BURSTS if case.operation in PREFILL else timing.BRIEF]
+        self._paced_times = timing.paced_times
+        if case.operation in HEAD:  # Some of its peers cannot be captured, and all contenders are timed alike.
+            self._paces, self._paced_times = [eager.BURSTS], eager.paced_times
         if sustained:
             self._paces.append(timing.SUSTAINED)
         self._waiting: dict[str, timing.Call] = {}
@@ -38,7 +44,7 @@ class _Timer:
 
     def complete(self, measurements: dict[str, Measurement]) -> dict[str, Measurement]:
         guard = partial(_noting_failure, measurements)
-        usual, *others = timing.paced_times(self._waiting, self._device, self._paces, guard)
+        usual, *others = self._paced_times(self._waiting, self._device, self._paces, guard)
         sustained = others[0] if others else {}
         return measurements | {
             name: replace(measurements[name], microseconds=time, sustained_microseconds=sustained.get(name))
@@ -65,6 +71,8 @@ def measure(
         return _measure_attention(case, generator, timer, peers, skip_reason)
     if case.operation in SAMPLING:
         return _measure_sampling(case, generator, timer, peers, skip_reason)
+    if case.operation in HEAD:
+        return _measure_head(case, generator, timer, peers, skip_reason)
     inputs, upstream = _row_inputs(case, generator)
     x = inputs[0]
     measurements = {"copy": timer.enter("copy", timing.copying(x))}
@@ -76,10 +84,13 @@ def measure(
 
 
 def run_once(case: Case, device: torch.device, contender: Contender) -> None:
-    """Runs a row operation or attention once, untimed, to compile its kernels."""
+    """Runs a row operation, attention or an LM head once, untimed, to compile its kernels."""
     function, generator = contender.build(case), torch.Generator(device)
     if case.operation in ATTENTION:
         function(*_attention_inputs(case, generator))
+    elif case.operation in HEAD:
+        if not contender.holds_logits:  # Eager torch compiles nothing, and would take much of the memory.
+            _head_call(case, lm_head.inputs(case, generator, draws_targets=False), contender.name, function)()
     else:
         _step(function, *_row_inputs(case, generator))
 
@@ -141,6 +152,61 @@ def _measure_sampling(
     return _result(case, softfuse.explain(softfuse.sample, x, **given), timer.complete(measurements))
 
 
+def _head_call(case: Case, given: lm_head.Inputs, name: str, function: Function) -> Callable[[], tuple[Tensor, ...]]:
+    """A contender's call. For softfuse's two, this raises unless they take the paths that their names stand for."""
+    if name == "softfuse" and lm_head.should_be_fused(case, given.input.device):
+        lm_head.check_schedule(lm_head.explain(case, given), "fused")
+    if name == "chunked":
+        given = lm_head.column_major(given)
+        if (explanation := lm_head.explain(case, given)).backend == "reference":
+            raise NotOffered
+        lm_head.check_schedule(explanation, "chunked")
+    return partial(lm_head.step, case, function, given)
+
+
+def _measure_head(
+    case: Case, generator: torch.Generator, timer: _Timer, peers: Sequence[Contender], skip_reason: SkipReason
+) -> Result:
+    given, calls = lm_head.inputs(case, generator), dict[str, Callable[[], tuple[Tensor, ...]]]()
+
+    def warm_up(contender: Contender) -> Measurement:
+        function = contender.build(case)
+        if contender.holds_logits and case.shape[0] * case.shape[2] > MAX_HELD_LOGITS:
+            return Measurement(note="skipped: it would hold all the logits")
+        call = _head_call(case, given, contender.name, function)
+        call()
+        calls[contender.name] = call
+        return UNTIMED
+
+    def check_then_time(name: str, truth: dict[str, Tensor]) -> Measurement:
+        found, extra_bytes, peak_bytes = verify.run_with_peak_memory(calls[name], given.weight)
+        errors = lm_head.errors(found, truth)
+        error = max([errors[each] for each in lm_head.GRADIENTS if each in errors] or errors.values())
+        finite = {each: seen for each, seen in errors.items() if math.isfinite(seen)}
+        measurement = Measurement(None, verify.finite(error), extra_bytes, peak_bytes=peak_bytes, errors=finite)
+        for each, seen in errors.items():
+            if seen > lm_head.limit(each, case, name in OWN):
+                note = f"wrong: error {seen:.2g} in {each}" if each in finite else verify.wrong(seen)
+                return replace(measurement, note=note)
+        return timer.enter(name, calls[name], measurement)
+
+    # The float64 results are large, so they must not be held while torch.compile lets another worker have the GPU.
+    measurements = _check_each(peers, skip_reason, warm_up)
+    truth = lm_head.exact(case, given)
+    for name in calls:
+        with _noting_failure(measurements, name):
+            measurements[name] = check_then_time(name, truth)
+    del truth
+    measurements["products"] = timer.enter("products", lm_head.products(case, given))
+    if case.operation == IGNORING and not measurements["softfuse"].note:
+        whole = partial(lm_head.step, case, SOFTFUSE.build(case), given._replace(target=given.every_target))
+        measurements["none_ignored"] = timer.enter("none_ignored", whole)
+    measurements = timer.complete(measurements)
+    with _noting_failure(measurements, "softfuse"):  # `explain` raises whatever the call does.
+        return _result(case, lm_head.explain(case, given), measurements)
+    return Result(case, "none", None, measurements)
+
+
 def _check_each(
     peers: Sequence[Contender], skip_reason: SkipReason, check_then_time: Callable[[Contender], Measurement]
 ) -> dict[str, Measurement]:
@@ -156,7 +222,8 @@ def _check_each(
 
 def _result(case: Case, explanation: softfuse.Explanation, measurements: dict[str, Measurement]) -> Result:
     schedule = explanation.plan.kernel.schedule if explanation.plan else explanation.tiling or explanation.threading
-    return Result(case, explanation.backend, str(schedule) if schedule else None, measurements)
+    described = schedule or explanation.head
+    return Result(case, explanation.backend, str(described) if described else None, measurements)
 
 
 def _row_inputs(case: Case, generator: torch.Generator) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:

@@ -1,7 +1,8 @@
 """A benchmark run as tables."""
 
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 from rich.console import RenderableType
 from rich.table import Table
@@ -9,8 +10,9 @@ from rich.text import Text
 
 from softfuse.lab import tables
 from softfuse.lab.bench import overheads
-from softfuse.lab.bench.cases import DECODE, FUSED, PREFILL, SAMPLING
-from softfuse.lab.bench.runs import TIE_RATIO, Measurement, Result, Run
+from softfuse.lab.bench.cases import DECODE, FUSED, HEAD, PREFILL, SAMPLING
+from softfuse.lab.bench.lm_head import GRADIENTS
+from softfuse.lab.bench.runs import HEAD_YARDSTICKS, TIE_RATIO, YARDSTICKS, Measurement, Result, Run
 from softfuse.lab.tables import text
 
 LEGEND = "Times are µs per call. In brackets, softfuse's speed-up: below 1 it loses."
@@ -26,10 +28,14 @@ def render(run: Run) -> Iterator[RenderableType]:
     for title, results in groups.items():
         yield tables.heading(title)
         yield _table(results)
-        if results[0].case.operation in (*FUSED, *PREFILL) and any(
-            _peak(result, "softfuse") != "-" for result in results
-        ):
-            yield _memory_table(results)
+        if results[0].case.operation in (*FUSED, *PREFILL):
+            yield from _figures("peak MiB beyond the inputs", results, lambda each: _mib(each.peak_bytes))
+        if results[0].case.operation in HEAD:
+            yield from _figures("peak MiB beyond the gradients", results, lambda each: _mib(each.extra_bytes))
+            for name in dict.fromkeys(
+                name for r in results for each in r.measurements.values() for name in _errors(each)
+            ):
+                yield from _figures(f"error of {name}", results, partial(_error, name))
         yield from map(text, _summary(results))
         if sustained := [result.sustained for result in results if result.sustained.measurements]:
             yield tables.heading(f"{title}, sustained")
@@ -47,6 +53,11 @@ def _table(results: Sequence[Result]) -> Table:
     peers = [name for name in names if name not in ("copy", "softfuse")]
     if results[0].case.operation in PREFILL:
         return tables.table(("input", "softfuse", "TFLOP/s", *peers), (_prefill_line(r, peers) for r in results))
+    if results[0].case.operation in HEAD:
+        floors = [name for name in HEAD_YARDSTICKS if name in names]
+        peers = [name for name in peers if name not in floors]
+        headings = ("input", "path", "softfuse", *(each for name in floors for each in (name, f"of {name}")), *peers)
+        return tables.table(headings, (_head_line(result, floors, peers) for result in results))
     if results[0].case.operation in SAMPLING:
         lines = (
             (r.case, _cell(r, "softfuse"), *(_cell(r, name, r.time("softfuse")) for name in peers)) for r in results
@@ -55,15 +66,27 @@ def _table(results: Sequence[Result]) -> Table:
     return tables.table(("input", "copy", "softfuse", "GB/s", "of copy", *peers), (_line(r, peers) for r in results))
 
 
-def _memory_table(results: Sequence[Result]) -> Table:
-    names = dict.fromkeys(name for result in results for name in result.measurements if name != "copy")
-    lines = ((result.case, *(_peak(result, name) for name in names)) for result in results)
-    return tables.table(("peak MiB beyond the inputs", *names), lines)
+def _figures(title: str, results: Sequence[Result], figure: Callable[[Measurement], str]) -> Iterator[Table]:
+    """A table of one figure for each contender, if softfuse has that figure."""
+
+    def cell(result: Result, name: str) -> str:
+        return figure(result.measurements.get(name, Measurement()))
+
+    names = dict.fromkeys(name for result in results for name in result.measurements if name not in YARDSTICKS)
+    if any(cell(result, "softfuse") != "-" for result in results):
+        yield tables.table((title, *names), ((r.case, *(cell(r, name) for name in names)) for r in results))
 
 
-def _peak(result: Result, name: str) -> str:
-    peak = result.measurements.get(name, Measurement()).peak_bytes
-    return "-" if peak is None else f"{peak / 2**20:,.1f}"
+def _mib(size: int | None) -> str:
+    return tables.figure(size and size / 2**20)
+
+
+def _errors(measurement: Measurement) -> dict[str, float]:
+    return measurement.errors or {}
+
+
+def _error(name: str, measurement: Measurement) -> str:
+    return tables.figure(_errors(measurement).get(name), ".1e")
 
 
 def _line(result: Result, peers: Sequence[str]) -> tuple[object, ...]:
@@ -82,6 +105,15 @@ def _prefill_line(result: Result, peers: Sequence[str]) -> tuple[object, ...]:
     ours = result.time("softfuse")
     rate = f"{result.case.flops / ours / 1e6:,.{2 if result.backend == 'reference' else 0}f}" if ours else ""
     return (result.case, _cell(result, "softfuse"), rate, *(_cell(result, name, versus=ours) for name in peers))
+
+
+def _head_line(result: Result, floors: Sequence[str], peers: Sequence[str]) -> tuple[object, ...]:
+    ours, path = result.time("softfuse"), (result.schedule or result.backend).partition(":")[0]
+    cells: list[object] = [result.case, path, _cell(result, "softfuse")]
+    for name in floors:
+        floor = result.time(name)
+        cells += [_cell(result, name), f"{ours / floor:.3f}" if ours and floor else ""]
+    return (*cells, *(_cell(result, name, versus=ours) for name in peers))
 
 
 def _cell(result: Result, name: str, versus: float | None = None) -> Text:
@@ -107,10 +139,11 @@ def _summary(results: Sequence[Result]) -> Iterator[str]:
         yield f"Speed over the best peer: {_spread(leads)}; below {TIE_RATIO} in {losses} of {len(leads)} cases."
     for peer, label in ERROR_YARDSTICKS.items():
         ratios = [
-            (ours.error or 0.0) / theirs.error
+            ratio
             for result in results
             if (ours := result.measurements.get("softfuse")) and ours.microseconds
-            if (theirs := result.measurements.get(peer)) and theirs.error
+            if (theirs := result.measurements.get(peer))
+            for ratio in _error_ratios(ours, theirs)
         ]
         if ratios:
             yield f"Error against float64: at most {max(ratios):.2f} times {label}'s."
@@ -121,6 +154,12 @@ def _summary(results: Sequence[Result]) -> Iterator[str]:
                 notes.setdefault(f"{name} {measurement.note}", []).append(str(result.case))
     for note, cases in notes.items():
         yield f"{note} ({'; '.join(cases)})"
+
+
+def _error_ratios(ours: Measurement, theirs: Measurement) -> list[float]:
+    """The gradients of an LM head are compared one by one."""
+    pairs = [(_errors(ours)[name], _errors(theirs).get(name)) for name in GRADIENTS if name in _errors(ours)]
+    return [error / other for error, other in pairs or [(ours.error or 0.0, theirs.error)] if other]
 
 
 def _spread(ratios: Sequence[float]) -> str:
@@ -140,6 +179,9 @@ def _footer(run: Run) -> Iterator[str]:
         yield "In decoding, peers read an unpaged copy of the cache, with one call for each distinct length."
     if any(result.case.operation == "windowed_attention" for result in run.results):
         yield "Torch's backends get the sliding window as a dense boolean mask, as they have no argument for one."
+    if any(result.case.operation in HEAD for result in run.results):
+        yield "`products` is the matrix products alone, and `of products` is softfuse's time over theirs."
+        yield "An LM head's error is relative for a gradient, and otherwise the largest absolute one."
     if slow := sum(result.backend == "reference" for result in run.results):
         yield f"In {slow} of {len(run.results)} cases softfuse ran torch formulas, not kernels: see `softfuse info`."
     if seconds := run.overheads.get("first_call_seconds"):

@@ -6,8 +6,11 @@ from pathlib import Path
 from softfuse.lab import store
 from softfuse.lab.bench.cases import Case
 
-YARDSTICKS = ("copy", "softfuse.softmax", "torch.softmax")
+HEAD_YARDSTICKS = ("products", "none_ignored")
+YARDSTICKS = ("copy", "softfuse.softmax", "torch.softmax", *HEAD_YARDSTICKS)
 """Measurements that are shown for scale. They are not peers, as they do different work from the contenders."""
+OWN = ("softfuse", "chunked")
+"""The contenders that are softfuse itself. The second is the path that its LM head takes without the fused kernels."""
 TIE_RATIO = 0.97
 """A speed ratio below this counts as a loss to the peer, rather than as noise."""
 
@@ -25,11 +28,14 @@ class Measurement:
     """Peak GPU memory, counting the results but not the inputs."""
     sustained_microseconds: float | None = None
     """The time when the contenders run back to back, at the GPU's power limit. None without `--sustained`."""
+    errors: dict[str, float] | None = None
+    """For an LM head, the largest absolute error of each result, and the relative error of each gradient."""
 
     def __post_init__(self) -> None:
         store.check_time("microseconds", self.microseconds)
         store.check_time("sustained_microseconds", self.sustained_microseconds)
         store.check_not_negative("error, extra_bytes and peak_bytes", self.error, self.extra_bytes, self.peak_bytes)
+        store.check_not_negative("errors", *(self.errors or {}).values())
 
 
 @dataclass(frozen=True)
@@ -52,7 +58,7 @@ class Result:
     @property
     def lead(self) -> float | None:
         """softfuse's speed over that of the fastest peer whose result was right."""
-        ours, names = self.time("softfuse"), self.measurements.keys() - {"softfuse", *YARDSTICKS}
+        ours, names = self.time("softfuse"), self.measurements.keys() - {*OWN, *YARDSTICKS}
         theirs = [time for name in names if (time := self.time(name))]
         return min(theirs) / ours if ours and theirs else None
 
@@ -73,7 +79,7 @@ class Run:
 
 
 FORMAT = store.Format(
-    "softfuse-bench", 3, "benchmark run", Run, "case", added={"peak_bytes": 2, "sustained_microseconds": 3}
+    "softfuse-bench", 4, "benchmark run", Run, "case", added={"peak_bytes": 2, "sustained_microseconds": 3, "errors": 4}
 )
 
 

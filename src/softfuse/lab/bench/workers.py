@@ -18,7 +18,7 @@ import torch
 from softfuse.core import private
 from softfuse.lab import timing
 from softfuse.lab.bench import measure
-from softfuse.lab.bench.cases import PREFILL, SAMPLING, Case
+from softfuse.lab.bench.cases import HEAD, HEAD_LOSSES, PREFILL, SAMPLING, Case
 from softfuse.lab.bench.contenders import PEERS, SOFTFUSE, Contender, Function
 from softfuse.lab.bench.runs import Result
 
@@ -54,6 +54,8 @@ def _kernels(case: Case) -> Hashable:
     """Cases with the same value need mostly the same kernels. If they are adjacent, one worker compiles for all."""
     if case.operation in PREFILL:
         return case.operation, case.shape[-1], case.dtype, case.backward
+    if case.operation in HEAD:
+        return case.operation in HEAD_LOSSES, case.shape[1:], case.dtype
     return _two_rows(case) or case
 
 
@@ -80,23 +82,29 @@ def _start(lock: Lock, device: torch.device, lifeline: Connection) -> None:
 
 
 def _measure_group(cases: Sequence[Case], names: Sequence[str], sustained: bool) -> list[Result]:
-    """Cases other than prefill and those with a two-row case compile under the lock."""
+    """Cases other than prefill, the LM head and those with a two-row case compile under the lock."""
     peers = [peer for peer in PEERS if peer.name in names]
     if small := _two_rows(cases[0]):
         peers = _all_precompiled(peers, small)
     peers = [_compiling_unlocked(peer) if peer.name == "compile" else peer for peer in peers]
+    # An LM head's rehearsal keeps the GPU busy, so all of them come first, before the other workers begin to time.
+    early = {case: _rehearsed(peers, case) for case in cases if case.operation in HEAD}
     results = []
     for case in cases:
-        ready = peers
-        if case.operation in PREFILL:
-            ready = _all_precompiled(peers, case)  # No smaller case would do, as cuDNN builds a plan for each shape.
-            timing.release_cached_memory(_device)
+        ready = _rehearsed(peers, case) if case.operation in PREFILL else early.get(case, peers)
         _gpu_lock.acquire()
         try:
             results.append(measure.measure(case, _device, ready, lambda _: None, sustained))
         finally:
             _release_gpu()
     return results
+
+
+def _rehearsed(peers: Sequence[Contender], case: Case) -> list[Contender]:
+    """Precompiles on the whole case. No smaller one would do, as cuDNN and Liger build a plan for each shape."""
+    ready = _all_precompiled(peers, case)
+    timing.release_cached_memory(_device)
+    return ready
 
 
 def _release_gpu() -> None:
