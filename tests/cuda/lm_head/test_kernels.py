@@ -14,6 +14,7 @@ from softfuse import linear_cross_entropy as loss
 from softfuse import linear_token_logprobs as logprobs
 from softfuse.core import blocking
 from softfuse.core.blocking import Blocking
+from softfuse.core.errors import Unavailable
 from softfuse.cuda import runtime
 from softfuse.cuda.lm_head import backend, tuning
 
@@ -94,6 +95,18 @@ def test_few_rows_split_the_sum_of_the_inputs_gradient(fused_device, recomputing
     monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
     assert_right(loss, *given, frozen=["linear_weight"])
     assert sums[-1].isfinite().all(1).sum() == 3 * (given[2] >= 0).sum()
+
+
+def test_fused_kernels_that_do_not_compile_give_a_warning(emulate, monkeypatch):
+    def fail(source):
+        raise Unavailable("NVRTC has no wgmma")
+
+    monkeypatch.setattr(emulate(), "compile", fail)
+    given = head(3, 8, 20)
+    with softfuse.use_backend("cuda"), pytest.raises(RuntimeError, match="forced, but NVRTC has no wgmma"):
+        loss(*given)
+    with pytest.warns(RuntimeWarning, match="NVRTC has no wgmma"):
+        assert_right(loss, *given)
 
 
 def multiplied(emulator, run):

@@ -44,8 +44,8 @@ class Plan(NamedTuple):
     kind: str = "fused"
 
     def __str__(self) -> str:
-        block = f"{self.blocking.rows:,} × {self.blocking.columns:,}"
-        return f"fused: {self.products} product{'s' * (self.products > 1)}, in blocks of {block} logits"
+        how = "with saved slopes" if self.uses_slopes else f"in chunks of {self.blocking.rows:,} rows"
+        return f"fused: {self.products} product{'s' * (self.products > 1)}, {how}"
 
 
 def slopes_fit(call: Head, tensors: Tensors, ranks: int) -> bool:

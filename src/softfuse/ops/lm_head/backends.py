@@ -9,11 +9,12 @@ import torch.distributed as dist
 from softfuse.core import private
 from softfuse.core.backend import Backend, Prepared, Settings
 from softfuse.core.call import Call, Results, Tensors
-from softfuse.core.errors import Unsupported
+from softfuse.core.errors import Unavailable, Unsupported
 from softfuse.core.lm_head import Head, Pass, Sizes, empty_outputs
 from softfuse.cpu import backend as cpu_rows
 from softfuse.cuda.lm_head import backend as fused
 from softfuse.cuda.rows import backend as cuda_rows
+from softfuse.dispatch.backends import fall_back
 from softfuse.ops.lm_head import chunked
 from softfuse.ops.rows import shards
 from softfuse.reference import lm_head as reference
@@ -43,6 +44,8 @@ class Kernels:
                 plan, start = fused.prepare(call, operands, settings, ranks)
             except Unsupported as error:
                 why_not_fused = str(error)
+                if isinstance(error, Unavailable):
+                    fall_back(call.name, why_not_fused, settings, is_broken=True)
         if self._rows is not cuda_rows or why_not_fused:
             plan = chunked.plan(call, operands, settings, ranks, has_kernels=True)._replace(why_not_fused=why_not_fused)
             chunked.load_row_kernels(self._rows, plan, call, operands, settings)
