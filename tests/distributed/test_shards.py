@@ -1,4 +1,4 @@
-"""A sharded vocabulary, and DTensors, on real processes that talk through gloo over loopback."""
+"""A sharded vocabulary, DTensors, DDP and FSDP2, on real processes that talk through gloo over loopback."""
 
 import os
 import subprocess
@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from emulator import COMPILER
 from support import thorough
 
 HERE = Path(__file__).parent
@@ -30,8 +31,8 @@ def run_ranks(commands, **variables):
     return outputs
 
 
-def run_scenarios(folder, size, backend, device, builds):
-    commands = [[HERE / "rank.py", rank, size, folder / "store", backend, device, builds] for rank in range(size)]
+def run_scenarios(folder, size, suite, device, builds, script="rank.py"):
+    commands = [[HERE / script, rank, size, folder / "store", suite, device, builds] for rank in range(size)]
     assert all(output.endswith("all passed\n") for output in run_ranks(commands))
 
 
@@ -50,6 +51,34 @@ def test_nccl_with_one_rank(tmp_path, builds, kernel_device):
     (output,) = run_ranks(
         [[HERE / "rank.py", 0, 1, tmp_path / "store", "nccl", kernel_device, builds]], NCCL_SOCKET_IFNAME="lo"
     )
+    assert "all passed" in output
+
+
+def has_hopper():
+    return torch.cuda.is_available() and not torch.version.hip and torch.cuda.get_device_capability() == (9, 0)
+
+
+@pytest.mark.parametrize("size", [2, thorough(3)])
+def test_the_lm_head_on_a_cpu(tmp_path, builds, size):
+    run_scenarios(tmp_path, size, "chunked", "cpu", builds, "lm_head_rank.py")
+
+
+@pytest.mark.parametrize("size", [2, thorough(3)])
+def test_the_fused_lm_head(tmp_path, builds, size):
+    if not (has_hopper() or COMPILER):
+        pytest.skip("needs Hopper, or g++ for the emulator")
+    run_scenarios(tmp_path, size, "fused", "cuda:0" if has_hopper() else "cpu", builds, "lm_head_rank.py")
+
+
+@pytest.mark.gpu
+def test_the_chunked_lm_head_on_a_gpu(tmp_path, builds, kernel_device):
+    run_scenarios(tmp_path, 2, "chunked", kernel_device, builds, "lm_head_rank.py")
+
+
+@pytest.mark.gpu
+def test_the_lm_head_on_nccl_with_one_rank(tmp_path, builds, kernel_device):
+    command = [HERE / "lm_head_rank.py", 0, 1, tmp_path / "store", "nccl", kernel_device, builds]
+    (output,) = run_ranks([command], NCCL_SOCKET_IFNAME="lo")
     assert "all passed" in output
 
 
