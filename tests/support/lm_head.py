@@ -80,7 +80,8 @@ def assert_right(function, x, w, tokens, *, frozen=(), entropy=False, slack=1.0,
     assert all(map(torch.equal, results[2:], exact_results[2:]))
     for grad, exact in zip(grads, exact_grads, strict=True):
         assert grad.dtype == x.dtype
-        assert (error := row_error(grad, exact)) <= 1.5 * torch.finfo(x.dtype).eps + 5 * allowed, error
+        # A repaired slope is rounded twice, and the scaled input and the result once each.
+        assert (error := row_error(grad, exact)) <= 2 * torch.finfo(x.dtype).eps + 5 * allowed, error
     return results, grads
 
 
