@@ -160,6 +160,25 @@ def test_float16_gradients_far_below_its_range_keep_their_precision(fused_device
         recomputing(64, 768)
 
 
+@pytest.mark.parametrize("entropy", [False, True], ids=["slopes", "recomputed"])
+def test_a_greedy_row_does_not_make_the_others_underflow_in_float16(fused_device, entropy):
+    x, w, tokens = head(20, 72, 801, float16, fused_device)
+    tokens[0], temperature = (x[0].double() @ w.double().T).argmax(), torch.ones(20, device=fused_device)
+    temperature[0] = 1e-7
+    assert_right(logprobs, x, w, tokens, temperature=temperature, entropy=entropy)
+
+
+@pytest.mark.parametrize("max_memory", [None, thorough(2**20)])
+@pytest.mark.parametrize(
+    "options", [{}, {"label_smoothing": 0.1}, thorough({"label_smoothing": 0.1, "softcap": 5.0})], ids=str
+)
+def test_rows_that_are_sure_of_their_tokens_do_not_overflow_float16(fused_device, options, max_memory):
+    x, w, _ = head(300, 72, 1600, float16, fused_device)
+    x[:, 1], w[:, 1] = torch.linspace(16, 40, 300), 0
+    w[7, 1], options = 1, options | {"reduction": "sum"}
+    assert_right(loss, x, w, torch.full((300,), 7, device=fused_device), max_memory=max_memory, slack=50, **options)
+
+
 @pytest.mark.parametrize(
     ("header", "old", "new", "message"),
     [

@@ -1,5 +1,7 @@
 """The LM head under compilers, transforms, autocast and saved-tensor hooks, and what `explain` says of it."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from support import thorough
@@ -116,14 +118,16 @@ def test_saved_tensors_may_be_dropped_or_moved(kernel_device, how):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, thorough(torch.float16)], ids=str)
 def test_a_fused_backward_pass_may_follow_a_chunked_forward_pass(fused_device, launches, dtype):
-    """The head is misaligned for TMA, but the copy that the hook saves is not."""
+    """The head is misaligned for TMA, but the copy that the hook saves is not. Under a dispatch mode, as under a
+    compiler, the call cannot know that when it decides to save slopes."""
     x, w, tokens = head(20, 72, 300, dtype, fused_device, ignored=0.2)
     shifted = torch.cat([w.new_zeros(1), w.flatten()])[1:].view(w.shape)
 
     def run(x, w, tokens, function=logprobs):
         return function(x, w, tokens, temperature=0.5, logit_scale=0.5)[0].sum()
 
-    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved):
+    assert softfuse.explain(logprobs, *trainable(x, shifted), tokens).bytes_written < 20 * 300
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved), FlopCounterMode(display=False):
         found = with_gradients(run, x, shifted, tokens)
     assert [name for name in launches if "grad" in name or "slopes" in name] == ["head_input_grad", "head_weight_grad"]
     exact = with_gradients(lambda *given: run(*given, exact_linear_logprobs), x.double(), w.double(), tokens)
@@ -139,7 +143,7 @@ def test_products_of_16_bit_operands_as_on_another_gpu(monkeypatch):
         return addmm(sums, a.float(), b.float(), **options)
 
     monkeypatch.setattr(torch, "addmm", widening)
-    monkeypatch.setattr(chunked, "_operand_dtype", lambda input: input.dtype)
+    monkeypatch.setattr(chunked, "_can_widen", lambda device, dtype: True)
     given = head(20, 72, 300)
     found, exact = (
         with_gradients(loss, *given),
@@ -147,6 +151,15 @@ def test_products_of_16_bit_operands_as_on_another_gpu(monkeypatch):
     )
     assert widened == [(torch.bfloat16, torch.bfloat16, torch.float32)] * 4
     assert max(map(row_error, found[1:], exact[1:])) < 0.012
+
+
+@pytest.mark.parametrize(
+    ("capability", "accumulates", "expected"), [((8, 0), False, [True, True]), ((7, 5), True, [False, False])]
+)
+def test_operands_are_upcast_where_torch_has_no_such_product(monkeypatch, capability, accumulates, expected):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr(torch.backends.cuda, "matmul", SimpleNamespace(allow_fp16_accumulation=accumulates))
+    assert [chunked._can_widen(torch.device("cuda"), dtype) for dtype in (torch.bfloat16, torch.float16)] == expected
 
 
 def test_flops_are_those_of_a_linear_layer():

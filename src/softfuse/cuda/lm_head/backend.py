@@ -31,7 +31,7 @@ def prepare(
     hopper.check_device(runtime.device)
     if reason := _unsupported_reason(operands):
         raise Unsupported(reason)
-    if operands["linear_weight"].data_ptr() % tensor_maps.ALIGNMENT:
+    if not is_aligned(operands["linear_weight"]):
         raise Unsupported(f"TMA needs linear_weight to start at a multiple of {tensor_maps.ALIGNMENT} bytes")
     uses_slopes = call.keeps_slopes and "grad_entropy" not in operands and _is_addressable(operands["slopes"])
     chosen = plan(call, operands, runtime.device, settings.invariant, ranks, uses_slopes)
@@ -47,6 +47,10 @@ def keeps_slopes(call: Head, tensors: Tensors, ranks: int) -> bool:
     has_slopes = tensors["token"].shape[1] == 1 and not (options.label_smoothing and options.softcap)
     is_served = _is_hopper(tensors["input"].device) and not _unsupported_reason(tensors)
     return has_slopes and is_served and slopes_fit(call, tensors, ranks)
+
+
+def is_aligned(tensor: Tensor) -> bool:
+    return tensor.data_ptr() % tensor_maps.ALIGNMENT == 0
 
 
 @private.constant_to_dynamo
@@ -72,4 +76,4 @@ def _unsupported_reason(tensors: Tensors) -> str | None:
 
 def _is_addressable(slopes: Tensor) -> bool:
     """A hook for saved tensors may have moved them."""
-    return slopes.is_contiguous() and slopes.data_ptr() % tensor_maps.ALIGNMENT == 0
+    return slopes.is_contiguous() and is_aligned(slopes)

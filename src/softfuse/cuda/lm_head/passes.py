@@ -82,7 +82,8 @@ class Fused:
             self.terms = terms.terms_of(self.call, tensors, tensors["grad"], tensors.get("grad_entropy"))
             self.scale = self._floats().fill_(1)
             if self.input.dtype == torch.float16 and not self.plan.is_invariant:
-                self.scale = self.terms.largest(self.rows.is_counted) / FLOAT16_TOP
+                bounds = self.terms.bounds(self.call, tensors).where(self.rows.is_counted, 0.0)
+                self.scale = terms.largest(bounds) / FLOAT16_TOP
                 self.terms.scale(self.scale.reciprocal())
             self.row_scales = self.scale.expand(rows).contiguous()
 

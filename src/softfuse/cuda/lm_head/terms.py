@@ -11,8 +11,10 @@ from softfuse.core.lm_head import Head, nan_if_invalid
 from softfuse.cuda.lm_head.arguments import ROW_TERMS
 
 LOG2_E = math.log2(math.e)
+ROUNDING = 2.0**-20
+"""A bound on the absolute error of a probability."""
 MAX_POWER = 32.0
-"""A bound on p * |log2(p)|, and on what the entropy's part of `pull` may cancel."""
+"""For probabilities up to a `share` of at least ROUNDING, p * |log2(p)| is below this many times that share."""
 
 
 class Terms(NamedTuple):
@@ -21,10 +23,16 @@ class Terms(NamedTuple):
     tokens: Tensor
     """What each token adds to the gradient of its own product."""
 
-    def largest(self, is_counted: Tensor) -> Tensor:
-        """A bound on the finite gradients of the counted rows' products."""
-        bounds = self.rows[:, 3].abs() + self.rows[:, 4].abs() * MAX_POWER + self.tokens.abs().sum(1)
-        return largest(bounds.where(is_counted, 0.0))
+    def bounds(self, call: Head, tensors: Tensors) -> Tensor:
+        """For each row, a bound on its products' gradients. At the best logit it lets the terms cancel, as they do in a
+        row that is sure of its token. Such a row would otherwise set a scale at which the other rows underflow."""
+        top, log2_sum, _, pull, per_power = self.rows[:, :5].unbind(1)
+        best, options = torch.exp2(-log2_sum), call.on_logits.options
+        is_best = (tensors["token_logits"] == top[:, None]) & (best > 0.5)[:, None]
+        slope = 1.0 if options.softcap is None else 1 - (top / options.softcap).square()
+        at_best = (pull * best * slope + (self.tokens * is_best).sum(1)).abs()
+        share = 1.0 if options.label_smoothing else 1 - best + ROUNDING
+        return at_best + (pull.abs() + per_power.abs() * MAX_POWER) * share + (self.tokens * ~is_best).abs().sum(1)
 
     def scale(self, factor: Tensor) -> None:
         self.rows[:, 3:6].mul_(factor)

@@ -14,6 +14,7 @@ from softfuse.core.lm_head import Head, Pass, Sizes, empty_outputs
 from softfuse.cpu import backend as cpu_rows
 from softfuse.cuda.lm_head import backend as fused
 from softfuse.cuda.rows import backend as cuda_rows
+from softfuse.dispatch import modes
 from softfuse.dispatch.backends import fall_back
 from softfuse.ops.lm_head import chunked
 from softfuse.ops.rows import shards
@@ -72,6 +73,8 @@ def reference_plan(call: Head, tensors: Tensors, settings: Settings) -> chunked.
 def keeps_slopes(call: Head, tensors: Tensors, settings: Settings) -> bool:
     """Whether a forward pass that has a gradient should save its slopes. Dynamo must be able to trace this."""
     may_be_fused = settings.backend in (None, cuda_rows.NAME) and not settings.invariant
+    if modes.is_direct(tensors["linear_weight"]):  # A compiler does not know the address.
+        may_be_fused &= fused.is_aligned(tensors["linear_weight"])
     return may_be_fused and fused.keeps_slopes(call, tensors, _ranks(call))
 
 

@@ -84,8 +84,16 @@ def load_row_kernels(rows: Backend[Call], chosen: Plan, call: Head, tensors: Ten
 
 
 def _operand_dtype(input: Tensor) -> torch.dtype:
-    """Only on CUDA can torch multiply 16-bit operands to a float32 result."""
-    return input.dtype if input.is_cuda else torch.promote_types(input.dtype, torch.float32)
+    return input.dtype if _can_widen(input.device, input.dtype) else torch.promote_types(input.dtype, torch.float32)
+
+
+def _can_widen(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether torch can multiply operands of this 16-bit dtype to a float32 result."""
+    if device.type != "cuda" or torch.version.hip:
+        return False
+    if dtype == torch.float16:
+        return not torch.backends.cuda.matmul.allow_fp16_accumulation
+    return torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def _is_matrix(weight: Tensor) -> bool:
@@ -137,7 +145,7 @@ class Chunked:
         return states
 
     def write_slopes(self) -> None:
-        """Only a call that was meant for the fused kernels comes here. Its backward pass may still reach them."""
+        """For a call that was meant for the fused kernels, which then refused it. Its backward pass may reach them."""
         slopes, units, record = self.tensors["slopes"].zero_(), self.tensors["units"], self.tensors["record"]
         factor = self.tensors["factors"]
         self._take_gradients(record, SLOPES_GAIN / factor, None)

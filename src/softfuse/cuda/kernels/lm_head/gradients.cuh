@@ -28,7 +28,11 @@ struct PartialSums {
         UNROLL for (int i = 2 * r; i < x.SIZE; i += 4) visit(column_of(i) < left, sums + column_of(i), x[i], x[i + 1]);
       }
     };
-    if (arguments.adds) each_pair([](auto... given) { add_global_if(given...); });
+    // ptxas turns each conditional access into a branch, so an interior tile has code without conditions.
+    const bool is_interior = place.row + WARP_ROWS <= rows && place.column + BLOCK_N <= arguments.features;
+    if (is_interior && arguments.adds) each_pair([](bool, auto... rest) { add_global_if(true, rest...); });
+    else if (is_interior) each_pair([](bool, auto... rest) { store_global_if(true, rest...); });
+    else if (arguments.adds) each_pair([](auto... given) { add_global_if(given...); });
     else each_pair([](auto... given) { store_global_if(given...); });
   }
 };

@@ -96,7 +96,8 @@ KERNEL(THREADS, 1) softfuse_head_finish_slopes(GRID_CONSTANT const Arguments arg
   const int row = row_at(arguments, position), token = read(arguments.tokens + row);
   const RowTerms terms = read(arguments.terms + row);
   const float reference = read(arguments.references + row), token_term = read(arguments.token_terms + row);
-  const auto pulled = [&](float u) { return terms.pull * fast_exp2(fmaf(u - terms.max, terms.rate, -terms.log2_sum)); };
+  const auto probability = [&](float u) { return fast_exp2(fmaf(u - terms.max, terms.rate, -terms.log2_sum)); };
+  const auto pulled = [&](float u) { return terms.pull * probability(u); };
   const float u = read(arguments.token_logits + row);
   const float at_token = fmaf(pulled(u), softcap_slope(u, arguments), token_term);
   Element* slopes = arguments.slopes + position * arguments.slopes_stride;
@@ -111,8 +112,10 @@ KERNEL(THREADS, 1) softfuse_head_finish_slopes(GRID_CONSTANT const Arguments arg
     return write(arguments.row_scales + row, shared_unit);
   }
 
-  // The repair rescales every entry. The largest may then be 2^14, which leaves float16 its whole range below.
-  const float unit = (fabsf(terms.pull) + fabsf(token_term)) * 0x1p-14f;
+  // The repair rescales every entry. The largest may then be 2^14, which leaves float16 its whole range below. The
+  // bound is tight for a row that is sure of its token, whose large unit would otherwise make other rows underflow.
+  constexpr float ROUNDING = 0x1p-20f;
+  const float unit = (fabsf(at_token) + fabsf(terms.pull) * (1.f - probability(u) + ROUNDING)) * 0x1p-14f;
   const float per_unit = unit >= 0x1p-126f ? 1.f / unit : 0.f;
   const TileState* tile_states = tile_states_at(arguments, position);
   for (int first = thread_index() * VECTOR; first < arguments.width; first += THREADS * VECTOR) {
