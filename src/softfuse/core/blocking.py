@@ -161,7 +161,7 @@ def bookkeeping_bytes(call: Head, tensors: Tensors, ranks: int) -> int:
     sizes, widening = Sizes.of(tensors), max(tensors["input"].itemsize // 4, 1)
     has_vectors = "weight" in tensors or "linear_bias" in tensors
     per_row = (ROW_BYTES + TOKEN_BYTES * sizes.tokens) * (1 + ranks // 2)
-    total = widening * (sizes.rows * per_row + has_vectors * sizes.classes * CLASS_BYTES)
+    total = widening * (sizes.rows * per_row + (sizes.classes * CLASS_BYTES if has_vectors else 0))
     # A caller who set no bound is never refused, even with millions of rows.
     return min(total, DEFAULT_MAX_MEMORY // 2) if call.max_memory is None else total
 

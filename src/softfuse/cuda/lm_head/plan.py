@@ -53,7 +53,7 @@ def slopes_fit(call: Head, tensors: Tensors, ranks: int) -> bool:
     sizes = Sizes.of(tensors)
     tile_states = -(-sizes.classes // tuning.LOGITS.block_n) * 16
     per_row = sizes.features * (ELEMENT_BYTES + SUM_BYTES) + tile_states + tuning.COLUMN_STEP * ELEMENT_BYTES + 16
-    bias_sums = ("linear_bias" in tensors) * sizes.classes * tuning.BIAS_FEATURES * SUM_BYTES
+    bias_sums = sizes.classes * tuning.BIAS_FEATURES * SUM_BYTES if "linear_bias" in tensors else 0
     budget = blocking.budget_of(call, blocking.bookkeeping_bytes(call, tensors, ranks) + _slopes_bytes(sizes))
     return bool(sizes.rows * per_row + bias_sums <= budget)
 
