@@ -12,6 +12,7 @@ import data_parallel
 import pytest
 import torch
 import torch.distributed as dist
+from capturing import captured
 from emulator import HOPPER, Emulator
 from support import NAN, forget
 from support.lm_head import ORACLES, assert_right, exact_logits, head, least_memory, trainable
@@ -245,19 +246,14 @@ def refusals():
 
 
 def captured_with_nccl():
-    (x, w, target), graph = head(300, 128, 50257, device=DEVICE, ignored=0.25), torch.cuda.CUDAGraph()
+    x, w, target = head(300, 128, 50257, device=DEVICE, ignored=0.25)
 
     def step(**options):
         leaves = trainable(x, w)
         loss = linear_cross_entropy(*leaves, target, label_smoothing=0.1, **options)
         return loss, *torch.autograd.grad(loss, leaves)
 
-    step(group=dist.group.WORLD)
-    torch.cuda.set_sync_debug_mode("error")
-    step(group=dist.group.WORLD)
-    torch.cuda.set_sync_debug_mode("default")
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-        results = step(group=dist.group.WORLD)
+    graph, results = captured(step)
     x.normal_()
     target.copy_(target.flip(0))
     graph.replay()

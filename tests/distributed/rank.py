@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from capturing import captured
 from emulator import Emulator
 from support import INF, assert_matches, exact_logprobs, exact_loss, logits
 
@@ -158,19 +159,14 @@ def refusals():
 
 
 def captured_with_nccl():
-    (x, tokens), graph = draw([50257], torch.bfloat16), torch.cuda.CUDAGraph()
+    x, tokens = draw([50257], torch.bfloat16)
 
     def step(**options):
         leaf = x.detach().requires_grad_()
         loss = softfuse.cross_entropy(leaf, tokens, label_smoothing=0.1, **options)
         return loss, torch.autograd.grad(loss, leaf)[0]
 
-    step(group=dist.group.WORLD)
-    torch.cuda.set_sync_debug_mode("error")
-    step(group=dist.group.WORLD)
-    torch.cuda.set_sync_debug_mode("default")
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-        results = step(group=dist.group.WORLD)
+    graph, results = captured(step)
     x.normal_()
     graph.replay()
     torch.testing.assert_close(results, step())

@@ -55,6 +55,10 @@ class Blocking(NamedTuple):
     def slices(self, classes: int) -> list[slice]:
         return _cut(classes, self.columns)
 
+    def held_classes(self, classes: int) -> int:
+        """How many rows of the head's gradient have sums at one time."""
+        return classes if self.holds_head else self.columns
+
     def head_sums(self, columns: slice) -> slice:
         """Where the sums of a slice of the head's gradient lie."""
         return columns if self.holds_head else slice(0, columns.stop - columns.start)

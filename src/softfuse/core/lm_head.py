@@ -17,7 +17,6 @@ from torch import Tensor
 
 from softfuse.core.call import IGNORED, Call, Tensors
 
-DIFFERENTIABLE = ("input", "linear_weight", "linear_bias")
 SLOPES_ALIGNMENT = 64
 """Each row of "slopes" is padded to a multiple of this many values, so that it starts on a cache line."""
 
@@ -44,6 +43,15 @@ class Head(NamedTuple):
         return self.on_logits.variant, self.on_logits.options.group, self[2:]
 
     @property
+    def gradient_products(self) -> int:
+        """The matrix products that the wanted gradients take. The bias's is too small to count."""
+        return sum(role != "linear_bias" for role in self.wanted)
+
+    def state_fields(self, tokens: int) -> int:
+        """The size of a row's state, as in reference/logits.py, given the tokens in a row."""
+        return tokens + (4 if self.on_logits.is_loss else 3)
+
+    @property
     def saved(self) -> tuple[str, ...]:
         """The outputs that the backward pass needs. They come last. "start" is the first class of this rank's slice."""
         start = ("start",) if self.on_logits.options.group else ()
@@ -65,6 +73,11 @@ class Sizes(NamedTuple):
     @property
     def slopes_stride(self) -> int:
         return self.classes + -self.classes % SLOPES_ALIGNMENT
+
+    @property
+    def slopes_bytes(self) -> int:
+        """Only 16-bit calls save slopes."""
+        return self.rows * self.slopes_stride * 2
 
 
 class Rows(NamedTuple):

@@ -1,5 +1,8 @@
 """The kinds of tensor: plain ones, subclasses that implement torch's operations themselves, and descriptions."""
 
+import contextlib
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -26,6 +29,12 @@ def extent(tensor: Tensor) -> int:
     """The bytes from the start of the tensor's first element to the end of its last."""
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return (last + 1) * tensor.itemsize
+
+
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Turns autocast off on the device, so that a formula keeps the dtypes that it chose."""
+    autocasts = device.type != "meta" and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if autocasts else contextlib.nullcontext()
 
 
 def is_recording() -> bool:

@@ -1,6 +1,5 @@
 """Plain torch formulas: the specification, and the fallback on any device."""
 
-import contextlib
 from collections.abc import Callable
 
 import torch
@@ -8,6 +7,7 @@ from torch import Tensor
 
 from softfuse.core.attention import SAVED, Attention, Keys, Merge
 from softfuse.core.call import Call, Tensors
+from softfuse.core.tensors import without_autocast
 from softfuse.reference import attention, decoding, logits, rows, transform
 
 
@@ -66,9 +66,8 @@ def run_row_by_row(call: Call, tensors: Tensors) -> Tensor:
 def attend(call: Attention | Merge, tensors: Tensors) -> list[Tensor]:
     """Returns an attention call's outputs, or the gradients in `call.wanted`. The arithmetic is float32 or wider."""
     first = next(iter(tensors.values()))
-    wide, device = torch.promote_types(first.dtype, torch.float32), first.device.type
-    autocasts = device != "meta" and torch.is_autocast_enabled(device)
-    with torch.autocast(device, enabled=False) if autocasts else contextlib.nullcontext():
+    wide = torch.promote_types(first.dtype, torch.float32)
+    with without_autocast(first.device):
         if isinstance(call, Attention) and call.keys is Keys.PAGED:
             results = decoding.paged(call, tensors, wide)
         else:

@@ -1,19 +1,12 @@
 """The LM head as a formula, which holds all the logits, and the arithmetic on each row's state that backends share."""
 
-import contextlib
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from softfuse.core.call import Results, Tensors
 from softfuse.core.lm_head import Head, Sizes
+from softfuse.core.tensors import without_autocast
 from softfuse.reference import logits
-
-
-def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    autocasts = device.type != "meta" and torch.is_autocast_enabled(device.type)
-    return torch.autocast(device.type, enabled=False) if autocasts else contextlib.nullcontext()
 
 
 def products(input: Tensor, weight: Tensor, bias: Tensor | None, logit_scale: float) -> Tensor:

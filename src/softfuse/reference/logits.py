@@ -36,7 +36,7 @@ def state(call: Call, tensors: Tensors) -> Tensor:
     top, terms, power, token_logit = zeros.detach() - math.inf, u, u, zeros.expand(token.shape)
     if width:
         top, terms, power = weigh(u, dim, transform.factor(call, tensors, u))
-        token_logit = u.gather(dim, token.long().clamp(0, width - 1)).where((token >= 0) & (token < width), 0.0)
+        token_logit = picked(u, dim, token)
     if not call.is_loss:
         rest = [(terms * power.clamp(min=LEAST_POWER)).sum(dim, keepdim=True)]
     elif call.options.label_smoothing:
@@ -45,6 +45,12 @@ def state(call: Call, tensors: Tensors) -> Tensor:
     else:
         rest = [zeros, zeros]
     return torch.cat([top, terms.sum(dim, keepdim=True), token_logit, *rest], dim)
+
+
+def picked(x: Tensor, dim: int, token: Tensor) -> Tensor:
+    """The value of `x` at each token along `dim`, and 0 for a token outside the row."""
+    width = x.shape[dim]
+    return x.gather(dim, token.long().clamp(0, width - 1)).where((token >= 0) & (token < width), 0.0)
 
 
 def merged(call: Call, tensors: Tensors, states: Tensor) -> Tensor:

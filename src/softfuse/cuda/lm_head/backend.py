@@ -41,7 +41,7 @@ def prepare(
 
 
 def keeps_slopes(call: Head, tensors: Tensors, ranks: int) -> bool:
-    """Dynamo must be able to trace this."""
+    """Whether the fused kernels could save this call's slopes. Dynamo must be able to trace this."""
     options = call.on_logits.options
     # Smoothing adds a term to every slope. Under a softcap that term needs the logits, which are gone by then.
     has_slopes = tensors["token"].shape[1] == 1 and not (options.label_smoothing and options.softcap)
@@ -75,5 +75,5 @@ def _unsupported_reason(tensors: Tensors) -> str | None:
 
 
 def _is_addressable(slopes: Tensor) -> bool:
-    """A hook for saved tensors may have moved them."""
+    """Whether TMA can read the slopes. A hook for saved tensors may have moved them."""
     return slopes.is_contiguous() and is_aligned(slopes)

@@ -27,7 +27,7 @@ class Fused:
         self.input, self.weight, token = tensors["input"], tensors["linear_weight"], tensors["token"]
         self.tokens = token.masked_fill(token >= self.sizes.classes, IGNORED).int().contiguous()
         self.ordering = {"order": self.rows.order, "counted": self.rows.counted}
-        self.state_fields = self.sizes.tokens + (4 if call.on_logits.is_loss else 3)
+        self.state_fields = call.state_fields(self.sizes.tokens)
         self.pack = STRUCT.packer(self._fixed_numbers())
         self.per_class = {}
         if chosen.variant.bias:
@@ -89,7 +89,7 @@ class Fused:
 
         self.has_chunk = not self.plan.uses_slopes or "linear_weight" in wanted
         self.chunk = self.input.new_empty(chosen.rows * self.has_chunk, features)
-        held = classes if chosen.holds_head else chosen.columns
+        held = chosen.held_classes(classes)
         shapes = {"input": (self.plan.sums_rows, features), "linear_bias": (held, tuning.BIAS_FEATURES)}
         shapes |= {"linear_weight": (held, features)} if chosen.rows < rows else {}
         self.sums = {role: self._floats(*shape) for role, shape in shapes.items() if role in wanted}

@@ -32,12 +32,12 @@ class Plan(NamedTuple):
     variant: Variant
     blocking: Blocking
     scratch_bytes: int
-    """Saved slopes count."""
+    """It includes any saved slopes."""
     products: int
     """In the forward pass and its backward pass together, if that has no gradient of the entropy."""
     clusters: int
     uses_slopes: bool
-    """Whether a forward pass writes them, or a backward pass reads them."""
+    """Whether this pass writes the slopes, if it is a forward pass, or reads them, if it is a backward pass."""
     is_invariant: bool
     sums_rows: int = 0
     """The rows of the sums for the input's gradient. Those beyond a chunk's are for splits."""
@@ -54,7 +54,7 @@ def slopes_fit(call: Head, tensors: Tensors, ranks: int) -> bool:
     tile_states = -(-sizes.classes // tuning.LOGITS.block_n) * 16
     per_row = sizes.features * (ELEMENT_BYTES + SUM_BYTES) + tile_states + tuning.COLUMN_STEP * ELEMENT_BYTES + 16
     bias_sums = sizes.classes * tuning.BIAS_FEATURES * SUM_BYTES if "linear_bias" in tensors else 0
-    budget = blocking.budget_of(call, blocking.bookkeeping_bytes(call, tensors, ranks) + _slopes_bytes(sizes))
+    budget = blocking.budget_of(call, blocking.bookkeeping_bytes(call, tensors, ranks) + sizes.slopes_bytes)
     return bool(sizes.rows * per_row + bias_sums <= budget)
 
 
@@ -67,16 +67,14 @@ def plan(call: Head, tensors: Tensors, device: Device, is_invariant: bool, ranks
         _forward_limits(sizes, variant),
         _backward_limits(call, sizes, clusters, is_invariant, uses_slopes),
     )
-    reserved = blocking.bookkeeping_bytes(call, tensors, ranks) + call.keeps_slopes * _slopes_bytes(sizes)
+    reserved = blocking.bookkeeping_bytes(call, tensors, ranks) + call.keeps_slopes * sizes.slopes_bytes
     least = max(0 if call.is_backward else forward.least(sizes), backward.least(sizes) if call.wanted else 0)
     budget = blocking.budget_of(call, reserved, least)
 
     chosen, products = Blocking(sizes.rows, sizes.classes), 1
     if call.wanted:
         chosen = blocking.choose(backward, sizes, call.wanted, budget)
-        products += len({*call.wanted} - {"linear_bias"}) + (
-            0 if uses_slopes else len(chosen.sweeps(sizes.rows, call.wanted))
-        )
+        products += call.gradient_products + (0 if uses_slopes else len(chosen.sweeps(sizes.rows, call.wanted)))
     if not call.is_backward:
         later = backward.scratch(chosen) if call.wanted else 0
         if not uses_slopes:
@@ -89,10 +87,6 @@ def plan(call: Head, tensors: Tensors, device: Device, is_invariant: bool, ranks
     spare *= "input" in call.wanted and not is_invariant
     scratch += reserved + spare * row_bytes
     return Plan(variant, chosen, scratch, products, clusters, uses_slopes, is_invariant, chosen.rows + spare)
-
-
-def _slopes_bytes(sizes: Sizes) -> int:
-    return sizes.rows * sizes.slopes_stride * ELEMENT_BYTES
 
 
 def _forward_limits(sizes: Sizes, variant: Variant) -> Limits:
@@ -121,8 +115,7 @@ def _backward_limits(call: Head, sizes: Sizes, clusters: int, is_invariant: bool
         gradient = 0 if uses_slopes else blocking.round_up(each.columns, SLOPES_ALIGNMENT) * ELEMENT_BYTES
         summed = ("linear_weight" in wanted and each.rows < sizes.rows) * features
         summed += ("linear_bias" in wanted) * tuning.BIAS_FEATURES
-        held = sizes.classes if each.holds_head else each.columns
-        return each.rows * (per_row + gradient) + held * summed * SUM_BYTES
+        return each.rows * (per_row + gradient) + each.held_classes(sizes.classes) * summed * SUM_BYTES
 
     def slowdown(each: Blocking) -> float:
         """The head's product, which is one of three, idles in a slice's last wave."""

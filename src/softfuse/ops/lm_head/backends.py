@@ -11,6 +11,7 @@ from softfuse.core.backend import Backend, Prepared, Settings
 from softfuse.core.call import Call, Results, Tensors
 from softfuse.core.errors import Unavailable, Unsupported
 from softfuse.core.lm_head import Head, Pass, Sizes, empty_outputs
+from softfuse.core.tensors import without_autocast
 from softfuse.cpu import backend as cpu_rows
 from softfuse.cuda.lm_head import backend as fused
 from softfuse.cuda.rows import backend as cuda_rows
@@ -95,7 +96,7 @@ def _size_of_group(name: str) -> int:
 
 def _run(start: Start, call: Head, tensors: Tensors) -> None:
     """Writes the outputs, which are among the tensors."""
-    with reference.without_autocast(tensors["input"].device):
+    with without_autocast(tensors["input"].device):
         factors = transform.factor(call.on_logits, tensors, tensors["record"]).expand(len(tensors["token"]), 1)
         (_backward if call.is_backward else _forward)(start, call, tensors | {"factors": factors})
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from softfuse.core import private
 from softfuse.core.call import TINY, Call, Tensors
-from softfuse.core.lm_head import DIFFERENTIABLE, Head
+from softfuse.core.lm_head import Head
 from softfuse.dispatch import modes
 from softfuse.dispatch.settings import current
 from softfuse.ops import checks
@@ -17,8 +17,6 @@ from softfuse.ops.checks.spellings import current_reduction
 from softfuse.ops.lm_head import backends
 from softfuse.ops.rows import losses
 from softfuse.reference import lm_head as reference
-
-INDICES = (torch.int64, torch.int32, torch.uint8)
 
 
 class Checked(NamedTuple):
@@ -37,9 +35,7 @@ class Unfused(NamedTuple):
 
     def logits(self) -> Tensor:
         """With the classes where `cross_entropy` expects them."""
-        input, weight, bias = map(self.head.get, DIFFERENTIABLE)
-        assert input is not None
-        assert weight is not None
+        input, weight, bias = self.head["input"], self.head["linear_weight"], self.head.get("linear_bias")
         flat = reference.products(
             input, weight.flatten(0, -2), bias if bias is None else bias.flatten(), self.logit_scale
         )
@@ -177,9 +173,8 @@ def _check_call(
 
 
 def _check_tokens(name: str, argument: str, tokens: Tensor, shape: tuple[int, ...], words: str, input: Tensor) -> None:
-    if tokens.dtype not in INDICES:
-        hint = ", or probabilities of the logits' shape" if argument == "target" else ""
-        raise RuntimeError(f"{name}: {argument} must be int64 or int32 class indices{hint}, not {tokens.dtype}")
+    hint = ", or probabilities of the logits' shape" if argument == "target" else ""
+    losses.check_token_dtype(name, argument, tokens, hint)
     if tuple(tokens.shape) != shape:
         raise ValueError(
             f"{name}: {argument} must have shape {words} for input of shape {tuple(input.shape)},"
@@ -195,7 +190,7 @@ def _with_tokens(
     input = input[(None,) * (3 - input.dim())] if input.dim() <= 3 else input.flatten(0, -3)
     head = {**head, "input": input}
     on_logits = backends.stand_in(head | per_row | {"token": tokens.long()})
-    tensors = head | losses.with_classes(call.on_logits, on_logits, weight) | head
+    tensors = losses.with_classes(call.on_logits, on_logits, weight) | {"input": input}
     wanted = tuple(role for role, tensor in head.items() if modes.wants_gradient([tensor]))
     call = call._replace(wanted=wanted)
     # An exported graph must serve any number of rows, so it cannot depend on what fits the memory.

@@ -18,10 +18,10 @@ from softfuse.reference import logits, transform
 
 ROW_STEP, COLUMN_STEP = 16, 128
 MAX_CPU_LOGITS, MAX_GPU_LOGITS = 2**22, 2**26
-"""Larger blocks are no faster."""
+"""The most logits in a block. By then a block's products should far outweigh its fixed costs."""
 SHARE_OF_LOGITS, SHARE_OF_HEAD, FEW_VALUES = 8, 16, 2**18
-"""A block is at most one part in so many of the logits, and a slice that is copied or summed is at most one part in so
-many of the head, unless that leaves it few values."""
+"""A block holds at most 1 / SHARE_OF_LOGITS of the logits. A slice of the head that must be copied, or whose gradient
+is summed, holds at most 1 / SHARE_OF_HEAD of the head. Neither limit cuts below FEW_VALUES values."""
 REFERENCE_TEMPORARIES = 10
 """The most tensors of a block's size that the rows' reference holds at once."""
 INVARIANT_COLUMNS = 2048
@@ -55,7 +55,7 @@ def plan(call: Head, tensors: Tensors, settings: Settings, ranks: int, has_kerne
     per_summed = (("linear_weight" in call.wanted) * sizes.features + ("linear_bias" in call.wanted) * 2) * wide
 
     def scratch(each: Blocking) -> int:
-        held = sizes.classes if each.holds_head else each.columns
+        held = each.held_classes(sizes.classes)
         return each.rows * (each.columns * per_logit + per_row) + each.columns * per_copied + held * per_summed
 
     if settings.invariant:  # The order in which torch sums a product depends on the product's shape.
@@ -68,10 +68,9 @@ def plan(call: Head, tensors: Tensors, settings: Settings, ranks: int, has_kerne
             min(sizes.classes, widest) if per_copied or per_summed else sizes.classes, COLUMN_STEP
         )
         limits = Limits(scratch, blocking.halvings(sizes.rows, ROW_STEP), widths, most)
-    reserved = blocking.bookkeeping_bytes(call, tensors, ranks)
-    reserved += call.keeps_slopes * sizes.rows * sizes.slopes_stride * input.itemsize
+    reserved = blocking.bookkeeping_bytes(call, tensors, ranks) + call.keeps_slopes * sizes.slopes_bytes
     chosen = blocking.choose(limits, sizes, call.wanted, blocking.budget_of(call, reserved, limits.least(sizes)))
-    backward = len(chosen.sweeps(sizes.rows, call.wanted)) + len({*call.wanted} - {"linear_bias"})
+    backward = len(chosen.sweeps(sizes.rows, call.wanted)) + call.gradient_products
     return Plan(chosen, reserved + scratch(chosen), 1 + (backward if call.wanted else 0))
 
 
@@ -129,7 +128,7 @@ class Chunked:
 
     def states(self) -> Tensor:
         rows, state_call = self.call.on_logits, _state_call(self.call)
-        states = self._new(self.sizes.rows, self.sizes.tokens + (4 if rows.is_loss else 3)).zero_()
+        states = self._new(self.sizes.rows, self.call.state_fields(self.sizes.tokens)).zero_()
         states[:, 0] = -math.inf
         for chunk in self.blocking.chunks(self.height if self.sizes.tokens else 0):
             self.load_rows(chunk)
@@ -139,13 +138,16 @@ class Chunked:
                 if softcap := rows.options.softcap:  # The tokens' logits must round as the maximum does.
                     given["input"].div_(softcap).tanh_().mul_(softcap)
                 (part,) = routes.compute(ROWS, state_call, given | {"token": given["token"][:, :1]}, self.settings)
-                part = torch.cat([part[:, :2], _picked(given["input"], given["token"]), part[:, 3:]], 1)
+                part = torch.cat([part[:, :2], logits.picked(given["input"], 1, given["token"]), part[:, 3:]], 1)
                 state = logits.merged(rows, self.chunk, torch.stack([state, part]))
             states[self.indices] = state
         return states
 
     def write_slopes(self) -> None:
-        """For a call that was meant for the fused kernels, which then refused it. Its backward pass may reach them."""
+        """Runs only if the fused kernels refused a call that had already promised slopes, as a compiled one may.
+
+        Its backward pass may still reach those kernels, so the slopes must be right.
+        """
         slopes, units, record = self.tensors["slopes"].zero_(), self.tensors["units"], self.tensors["record"]
         factor = self.tensors["factors"]
         self._take_gradients(record, SLOPES_GAIN / factor, None)
@@ -163,7 +165,7 @@ class Chunked:
         for role, grad in self.outputs.items():
             if not height or (role == "input" and height < rows):
                 grad.zero_()
-        held = classes if self.blocking.holds_head else self.blocking.columns
+        held = self.blocking.held_classes(classes)
         shapes = {"input": (self.blocking.rows, features), "linear_weight": (held, features), "linear_bias": (held,)}
         self.sums = {role: self._new(*shapes[role]) for role in self.call.wanted}
         if height:
@@ -172,14 +174,14 @@ class Chunked:
 
     def load_rows(self, rows: slice) -> None:
         input, self.indices = self.tensors["input"], self.rows.order[rows]
-        self.x = input.new_empty(0)
+        self.x = input.new_empty(0)  # Frees the previous chunk first: the plan has room for only one.
         self.x = input[self.indices // input.shape[1], self.indices % input.shape[1]].to(self.operand)
         if not self.skips:
             self.x.masked_fill_(~self.rows.is_counted[self.indices, None], 0.0)
         self.chunk = {role: tensor[self.indices] for role, tensor in self.per_row.items()}
 
     def differentiate(self, block: Block) -> None:
-        self.gradient = self.x.new_empty(0)
+        self.gradient = self.x.new_empty(0)  # Frees the previous block's gradient first.
         given, row_call = self._row_operands(block), _row_call(self.call, "backward")
         given |= {"record": self.chunk["record"], "grad": self.chunk["grad"]}
         if self.sizes.tokens == 1:
@@ -189,7 +191,9 @@ class Chunked:
         tokens, width = given["token"], given["input"].shape[1]
         given["token"] = torch.full_like(tokens[:, :1], IN_EARLIER_SLICE)
         (gradient,) = routes.compute(ROWS, row_call, given, self.settings)
-        parts = transform.backward(row_call, given, _picked(given["input"], tokens), self.chunk["token_grads"], None)
+        parts = transform.backward(
+            row_call, given, logits.picked(given["input"], 1, tokens), self.chunk["token_grads"], None
+        )
         parts = parts.where((tokens >= 0) & (tokens < width), 0.0)
         for token, part in zip(tokens.clamp(0, width - 1).split(1, 1), parts.split(1, 1), strict=True):
             gradient.scatter_add_(1, token, part)
@@ -240,7 +244,7 @@ class Chunked:
     def _row_operands(self, block: Block) -> Tensors:
         """Computes a block's logits, and returns them with the other operands of a row kernel."""
         columns, tokens = block.columns, self.chunk["token"]
-        self.w = self.x.new_empty(0)
+        self.w = self.x.new_empty(0)  # Frees the previous slice first.
         self.w = self.tensors["linear_weight"][columns].to(self.operand)
         found = self._logits[: len(self.x) * len(self.w)].view(len(self.x), len(self.w))
         self._multiply(found, self.x, self.w.T, adds=False)
@@ -261,9 +265,3 @@ class Chunked:
 
     def _new(self, *shape: int) -> Tensor:
         return self.tensors["input"].new_empty(shape, dtype=self.wide)
-
-
-def _picked(block: Tensor, tokens: Tensor) -> Tensor:
-    """The logit of each token that lies in the block, and 0 for the others."""
-    width = block.shape[1]
-    return block.gather(1, tokens.clamp(0, width - 1)).where((tokens >= 0) & (tokens < width), 0.0)

@@ -62,7 +62,7 @@ def _unpack(name: str, arguments: Sequence[Any]) -> tuple[Head, Tensors, Setting
 def _flops(inputs: list[Tensor], *arguments: Any, **results: Any) -> int:
     """As for torch's `linear`. Ignored rows count, and computing the logits again does not."""
     call, tensors, _ = _unpack("", (inputs, *arguments))
-    sizes, products = Sizes.of(tensors), len({*call.wanted} - {"linear_bias"}) if call.is_backward else 1
+    sizes, products = Sizes.of(tensors), call.gradient_products if call.is_backward else 1
     return 2 * sizes.rows * sizes.features * sizes.classes * products
 
 

@@ -243,11 +243,16 @@ def _soft_losses(call: Call, tensors: Tensors) -> Tensor:
     return losses
 
 
+def check_token_dtype(name: str, argument: str, tokens: Tensor, alternative: str) -> None:
+    """`alternative` ends the message's list of what the argument may be."""
+    if tokens.dtype not in (torch.int64, torch.int32, torch.uint8):
+        raise RuntimeError(f"{name}: {argument} must be int64 or int32 class indices{alternative}, not {tokens.dtype}")
+
+
 def _check_tokens(name: str, argument: str, tokens: Tensor, logits: Tensor, dim: int) -> Tensor:
     """Returns the tokens with a dim of size 1 at `dim`."""
-    if tokens.dtype not in (torch.int64, torch.int32, torch.uint8):
-        hint = ", or probabilities of the input's shape" if name == "cross_entropy" else ""
-        raise RuntimeError(f"{name}: {argument} must be int64 or int32 class indices{hint}, not {tokens.dtype}")
+    hint = ", or probabilities of the input's shape" if name == "cross_entropy" else ""
+    check_token_dtype(name, argument, tokens, hint)
     rows = tuple(size for d, size in enumerate(logits.shape) if d != dim)
     if tuple(tokens.shape) != rows:
         raise ValueError(
