@@ -32,7 +32,8 @@ DEVICE TileState* tile_states_at(const Arguments& arguments, int position) {
 //
 // A tile whose maximum is too far above the reference measures from that maximum, and its row is rescaled afterwards.
 // Float16 has too little range for a common reference, so all its rows are.
-constexpr float HEADROOM = 64.f, OWN_GAIN = 0x1p15f;
+constexpr float HEADROOM = 64.f;     // how far above the reference a tile's maximum may be, in powers of two
+constexpr float OWN_GAIN = 0x1p15f;  // what a tile that measures from its own maximum stores for that maximum
 
 DEVICE bool shares_reference(float max, float reference, float rate) {
   return IS_SAME<Element, BFloat16> && (max - reference) * rate <= HEADROOM;

@@ -102,7 +102,7 @@ KERNEL(THREADS, 1) softfuse_head_finish_slopes(GRID_CONSTANT const Arguments arg
   const float at_token = fmaf(pulled(u), softcap_slope(u, arguments), token_term);
   Element* slopes = arguments.slopes + position * arguments.slopes_stride;
 
-  // Within this range, neither the slopes nor the rows of the input times their units leave bfloat16's.
+  // A unit above 1 / RANGE keeps the token's slope from overflowing bfloat16, and the scaled chunk from underflowing.
   constexpr float RANGE = 0x1p90f;
   const float shared_unit = pulled(reference);
   const bool is_in_range = fabsf(shared_unit) * RANGE >= fmaxf(fabsf(token_term), 1.f);
@@ -112,8 +112,9 @@ KERNEL(THREADS, 1) softfuse_head_finish_slopes(GRID_CONSTANT const Arguments arg
     return write(arguments.row_scales + row, shared_unit);
   }
 
-  // The repair rescales every entry. The largest may then be 2^14, which leaves float16 its whole range below. The
-  // bound is tight for a row that is sure of its token, whose large unit would otherwise make other rows underflow.
+  // The repair rescales every entry, so that the largest is at most 2^14 and float16 keeps its whole range below.
+  // The unit must not overstate the entries, even where the token's probability is near 1: the backward pass scales
+  // all rows by the largest unit, and the other rows would underflow.
   constexpr float ROUNDING = 0x1p-20f;
   const float unit = (fabsf(at_token) + fabsf(terms.pull) * (1.f - probability(u) + ROUNDING)) * 0x1p-14f;
   const float per_unit = unit >= 0x1p-126f ? 1.f / unit : 0.f;

@@ -6,7 +6,9 @@
 // A lane's two rows of a tile of logits.
 struct LaneRows {
   const Arguments& arguments;
-  int rows[LANE_ROWS];  // of the call. A position that is not counted borrows the chunk's first row, which is.
+  // The rows' indices in the call. A position that is not counted takes the index of the chunk's first row, so that
+  // its loads stay in bounds.
+  int rows[LANE_ROWS];
   bool is_counted[LANE_ROWS];
   int first_class;  // of this lane
 
@@ -51,7 +53,7 @@ struct LaneRows {
   }
 
   // Stores the results, rounded. The head's product sums over whole tiles, so a row that is not counted gets zeros.
-  // Its results must be finite. They come from a row of zeros in the chunk, so its input does not matter.
+  // That takes only a factor of 0: `gather` has zeroed such a row in the chunk, so its results are finite.
   DEVICE void store(const Place& place, const Results& x, const float (&factors)[LANE_ROWS]) const {
     const float kept[LANE_ROWS] = {is_counted[0] ? factors[0] : 0.f, is_counted[1] ? factors[1] : 0.f};
     place.staging.store(arguments.result, {place.column, place.row}, x, kept);
@@ -118,7 +120,8 @@ struct LogitGradients {
     RowTerms terms[LANE_ROWS];
     UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
       terms[r] = read(arguments.terms + lane.rows[r]);
-      terms[r].log2_sum = lane.is_counted[r] ? terms[r].log2_sum : INF;  // Under a borrowed maximum it could overflow.
+      // A row that is not counted has another row's maximum, and could overflow. This makes its probabilities zero.
+      terms[r].log2_sum = lane.is_counted[r] ? terms[r].log2_sum : INF;
     }
     lane.with_classes<SMOOTHS>(arguments.class_weights, [&](int i, float weight) {
       const RowTerms& row = terms[row_of(i)];
