@@ -24,6 +24,8 @@ from softfuse.triton import backend as triton_backend
 
 NAMES = ("softmax", "log_softmax", "logsumexp", "rms_softmax")
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+REGISTER = r"%(?:r|rd|rs|f|fd|p)\d+"
+"""In PTX."""
 THOROUGH = bool(os.environ.get("SOFTFUSE_THOROUGH"))
 thorough = partial(pytest.param, marks=pytest.mark.thorough)
 INF, NAN = float("inf"), float("nan")
@@ -192,9 +194,30 @@ def release(version):
 
 
 def compiled_afresh(source, architecture):
-    """If a driver is present, newer versions of NVRTC keep their own cache, and log nothing on a hit."""
-    has_cache = release(nvrtc.version()) >= (12, 9)
-    return nvrtc.compile(source._replace(options=source.options + ("--no-cache",) * has_cache), architecture)
+    """The machine code and the log. It asserts that the compiler has left no operand undefined.
+
+    If a driver is present, newer versions of NVRTC keep their own cache, and log nothing on a hit.
+    """
+    options = source.options + ("--no-cache",) * (release(nvrtc.version()) >= (12, 9))
+    cubin, log, ptx = nvrtc.compile(source._replace(options=options), architecture)
+    assert undefined_operands(ptx.decode()) == []
+    return cubin, log
+
+
+def undefined_operands(ptx):
+    """The instructions that read a register which nothing writes. The emulator, with its other compiler, cannot tell.
+
+    A move is exempt: it carries a variable that has no value yet, and that no later instruction need read.
+    """
+    found = []
+    for function in re.split(r"\.(?:entry|func)\b", re.sub(r"//.*", "", ptx)):
+        written, reads = set(), []
+        for match in re.finditer(r"\b([a-z][\w.:]*)\s+(\{[^{};]*\}|[^,;\s]+)([^;]*);", function):
+            name, first, rest = match.groups()
+            written.update(() if first.startswith("[") else re.findall(REGISTER, first))
+            reads += [] if name.startswith("mov.") else [(match[0], re.findall(REGISTER, first + rest))]
+        found += [instruction for instruction, registers in reads if not written.issuperset(registers)]
+    return found
 
 
 def assert_compiles_cleanly(source, architecture, kernels, dynamic_bytes=0, may_spill=False):

@@ -62,7 +62,7 @@ inline void mbarrier_arrive_if(bool condition, u32 barrier, u32 rank) {
 }
 
 struct alignas(64) TensorMap { u64 opaque[16]; };
-struct Coordinates { int column, row, head, batch; };
+struct Coordinates { int column, row, head = 0, batch = 0; };
 
 inline void tma_load(u32 to, const TensorMap& map, Coordinates at, u32 barrier) {
   machine::tma_load(to, &map, &at.column, barrier);

@@ -19,6 +19,7 @@ class Compiled(NamedTuple):
     cubin: bytes
     log: str
     """The assembler's report of registers and spills."""
+    ptx: bytes
 
 
 def install_advice() -> str:
@@ -83,7 +84,8 @@ def compile(source: Source, architecture: str) -> Compiled:
         log = log.strip("\0\n")
         if status:
             raise Unavailable(f"NVRTC {version()} cannot compile for {architecture}: {log or status.name}")
-        return Compiled(_fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log)
+        code = _fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+        return Compiled(code, log, _fetch(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX))
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 

@@ -97,8 +97,9 @@ DEVICE void mbarrier_wait(u32 barrier, u32 parity) {
 // What cuTensorMapEncodeTiled writes. It must be part of a GRID_CONSTANT kernel parameter.
 struct alignas(64) TensorMap { u64 opaque[16]; };
 
-// The first element of a box. A store's coordinates must not be negative.
-struct Coordinates { int column, row, head, batch; };
+// The first element of a box. A store's coordinates must not be negative. The zeros are spelled out, because NVRTC 13.0
+// may leave an omitted member undefined in an operand of `?:`.
+struct Coordinates { int column, row, head = 0, batch = 0; };
 
 DEVICE void tma_load(u32 to, const TensorMap& map, Coordinates at, u32 barrier) {
   asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
