@@ -9,7 +9,7 @@ import pytest
 from soak.catalogue import GROUPS, labels_of
 from soak.children import started
 
-from softfuse.cuda.lm_head.source import PRODUCTS
+from softfuse.cuda.lm_head.source import LONE_KERNELS, PRODUCTS
 
 pytestmark = [pytest.mark.soak, pytest.mark.gpu]
 SANITIZER = shutil.which("compute-sanitizer", path=os.pathsep.join([*os.get_exec_path(), "/usr/local/cuda/bin"]))
@@ -28,7 +28,9 @@ FAMILIES = {
     "prefill": {"attention", "attention_queries", "attention_keys"},
     "decode": {"attention", "mask_spans", "decode", "decode_merge", "merge_attention"},
     "hopper": {f"attention_{name}" for name in ("reset", "forward", "dq", "dkv", "dk", "dv")},
-    "head": {f"head_{name}" for name in ("gather", "merge", "finish_slopes", "scatter", *PRODUCTS)},
+    "head": {
+        f"head_{name}" for name in ("gather", "merge", "results", "finish_slopes", "scatter", *LONE_KERNELS, *PRODUCTS)
+    },
 }
 
 

@@ -200,14 +200,14 @@ def compiled_afresh(source, architecture):
     """
     options = source.options + ("--no-cache",) * (release(nvrtc.version()) >= (12, 9))
     cubin, log, ptx = nvrtc.compile(source._replace(options=options), architecture)
-    assert undefined_operands(ptx.decode()) == []
+    assert not (found := undefined_operands(ptx.decode())), found
     return cubin, log
 
 
 def undefined_operands(ptx):
     """The instructions that read a register which nothing writes. The emulator, with its other compiler, cannot tell.
 
-    A move is exempt: it carries a variable that has no value yet, and that no later instruction need read.
+    Moves and plain stores are exempt: they may carry a variable that has no value yet, or a struct's padding.
     """
     found = []
     for function in re.split(r"\.(?:entry|func)\b", re.sub(r"//.*", "", ptx)):
@@ -215,7 +215,7 @@ def undefined_operands(ptx):
         for match in re.finditer(r"\b([a-z][\w.:]*)\s+(\{[^{};]*\}|[^,;\s]+)([^;]*);", function):
             name, first, rest = match.groups()
             written.update(() if first.startswith("[") else re.findall(REGISTER, first))
-            reads += [] if name.startswith("mov.") else [(match[0], re.findall(REGISTER, first + rest))]
+            reads += [] if name.startswith(("mov.", "st.")) else [(match[0], re.findall(REGISTER, first + rest))]
         found += [instruction for instruction, registers in reads if not written.issuperset(registers)]
     return found
 

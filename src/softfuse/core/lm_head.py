@@ -8,14 +8,13 @@ The tensors, by role, for N rows of H features, V classes and K tokens in each r
 - A backward pass adds the forward pass's `Head.saved` outputs, "grad" for "value", and perhaps "grad_entropy".
 """
 
-import math
 from collections.abc import Hashable
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from softfuse.core.call import IGNORED, Call, Tensors
+from softfuse.core.call import Call, Tensors
 
 SLOPES_ALIGNMENT = 64
 """Each row of "slopes" is padded to a multiple of this many values, so that it starts on a cache line."""
@@ -30,8 +29,8 @@ class Head(NamedTuple):
     """The inputs whose gradients the backward pass gives. A forward pass checks that it will have the memory."""
     keeps_slopes: bool = False
     """Whether the forward pass saves the derivative of each row's value with respect to each of its products, so that
-    the backward pass need not multiply again. Row p of "slopes", times the "units" of row `order[p]`, is that
-    derivative, where `order` is as in `Rows`. Up to a multiple of 256 rows, those that are ignored hold zeros."""
+    the backward pass need not multiply again. Row p of "slopes", times the "units" of the p-th row that is not
+    ignored, is that derivative. Rows of zeros follow, up to a multiple of 256."""
     is_backward: bool = False
 
     @property
@@ -49,7 +48,9 @@ class Head(NamedTuple):
 
     def state_fields(self, tokens: int) -> int:
         """The size of a row's state, as in reference/logits.py, given the tokens in a row."""
-        return tokens + (4 if self.on_logits.is_loss else 3)
+        if self.on_logits.is_loss:
+            return 5 if self.on_logits.options.label_smoothing else 3
+        return tokens + 3
 
     @property
     def saved(self) -> tuple[str, ...]:
@@ -80,42 +81,23 @@ class Sizes(NamedTuple):
         return self.rows * self.slopes_stride * 2
 
 
-class Rows(NamedTuple):
-    """Which rows take part. All three tensors stay on the device."""
-
-    is_counted: Tensor
-    """For each row, whether any of its tokens is not ignored."""
-    order: Tensor
-    """The indices of the counted rows, ascending, followed by those of the others."""
-    counted: Tensor
-    """How many rows are counted."""
-
-    @classmethod
-    def of(cls, local_tokens: Tensor) -> "Rows":
-        is_counted = (local_tokens != IGNORED).any(1)
-        return cls(is_counted, is_counted.to(torch.uint8).argsort(descending=True, stable=True), is_counted.sum())
-
-
 class Pass(Protocol):
-    """One run of a call on this rank's slice of the head. Tokens and class weights count from the slice's start.
+    """One run of a call on this rank's slice of the head.
 
-    Its tensors include the outputs, and "factors": the reciprocal of each row's temperature, as (N, 1).
+    Its tensors include the outputs. If the head is sharded, "start" is filled in, and "weight" is the slice's own.
     """
 
     def states(self) -> Tensor:
-        """Each row's state, as in reference/logits.py. That of an ignored row is unspecified."""
+        """Each row's state in this slice, as in reference/logits.py. That of an ignored row is unspecified."""
+
+    def write_results(self) -> None:
+        """Computes the states of a head that is not sharded, and from them the outputs up to "token_logits"."""
 
     def write_slopes(self) -> None:
-        """Completes "slopes" and "units", once `states` has run and the other outputs are written."""
+        """Completes "slopes" and "units", once the other outputs are written."""
 
     def write_gradients(self) -> None:
         """Fills in the outputs of a backward pass."""
-
-
-def nan_if_invalid(record: Tensor, is_counted: Tensor) -> Tensor:
-    """For each row of log-probabilities, NaN if one of them is NaN and `is_counted`, and otherwise 0."""
-    is_invalid = (record[:, : is_counted.shape[1]].isnan() & is_counted).any(1)
-    return torch.zeros_like(record[:, 0]).masked_fill_(is_invalid, math.nan)
 
 
 def empty_outputs(call: Head, tensors: Tensors) -> Tensors:

@@ -56,6 +56,11 @@ def results(call: Head, tensors: Tensors, state: Tensor, classes: int | Tensor) 
     return {"value": value, "entropy": entropy, "is_top1": is_top1} | saved
 
 
+def write_results(call: Head, tensors: Tensors, state: Tensor, classes: int | Tensor) -> None:
+    for role, result in results(call, tensors, state, classes).items():
+        tensors[role].copy_(result)
+
+
 def is_ignored(call: Head, token: Tensor) -> Tensor:
     ignore_index = call.on_logits.options.ignore_index
     return torch.zeros_like(token, dtype=torch.bool) if ignore_index is None else token == ignore_index

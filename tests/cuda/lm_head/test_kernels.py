@@ -16,13 +16,11 @@ from softfuse.core import blocking
 from softfuse.core.blocking import Blocking
 from softfuse.core.errors import Unavailable
 from softfuse.cuda import runtime
-from softfuse.cuda.lm_head import backend, tuning
-
-ROW_KERNELS = {"head_gather", "head_merge", "head_finish_slopes", "head_scatter"}
+from softfuse.cuda.lm_head import backend, source, tuning
 
 
 def products(launches):
-    return [name.removeprefix("head_") for name in launches if name not in ROW_KERNELS]
+    return [name for name in (each.removeprefix("head_") for each in launches) if name in source.PRODUCTS]
 
 
 @pytest.fixture

@@ -26,6 +26,7 @@ inline u32 as_bits(float value) { return __builtin_bit_cast(u32, value); }
 inline float fmaxf(float a, float b) { return a > b || b != b ? a : b; }
 inline float fminf(float a, float b) { return a < b || b != b ? a : b; }
 inline float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
+inline int count_bits(u32 word) { return __builtin_popcount(word); }
 inline int bit_length(u32 word) { return word ? 32 - __builtin_clz(word) : 0; }
 inline u64 high_product(u64 a, u64 b) { return static_cast<unsigned __int128>(a) * b >> 64; }
 

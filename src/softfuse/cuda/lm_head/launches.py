@@ -52,5 +52,7 @@ class Launches:
         if name in source.PRODUCTS:
             blocks = self._plan.clusters * tuning.PAIR
             return KernelLaunch(entry, blocks, tuning.THREADS, hopper.SHARED_BYTES, tuning.PAIR, dependent="always")
-        blocks = rows if name == "finish_slopes" else -(-rows * WARP // tuning.ROW_THREADS)
-        return KernelLaunch(entry, blocks, tuning.ROW_THREADS, dependent="always")
+        if name in source.LONE_KERNELS:
+            return KernelLaunch(entry, 1, tuning.LONE_THREADS, dependent="always")
+        threads = rows * {"finish_slopes": tuning.ROW_THREADS, "results": 1}.get(name, WARP)
+        return KernelLaunch(entry, -(-threads // tuning.ROW_THREADS), tuning.ROW_THREADS, dependent="always")

@@ -1,91 +1,93 @@
 """The order of the fused kernels in a forward and a backward pass, and the scratch between them."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
 from softfuse.core.blocking import Block, round_up
-from softfuse.core.call import IGNORED, Tensors
-from softfuse.core.lm_head import SLOPES_ALIGNMENT, Head, Rows, Sizes
+from softfuse.core.call import Tensors
+from softfuse.core.lm_head import SLOPES_ALIGNMENT, Head, Sizes
 from softfuse.cuda import hopper
-from softfuse.cuda.lm_head import source, terms, tuning
-from softfuse.cuda.lm_head.arguments import STRUCT, matrix_map
+from softfuse.cuda.lm_head import source, tuning
+from softfuse.cuda.lm_head.arguments import ENTRY_WORDS, STRUCT, TERMS_WORDS, fixed_numbers, matrix_map
 from softfuse.cuda.lm_head.launches import Launches, Mapped
 from softfuse.cuda.lm_head.plan import ELEMENT_BYTES, Plan
 from softfuse.cuda.lm_head.tuning import BLOCK_K, BLOCK_M, PAIR
-from softfuse.cuda.runtime import tensor_maps
 
-FLOAT16_TOP = 2.0**14
-"""In float16, the logits' gradient is scaled so that it may just reach this size."""
+_OPTIONS = {"token": "targets", "temperatures": "temperatures", "token_weight": "token_weights", "start": "start"}
+_RECORDS = {"record": "records", "token_logits": "token_logits"}
+_RESULTS = {"value": "values", "counts": "counts", "entropy": "entropies", "is_top1": "is_top1"}
+"""From the roles of a call's tensors to the struct's pointers."""
 
 
 class Fused:
-    """A `Pass`, and the `Steps` of its backward pass. The host never learns how many rows are counted."""
+    """A `Pass`, and the `Steps` of its backward pass. The host never learns how many rows are counted.
+
+    A plain call runs no operation of torch's but allocations, because each would cost the host as much as a launch.
+    """
 
     def __init__(self, chosen: Plan, launches: Launches, call: Head, tensors: Tensors) -> None:
         self.plan, self.launch, self.call, self.tensors = chosen, launches, call, tensors
-        self.sizes, self.rows = Sizes.of(tensors), Rows.of(tensors["token"])
-        self.input, self.weight, token = tensors["input"], tensors["linear_weight"], tensors["token"]
-        self.tokens = token.masked_fill(token >= self.sizes.classes, IGNORED).int().contiguous()
-        self.ordering = {"order": self.rows.order, "counted": self.rows.counted}
-        self.state_fields = call.state_fields(self.sizes.tokens)
-        self.pack = STRUCT.packer(self._fixed_numbers())
+        self.sizes, self.input, self.weight = Sizes.of(tensors), tensors["input"], tensors["linear_weight"]
+        self.pack = STRUCT.packer(fixed_numbers(chosen, call, tensors))
+        self.whole = self._numbers(Block(slice(0, self.sizes.rows), slice(0, self.sizes.classes)))
         self.per_class = {}
         if chosen.variant.bias:
             self.per_class["bias"] = self._padded(tensors["linear_bias"])
         if chosen.variant.smooths:
             self.per_class["class_weights"] = self._padded(tensors["weight"][0] if "weight" in tensors else 1.0)
 
+        rows, self.options = self.sizes.rows, self._pointers(_OPTIONS)
+        shapes = {"entries": (rows, ENTRY_WORDS), "tokens": (rows, self.sizes.tokens), "counted": ()}
+        self.order = {name: self.input.new_empty(shape, dtype=torch.int32) for name, shape in shapes.items()}
+        self.launch("order", self.whole, self.options, self.order)
+
     # The forward pass
 
     def states(self) -> Tensor:
-        (rows, features, classes, _), height, keeps = self.sizes, self.plan.blocking.rows, self.plan.uses_slopes
-        states, self.chunk = self._floats(rows, self.state_fields).zero_(), self.input.new_empty(height, features)
+        (rows, features, classes, tokens), height, keeps = self.sizes, self.plan.blocking.rows, self.plan.uses_slopes
+        states, self.chunk = self._floats(rows, self.call.state_fields(tokens)), self.input.new_empty(height, features)
         tiles = -(-classes // tuning.LOGITS.block_n)
         self.tile_states = {"tile_states": self._floats(height, tiles * self.plan.variant.tile_state_bytes // 4)}
-        self.references = {"references": self._floats(rows)} if keeps else {}
-        rates = {"rates": (self.tensors["factors"][:, 0] * terms.LOG2_E).contiguous()}
-        per_row = self.ordering | self.per_class | {"tokens": self.tokens}
+        gathered = self.per_class | {"input": self.input} | ({"weight": self.weight} if keeps else {})
         for chunk in self.plan.blocking.chunks(rows):
-            block, reads = Block(chunk, slice(0, classes)), per_row | {"input": self.input, "weight": self.weight}
-            self.launch("gather", self._numbers(block), reads, {"chunk": self.chunk} | self.references)
-            reads, writes = per_row | rates | self.references, self.tile_states | {"states": states}
-            self._multiply_logits("slopes" if keeps else "states", block, reads, writes, self.tensors.get("slopes"))
-            self.launch("merge", self._numbers(block), self.ordering | rates | self.tile_states, {"states": states})
+            block, writes = Block(chunk, slice(0, classes)), self.tile_states | {"states": states}
+            self.launch("gather", numbers := self._numbers(block), gathered, self.order | {"chunk": self.chunk})
+            name, reads = "slopes" if keeps else "states", self.order | self.per_class
+            self._multiply_logits(name, block, reads, writes, self.tensors.get("slopes"))
+            self.launch("merge", numbers, self.order | self.tile_states, {"states": states})
         return states
 
+    def write_results(self) -> None:
+        reads = self.order | self.options | {"states": self.states()}
+        self.launch("results", self.whole, reads, self._pointers(_RECORDS | _RESULTS))
+
     def write_slopes(self) -> None:
-        tensors, (rows, _, classes, _) = self.tensors, self.sizes
-        found = terms.terms_of(self.call, tensors, self._floats(rows, 1).fill_(1), None)
-        reads = self.ordering | self.per_class | self.references | self.tile_states | {"tokens": self.tokens}
-        reads |= {"terms": found.rows, "token_terms": found.tokens, "token_logits": tensors["token_logits"]}
-        writes = {"slopes": tensors["slopes"], "row_scales": tensors["units"].zero_()}
-        self.launch("finish_slopes", self._numbers(Block(slice(0, rows), slice(0, classes))), reads, writes)
+        reads = self.order | self.options | self._pointers(_RECORDS) | self.per_class | self.tile_states
+        self.launch("finish_slopes", self.whole, reads, {role: self.tensors[role] for role in ("slopes", "units")})
 
     # The backward pass
 
     def write_gradients(self) -> None:
-        """The gradient of a product is `self.gradient` times its row's `self.row_scales`.
+        """The gradient of a product is `self.gradient` times its "row_scales", or without those times "scale".
 
-        The head's product cannot scale the rows that it sums over. So the chunk takes `self.chunk_scales`, which are
-        the rows' scales relative to `self.scale`, and that product's result takes the rest.
+        The head's product cannot scale the rows that it sums over. So the chunk takes the rows' scales relative to
+        "scale", and that product's result takes the rest.
         """
         tensors, wanted, chosen = self.tensors, self.call.wanted, self.plan.blocking
-        rows, features, classes, _ = self.sizes
-        self.chunk_scales: Tensors = {}
+        rows, features, classes, tokens = self.sizes
+        self.scales, reads = {"scale": self._floats()}, self.order | {"grads": tensors["grad"]}
         if self.plan.uses_slopes:
-            self.gradient = tensors["slopes"]
-            self.row_scales = (tensors["grad"][:, 0] * tensors["units"]).where(self.rows.is_counted, 0.0)
-            self.scale = terms.largest(self.row_scales)
-            self.chunk_scales["row_scales"] = self.row_scales / self.scale
+            self.gradient, self.scales["row_scales"] = tensors["slopes"], self._floats(rows)
+            if "linear_bias" in wanted:  # Its product reads whole tiles of rows.
+                self.scales["row_scales"].zero_()
+            self.launch("scales", self.whole, reads | self._pointers({"units": "units"}), self.scales)
         else:
             self.gradient = self.input.new_empty(chosen.rows, round_up(chosen.columns, SLOPES_ALIGNMENT))
-            self.terms = terms.terms_of(self.call, tensors, tensors["grad"], tensors.get("grad_entropy"))
-            self.scale = self._floats().fill_(1)
-            if self.input.dtype == torch.float16 and not self.plan.is_invariant:
-                bounds = self.terms.bounds(self.call, tensors).where(self.rows.is_counted, 0.0)
-                self.scale = terms.largest(bounds) / FLOAT16_TOP
-                self.terms.scale(self.scale.reciprocal())
-            self.row_scales = self.scale.expand(rows).contiguous()
+            self.terms = {"terms": self._floats(rows, TERMS_WORDS), "token_terms": self._floats(rows, tokens)}
+            reads |= {"entropy_grads": tensors["grad_entropy"]} if "grad_entropy" in tensors else {}
+            self.launch("terms", self.whole, reads | self.options | self._pointers(_RECORDS), self.terms | self.scales)
 
         self.has_chunk = not self.plan.uses_slopes or "linear_weight" in wanted
         self.chunk = self.input.new_empty(chosen.rows * self.has_chunk, features)
@@ -94,30 +96,29 @@ class Fused:
         shapes |= {"linear_weight": (held, features)} if chosen.rows < rows else {}
         self.sums = {role: self._floats(*shape) for role, shape in shapes.items() if role in wanted}
         if "linear_bias" in wanted:
-            self.ones = self.input.new_zeros(chosen.rows, tuning.BIAS_FEATURES)
+            self.ones = self.input.new_ones(chosen.rows, tuning.BIAS_FEATURES)
+            if self.plan.uses_slopes:
+                self.ones[:, 0] = self.scales["row_scales"] / self.scales["scale"]
         chosen.run(self, rows, classes, wanted)
 
     def load_rows(self, rows: slice) -> None:
         if self.has_chunk:
-            reads = self.ordering | {"input": self.input} | self.chunk_scales
+            reads = self.order | self.scales | {"input": self.input}
             self.launch("gather", self._numbers(Block(rows, slice(0, 0))), reads, {"chunk": self.chunk})
-        if "linear_bias" in self.sums:
-            scales = self.chunk_scales.get("row_scales", self.rows.is_counted)
-            self.ones[: _length(rows), 0] = scales[self.rows.order[rows]]
 
     def differentiate(self, block: Block) -> None:
         if not self.plan.uses_slopes:
-            reads = {"tokens": self.tokens, "terms": self.terms.rows, "token_terms": self.terms.tokens}
-            self._multiply_logits("logits_grad", block, self.ordering | self.per_class | reads, {}, self.gradient)
+            reads = self.order | self.per_class | self.terms | self.scales
+            self._multiply_logits("logits_grad", block, reads, {}, self.gradient)
 
     def add_to_input(self, block: Block) -> None:
         a = Mapped(self.gradient, matrix_map(self.gradient, BLOCK_M, _shape(block)))
         b = Mapped(self.weight, matrix_map(self.weight, BLOCK_K // PAIR))
         numbers = self._numbers(block, self._gradient_group(), adds=block.columns.start > 0)
-        self.launch("input_grad", numbers, self.ordering, {"sums": self.sums["input"]}, a, b)
+        self.launch("input_grad", numbers, self.order, {"sums": self.sums["input"]}, a, b)
 
     def finish_input(self, rows: slice) -> None:
-        reads = self.ordering | {"sums": self.sums["input"], "row_scales": self.row_scales}
+        reads = self.order | self.scales | {"sums": self.sums["input"]}
         self.launch(
             "scatter", self._numbers(Block(rows, slice(0, 0))), reads, {"input_grad": self.tensors["input_grad"]}
         )
@@ -132,18 +133,17 @@ class Fused:
             numbers = self._numbers(block, self._gradient_group(), block.rows.start > 0, first_sum, features)
             if role in self.sums:
                 name = "weight_sums" if role == "linear_weight" else "bias_sums"
-                self.launch(name, numbers, self.ordering, {"sums": self.sums[role]}, a, b)
+                self.launch(name, numbers, self.order, {"sums": self.sums[role]}, a, b)
             else:
                 grad, width = self.tensors["linear_weight_grad"], source.tiling_of("weight_grad", features).block_n
                 result = matrix_map(grad, hopper.WARP_ROWS, tile=width if width % hopper.PANEL_COLUMNS else 0)
-                self.launch(
-                    "weight_grad", numbers, self.ordering | {"scale": self.scale}, {}, a, b, Mapped(grad, result)
-                )
+                self.launch("weight_grad", numbers, self.order | self.scales, {}, a, b, Mapped(grad, result))
 
     def finish_head(self, columns: slice) -> None:
         for role in self.sums.keys() - {"input"}:
             sums = self.sums[role][self.plan.blocking.head_sums(columns)]
-            self.tensors[f"{role}_grad"][columns] = (sums if role == "linear_weight" else sums[:, 0]).mul_(self.scale)
+            sums = sums if role == "linear_weight" else sums[:, 0]
+            self.tensors[f"{role}_grad"][columns] = sums.mul_(self.scales["scale"])
 
     # What both share
 
@@ -160,33 +160,10 @@ class Fused:
         self.launch(name, self._numbers(block, -(-pairs // groups)), reads, writes, *maps)
 
     def _gradient_group(self) -> int:
-        return tuning.SQUARE_GROUP if self._input_tiles() > tuning.SQUARE_GROUP else 1
+        return tuning.SQUARE_GROUP if tuning.gradient_tiles(self.sizes.features) > tuning.SQUARE_GROUP else 1
 
-    def _input_tiles(self) -> int:
-        return -(-self.sizes.features // tuning.gradient_tiling(self.sizes.features).block_n)
-
-    def _fixed_numbers(self) -> dict[str, object]:
-        input, softcap = self.input, self.call.on_logits.options.softcap
-        outer = [
-            stride * input.itemsize for size, stride in zip(input.shape[:2], input.stride(), strict=False) if size > 1
-        ]
-        is_aligned = input.stride(2) == 1 and all(n % tensor_maps.ALIGNMENT == 0 for n in (input.data_ptr(), *outer))
-        return {
-            "input_strides": input.stride(),
-            "weight_stride": self.weight.stride(0),
-            "slopes_stride": self.sizes.slopes_stride,
-            "sequence_length": input.shape[1],
-            "is_input_aligned": is_aligned,
-            "tokens_per_row": self.sizes.tokens,
-            "state_fields": self.state_fields,
-            "clusters": self.plan.clusters,
-            "input_tiles": self._input_tiles(),
-            "input_steps": -(-self.plan.blocking.columns // BLOCK_K),
-            "max_splits": 1 if self.plan.is_invariant else tuning.MAX_SPLITS,
-            "sums_rows": self.plan.sums_rows,
-            "inner": self.call.logit_scale / (softcap or 1.0),
-            "softcap": softcap or 1.0,
-        }
+    def _pointers(self, roles: Mapping[str, str]) -> Tensors:
+        return {name: self.tensors[role].contiguous() for role, name in roles.items() if role in self.tensors}
 
     def _numbers(
         self, block: Block, group: int = 1, adds: bool = False, first_sum: int = 0, features: int = 0

@@ -119,7 +119,7 @@ def _backward_limits(call: Head, sizes: Sizes, clusters: int, is_invariant: bool
 
     def slowdown(each: Blocking) -> float:
         """The head's product, which is one of three, idles in a slice's last wave."""
-        tiles = -(-each.columns // tuning.PAIR_ROWS) * -(-features // tuning.gradient_tiling(features).block_n)
+        tiles = -(-each.columns // tuning.PAIR_ROWS) * tuning.gradient_tiles(features)
         return 1 + ("linear_weight" in wanted) * (-tiles % clusters) / tiles / 3
 
     if uses_slopes:

@@ -31,7 +31,9 @@ PRODUCTS = {
     "weight_sums": Product("HEAD", "gradients", "PartialSums"),
     "bias_sums": Product("HEAD", "gradients", "PartialSums"),
 }
-"""The other kernels are in kernels/lm_head/rows.cuh."""
+"""The other kernels are one translation unit, kernels/lm_head/rows.cuh."""
+LONE_KERNELS = ("order", "terms", "scales")
+"""These have a single block."""
 
 
 def entry_point(name: str) -> str:

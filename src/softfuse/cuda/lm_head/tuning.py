@@ -1,5 +1,6 @@
 """The tilings of the LM head's products, and the sizes that its plans aim for."""
 
+import functools
 from typing import NamedTuple
 
 from softfuse.cuda import hopper
@@ -8,8 +9,8 @@ BLOCK_M, BLOCK_K, PAIR = 128, 64, 2
 PAIR_ROWS = PAIR * BLOCK_M
 CONSUMER_WARPS = 8
 THREADS = 3 * hopper.WARPGROUP_THREADS
-ROW_THREADS = 256
-"""In a block of the kernels between the products."""
+ROW_THREADS, LONE_THREADS = 256, 1024
+"""In a block of the kernels between the products, and of those among them that have a single block."""
 
 COLUMN_STEP = 768
 """A slice of the vocabulary is whole tiles, both as the logits' columns and as the rows of the head's gradient."""
@@ -52,7 +53,13 @@ TILE_OVERHEAD = 32
 """A narrow tile loads more for each product, so a tile is taken to cost as much as one that is this much wider."""
 
 
+@functools.cache
 def gradient_tiling(features: int) -> Tiling:
     """The width that wastes least. One that is not whole panels must divide the features."""
     usable = [width for width in GRADIENT_WIDTHS if width % hopper.PANEL_COLUMNS == 0 or features % width == 0]
     return Tiling(min(usable, key=lambda width: -(-features // width) * (width + TILE_OVERHEAD)))
+
+
+def gradient_tiles(features: int) -> int:
+    """How many tiles a gradient product has side by side."""
+    return -(-features // gradient_tiling(features).block_n)

@@ -1,10 +1,11 @@
-"""The LM head's backends, and what each does around a `Pass`: the exchange between ranks, and the rows' results."""
+"""The LM head's backends, and what each does around a `Pass`: the exchange between ranks."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch.distributed as dist
+from torch import Tensor
 
 from softfuse.core import private
 from softfuse.core.backend import Backend, Prepared, Settings
@@ -20,7 +21,6 @@ from softfuse.dispatch.backends import fall_back
 from softfuse.ops.lm_head import chunked
 from softfuse.ops.rows import shards
 from softfuse.reference import lm_head as reference
-from softfuse.reference import transform
 
 Start = Callable[[Head, Tensors], Pass]
 
@@ -97,32 +97,40 @@ def _size_of_group(name: str) -> int:
 def _run(start: Start, call: Head, tensors: Tensors) -> None:
     """Writes the outputs, which are among the tensors."""
     with without_autocast(tensors["input"].device):
-        factors = transform.factor(call.on_logits, tensors, tensors["record"]).expand(len(tensors["token"]), 1)
-        (_backward if call.is_backward else _forward)(start, call, tensors | {"factors": factors})
+        (_backward if call.is_backward else _forward)(start, call, tensors)
 
 
 def _forward(start: Start, call: Head, tensors: Tensors) -> None:
-    on_logits, sizes, started = stand_in(tensors), Sizes.of(tensors), list[Pass]()
-
-    def states(_: Call, local: Tensors) -> Results:
-        started.clear()  # The ranks may have to start again, and two passes must not hold scratch at once.
-        started.append(start(call, local | {"input": tensors["input"]}))
-        return (started[0].states(),)
-
-    classes: Any = sizes.classes
     if call.on_logits.options.group:
-        state, classes, first = shards.whole_state(call.on_logits, on_logits, states)
-        tensors["start"].fill_(first)
+        started = _write_sharded_results(start, call, tensors)
     else:
-        (state,) = states(*shards.local(call.on_logits, on_logits, 0))
-    for role, result in reference.results(call, tensors, state, classes).items():
-        tensors[role].copy_(result)
+        (started := start(call, tensors)).write_results()
     if call.keeps_slopes:
-        started[0].write_slopes()
+        started.write_slopes()
+
+
+def _write_sharded_results(start: Start, call: Head, tensors: Tensors) -> Pass:
+    """Torch's operations make the results, so that ranks on different schedules still get the same bits."""
+    started = list[Pass]()
+
+    def states(first: int) -> Tensor:
+        started.clear()  # The ranks may have to start again, and two passes must not hold scratch at once.
+        tensors["start"].fill_(first)
+        started.append(start(call, _with_own_weights(call, tensors)))
+        return started[0].states()
+
+    merged, classes, _ = shards.whole_state(call.on_logits, stand_in(tensors), states)
+    reference.write_results(call, tensors, merged, classes)
+    return started[0]
 
 
 def _backward(start: Start, call: Head, tensors: Tensors) -> None:
-    _, local = shards.local(call.on_logits, stand_in(tensors), tensors.get("start", 0))
-    start(call, local | {"input": tensors["input"]}).write_gradients()
+    start(call, _with_own_weights(call, tensors)).write_gradients()
     if (group := call.on_logits.options.group) and "input" in call.wanted:
         dist.all_reduce(tensors["input_grad"], group=private.process_group_named(group))
+
+
+def _with_own_weights(call: Head, tensors: Tensors) -> Tensors:
+    if "start" not in tensors:
+        return tensors
+    return tensors | shards.local_weights(call.on_logits, stand_in(tensors), tensors["start"])

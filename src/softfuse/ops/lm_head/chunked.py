@@ -10,10 +10,12 @@ from softfuse.core import blocking
 from softfuse.core.backend import Backend, Settings
 from softfuse.core.blocking import Block, Blocking, Limits
 from softfuse.core.call import IGNORED, IN_EARLIER_SLICE, Call, Tensors
-from softfuse.core.lm_head import Head, Rows, Sizes, nan_if_invalid
+from softfuse.core.lm_head import Head, Sizes
 from softfuse.core.tensors import described
 from softfuse.dispatch import modes, routes
+from softfuse.ops.rows import shards
 from softfuse.ops.rows.family import ROWS
+from softfuse.reference import lm_head as reference
 from softfuse.reference import logits, transform
 
 ROW_STEP, COLUMN_STEP = 16, 128
@@ -112,11 +114,36 @@ def _state_call(call: Head) -> Call:
     return rows._replace(options=rows.options._replace(softcap=None))
 
 
+class Rows(NamedTuple):
+    """Which rows take part. All three tensors stay on the device."""
+
+    is_counted: Tensor
+    """For each row, whether any of its tokens is not ignored."""
+    order: Tensor
+    """The indices of the counted rows, ascending, followed by those of the others."""
+    counted: Tensor
+    """How many rows are counted."""
+
+    @classmethod
+    def of(cls, local_tokens: Tensor) -> "Rows":
+        is_counted = (local_tokens != IGNORED).any(1)
+        return cls(is_counted, is_counted.to(torch.uint8).argsort(descending=True, stable=True), is_counted.sum())
+
+
+def _nan_if_invalid(record: Tensor, is_counted: Tensor) -> Tensor:
+    """For each row of log-probabilities, NaN if one of them is NaN and `is_counted`, and otherwise 0."""
+    is_invalid = (record[:, : is_counted.shape[1]].isnan() & is_counted).any(1)
+    return torch.zeros_like(record[:, 0]).masked_fill_(is_invalid, math.nan)
+
+
 class Chunked:
     """A `Pass`, and the `Steps` of its backward pass. Ignored rows are left out on a CPU, and zeroed elsewhere."""
 
     def __init__(self, chosen: Plan, settings: Settings, call: Head, tensors: Tensors) -> None:
-        self.blocking, self.settings, self.call, self.tensors = chosen.blocking, settings, call, tensors
+        self.blocking, self.settings, self.call, self.given = chosen.blocking, settings, call, tensors
+        self.tensors = tensors = tensors | {
+            "token": shards.local_tokens(call.on_logits, tensors, tensors.get("start", 0))
+        }
         self.sizes, self.rows = Sizes.of(tensors), Rows.of(tensors["token"])
         self.wide, self.operand = call.on_logits.dtype, _operand_dtype(tensors["input"])
         self.skips = modes.can_read_values(tensors["token"])
@@ -139,9 +166,12 @@ class Chunked:
                     given["input"].div_(softcap).tanh_().mul_(softcap)
                 (part,) = routes.compute(ROWS, state_call, given | {"token": given["token"][:, :1]}, self.settings)
                 part = torch.cat([part[:, :2], logits.picked(given["input"], 1, given["token"]), part[:, 3:]], 1)
-                state = logits.merged(rows, self.chunk, torch.stack([state, part]))
+                state = logits.merged(rows, self.chunk, torch.stack([state, part[:, : state.shape[1]]]))
             states[self.indices] = state
         return states
+
+    def write_results(self) -> None:
+        reference.write_results(self.call, self.given, self.states(), self.sizes.classes)
 
     def write_slopes(self) -> None:
         """Runs only if the fused kernels refused a call that had already promised slopes, as a compiled one may.
@@ -149,7 +179,7 @@ class Chunked:
         Its backward pass may still reach those kernels, so the slopes must be right.
         """
         slopes, units, record = self.tensors["slopes"].zero_(), self.tensors["units"], self.tensors["record"]
-        factor = self.tensors["factors"]
+        factor = transform.factor(self.call.on_logits, self.tensors, record).expand(len(record), 1)
         self._take_gradients(record, SLOPES_GAIN / factor, None)
         torch.mul(factor[:, 0], self.call.logit_scale / SLOPES_GAIN, out=units)
         for chunk in self.blocking.chunks(self.height):
@@ -227,7 +257,7 @@ class Chunked:
         if self.call.on_logits.is_loss:
             self.per_row |= {"record": record, "grad": grad.expand(record.shape)}
             return
-        record = torch.cat([nan_if_invalid(record, is_counted)[:, None], record[:, tokens:]], 1)
+        record = torch.cat([_nan_if_invalid(record, is_counted)[:, None], record[:, tokens:]], 1)
         fields = record.new_zeros(record.shape)
         fields[:, 0] = grad.sum(1)
         if grad_entropy is not None:

@@ -79,8 +79,8 @@ def _loss(input: Tensor, linear_weight: Tensor, target: Tensor, *rest: Any) -> T
     value, counts, *_ = routes.forward(LM_HEAD, checked.call, checked.tensors, current.settings)
     if checked.reduction == "none":
         return _shaped(value, input.shape[:-1])
-    total = sums.total(value, [0]).sum()
-    return total if checked.reduction == "sum" else total / sums.total(counts, [0]).sum()
+    total = sums.total(value, [0]).squeeze()
+    return total if checked.reduction == "sum" else total / sums.total(counts, [0]).squeeze()
 
 
 @torch.fx.wrap

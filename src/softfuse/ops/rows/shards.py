@@ -28,6 +28,7 @@ START_FIELDS, START_BASE = 2, 2**16
 MAX_START = 2**24 * START_BASE
 
 _Compute = Callable[[Call, Tensors], Results]
+_State = Callable[[int], Tensor]
 _starts: weakref.WeakKeyDictionary[Any, dict[int, int]] = weakref.WeakKeyDictionary()
 """The cached start of this rank's slice, by process group and by the slice's width."""
 
@@ -46,16 +47,16 @@ def group_name(name: str, group: object) -> str:
 
 def forward(call: Call, tensors: Tensors, compute: _Compute) -> Tensor:
     """Returns the record of the whole rows, followed by the slice's start."""
-    whole, classes, start = whole_state(call, tensors, compute)
+    whole, classes, start = whole_state(call, tensors, lambda start: compute(*for_state(call, tensors, start))[0])
     record = logits.record(call, tensors, whole, classes)
     digits = [torch.full_like(record.narrow(call.dim, 0, 1), digit) for digit in divmod(start, START_BASE)]
     return torch.cat([record, *digits], call.dim).contiguous()
 
 
-def whole_state(call: Call, tensors: Tensors, compute: _Compute) -> tuple[Tensor, Tensor, int]:
+def whole_state(call: Call, tensors: Tensors, compute: _State) -> tuple[Tensor, Tensor, int]:
     """The state of the whole rows, the number of classes, and this slice's start.
 
-    `compute` runs a call on this rank alone. Apart from that, only the shape and device of "input" are used.
+    `compute` gives the state of this rank's slice from its start. Only the shape and device of "input" are used.
     """
     group = private.process_group_named(call.options.group)
     input = tensors["input"]
@@ -98,18 +99,22 @@ def for_backward(call: Call, tensors: Tensors) -> tuple[Call, Tensors]:
 
 def local(call: Call, tensors: Tensors, start: int | Tensor) -> tuple[Call, Tensors]:
     """Returns the call and its tensors, with tokens and class weights indexed from the start of this rank's slice."""
-    options, given = call.options, tensors["token"].long()
+    options = call.options._replace(ignore_index=None if call.options.ignore_index is None else IGNORED)
+    own = {"token": local_tokens(call, tensors, start)} | local_weights(call, tensors, start)
+    return call._replace(options=options), tensors | own
+
+
+def local_tokens(call: Call, tensors: Tensors, start: int | Tensor) -> Tensor:
+    given, ignore_index = tensors["token"].long(), call.options.ignore_index
     token = (given - start).clamp(min=IN_EARLIER_SLICE)
-    if options.ignore_index is not None:
-        token, options = (
-            token.masked_fill(given == options.ignore_index, IGNORED),
-            options._replace(ignore_index=IGNORED),
-        )
-    tensors = {**tensors, "token": token}
-    if "weight" in tensors:
-        classes = transform.positions(tensors["input"], call.dim) + start
-        tensors["weight"] = tensors["weight"].gather(call.dim, classes.clamp(max=tensors["weight"].numel() - 1))
-    return call._replace(options=options), tensors
+    return token if ignore_index is None else token.masked_fill(given == ignore_index, IGNORED)
+
+
+def local_weights(call: Call, tensors: Tensors, start: int | Tensor) -> Tensors:
+    if "weight" not in tensors:
+        return {}
+    classes = transform.positions(tensors["input"], call.dim) + start
+    return {"weight": tensors["weight"].gather(call.dim, classes.clamp(max=tensors["weight"].numel() - 1))}
 
 
 def for_state(call: Call, tensors: Tensors, start: int) -> tuple[Call, Tensors]:
@@ -119,10 +124,10 @@ def for_state(call: Call, tensors: Tensors, start: int) -> tuple[Call, Tensors]:
 
 
 def _exchange(
-    call: Call, tensors: Tensors, compute: _Compute, group: Any, start: int, source: _Source
+    call: Call, tensors: Tensors, compute: _State, group: Any, start: int, source: _Source
 ) -> tuple[Tensor, Tensor]:
     """Computes this rank's state, and all-gathers every rank's header (width, start, source) and state."""
-    (state,) = compute(*for_state(call, tensors, start))
+    state = compute(start)
     if call.is_loss and not call.options.label_smoothing:
         state = state.narrow(call.dim, 0, 3)
     # The header is filled on the device. A copy from the host would synchronise, and could not be captured in a graph.

@@ -39,6 +39,7 @@ DEVICE float max_or_nan(float a, float b) {
 }
 
 DEVICE int bit_length(u32 word) { return 32 - __clz(word); }
+DEVICE int count_bits(u32 word) { return __popc(word); }
 DEVICE u64 high_product(u64 a, u64 b) { return __umul64hi(a, b); }
 
 // The low word of (high:low) >> bits, for bits below 32.

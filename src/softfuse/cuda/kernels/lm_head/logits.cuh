@@ -12,6 +12,13 @@ DEVICE float u_of(float product, const Arguments& arguments) {
   return SOFTCAP ? arguments.softcap * accurate_tanh(product * arguments.inner) : product * arguments.inner;
 }
 
+// The reciprocal of a row's temperature, as in reference/transform.py.
+DEVICE float factor_of(const Arguments& arguments, int row) {
+  if (!arguments.temperatures) return arguments.factor;
+  const float temperature = read(arguments.temperatures + row);
+  return temperature > 0.f ? fminf(fmaxf(arguments.factor / temperature, 0x1p-120f), 0x1p120f) : INF - INF;
+}
+
 // The derivative of the tanh that gave u.
 DEVICE float softcap_slope(float u, const Arguments& arguments) {
   const float tanh = u * fast_reciprocal(arguments.softcap);

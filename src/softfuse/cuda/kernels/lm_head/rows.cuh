@@ -1,18 +1,13 @@
 // The kernels between the products, each of which works on one row at a time.
 #pragma once
-#include "hopper/ring.cuh"
-#include "lm_head/logits.cuh"
+#include "lm_head/records.cuh"
+#include "lm_head/terms.cuh"
 
-constexpr int THREADS = 256, VECTOR = 8;
+constexpr int VECTOR = 8;
 using Values = Vector<Element, VECTOR>;
-using Warp = Lanes<1, WARP_THREADS>;
 
-// Every kernel starts here. All but `finish_slopes` have a warp for each position.
-DEVICE int start_warp() {
-  wait_for_earlier_kernels();
-  launch_dependents();
-  return block_index() * (THREADS / WARP_THREADS) + thread_index() / WARP_THREADS;
-}
+// All but `finish_slopes` have a warp for each position.
+DEVICE int start_warp() { return start_kernel(), block_index() * (THREADS / WARP_THREADS) + warp_index(); }
 
 DEVICE Values read_input(const Arguments& arguments, const Element* row, int feature) {
   if (arguments.is_input_aligned) return {load_global<16>(row + feature)};
@@ -22,8 +17,8 @@ DEVICE Values read_input(const Arguments& arguments, const Element* row, int fea
   return values;
 }
 
-// Copies the counted rows of the input into the chunk, each times its `row_scales` if there are any, and fills their
-// last pair of tiles with zeros. It may also find each row's reference: see logits.cuh.
+// Copies the counted rows of the input into the chunk, and fills their last pair of tiles with zeros. With
+// `row_scales`, it multiplies each row by its own over `scale`. With `weight`, it finds each row's reference.
 KERNEL(THREADS, 1) softfuse_head_gather(GRID_CONSTANT const Arguments arguments) {
   const int position = start_warp(), count = counted_positions(arguments);
   if (position >= lesser(divide_up(count, PAIR_ROWS) * PAIR_ROWS, arguments.height)) return;
@@ -34,15 +29,15 @@ KERNEL(THREADS, 1) softfuse_head_gather(GRID_CONSTANT const Arguments arguments)
   };
   if (position >= count) return each_vector([&](int feature) { store_global<16>(copy + feature, {}); });
 
-  const int row = row_at(arguments, position), length = arguments.sequence_length;
+  const Entry entry = entry_at(arguments, position);
+  const int row = entry.row, token = greater(entry.token, 0), length = arguments.sequence_length;
   const i64* strides = arguments.input_strides;
   const Element* input = arguments.input + row / length * strides[0] + row % length * strides[1];
-  const float scale = arguments.row_scales ? read(arguments.row_scales + row) : 1.f;
-  const int token = arguments.references ? greater(read(arguments.tokens + row), 0) : 0;
+  const float scale = arguments.row_scales ? read(arguments.row_scales + position) / read(arguments.scale) : 1.f;
   float product = 0.f, size = 0.f;
   each_vector([&](int feature) {
     const Values x = read_input(arguments, input, feature);
-    if (arguments.references) {
+    if (arguments.weight) {
       const Values w{load_global<16>(arguments.weight + token * arguments.weight_stride + feature)};
       UNROLL for (int i = 0; i < VECTOR; ++i) product = fmaf(x[i], w[i], product), size += fabsf(x[i] * w[i]);
     }
@@ -50,14 +45,14 @@ KERNEL(THREADS, 1) softfuse_head_gather(GRID_CONSTANT const Arguments arguments)
     UNROLL for (int i = 0; i < VECTOR; ++i) scaled[i] = x[i] * scale;
     store_global<16>(copy + feature, Values::of(scaled).bits);
   });
-  if (!arguments.references) return;
+  if (!arguments.weight) return;
 
   // The tensor cores sum in another order, and truncate. The reference must not exceed their result.
   constexpr float RELATIVE_ERROR = 0x1p-12f;
   const float bias = BIAS ? read(arguments.bias + token) : 0.f;
   const float logit = Warp::sum(product) + bias, error = (Warp::sum(size) + fabsf(bias)) * RELATIVE_ERROR;
   const float reference = fminf(u_of(logit - error, arguments), u_of(logit + error, arguments));
-  if (lane_index() == 0) write(arguments.references + row, reference);
+  if (lane_index() == 0) write(&arguments.entries[position].reference, reference);
 }
 
 DEVICE void write_state(float* fields, float*, SoftmaxState state) {
@@ -76,28 +71,36 @@ DEVICE void write_state(float* fields, float* rest, SmoothingState<true> state) 
 KERNEL(THREADS, 1) softfuse_head_merge(GRID_CONSTANT const Arguments arguments) {
   const int position = start_warp();
   if (position >= counted_positions(arguments)) return;
-  const int row = row_at(arguments, position), tiles = divide_up(arguments.width, LOGITS_N);
-  const float rate = read(arguments.rates + row);
+  const Entry entry = entry_at(arguments, position);
+  const int row = entry.row, tokens = arguments.tokens_per_row, tiles = divide_up(arguments.width, LOGITS_N);
+  const float rate = entry.rate;
   const TileState* tile_states = tile_states_at(arguments, position);
   State state = State::empty();
   for (int tile = lane_index(); tile < tiles; tile += WARP_THREADS)
     state = state.merge(read(tile_states + tile).state, rate);
   state = state.across(Warp{}, rate);
   float* fields = arguments.states + i64(row) * arguments.state_fields;
-  if (lane_index() == 0) write_state(fields, fields + 2 + arguments.tokens_per_row, state);
+  if (lane_index() == 0) write_state(fields, fields + 2 + tokens, state);
+  for (int k = lane_index(); k < tokens; k += WARP_THREADS)
+    if (read(arguments.tokens + i64(row) * tokens + k) < 0) write(fields + 2 + k, 0.f);  // No tile has held this token.
 }
 
-// Turns a row's stored exponentials into its slopes, and writes their unit to `row_scales`. Usually only the token's
-// entry changes. The row's terms are for an upstream gradient of 1. A block takes one position.
+// Turns a row's stored exponentials into its slopes, and writes their unit to `units`. Usually only the token's
+// entry changes. A block takes one position.
 KERNEL(THREADS, 1) softfuse_head_finish_slopes(GRID_CONSTANT const Arguments arguments) {
-  start_warp();
+  start_kernel();
   const int position = block_index();
-  if (position >= counted_positions(arguments)) return;
-  const int row = row_at(arguments, position), token = read(arguments.tokens + row);
-  const RowTerms terms = read(arguments.terms + row);
-  const float reference = read(arguments.references + row), token_term = read(arguments.token_terms + row);
-  const auto probability = [&](float u) { return fast_exp2(fmaf(u - terms.max, terms.rate, -terms.log2_sum)); };
-  const auto pulled = [&](float u) { return terms.pull * probability(u); };
+  const Entry entry = entry_at(arguments, position);
+  const int row = entry.row, token = entry.token;
+  if (position >= counted_positions(arguments)) {
+    if (thread_index() == 0) write(arguments.units + row, 0.f);
+    return;
+  }
+  float token_term = 0.f;
+  const RowGradient gradient = gradient_of(arguments, row, [&](int, float term) { token_term = term; });
+  const RowTerms& terms = gradient.terms;
+  const float reference = entry.reference;
+  const auto pulled = [&](float u) { return terms.pull * fast_exp2(fmaf(u - terms.max, terms.rate, -terms.log2_sum)); };
   const float u = read(arguments.token_logits + row);
   const float at_token = fmaf(pulled(u), softcap_slope(u, arguments), token_term);
   Element* slopes = arguments.slopes + position * arguments.slopes_stride;
@@ -109,14 +112,11 @@ KERNEL(THREADS, 1) softfuse_head_finish_slopes(GRID_CONSTANT const Arguments arg
   if (!SMOOTHS && shares_reference(terms.max, reference, terms.rate) && is_in_range) {
     if (thread_index() > 0) return;
     if (token >= 0) store_global<sizeof(Element)>(slopes + token, {{pack(Element{}, at_token / shared_unit, 0.f)}});
-    return write(arguments.row_scales + row, shared_unit);
+    return write(arguments.units + row, shared_unit);
   }
 
-  // The repair rescales every entry, so that the largest is at most 2^14 and float16 keeps its whole range below.
-  // The unit must not overstate the entries, even where the token's probability is near 1: the backward pass scales
-  // all rows by the largest unit, and the other rows would underflow.
-  constexpr float ROUNDING = 0x1p-20f;
-  const float unit = (fabsf(at_token) + fabsf(terms.pull) * (1.f - probability(u) + ROUNDING)) * 0x1p-14f;
+  // The repair rescales every entry.
+  const float unit = gradient.bound / FLOAT16_TOP;
   const float per_unit = unit >= 0x1p-126f ? 1.f / unit : 0.f;
   const TileState* tile_states = tile_states_at(arguments, position);
   for (int first = thread_index() * VECTOR; first < arguments.width; first += THREADS * VECTOR) {
@@ -130,15 +130,15 @@ KERNEL(THREADS, 1) softfuse_head_finish_slopes(GRID_CONSTANT const Arguments arg
     }
     store_global<16>(slopes + first, Values::of(values).bits);
   }
-  if (thread_index() == 0) write(arguments.row_scales + row, unit);
+  if (thread_index() == 0) write(arguments.units + row, unit);
 }
 
 // Adds up the splits of the input's gradient, and writes each row to its place, scaled and rounded.
 KERNEL(THREADS, 1) softfuse_head_scatter(GRID_CONSTANT const Arguments arguments) {
   const int position = start_warp(), count = counted_positions(arguments), features = arguments.features;
   if (position >= arguments.height) return;
-  const int row = row_at(arguments, position), splits = position < count ? input_splits(arguments, count) : 0;
-  const float scale = position < count ? read(arguments.row_scales + row) : 0.f;
+  const int row = entry_at(arguments, position).row, splits = position < count ? input_splits(arguments, count) : 0;
+  const float scale = splits ? read(arguments.row_scales ? arguments.row_scales + position : arguments.scale) : 0.f;
   for (int feature = lane_index() * VECTOR; feature < features; feature += WARP_THREADS * VECTOR) {
     float values[VECTOR] = {};
     NO_UNROLL for (int split = 0; split < splits; ++split) {

@@ -6,9 +6,9 @@
 // A lane's two rows of a tile of logits.
 struct LaneRows {
   const Arguments& arguments;
-  // The rows' indices in the call. A position that is not counted takes the index of the chunk's first row, so that
-  // its loads stay in bounds.
-  int rows[LANE_ROWS];
+  // A position that is not counted stands for the chunk's first, so that its loads stay in bounds.
+  int positions[LANE_ROWS];
+  Entry entries[LANE_ROWS];
   bool is_counted[LANE_ROWS];
   int first_class;  // of this lane
 
@@ -17,7 +17,7 @@ struct LaneRows {
     first_class = arguments.first_column + place.column + lane_column();
     UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
       is_counted[r] = place.row + lane_row(r) < place.count;
-      rows[r] = row_at(arguments, is_counted[r] ? place.row + lane_row(r) : 0);
+      positions[r] = is_counted[r] ? place.row + lane_row(r) : 0, entries[r] = entry_at(arguments, positions[r]);
     }
   }
 
@@ -31,7 +31,8 @@ struct LaneRows {
 
   // Turns products into u, which is -inf past the last class.
   DEVICE void transform(Results& x) const {
-    with_classes<BIAS>(arguments.bias, [&](int i, float bias) { x[i] = u_of(BIAS ? x[i] + bias : x[i], arguments); });
+    if (BIAS || SOFTCAP || arguments.inner != 1.f)
+      with_classes<BIAS>(arguments.bias, [&](int i, float bias) { x[i] = u_of(BIAS ? x[i] + bias : x[i], arguments); });
     fill_past_last_class(x, -INF);
   }
 
@@ -45,7 +46,8 @@ struct LaneRows {
   // result is the token's. An index that varies would put the results in local memory.
   template <class Visit> DEVICE void at_tokens(int r, Visit visit) const {
     NO_UNROLL for (int k = 0; k < arguments.tokens_per_row; ++k) {
-      const u32 column = read(arguments.tokens + i64(rows[r]) * arguments.tokens_per_row + k) - first_class;
+      const int* tokens = arguments.tokens + i64(entries[r].row) * arguments.tokens_per_row;
+      const u32 column = (k ? read(tokens + k) : entries[r].token) - first_class;
       if (is_counted[r] && column < BLOCK_N && column % 8 < 2)
         visit(k, [&](int i) { return row_of(i) == r && column_of(i) == column; });
     }
@@ -69,13 +71,13 @@ template <bool KEEPS> struct TileStates {
     float max[LANE_ROWS] = {-INF, -INF}, from[LANE_ROWS], rate[LANE_ROWS];
     UNROLL for (int i = 0; i < x.SIZE; ++i) max[row_of(i)] = fmaxf(max[row_of(i)], x[i]);
     UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
-      float* token_logits = arguments.states + i64(lane.rows[r]) * arguments.state_fields + 2;
+      float* token_logits = arguments.states + i64(lane.entries[r].row) * arguments.state_fields + 2;
       lane.at_tokens(r, [&](int k, auto is_token) {
         float u = 0.f;
         UNROLL for (int i = 0; i < x.SIZE; ++i) u = is_token(i) ? x[i] : u;
         write(token_logits + k, u);
       });
-      rate[r] = read(arguments.rates + lane.rows[r]);
+      rate[r] = lane.entries[r].rate;
       max[r] = Quad::max(max[r]), from[r] = SoftmaxState::origin(max[r]);
     }
 
@@ -90,6 +92,16 @@ template <bool KEEPS> struct TileStates {
       x[i] = KEEPS && SOFTCAP ? term * fmaxf(softcap_slope(x[i], arguments), 0.f) : term;
     });
 
+    if constexpr (KEEPS) {
+      float factors[LANE_ROWS];
+      UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
+        const float reference = lane.entries[r].reference;
+        const bool is_shared = shares_reference(max[r], reference, rate[r]);
+        factors[r] = is_shared ? fast_exp2((max[r] - reference) * rate[r]) : OWN_GAIN;
+      }
+      lane.store(place, x, factors);
+    }
+    // The states come last, because the fence before a TMA store would wait for them.
     UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
       const float fields[] = {max[r], Quad::sum(sum[r]), ENTROPY || SMOOTHS ? Quad::sum(other[r]) : 0.f,
                               SMOOTHS ? Quad::sum(mass) : 0.f};
@@ -99,15 +111,6 @@ template <bool KEEPS> struct TileStates {
       if (lane.is_counted[r] && lane_index() % QUAD_LANES == r) store_global<sizeof(TileState)>(to, bits);
     }
     sync_warp();
-    if constexpr (KEEPS) {
-      float factors[LANE_ROWS];
-      UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
-        const float reference = read(arguments.references + lane.rows[r]);
-        const bool is_shared = shares_reference(max[r], reference, rate[r]);
-        factors[r] = is_shared ? fast_exp2((max[r] - reference) * rate[r]) : OWN_GAIN;
-      }
-      lane.store(place, x, factors);
-    }
   }
 };
 
@@ -116,13 +119,14 @@ struct LogitGradients {
   DEVICE static void run(const Place& place, Results& x) {
     const Arguments& arguments = place.arguments;
     const LaneRows lane(place);
-    lane.transform(x);
+    const float per_unit = 1.f / read(arguments.scale);
     RowTerms terms[LANE_ROWS];
     UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
-      terms[r] = read(arguments.terms + lane.rows[r]);
+      terms[r] = read(arguments.terms + arguments.first_row + lane.positions[r]);
       // A row that is not counted has another row's maximum, and could overflow. This makes its probabilities zero.
       terms[r].log2_sum = lane.is_counted[r] ? terms[r].log2_sum : INF;
     }
+    lane.transform(x);
     lane.with_classes<SMOOTHS>(arguments.class_weights, [&](int i, float weight) {
       const RowTerms& row = terms[row_of(i)];
       const float power = fmaf(x[i] - row.max, row.rate, -row.log2_sum);
@@ -131,12 +135,12 @@ struct LogitGradients {
       x[i] = SOFTCAP ? gradient * fmaxf(softcap_slope(x[i], arguments), 0.f) : gradient;
     });
     UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
-      const float* token_terms = arguments.token_terms + i64(lane.rows[r]) * arguments.tokens_per_row;
+      const i64 first = i64(arguments.first_row + lane.positions[r]) * arguments.tokens_per_row;
       lane.at_tokens(r, [&](int k, auto is_token) {
-        const float term = read(token_terms + k);
+        const float term = read(arguments.token_terms + first + k);
         UNROLL for (int i = 0; i < x.SIZE; ++i) x[i] = is_token(i) ? x[i] + term : x[i];
       });
     }
-    lane.store(place, x, {1.f, 1.f});
+    lane.store(place, x, {per_unit, per_unit});
   }
 };

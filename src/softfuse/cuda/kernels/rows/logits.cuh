@@ -1,6 +1,7 @@
 // Operations on a row of logits and one target token. A forward pass saves a record of a few floats per row, so that
 // the backward pass needs no reduction. reference/logits.py names the record's fields.
 #pragma once
+#include "base/loss.cuh"
 #include "rows/transform.cuh"
 
 constexpr float LN_2 = 0.6931471805599453f;
@@ -33,23 +34,16 @@ template <class Row, class Transform> DEVICE auto loss_state(Row& row, Transform
   }
 }
 
-// The loss is -sum(target * log p) over the classes. Each class's target is `spread` times its weight, and the token's
-// class gets `aim` = (1 - smoothing) * weight in addition. `pull` is the derivative of the loss, including the z-loss,
-// with respect to the logsumexp.
 template <class Row, class Transform> DEVICE void cross_entropy(Row& row, Transform transform) {
   const TokenLogit picked(row);
   const float weight = TOKEN_WEIGHT >= 0 ? row.template scalar<greater(TOKEN_WEIGHT, 0)>() : 1.f;
   launch_dependents();  // The next kernel is usually `mean_loss`.
   const auto state = loss_state(row, transform);
-  const float smoothing = row.numbers().smoothing, z_loss = row.numbers().z_loss;
-  const float max = state.softmax.max, log_sum = logf(state.softmax.nan_unless_finite().sum), logsumexp = max + log_sum;
-  const float aim = (1.f - smoothing) * weight, spread = SMOOTHS ? smoothing / row.width() : 0.f;
-
-  float loss = aim * (log_sum - (picked.u_or(INF - INF, transform) - max)), pull = picked.inside ? aim : INF - INF;
-  if constexpr (SMOOTHS) loss += spread * fmaf(state.mass, log_sum, state.gap), pull += spread * state.mass;
-  if (z_loss != 0.f) loss += z_loss * logsumexp * logsumexp, pull += 2.f * z_loss * logsumexp;
+  const LossToken token{transform(picked.stored), weight, picked.inside};
+  const auto found = loss_record<SMOOTHS>(state, token, row.width(), row.numbers().smoothing, row.numbers().z_loss);
   const bool ignored = row.is_ignored(picked.token);
-  row.store_record({ignored ? 0.f : loss, ignored ? 0.f : weight, max, log_sum, pull, spread});
+  const float loss = ignored ? 0.f : found.loss;
+  row.store_record({loss, ignored ? 0.f : weight, found.max, found.log_sum, found.pull, found.spread});
 }
 
 template <class Row, class Transform> DEVICE void token_logprobs(Row& row, Transform transform) {
