@@ -112,8 +112,10 @@ template <int BYTES> DEVICE void store_global(void* address, const Bits<BYTES>& 
     asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(address), "r"(w[0]), "r"(w[1]));
   else if constexpr (BYTES == 4)
     asm volatile("st.global.b32 [%0], %1;" ::"l"(address), "r"(w[0]));
-  else
+  else if constexpr (BYTES == 2)
     asm volatile("st.global.u16 [%0], %1;" ::"l"(address), "r"(w[0]));
+  else
+    asm volatile("st.global.u8 [%0], %1;" ::"l"(address), "r"(w[0]));
 }
 
 // Loads and stores of vectors that will not be used again, which the L2 cache should evict first.
