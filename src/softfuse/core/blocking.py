@@ -79,12 +79,12 @@ class Blocking(NamedTuple):
                 steps.differentiate(block)
                 if gives_input:
                     steps.add_to_input(block)
-                    if block.columns.stop == classes:
-                        steps.finish_input(block.rows)
                 if gives_head:
                     steps.add_to_head(block)
                     if block.rows.stop == rows:
                         steps.finish_head(block.columns)
+                if gives_input and block.columns.stop == classes:
+                    steps.finish_input(block.rows)
 
     def _blocks(self, rows: int, classes: int, by_rows: bool) -> Iterator[Block]:
         chunks, slices = self.chunks(rows), self.slices(classes)

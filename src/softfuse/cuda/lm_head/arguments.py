@@ -1,5 +1,8 @@
 """The argument struct of the LM head's kernels, `Arguments` in kernels/lm_head/arguments.cuh, and its tensor maps."""
 
+import functools
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -31,12 +34,15 @@ POINTERS = {
     "start": "i64*",
     "scale": "float*",
 }
+LAUNCH_FIELDS = ("first_row", "height", "first_column", "width", "group", "first_sum", "adds", "features")
+"""These differ between the launches of a pass."""
 INTEGERS = (
     *("sequence_length", "is_input_aligned", "ignores", "is_loss", "rescales"),
-    *("features", "tokens_per_row", "state_fields", "record_fields"),
-    *("first_row", "height", "first_column", "width", "group", "first_sum", "adds"),
+    *("tokens_per_row", "state_fields", "record_fields"),
+    *LAUNCH_FIELDS,
     *("clusters", "input_tiles", "input_steps", "max_splits", "sums_rows"),
 )
+MAX_PACKED = 256
 ENTRY_WORDS, TERMS_WORDS = 4, 8
 """The sizes of an `Entry` and a `RowTerms`."""
 
@@ -53,9 +59,24 @@ STRUCT = Struct(
 )
 
 
-def fixed_numbers(chosen: Plan, call: Head, tensors: Tensors) -> dict[str, object]:
-    """The numbers that all the launches of a pass share."""
-    input, sizes, options = tensors["input"], Sizes.of(tensors), call.on_logits.options
+Packer = Callable[..., bytes]
+"""Packs the struct from a value for each of LAUNCH_FIELDS."""
+
+
+def packers(chosen: Plan, call: Head, tensors: Tensors) -> Callable[[Head], Packer]:
+    """For any call that differs from this one only in its numbers. A repeated call packs nothing again."""
+    layout = _layout_numbers(chosen, call, tensors)
+
+    @functools.lru_cache(1)
+    def packer(call: Head) -> Packer:
+        pack = STRUCT.packer(layout | _option_numbers(call))
+        return functools.lru_cache(MAX_PACKED)(lambda *values: pack(dict(zip(LAUNCH_FIELDS, values, strict=True))))
+
+    return packer
+
+
+def _layout_numbers(chosen: Plan, call: Head, tensors: Tensors) -> dict[str, object]:
+    input, sizes = tensors["input"], Sizes.of(tensors)
     outer = [step * input.itemsize for size, step in zip(input.shape[:2], input.stride(), strict=False) if size > 1]
     grad_strides = [step for role in ("grad", "grad_entropy") if role in tensors for step in tensors[role].stride()]
     return {
@@ -63,10 +84,8 @@ def fixed_numbers(chosen: Plan, call: Head, tensors: Tensors) -> dict[str, objec
         "grad_strides": [*grad_strides, 0, 0, 0][:3],
         "weight_stride": tensors["linear_weight"].stride(0),
         "slopes_stride": sizes.slopes_stride,
-        "ignore_index": options.ignore_index or 0,
         "sequence_length": input.shape[1],
         "is_input_aligned": input.stride(2) == 1 and all(n % ALIGNMENT == 0 for n in (input.data_ptr(), *outer)),
-        "ignores": options.ignore_index is not None,
         "is_loss": call.on_logits.is_loss,
         "rescales": input.dtype == torch.float16 and not chosen.is_invariant,
         "tokens_per_row": sizes.tokens,
@@ -77,6 +96,14 @@ def fixed_numbers(chosen: Plan, call: Head, tensors: Tensors) -> dict[str, objec
         "input_steps": -(-chosen.blocking.columns // tuning.BLOCK_K),
         "max_splits": 1 if chosen.is_invariant else tuning.MAX_SPLITS,
         "sums_rows": chosen.sums_rows,
+    }
+
+
+def _option_numbers(call: Head) -> dict[str, object]:
+    options = call.on_logits.options
+    return {
+        "ignores": options.ignore_index is not None,
+        "ignore_index": options.ignore_index or 0,
         "inner": call.logit_scale / (options.softcap or 1.0),
         "softcap": options.softcap or 1.0,
         "factor": options.factor,

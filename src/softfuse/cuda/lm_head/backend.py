@@ -12,7 +12,7 @@ from softfuse.core.call import Tensors
 from softfuse.core.errors import Unsupported
 from softfuse.core.lm_head import Head, Pass, Sizes
 from softfuse.cuda import hopper
-from softfuse.cuda.lm_head import source
+from softfuse.cuda.lm_head import arguments, source
 from softfuse.cuda.lm_head.launches import Launches
 from softfuse.cuda.lm_head.passes import Fused
 from softfuse.cuda.lm_head.plan import Plan, plan, slopes_fit
@@ -37,7 +37,7 @@ def prepare(
     chosen = plan(call, operands, runtime.device, settings.invariant, ranks, uses_slopes)
     launches = Launches(runtime, chosen, sizes.features)
     launches.compile("gather", *source.products_of(call, chosen, sizes.rows))
-    return chosen, partial(Fused, chosen, launches)
+    return chosen, partial(Fused, chosen, launches, arguments.packers(chosen, call, operands))
 
 
 def keeps_slopes(call: Head, tensors: Tensors, ranks: int) -> bool:

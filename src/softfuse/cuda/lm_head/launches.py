@@ -45,7 +45,7 @@ class Launches:
             pointed, mapped = tuple(map(places.get, POINTERS)), tuple(map(places.get, MAPS))
             program = Program(text, (self._launch_of(name),), STRUCT, tuple(memory), pointed, mapped)
             self._loaded[name] = self._runtime.load(program)
-        self._loaded[name](arguments, [each.layout for each in maps])(*(tensor.data_ptr() for tensor in operands))
+        self._loaded[name](arguments, [each.layout for each in maps])(*map(Tensor.data_ptr, operands))
 
     def _launch_of(self, name: str) -> KernelLaunch:
         entry, rows = source.entry_point(name), self._plan.blocking.rows

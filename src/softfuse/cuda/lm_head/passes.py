@@ -1,6 +1,6 @@
 """The order of the fused kernels in a forward and a backward pass, and the scratch between them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
@@ -10,9 +10,9 @@ from softfuse.core.call import Tensors
 from softfuse.core.lm_head import SLOPES_ALIGNMENT, Head, Sizes
 from softfuse.cuda import hopper
 from softfuse.cuda.lm_head import source, tuning
-from softfuse.cuda.lm_head.arguments import ENTRY_WORDS, STRUCT, TERMS_WORDS, fixed_numbers, matrix_map
+from softfuse.cuda.lm_head.arguments import ENTRY_WORDS, TERMS_WORDS, Packer, matrix_map
 from softfuse.cuda.lm_head.launches import Launches, Mapped
-from softfuse.cuda.lm_head.plan import ELEMENT_BYTES, Plan
+from softfuse.cuda.lm_head.plan import ELEMENT_BYTES, Plan, borrows_chunk
 from softfuse.cuda.lm_head.tuning import BLOCK_K, BLOCK_M, PAIR
 
 _OPTIONS = {"token": "targets", "temperatures": "temperatures", "token_weight": "token_weights", "start": "start"}
@@ -27,10 +27,12 @@ class Fused:
     A plain call runs no operation of torch's but allocations, because each would cost the host as much as a launch.
     """
 
-    def __init__(self, chosen: Plan, launches: Launches, call: Head, tensors: Tensors) -> None:
+    def __init__(
+        self, chosen: Plan, launches: Launches, packer: Callable[[Head], Packer], call: Head, tensors: Tensors
+    ) -> None:
         self.plan, self.launch, self.call, self.tensors = chosen, launches, call, tensors
         self.sizes, self.input, self.weight = Sizes.of(tensors), tensors["input"], tensors["linear_weight"]
-        self.pack = STRUCT.packer(fixed_numbers(chosen, call, tensors))
+        self.pack = packer(call)
         self.whole = self._numbers(Block(slice(0, self.sizes.rows), slice(0, self.sizes.classes)))
         self.per_class = {}
         if chosen.variant.bias:
@@ -90,7 +92,10 @@ class Fused:
             self.launch("terms", self.whole, reads | self.options | self._pointers(_RECORDS), self.terms | self.scales)
 
         self.has_chunk = not self.plan.uses_slopes or "linear_weight" in wanted
-        self.chunk = self.input.new_empty(chosen.rows * self.has_chunk, features)
+        if borrows_chunk(wanted, chosen, self.sizes):
+            self.chunk = tensors["input_grad"].view(rows, features)
+        else:
+            self.chunk = self.input.new_empty(chosen.rows * self.has_chunk, features)
         held = chosen.held_classes(classes)
         shapes = {"input": (self.plan.sums_rows, features), "linear_bias": (held, tuning.BIAS_FEATURES)}
         shapes |= {"linear_weight": (held, features)} if chosen.rows < rows else {}
@@ -169,9 +174,8 @@ class Fused:
         self, block: Block, group: int = 1, adds: bool = False, first_sum: int = 0, features: int = 0
     ) -> bytes:
         height, width = _shape(block)
-        place = {"first_row": block.rows.start, "height": height, "first_column": block.columns.start, "width": width}
-        rest = {"group": group, "adds": adds, "first_sum": first_sum, "features": features or self.sizes.features}
-        return self.pack(place | rest)
+        place = (block.rows.start, height, block.columns.start, width)
+        return self.pack(*place, group, first_sum, adds, features or self.sizes.features)
 
     def _padded(self, values: Tensor | float) -> Tensor:
         padded = self._floats(round_up(self.sizes.classes, tuning.LOGITS.block_n)).zero_()

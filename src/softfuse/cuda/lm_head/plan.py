@@ -89,6 +89,11 @@ def plan(call: Head, tensors: Tensors, device: Device, is_invariant: bool, ranks
     return Plan(variant, chosen, scratch, products, clusters, uses_slopes, is_invariant, chosen.rows + spare)
 
 
+def borrows_chunk(wanted: tuple[str, ...], chosen: Blocking, sizes: Sizes) -> bool:
+    """Whether a backward pass keeps its chunk in the input's gradient, which nothing writes until the last kernel."""
+    return "input" in wanted and chosen.rows >= sizes.rows
+
+
 def _forward_limits(sizes: Sizes, variant: Variant) -> Limits:
     """A forward pass takes the whole vocabulary at once, since it stores only a state for each tile."""
     per_row = sizes.features * ELEMENT_BYTES + -(-sizes.classes // tuning.LOGITS.block_n) * variant.tile_state_bytes
@@ -106,16 +111,16 @@ def _forward_blocking(limits: Limits, sizes: Sizes, budget: int) -> Blocking:
 
 def _backward_limits(call: Head, sizes: Sizes, clusters: int, is_invariant: bool, uses_slopes: bool) -> Limits:
     wanted, features = call.wanted, sizes.features
-    per_row = features * (
-        ELEMENT_BYTES * (not uses_slopes or "linear_weight" in wanted) + SUM_BYTES * ("input" in wanted)
-    )
+    per_row = ("input" in wanted) * features * SUM_BYTES
     per_row += ("linear_bias" in wanted) * tuning.BIAS_FEATURES * ELEMENT_BYTES
+    has_chunk = not uses_slopes or "linear_weight" in wanted
 
     def scratch(each: Blocking) -> int:
         gradient = 0 if uses_slopes else blocking.round_up(each.columns, SLOPES_ALIGNMENT) * ELEMENT_BYTES
         summed = ("linear_weight" in wanted and each.rows < sizes.rows) * features
         summed += ("linear_bias" in wanted) * tuning.BIAS_FEATURES
-        return each.rows * (per_row + gradient) + each.held_classes(sizes.classes) * summed * SUM_BYTES
+        chunk = (has_chunk and not borrows_chunk(wanted, each, sizes)) * features * ELEMENT_BYTES
+        return each.rows * (per_row + chunk + gradient) + each.held_classes(sizes.classes) * summed * SUM_BYTES
 
     def slowdown(each: Blocking) -> float:
         """The head's product, which is one of three, idles in a slice's last wave."""

@@ -73,10 +73,11 @@ struct Arguments {
   int sequence_length;  // the input's second dim
   int is_input_aligned, ignores, is_loss;
   int rescales;  // whether the logits' gradient is scaled into float16's range
-  int features, tokens_per_row, state_fields, record_fields;
+  int tokens_per_row, state_fields, record_fields;
   int first_row, height, first_column, width;  // of the block
   int group;                                   // how many pairs of row tiles run side by side
   int first_sum, adds;                         // the row of `sums` where the result starts, and whether to add to it
+  int features;
   int clusters, input_tiles, input_steps, max_splits, sums_rows;  // see `input_splits`
   float inner, softcap, factor, logit_scale, smoothing, z_loss;
 };
