@@ -1,5 +1,6 @@
 """`max_memory` against what the allocator sees, and the blocks that it leads to."""
 
+import gc
 import itertools
 import random
 
@@ -25,6 +26,7 @@ def peak_bytes(run, device):
     """The most memory that `run` holds at once."""
     if device.type == "cuda":
         run()  # cuBLAS takes its workspace on a first call.
+        gc.collect()  # Memory that is freed during the run would hide as much.
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_stats()["requested_bytes.all.current"]
         run()
