@@ -17,6 +17,7 @@ from softfuse.core.blocking import Blocking
 from softfuse.core.errors import Unavailable
 from softfuse.cuda import runtime
 from softfuse.cuda.lm_head import backend, source, tuning
+from softfuse.cuda.lm_head.launches import Launches
 
 
 def products(launches):
@@ -93,6 +94,23 @@ def test_few_rows_split_the_sum_of_the_inputs_gradient(fused_device, recomputing
     monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
     assert_right(loss, *given, frozen=["linear_weight"])
     assert sums[-1].isfinite().all(1).sum() == 3 * (given[2] >= 0).sum()
+
+
+@pytest.mark.parametrize("ignored", [0.5, 1.0])
+def test_each_product_leaves_the_counter_of_its_lockstep_at_zero(fused_device, recomputing, monkeypatch, ignored):
+    """Any other value would let the next product's clusters drift, and no result would show it."""
+    left, launch = {}, Launches.__call__
+
+    def watched(self, name, arguments, reads, writes, *maps):
+        launch(self, name, arguments, reads, writes, *maps)
+        if name in source.PRODUCTS:
+            left.setdefault(name, set()).add(int(writes["arrivals"][0]))
+
+    monkeypatch.setattr(Launches, "__call__", watched)
+    recomputing(40, 768)
+    x, w, target = head(40, 576, 900, device=fused_device, ignored=ignored)
+    loss(*trainable(x, w), target).backward()
+    assert left == {name: {0} for name in ("states", "logits_grad", "input_grad", "weight_grad")}
 
 
 def test_fused_kernels_that_do_not_compile_give_a_warning(emulate, monkeypatch):

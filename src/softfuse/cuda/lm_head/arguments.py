@@ -31,6 +31,7 @@ POINTERS = {
     "weight": "Element*",
     **dict.fromkeys(("bias", "class_weights"), "float*"),
     "counted": "int*",
+    "arrivals": "u32*",
     "start": "i64*",
     "scale": "float*",
 }

@@ -43,7 +43,8 @@ class Fused:
         rows, self.options = self.sizes.rows, self._pointers(_OPTIONS)
         shapes = {"entries": (rows, ENTRY_WORDS), "tokens": (rows, self.sizes.tokens), "counted": ()}
         self.order = {name: self.input.new_empty(shape, dtype=torch.int32) for name, shape in shapes.items()}
-        self.launch("order", self.whole, self.options, self.order)
+        self.arrivals = {"arrivals": self.input.new_empty(2, dtype=torch.int32)}
+        self.launch("order", self.whole, self.options, self.order | self.arrivals)
 
     # The forward pass
 
@@ -120,7 +121,7 @@ class Fused:
         a = Mapped(self.gradient, matrix_map(self.gradient, BLOCK_M, _shape(block)))
         b = Mapped(self.weight, matrix_map(self.weight, BLOCK_K // PAIR))
         numbers = self._numbers(block, self._gradient_group(), adds=block.columns.start > 0)
-        self.launch("input_grad", numbers, self.order, {"sums": self.sums["input"]}, a, b)
+        self.launch("input_grad", numbers, self.order, self.arrivals | {"sums": self.sums["input"]}, a, b)
 
     def finish_input(self, rows: slice) -> None:
         reads = self.order | self.scales | {"sums": self.sums["input"]}
@@ -138,11 +139,11 @@ class Fused:
             numbers = self._numbers(block, self._gradient_group(), block.rows.start > 0, first_sum, features)
             if role in self.sums:
                 name = "weight_sums" if role == "linear_weight" else "bias_sums"
-                self.launch(name, numbers, self.order, {"sums": self.sums[role]}, a, b)
+                self.launch(name, numbers, self.order, self.arrivals | {"sums": self.sums[role]}, a, b)
             else:
                 grad, width = self.tensors["linear_weight_grad"], source.tiling_of("weight_grad", features).block_n
                 result = matrix_map(grad, hopper.WARP_ROWS, tile=width if width % hopper.PANEL_COLUMNS else 0)
-                self.launch("weight_grad", numbers, self.order | self.scales, {}, a, b, Mapped(grad, result))
+                self.launch("weight_grad", numbers, self.order | self.scales, self.arrivals, a, b, Mapped(grad, result))
 
     def finish_head(self, columns: slice) -> None:
         for role in self.sums.keys() - {"input"}:
@@ -162,7 +163,7 @@ class Fused:
         # The groups are equal, since a small last one would stream the head for little work.
         pairs = -(-_length(block.rows) // tuning.PAIR_ROWS)
         groups = -(-pairs * tuning.PAIR_ROWS * features * ELEMENT_BYTES // tuning.CACHED_BYTES)
-        self.launch(name, self._numbers(block, -(-pairs // groups)), reads, writes, *maps)
+        self.launch(name, self._numbers(block, -(-pairs // groups)), reads, writes | self.arrivals, *maps)
 
     def _gradient_group(self) -> int:
         return tuning.SQUARE_GROUP if tuning.gradient_tiles(self.sizes.features) > tuning.SQUARE_GROUP else 1

@@ -19,7 +19,7 @@ MAX_BLOCK_LOGITS = 2**29
 """Larger blocks would only take more memory."""
 FORWARD_BYTES = 56 * 2**20
 """The scratch that a forward pass takes if it keeps no slopes."""
-CACHED_BYTES = 16 * 2**20
+CACHED_BYTES = 12 * 2**20
 """The L2 cache budget for the rows of the input that the head streams past."""
 SQUARE_GROUP = 8
 """With many columns, a gradient product runs this many pairs of row tiles side by side, so that a wave is square."""

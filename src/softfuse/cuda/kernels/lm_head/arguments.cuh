@@ -64,9 +64,10 @@ struct Arguments {
   float* bias;
   float* class_weights;
   // One number each.
-  int* counted;  // the rows that are not ignored
-  i64* start;    // this rank's first class
-  float* scale;  // what the head's product must still be multiplied by
+  int* counted;   // the rows that are not ignored
+  u32* arrivals;  // see lockstep.cuh, which loads 8 bytes there
+  i64* start;     // this rank's first class
+  float* scale;   // what the head's product must still be multiplied by
 
   i64 input_strides[3], grad_strides[3];  // The last is that of `entropy_grads`.
   i64 weight_stride, slopes_stride, ignore_index;

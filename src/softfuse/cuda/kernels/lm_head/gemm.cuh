@@ -13,6 +13,7 @@
 #pragma once
 #include "hopper/staging.cuh"
 #include "lm_head/arguments.cuh"
+#include "lm_head/lockstep.cuh"
 
 enum class Product { LOGITS, INPUT, HEAD };
 constexpr Product KIND = Product::PRODUCT;
@@ -45,20 +46,21 @@ class Schedule {
   int pairs, columns, group, steps, splits;
 
  public:
-  int count, items;  // The first is of counted positions.
+  int count, rows, items;  // The first is of counted positions, and the second of the result.
 
   DEVICE explicit Schedule(const Arguments& arguments) : group(arguments.group) {
     count = uniform(counted_positions(arguments));
-    const int m = KIND == Product::HEAD ? arguments.width : count;
+    rows = KIND == Product::HEAD ? arguments.width : count;
     const int n = KIND == Product::LOGITS ? arguments.width : arguments.features;
     const int k = KIND == Product::LOGITS ? arguments.features : KIND == Product::INPUT ? arguments.width : count;
-    pairs = divide_up(m, PAIR_ROWS), columns = divide_up(n, BLOCK_N), steps = divide_up(k, BLOCK_K);
+    pairs = divide_up(rows, PAIR_ROWS), columns = divide_up(n, BLOCK_N), steps = divide_up(k, BLOCK_K);
     splits = KIND == Product::INPUT ? uniform(input_splits(arguments, count)) : 1;
     items = pairs * columns * splits;
   }
 
   DEVICE static int first() { return block_index() / PAIR; }
   DEVICE static int stride() { return block_count() / PAIR; }
+  DEVICE u32 most_steps() const { return u32(divide_up(items, stride())) * divide_up(steps, splits); }
 
   // A group of pairs goes through all the columns before the next group starts, so that its A stays in the L2 cache.
   DEVICE Item operator[](u32 index) const {
@@ -71,10 +73,27 @@ class Schedule {
   }
 };
 
+// Where a row of a gradient product's float32 sums lies, in a result of this many rows.
+DEVICE float* sums_at(const Arguments& arguments, int rows, int split, int row) {
+  return arguments.sums + i64(arguments.first_sum + split * rows + row) * arguments.features;
+}
+
+// In an item's last steps, brings the sums that its epilogue will add to into the L2 cache. All blocks end their items
+// together, and would otherwise wait for DRAM together.
+DEVICE void prefetch_sums(const Arguments& arguments, int rows, const Item& item, int step) {
+  constexpr int ROWS_PER_STEP = 4;
+  const int first = (item.steps - 1 - step) * ROWS_PER_STEP;
+  if (KIND == Product::LOGITS || !arguments.adds || first >= BLOCK_M) return;
+  const u32 bytes = lesser(BLOCK_N, arguments.features - item.column) * sizeof(float);
+  NO_UNROLL for (int row = item.row + first; row < lesser(item.row + first + ROWS_PER_STEP, rows); ++row)
+    prefetch(sums_at(arguments, rows, item.split, row) + item.column, bytes);
+}
+
 DEVICE void produce(const Arguments& arguments, const Schedule& schedule) {
   constexpr int HALF_B = (B_IS_ROW_MAJOR ? BLOCK_K : BLOCK_N) / PAIR;  // rows
   Buffers& shared = Buffers::of_block();
   const int half = cluster_rank() * HALF_B, b_row = half + (KIND == Product::HEAD ? 0 : arguments.first_column);
+  Lockstep lockstep(arguments.arrivals, schedule.stride());
   u32 n = 0;
   NO_UNROLL for (int index = schedule.first(); index < schedule.items; index += schedule.stride()) {
     const Item item = schedule[index];
@@ -82,12 +101,15 @@ DEVICE void produce(const Arguments& arguments, const Schedule& schedule) {
       const int k = (item.first_step + step) * BLOCK_K;
       const Coordinates a = A_IS_TRANSPOSED ? Coordinates{item.row, k} : Coordinates{k, item.row};
       const Coordinates b = B_IS_ROW_MAJOR ? Coordinates{item.column, b_row + k} : Coordinates{k, b_row + item.column};
+      if (cluster_rank() == 0) lockstep.before_step(n);
       shared.ring.wait_until_empty(n);
       shared.ring.expect(n, Buffers::STAGE_BYTES);
       shared.a(n).load(arguments.a, a, shared.ring.full(n));
       shared.b(n).from_row(half).load_into_pair(arguments.b, b, shared.ring.full(n));
+      prefetch_sums(arguments, schedule.rows, item, step);
     }
   }
+  if (cluster_rank() == 0) lockstep.finish(n, schedule.most_steps());
   // The other block's warps release this block's buffers, so it must not exit before they have.
   NO_UNROLL for (int stage = 0; stage < STAGES; ++stage) shared.ring.wait_until_empty(n + stage);
 }
@@ -104,7 +126,7 @@ DEVICE void multiply_slice(Results& d, TileA a, int half, TileB b, int slice) {
 struct Place {
   const Arguments& arguments;
   WarpStaging& staging;
-  int count, row, column, split;
+  int rows, row, column, split;  // The first is of the whole result.
 };
 
 template <class Epilogue> DEVICE void consume(const Arguments& arguments, const Schedule& schedule, int warp) {
@@ -137,7 +159,7 @@ template <class Epilogue> DEVICE void consume(const Arguments& arguments, const 
     UNROLL for (int h = 0; h < HALVES; ++h) pin(results[h]);
     UNROLL for (int h = 0; h < HALVES; ++h) {
       const int row = item.row + (first_half + h) * WARPGROUP_ROWS + warp % WARPGROUP_WARPS * WARP_ROWS;
-      Epilogue::run({arguments, staging, schedule.count, row, item.column, item.split}, results[h]);
+      Epilogue::run({arguments, staging, schedule.rows, row, item.column, item.split}, results[h]);
     }
     sync_warp();
   }

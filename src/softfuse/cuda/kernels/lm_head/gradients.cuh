@@ -19,12 +19,11 @@ struct Rounded {
 struct PartialSums {
   DEVICE static void run(const Place& place, Results& x) {
     const Arguments& arguments = place.arguments;
-    const int rows = KIND == Product::HEAD ? arguments.width : place.count, column = place.column + lane_column();
+    const int rows = place.rows, column = place.column + lane_column();
     const auto each_pair = [&](auto visit) {
       UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
         const int row = place.row + lane_row(r), left = row < rows ? arguments.features - column : 0;
-        const i64 line = arguments.first_sum + place.split * rows + row;
-        float* sums = arguments.sums + line * arguments.features + column;
+        float* sums = sums_at(arguments, rows, place.split, row) + column;
         UNROLL for (int i = 2 * r; i < x.SIZE; i += 4) visit(column_of(i) < left, sums + column_of(i), x[i], x[i + 1]);
       }
     };

@@ -35,7 +35,7 @@ KERNEL(LONE_THREADS, 1) softfuse_head_order(GRID_CONSTANT const Arguments argume
       write(arguments.entries + (is_counted ? before : arguments.height - 1 - (row - before)), entry);
     counted += int(Warp::sum(in_warp));
   }
-  if (thread_index() == 0) write(arguments.counted, counted);
+  if (thread_index() == 0) write(arguments.counted, counted), write(arguments.arrivals, 0u);
 }
 
 // The outputs that reference/lm_head.py calls `results`, for one row. Those of an ignored row are zeros.

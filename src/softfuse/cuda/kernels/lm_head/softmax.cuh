@@ -16,7 +16,7 @@ struct LaneRows {
     static_assert(BLOCK_N == LOGITS_N);
     first_class = arguments.first_column + place.column + lane_column();
     UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
-      is_counted[r] = place.row + lane_row(r) < place.count;
+      is_counted[r] = place.row + lane_row(r) < place.rows;
       positions[r] = is_counted[r] ? place.row + lane_row(r) : 0, entries[r] = entry_at(arguments, positions[r]);
     }
   }
