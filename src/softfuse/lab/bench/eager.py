@@ -11,7 +11,7 @@ import torch
 
 from softfuse.lab import timing
 
-BURSTS = timing.Pace(3, 30_000, 0.02)
+BURSTS = timing.Pace(7, 30_000, 0.02)
 """Like `timing.BURSTS`, for calls of up to tens of milliseconds."""
 LONG_MICROSECONDS = 60_000
 """A call that takes this long meets the GPU's power limit by itself, and its launch is a negligible part of it."""
