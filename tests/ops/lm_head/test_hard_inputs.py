@@ -117,6 +117,17 @@ def test_logits_far_from_zero(head_device):
     assert (found.tolist(), entropy.tolist(), is_top1.tolist()) == (approx([-LN_3] * 2), approx([LN_3] * 2), [True] * 2)
 
 
+@pytest.mark.parametrize(("least", "scale"), [(torch.finfo(torch.float32).tiny, 1.0), (1e-33, 65536.0)])
+def test_a_greedy_row_adds_nothing_to_the_entropys_gradient(head_device, least, scale):
+    x, w, tokens = head(40, 16, 200, device=head_device)
+    temperature = torch.ones(40, device=head_device).index_fill(0, torch.tensor(3, device=head_device), least)
+    found = []
+    for each in (tokens, tokens.where(temperature == 1, -100)):
+        entropy = logprobs(*(leaves := trainable(x, w)), each, temperature=temperature).entropy
+        found.append(torch.autograd.grad(entropy.sum() * scale, leaves))
+    torch.testing.assert_close(*found)
+
+
 def test_a_tiny_temperature(head_device):
     """A logit's rounding error is then worth many nats."""
     x, w, _ = head(40, 72, 801, device=head_device)

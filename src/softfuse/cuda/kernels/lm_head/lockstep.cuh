@@ -30,7 +30,8 @@ class Lockstep {
     add_global(arrivals, 1);
   }
 
-  // Arrives for all remaining periods, given this cluster's steps and a bound on any cluster's.
+  // Arrives for all remaining periods, given this cluster's steps and a bound on any cluster's. That loosens the
+  // lockstep of those that are still at work, which matters only in the last wave.
   DEVICE void finish(u32 steps, u32 most_steps) {
     const u32 periods = most_steps / PERIOD + 1, left = periods - (steps ? (steps - 1) / PERIOD : 0);
     if (add_global(arrivals, left) + left == periods * clusters) store_global<4>(arrivals, {{0}});

@@ -129,9 +129,10 @@ struct LogitGradients {
     lane.transform(x);
     lane.with_classes<SMOOTHS>(arguments.class_weights, [&](int i, float weight) {
       const RowTerms& row = terms[row_of(i)];
-      const float power = fmaf(x[i] - row.max, row.rate, -row.log2_sum);
-      const float pull = ENTROPY ? fmaf(row.pull_per_power, EntropyState::finite(power), row.pull) : row.pull;
-      const float gradient = SMOOTHS ? fmaf(fast_exp2(power), pull, -row.spread * weight) : fast_exp2(power) * pull;
+      const float power = fmaf(x[i] - row.max, row.rate, -row.log2_sum), p = fast_exp2(power);
+      float gradient = SMOOTHS ? fmaf(p, row.pull, -row.spread * weight) : p * row.pull;
+      // At a tiny temperature, `pull_per_power` times the power alone could overflow.
+      if constexpr (ENTROPY) gradient = fmaf(p * EntropyState::finite(power), row.pull_per_power, gradient);
       x[i] = SOFTCAP ? gradient * fmaxf(softcap_slope(x[i], arguments), 0.f) : gradient;
     });
     UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
