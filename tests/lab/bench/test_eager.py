@@ -10,6 +10,7 @@ from softfuse.lab import timing
 from softfuse.lab.bench import eager
 
 GPU = torch.device("cuda")
+THREE_BURSTS = eager.BURSTS._replace(rounds=3)
 
 
 @pytest.fixture
@@ -32,7 +33,7 @@ def log(monkeypatch):
 
 
 def test_every_call_gets_the_same_rests_and_turns_at_each_pace(log):
-    times = eager.paced_times({"short": lambda: 1000, "long": lambda: 70_000}, GPU, [eager.BURSTS, timing.SUSTAINED])
+    times = eager.paced_times({"short": lambda: 1000, "long": lambda: 70_000}, GPU, [THREE_BURSTS, timing.SUSTAINED])
     assert times == [{"short": 1000, "long": 70_000}] * 2
     bursts, sustained = log[2:14], log[14:]
     assert bursts[::2] == [("rest", 0.02)] * 6
@@ -48,7 +49,7 @@ def test_calls_that_are_all_long_run_once_in_a_turn(log):
 
 def test_disturbed_turns_are_outvoted(log):
     disturbed = iter([1000, 2000, 1000, 2000, 1000, 1000, 1000, 1000])
-    (times,) = eager.paced_times({"a": lambda: next(disturbed), "b": lambda: 500}, GPU, [eager.BURSTS])
+    (times,) = eager.paced_times({"a": lambda: next(disturbed), "b": lambda: 500}, GPU, [THREE_BURSTS])
     assert times == {"a": 1000, "b": 500}
     assert [kind for kind, _ in log].count("burst") == 14
 

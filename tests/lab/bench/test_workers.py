@@ -1,6 +1,7 @@
 """The lock with which the workers of `bench --jobs` share the GPU."""
 
 import itertools
+import multiprocessing
 import threading
 from functools import partial
 from unittest import mock
@@ -14,10 +15,29 @@ from softfuse.lab.bench.cases import Case
 from softfuse.lab.bench.contenders import PEERS, Contender
 
 
-def test_a_worker_holds_the_lock_again_when_freeing_memory_fails(monkeypatch):
-    lock = threading.Lock()
-    monkeypatch.setattr(workers, "_gpu_lock", lock, raising=False)
-    monkeypatch.setattr(workers, "_device", torch.device("cpu"), raising=False)
+@pytest.fixture
+def lock(monkeypatch):
+    shared = {"_gpu_lock": threading.Lock(), "_rehearsing": multiprocessing.Value("i"), "_device": torch.device("cpu")}
+    for name, value in shared.items():
+        monkeypatch.setattr(workers, name, value, raising=False)
+    return shared["_gpu_lock"]
+
+
+def test_no_worker_times_while_another_rehearses_an_lm_head(monkeypatch, lock):
+    events, timer = [], threading.Thread(target=lambda: (workers._acquire_gpu(), events.append("timing")))
+
+    def rehearse(peers, case):
+        timer.start()
+        timer.join(4 * workers.POLL_SECONDS)
+        events.append("rehearsed")
+
+    monkeypatch.setattr(workers, "_rehearsed", rehearse)
+    workers._all_rehearsed([], ["case"])
+    timer.join()
+    assert events == ["rehearsed", "timing"]
+
+
+def test_a_worker_holds_the_lock_again_when_freeing_memory_fails(monkeypatch, lock):
     monkeypatch.setattr(
         timing, "release_cached_memory", mock.Mock(side_effect=RuntimeError("an earlier kernel failed"))
     )
@@ -27,10 +47,8 @@ def test_a_worker_holds_the_lock_again_when_freeing_memory_fails(monkeypatch):
         assert lock.locked()
 
 
-def test_prefill_compiles_without_the_lock_and_a_failure_concerns_one_case(monkeypatch):
-    lock, runs = threading.Lock(), []
-    monkeypatch.setattr(workers, "_gpu_lock", lock, raising=False)
-    monkeypatch.setattr(workers, "_device", torch.device("cpu"), raising=False)
+def test_prefill_compiles_without_the_lock_and_a_failure_concerns_one_case(monkeypatch, lock):
+    runs = []
     short, long = (Case("causal_attention", (1, 2, tokens, 8), "float32", backward=True) for tokens in (4, 8))
 
     def build(case):
@@ -51,10 +69,8 @@ def test_prefill_compiles_without_the_lock_and_a_failure_concerns_one_case(monke
     assert not lock.locked()
 
 
-def test_all_head_cases_rehearse_before_any_is_measured_but_not_with_all_the_logits(monkeypatch):
-    lock, runs = threading.Lock(), []
-    monkeypatch.setattr(workers, "_gpu_lock", lock, raising=False)
-    monkeypatch.setattr(workers, "_device", torch.device("cpu"), raising=False)
+def test_all_head_cases_rehearse_before_any_is_measured_but_not_with_all_the_logits(monkeypatch, lock):
+    runs = []
 
     def build(name, case):
         return lambda x, *rest: runs.append((name, len(x), lock.locked())) or PEERS[0].build(case)(x, *rest)

@@ -89,8 +89,11 @@ def run_once(case: Case, device: torch.device, contender: Contender) -> None:
     if case.operation in ATTENTION:
         function(*_attention_inputs(case, generator))
     elif case.operation in HEAD:
-        if not contender.holds_logits:  # Eager torch compiles nothing, and would take much of the memory.
-            _head_call(case, lm_head.inputs(case, generator, draws_targets=False), contender.name, function)()
+        # Eager torch compiles nothing, and would take much of the memory.
+        if not contender.holds_logits or (contender.compiles_slowly and _can_hold_logits(case)):
+            given = lm_head.inputs(case, generator, draws_targets=False)
+            timing.release_cached_memory(device)
+            _head_call(case, given, contender.name, function)()
     else:
         _step(function, *_row_inputs(case, generator))
 
@@ -152,6 +155,10 @@ def _measure_sampling(
     return _result(case, softfuse.explain(softfuse.sample, x, **given), timer.complete(measurements))
 
 
+def _can_hold_logits(case: Case) -> bool:
+    return case.shape[0] * case.shape[2] <= MAX_HELD_LOGITS
+
+
 def _head_call(case: Case, given: lm_head.Inputs, name: str, function: Function) -> Callable[[], tuple[Tensor, ...]]:
     """A contender's call. For softfuse's two, this raises unless they take the paths that their names stand for."""
     if name == "softfuse" and lm_head.should_be_fused(case, given.input.device):
@@ -171,7 +178,7 @@ def _measure_head(
 
     def warm_up(contender: Contender) -> Measurement:
         function = contender.build(case)
-        if contender.holds_logits and case.shape[0] * case.shape[2] > MAX_HELD_LOGITS:
+        if contender.holds_logits and not _can_hold_logits(case):
             return Measurement(note="skipped: it would hold all the logits")
         call = _head_call(case, given, contender.name, function)
         call()
@@ -190,7 +197,6 @@ def _measure_head(
                 return replace(measurement, note=note)
         return timer.enter(name, calls[name], measurement)
 
-    # The float64 results are large, so they must not be held while torch.compile lets another worker have the GPU.
     measurements = _check_each(peers, skip_reason, warm_up)
     truth = lm_head.exact(case, given)
     for name in calls:

@@ -1,16 +1,19 @@
 """The worker processes of `bench --jobs`. They compile in parallel, and share a lock to use the GPU one at a time."""
 
+import gc
 import itertools
 import multiprocessing
 import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Generator, Hashable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import replace
 from multiprocessing.connection import Connection
+from multiprocessing.sharedctypes import Synchronized
 from multiprocessing.synchronize import Lock
 
 import torch
@@ -25,7 +28,11 @@ from softfuse.lab.bench.runs import Result
 HELD_COPIES = 4
 """The memory that a worker keeps while it compiles, in multiples of its case's input."""
 
+POLL_SECONDS = 0.05
+
 _gpu_lock: Lock
+_rehearsing: "Synchronized[int]"
+"""How many workers are rehearsing an LM head. That takes much of the GPU, so meanwhile no worker times anything."""
 _device: torch.device
 
 
@@ -36,15 +43,18 @@ def measure_cases(
     context, names = multiprocessing.get_context("spawn"), [peer.name for peer in peers]
     groups = [list(group) for _, group in itertools.groupby(cases, _kernels)]
     lifeline, held = context.Pipe(duplex=False)
+    shared = (context.Lock(), context.Value("i"), device, lifeline)
     # Workers exit when this pipe closes. Leaving the block in any way closes it first, so that no worker keeps
     # running, or waits forever for the lock.
-    with lifeline, ProcessPoolExecutor(jobs, context, _start, (context.Lock(), device, lifeline)) as pool, held:
+    with lifeline, ProcessPoolExecutor(jobs, context, _start, shared) as pool, held:
         futures = [pool.submit(_measure_group, group, names, sustained) for group in groups]
         try:
             for future in futures:
                 yield from future.result()
         except BrokenProcessPool:
             raise ChildProcessError("a process of --jobs died, perhaps out of memory; try fewer") from None
+        except torch.OutOfMemoryError:
+            raise ChildProcessError("a process of --jobs ran out of GPU memory; try fewer") from None
         finally:
             if all(future.done() for future in futures):
                 pool.shutdown()
@@ -64,9 +74,9 @@ def _two_rows(case: Case) -> Case | None:
     return replace(case, shape=(2, case.shape[1])) if case.is_matrix and case.operation not in SAMPLING else None
 
 
-def _start(lock: Lock, device: torch.device, lifeline: Connection) -> None:
-    global _gpu_lock, _device
-    _gpu_lock, _device = lock, device
+def _start(lock: Lock, rehearsing: "Synchronized[int]", device: torch.device, lifeline: Connection) -> None:
+    global _gpu_lock, _rehearsing, _device
+    _gpu_lock, _rehearsing, _device = lock, rehearsing, device
 
     def end_with_the_parent() -> None:
         lifeline.poll(None)
@@ -86,30 +96,55 @@ def _measure_group(cases: Sequence[Case], names: Sequence[str], sustained: bool)
     peers = [peer for peer in PEERS if peer.name in names]
     if small := _two_rows(cases[0]):
         peers = _all_precompiled(peers, small)
-    peers = [_compiling_unlocked(peer) if peer.name == "compile" else peer for peer in peers]
-    # An LM head's rehearsal keeps the GPU busy, so all of them come first, before the other workers begin to time.
-    early = {case: _rehearsed(peers, case) for case in cases if case.operation in HEAD}
+    early = {}
+    if cases[0].operation in HEAD:  # Its tensors are too large to hold while another worker has the GPU.
+        early = _all_rehearsed(peers, cases)
+    else:
+        peers = [_compiling_unlocked(peer) if peer.name == "compile" else peer for peer in peers]
     results = []
     for case in cases:
         ready = _rehearsed(peers, case) if case.operation in PREFILL else early.get(case, peers)
-        _gpu_lock.acquire()
+        _acquire_gpu()
         try:
             results.append(measure.measure(case, _device, ready, lambda _: None, sustained))
         finally:
-            _release_gpu()
+            _release_gpu(case)
     return results
+
+
+def _all_rehearsed(peers: Sequence[Contender], cases: Sequence[Case]) -> dict[Case, list[Contender]]:
+    """The peers for each case. Other workers may rehearse at the same time."""
+    with _gpu_lock, _rehearsing.get_lock():
+        _rehearsing.value += 1
+    try:
+        return {case: _rehearsed(peers, case) for case in cases}
+    finally:
+        with _rehearsing.get_lock():
+            _rehearsing.value -= 1
 
 
 def _rehearsed(peers: Sequence[Contender], case: Case) -> list[Contender]:
     """Precompiles on the whole case. No smaller one would do, as cuDNN and Liger build a plan for each shape."""
     ready = _all_precompiled(peers, case)
-    timing.release_cached_memory(_device)
+    _release_memory(case)
     return ready
 
 
-def _release_gpu() -> None:
+def _acquire_gpu() -> None:
+    _gpu_lock.acquire()
+    while _rehearsing.value:
+        time.sleep(POLL_SECONDS)
+
+
+def _release_memory(case: Case | None) -> None:
+    if case and case.operation in HEAD:  # Gigabytes may hang on a cycle of references, and collecting is slow.
+        gc.collect()
+    timing.release_cached_memory(_device)
+
+
+def _release_gpu(case: Case | None = None) -> None:
     try:
-        timing.release_cached_memory(_device)
+        _release_memory(case)
     finally:
         _gpu_lock.release()
 
@@ -117,7 +152,9 @@ def _release_gpu() -> None:
 def _all_precompiled(peers: Sequence[Contender], case: Case) -> list[Contender]:
     """Precompiles softfuse and the peers, and returns the peers."""
     _precompiled(SOFTFUSE, case)
-    return [_precompiled(peer, case) if peer.name != "compile" else peer for peer in peers]
+    return [
+        peer if peer.name == "compile" and case.operation not in HEAD else _precompiled(peer, case) for peer in peers
+    ]
 
 
 def _precompiled(contender: Contender, trial: Case) -> Contender:
@@ -151,8 +188,8 @@ def _compiling_unlocked(contender: Contender) -> Contender:
             _release_gpu()
             function = contender.build(case)  # This resets Dynamo, which removes the callbacks of earlier cases.
         finally:
-            _gpu_lock.acquire()
-        private.on_compilation(lambda _: _release_gpu(), lambda _: _gpu_lock.acquire())
+            _acquire_gpu()
+        private.on_compilation(lambda _: _release_gpu(), lambda _: _acquire_gpu())
         return function
 
     return replace(contender, build=build)
