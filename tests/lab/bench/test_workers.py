@@ -3,6 +3,7 @@
 import itertools
 import multiprocessing
 import threading
+import weakref
 from functools import partial
 from unittest import mock
 
@@ -10,7 +11,7 @@ import pytest
 import torch
 
 from softfuse.lab import timing
-from softfuse.lab.bench import cases, workers
+from softfuse.lab.bench import cases, lm_head, workers
 from softfuse.lab.bench.cases import Case
 from softfuse.lab.bench.contenders import PEERS, Contender
 
@@ -82,6 +83,23 @@ def test_all_head_cases_rehearse_before_any_is_measured_but_not_with_all_the_log
     assert runs[:2] == [("peer", 4, False), ("peer", 8, False)]
     assert all(locked for _, _, locked in runs[2:])
     assert all(result.time("stock") and result.time("peer") for result in results)
+
+
+def test_a_worker_holds_no_tensor_of_a_head_case_once_it_releases_the_gpu(monkeypatch, lock):
+    """A peer that does not offer the case raises a kept error, whose traceback reaches the case's tensors."""
+    heads, alive, make = [], [], lm_head.inputs
+
+    def watched(*arguments, **options):
+        given = make(*arguments, **options)
+        heads.append(weakref.ref(given.weight))
+        return given
+
+    monkeypatch.setattr(lm_head, "inputs", watched)
+    monkeypatch.setattr(timing, "release_cached_memory", lambda _: alive.append(sum(h() is not None for h in heads)))
+    group = [Case("linear_cross_entropy", (tokens, 8, 50), "float32", backward=True) for tokens in (4, 8)]
+    workers._measure_group(group, ["torch", "topk"], False)
+    assert heads
+    assert alive[-2:] == [0, 0]
 
 
 def test_the_head_suite_has_work_for_seven_workers():

@@ -103,11 +103,12 @@ def _measure_group(cases: Sequence[Case], names: Sequence[str], sustained: bool)
         peers = [_compiling_unlocked(peer) if peer.name == "compile" else peer for peer in peers]
     results = []
     for case in cases:
-        ready = _rehearsed(peers, case) if case.operation in PREFILL else early.get(case, peers)
+        ready = _rehearsed(peers, case) if case.operation in PREFILL else early.pop(case, peers)
         _acquire_gpu()
         try:
             results.append(measure.measure(case, _device, ready, lambda _: None, sustained))
         finally:
+            del ready  # A peer's kept error now has a traceback, which holds the case's tensors.
             _release_gpu(case)
     return results
 
