@@ -146,7 +146,7 @@ def _summary(results: Sequence[Result]) -> Iterator[str]:
             for ratio in _error_ratios(ours, theirs)
         ]
         if ratios:
-            yield f"Error against float64: at most {max(ratios):.2f} times {label}'s."
+            yield f"Error against float64: at most {max(ratios):#.3g} times {label}'s."
     notes: dict[str, list[str]] = {}
     for result in results:
         for name, measurement in result.measurements.items():
