@@ -12,7 +12,7 @@ from softfuse.cuda import hopper
 from softfuse.cuda.lm_head import source, tuning
 from softfuse.cuda.lm_head.arguments import ENTRY_WORDS, TERMS_WORDS, Packer, matrix_map
 from softfuse.cuda.lm_head.launches import Launches, Mapped
-from softfuse.cuda.lm_head.plan import ELEMENT_BYTES, Plan, borrows_chunk
+from softfuse.cuda.lm_head.plan import ELEMENT_BYTES, Plan, borrows_chunk, has_chunk
 from softfuse.cuda.lm_head.tuning import BLOCK_K, BLOCK_M, PAIR
 
 _OPTIONS = {"token": "targets", "temperatures": "temperatures", "token_weight": "token_weights", "start": "start"}
@@ -92,7 +92,7 @@ class Fused:
             reads |= {"entropy_grads": tensors["grad_entropy"]} if "grad_entropy" in tensors else {}
             self.launch("terms", self.whole, reads | self.options | self._pointers(_RECORDS), self.terms | self.scales)
 
-        self.has_chunk = not self.plan.uses_slopes or "linear_weight" in wanted
+        self.has_chunk = has_chunk(wanted, self.plan.uses_slopes)
         if borrows_chunk(wanted, chosen, self.sizes):
             self.chunk = tensors["input_grad"].view(rows, features)
         else:

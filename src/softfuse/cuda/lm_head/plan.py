@@ -89,6 +89,11 @@ def plan(call: Head, tensors: Tensors, device: Device, is_invariant: bool, ranks
     return Plan(variant, chosen, scratch, products, clusters, uses_slopes, is_invariant, chosen.rows + spare)
 
 
+def has_chunk(wanted: tuple[str, ...], uses_slopes: bool) -> bool:
+    """Whether a backward pass needs the input's rows: to compute the logits again, or for the head's gradient."""
+    return not uses_slopes or "linear_weight" in wanted
+
+
 def borrows_chunk(wanted: tuple[str, ...], chosen: Blocking, sizes: Sizes) -> bool:
     """Whether a backward pass keeps its chunk in the input's gradient, which nothing writes until the last kernel."""
     return "input" in wanted and chosen.rows >= sizes.rows
@@ -113,13 +118,12 @@ def _backward_limits(call: Head, sizes: Sizes, clusters: int, is_invariant: bool
     wanted, features = call.wanted, sizes.features
     per_row = ("input" in wanted) * features * SUM_BYTES
     per_row += ("linear_bias" in wanted) * tuning.BIAS_FEATURES * ELEMENT_BYTES
-    has_chunk = not uses_slopes or "linear_weight" in wanted
 
     def scratch(each: Blocking) -> int:
         gradient = 0 if uses_slopes else blocking.round_up(each.columns, SLOPES_ALIGNMENT) * ELEMENT_BYTES
         summed = ("linear_weight" in wanted and each.rows < sizes.rows) * features
         summed += ("linear_bias" in wanted) * tuning.BIAS_FEATURES
-        chunk = (has_chunk and not borrows_chunk(wanted, each, sizes)) * features * ELEMENT_BYTES
+        chunk = (has_chunk(wanted, uses_slopes) and not borrows_chunk(wanted, each, sizes)) * features * ELEMENT_BYTES
         return each.rows * (per_row + chunk + gradient) + each.held_classes(sizes.classes) * summed * SUM_BYTES
 
     def slowdown(each: Blocking) -> float:
