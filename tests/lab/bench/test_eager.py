@@ -57,5 +57,5 @@ def test_disturbed_turns_are_outvoted(log):
 @pytest.mark.parametrize("good_turns", [0, 2, 5])
 def test_a_call_that_fails_in_any_turn_is_left_out(log, good_turns):
     left = [1000] * good_turns
-    calls, paces = {"failing": left.pop, "b": lambda: 500}, [eager.BURSTS, timing.SUSTAINED]
+    calls, paces = {"failing": left.pop, "b": lambda: 500}, [THREE_BURSTS, timing.SUSTAINED]
     assert eager.paced_times(calls, GPU, paces, lambda name: contextlib.suppress(IndexError)) == [{"b": 500}] * 2
