@@ -65,7 +65,7 @@ Packer = Callable[..., bytes]
 
 
 def packers(chosen: Plan, call: Head, tensors: Tensors) -> Callable[[Head], Packer]:
-    """For any call that differs from this one only in its numbers. A repeated call packs nothing again."""
+    """Gives the `Packer` of any call that differs from this one only in its numbers. Packed structs are cached."""
     layout = _layout_numbers(chosen, call, tensors)
 
     @functools.lru_cache(1)

@@ -20,6 +20,7 @@ class Compiled(NamedTuple):
     log: str
     """The assembler's report of registers and spills."""
     ptx: bytes
+    """What the assembler was given. Only the tests read it."""
 
 
 def install_advice() -> str:

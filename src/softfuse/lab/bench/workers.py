@@ -97,7 +97,9 @@ def _measure_group(cases: Sequence[Case], names: Sequence[str], sustained: bool)
     if small := _two_rows(cases[0]):
         peers = _all_precompiled(peers, small)
     early = {}
-    if cases[0].operation in HEAD:  # Its tensors are too large to hold while another worker has the GPU.
+    if cases[0].operation in HEAD:
+        # An LM head's tensors are too large to hold while another worker has the GPU. So torch.compile is rehearsed
+        # with the other peers, and does not release the lock in the middle of a case.
         early = _all_rehearsed(peers, cases)
     else:
         peers = [_compiling_unlocked(peer) if peer.name == "compile" else peer for peer in peers]

@@ -24,8 +24,9 @@ constexpr int ELSEWHERE = -1, IGNORED = -2;
 
 // A position's row, with all that an epilogue usually needs of it, so that one load serves.
 struct alignas(16) Entry {
-  int row, token;  // The row's first token.
-  float rate, reference;  // See logits.cuh.
+  int row;
+  int token;              // the row's first
+  float rate, reference;  // see logits.cuh
 };
 
 // A pointer that a kernel does not use is null. core/lm_head.py describes the call's own tensors.
@@ -69,7 +70,7 @@ struct Arguments {
   i64* start;     // this rank's first class
   float* scale;   // what the head's product must still be multiplied by
 
-  i64 input_strides[3], grad_strides[3];  // The last is that of `entropy_grads`.
+  i64 input_strides[3], grad_strides[3];  // `grad_strides` has two for `grads`, then one for `entropy_grads`.
   i64 weight_stride, slopes_stride, ignore_index;
   int sequence_length;  // the input's second dim
   int is_input_aligned, ignores, is_loss;

@@ -46,10 +46,10 @@ class Schedule {
   int pairs, columns, group, steps, splits;
 
  public:
-  int count, rows, items;  // The first is of counted positions, and the second of the result.
+  int rows, items;  // The result has this many rows, and the launch this many items.
 
   DEVICE explicit Schedule(const Arguments& arguments) : group(arguments.group) {
-    count = uniform(counted_positions(arguments));
+    const int count = uniform(counted_positions(arguments));
     rows = KIND == Product::HEAD ? arguments.width : count;
     const int n = KIND == Product::LOGITS ? arguments.width : arguments.features;
     const int k = KIND == Product::LOGITS ? arguments.features : KIND == Product::INPUT ? arguments.width : count;
@@ -126,7 +126,8 @@ DEVICE void multiply_slice(Results& d, TileA a, int half, TileB b, int slice) {
 struct Place {
   const Arguments& arguments;
   WarpStaging& staging;
-  int rows, row, column, split;  // The first is of the whole result.
+  int rows;  // of the whole result
+  int row, column, split;
 };
 
 template <class Epilogue> DEVICE void consume(const Arguments& arguments, const Schedule& schedule, int warp) {

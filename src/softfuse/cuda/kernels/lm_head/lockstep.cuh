@@ -9,7 +9,8 @@
 #pragma once
 #include "hopper/ptx.cuh"
 
-// One thread of each cluster has one. `arrivals` counts the periods that all have begun, and is 0 between launches.
+// One thread of each cluster holds a Lockstep. A cluster adds 1 to the shared counter `arrivals` as it begins each
+// period of steps but the first. The last cluster to finish resets the counter to 0, for the next launch.
 class Lockstep {
   static constexpr int PERIOD = 8;      // in steps
   static constexpr int PATIENCE = 256;  // in loads of the counter, each of which takes about a microsecond

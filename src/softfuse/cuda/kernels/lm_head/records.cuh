@@ -16,7 +16,8 @@ DEVICE int localise_tokens(const Arguments& arguments, int row, i64 start, bool&
   return token;
 }
 
-// Writes `tokens`, `entries` and `counted`. The counted rows ascend from the front, and the others from the back.
+// Writes `tokens`, `entries` and `counted`, and zeroes `arrivals`. The counted rows fill `entries` in order from its
+// front, and the ignored rows from its back. A backward pass begins with this kernel too.
 KERNEL(LONE_THREADS, 1) softfuse_head_order(GRID_CONSTANT const Arguments arguments) {
   start_kernel();
   const i64 start = arguments.start ? read(arguments.start) : 0;

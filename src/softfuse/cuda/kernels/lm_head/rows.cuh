@@ -6,7 +6,7 @@
 constexpr int VECTOR = 8;
 using Values = Vector<Element, VECTOR>;
 
-// All but `finish_slopes` have a warp for each position.
+// Starts a kernel that has a warp for each position, and returns this warp's position.
 DEVICE int start_warp() { return start_kernel(), block_index() * (THREADS / WARP_THREADS) + warp_index(); }
 
 DEVICE Values read_input(const Arguments& arguments, const Element* row, int feature) {
@@ -17,8 +17,9 @@ DEVICE Values read_input(const Arguments& arguments, const Element* row, int fea
   return values;
 }
 
-// Copies the counted rows of the input into the chunk, and fills their last pair of tiles with zeros. With
-// `row_scales`, it multiplies each row by its own over `scale`. With `weight`, it finds each row's reference.
+// Copies the counted rows of the input into the chunk, and fills their last pair of tiles with zeros. Given
+// `row_scales`, it multiplies each row by that row's scale divided by `scale`. Given `weight`, it also finds each row's
+// reference: see logits.cuh.
 KERNEL(THREADS, 1) softfuse_head_gather(GRID_CONSTANT const Arguments arguments) {
   const int position = start_warp(), count = counted_positions(arguments);
   if (position >= lesser(divide_up(count, PAIR_ROWS) * PAIR_ROWS, arguments.height)) return;
@@ -115,7 +116,7 @@ KERNEL(THREADS, 1) softfuse_head_finish_slopes(GRID_CONSTANT const Arguments arg
     return write(arguments.units + row, shared_unit);
   }
 
-  // The repair rescales every entry.
+  // The repair rescales every entry, so that the largest is at most FLOAT16_TOP.
   const float unit = gradient.bound / FLOAT16_TOP;
   const float per_unit = unit >= 0x1p-126f ? 1.f / unit : 0.f;
   const TileState* tile_states = tile_states_at(arguments, position);

@@ -20,8 +20,8 @@ DEVICE float upstream(const Arguments& arguments, int row, int k) {
 
 // For a counted row. Calls visit(k, term) with what each token adds to the gradient of its own product.
 template <class Visit> DEVICE RowGradient gradient_of(const Arguments& arguments, int row, Visit visit) {
-  // The first bounds a probability's absolute error. For probabilities up to a share of at least that much,
-  // p * |log2(p)| is below the second times that share.
+  // ROUNDING bounds a probability's absolute error. For any `share` of at least ROUNDING, and any probability p up to
+  // that share, p * |log2(p)| is below MAX_POWER * share.
   constexpr float ROUNDING = 0x1p-20f, MAX_POWER = 32.f;
   const int tokens = arguments.tokens_per_row;
   const auto record = [&](int field) { return read(arguments.records + i64(row) * arguments.record_fields + field); };
