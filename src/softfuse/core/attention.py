@@ -1,7 +1,7 @@
 """A checked attention call, in the terms that every backend shares.
 
 The tensors go by role. "query", "key", "value" and "mask" are (batch, heads, rows, columns), and the mask broadcasts.
-"sinks" has a logit for each query head. `Keys` describes the roles that depend on how the keys are stored.
+"sinks" has a logit for each query head. `Keys` describes the roles and shapes that depend on how the keys are stored.
 
 A backward pass also has the forward pass's outputs, `SAVED`, and the upstream gradients "grad" and "grad_lse".
 """
@@ -17,13 +17,16 @@ from torch import Tensor
 from softfuse.core.call import MAX_FACTOR, Tensors
 
 SAVED = ("output", "lse", "state")
-"""What a forward pass over dense keys leaves. It means the same on every backend, so any backward pass can follow it.
+"""What a forward pass leaves. It means the same on every backend, so any backward pass can follow it. Paged keys have
+no backward pass, and no "state".
 
 "state" keeps apart the two numbers that "lse" rounds into one. For each query it holds a score m, and log2(d), where d
 is the softmax's denominator once m has been subtracted. With `Scaling`'s scores and unit, a probability is
 `exp((score - m) * unit) / d`. m is near the largest score, but may lie up to 70 / unit below it, so log2(d) has to be
 subtracted before exponentiating. If a sink is the largest logit, m may be that, divided by the unit.
 """
+FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+"""The dtypes that a paged cache may have, besides the query's."""
 
 
 class Keys(enum.Enum):
@@ -31,8 +34,14 @@ class Keys(enum.Enum):
 
     DENSE = enum.auto()
     PAGED = enum.auto()
-    """The first dim of "key" and "value" counts pages. "table" and "lengths" locate each sequence's keys, and "query"
-    has one row."""
+    """The first dim of "key" and "value" counts pages, and "table" and "lengths" locate each sequence's keys. "query"
+    has one row, and its first dim counts tokens: one for each sequence, unless "cu_seq_q" holds their boundaries. A
+    sequence's queries are its last tokens and attend causally, although `causal` is None. "k_scale" and "v_scale", if
+    present, are float32 factors of the stored values, with one value or one for each KV head."""
+    PACKED = enum.auto()
+    """Sequences lie end to end, between the boundaries "cu_seq_q" and "cu_seq_k". Without "cu_seq_k", the keys have the
+    queries' boundaries. The tensors keep the caller's shapes, (tokens, heads, ...), so that autograd records no views.
+    `on_four_dims` gives a backend their usual form. A token outside every sequence has no keys and no sink."""
 
 
 class Scaling(NamedTuple):
@@ -55,10 +64,12 @@ class Attention(NamedTuple):
     """The probability. A call with dropout has the random tensors "query_noise" and "key_noise" too."""
     wanted: tuple[str, ...] = ()
     """For a backward pass, the roles whose gradients it gives."""
+    v_scale: float = 1.0
+    """A factor of a paged cache's values. Such a number for the keys is part of `scale`."""
 
     @property
     def name(self) -> str:
-        return "paged_attention" if self.keys is Keys.PAGED else "attention"
+        return {Keys.DENSE: "attention", Keys.PAGED: "paged_attention", Keys.PACKED: "varlen_attention"}[self.keys]
 
     @property
     def variant(self) -> Hashable:
@@ -109,11 +120,21 @@ def has_additive_mask(tensors: Tensors) -> bool:
     return "mask" in tensors and tensors["mask"].is_floating_point()
 
 
+def on_four_dims(tensors: Tensors) -> Tensors:
+    """Views of a packed call's tensors as a batch of one, (1, heads, tokens, ...). Any other call's are unchanged."""
+    if tensors["query"].dim() == 4:
+        return tensors
+    return {role: x.transpose(0, 1)[None] if role in _BY_TOKEN else x for role, x in tensors.items()}
+
+
+_BY_TOKEN = ("query", "key", "value", *SAVED, "grad", "grad_lse", "query_grad", "key_grad", "value_grad")
+
+
 def write_sinks_gradient(line: int, tensors: Tensors) -> None:
     """An epilogue. A backward kernel has left each query's mean gradient in this line of the scratch "terms"."""
-    lse = tensors["lse"]
-    shares = torch.exp(tensors["sinks"][:, None] - lse).masked_fill(lse.isneginf(), 0.0)
-    tensors["sinks_grad"].copy_(-(shares * tensors["terms"][:, :, line, : lse.shape[2]]).sum((0, 2)))
+    lse = on_four_dims(tensors)["lse"]
+    parts = torch.exp(tensors["sinks"][:, None] - lse) * tensors["terms"][:, :, line, : lse.shape[2]]
+    tensors["sinks_grad"].copy_(-parts.masked_fill(lse.isneginf(), 0.0).sum((0, 2)))
 
 
 def stacks_of(tensors: Tensors) -> list[tuple[Tensor, Tensor]]:
@@ -133,6 +154,8 @@ def empty_outputs(call: Attention | Merge, tensors: Tensors) -> Tensors:
     outputs = {"output": output, "lse": output.new_empty(rows, dtype=wide)}
     if isinstance(call, Attention) and call.keys is Keys.DENSE:
         outputs["state"] = output.new_empty((*rows, 2), dtype=wide)
+    elif isinstance(call, Attention) and call.keys is Keys.PACKED:  # The state is contiguous `on_four_dims`.
+        outputs["state"] = output.new_empty_strided((*rows, 2), (2, 2 * rows[0], 1), dtype=wide)
     return outputs
 
 
