@@ -6,6 +6,7 @@ from softfuse import numpy as numpy  # Not in __all__, where it would hide NumPy
 from softfuse.dispatch.settings import batch_invariant, use_backend
 from softfuse.ops.attention.dense import Attended, attention
 from softfuse.ops.attention.merge import merge_attention
+from softfuse.ops.attention.packed import varlen_attention
 from softfuse.ops.attention.paged import paged_attention
 from softfuse.ops.explain import Explanation, explain
 from softfuse.ops.lm_head.functions import LinearTokenLogprobs, linear_cross_entropy, linear_token_logprobs
@@ -38,4 +39,5 @@ __all__ = [
     "softmax",
     "token_logprobs",
     "use_backend",
+    "varlen_attention",
 ]

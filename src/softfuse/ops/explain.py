@@ -18,7 +18,7 @@ from softfuse.dispatch import routes
 from softfuse.dispatch.backends import Choice
 from softfuse.dispatch.family import Family
 from softfuse.dispatch.settings import current
-from softfuse.ops.attention import dense, merge, paged
+from softfuse.ops.attention import dense, merge, packed, paged
 from softfuse.ops.attention.family import ATTENTION, MERGE
 from softfuse.ops.checks import spellings
 from softfuse.ops.checks.out import check_out
@@ -55,6 +55,7 @@ _CHECKS: dict[Callable[..., Any], Callable[..., tuple[Call, Tensors]]] = {
 }
 _ATTENTION_CHECKS: dict[Callable[..., Any], Callable[..., tuple[Any, ...]]] = {
     dense.attention: dense.check_attention,
+    packed.varlen_attention: packed.check_packed,
     paged.paged_attention: paged.check_paged,
     merge.merge_attention: merge.check_merge,
 }

@@ -8,7 +8,7 @@ from torch import Tensor
 from softfuse.core.attention import SAVED, Attention, Keys, Merge
 from softfuse.core.call import Call, Tensors
 from softfuse.core.tensors import without_autocast
-from softfuse.reference import attention, decoding, logits, rows, transform
+from softfuse.reference import attention, decoding, logits, packed, prefill, rows, transform
 
 
 def mean_loss(call: Call, tensors: Tensors) -> Tensor:
@@ -63,13 +63,18 @@ def run_row_by_row(call: Call, tensors: Tensors) -> Tensor:
     return torch.stack(results).view(*batch, -1).movedim(-1, call.dim).contiguous()
 
 
-def attend(call: Attention | Merge, tensors: Tensors) -> list[Tensor]:
-    """Returns an attention call's outputs, or the gradients in `call.wanted`. The arithmetic is float32 or wider."""
+def attend(call: Attention | Merge, tensors: Tensors, reads_boundaries: bool = False) -> list[Tensor]:
+    """Returns an attention call's outputs, or the gradients in `call.wanted`. The arithmetic is float32 or wider.
+
+    `reads_boundaries` lets the host read the boundaries and the lengths of a call that has "cu_seq_q". Each sequence
+    then costs only its own scores.
+    """
     first = next(iter(tensors.values()))
     wide = torch.promote_types(first.dtype, torch.float32)
     with without_autocast(first.device):
         if isinstance(call, Attention) and call.keys is Keys.PAGED:
-            results = decoding.paged(call, tensors, wide)
+            with_boundaries = prefill.by_sequence if reads_boundaries else prefill.by_token
+            results = (with_boundaries if "cu_seq_q" in tensors else decoding.paged)(call, tensors, wide)
         else:
             # A mask may be as large as the scores, so it is widened only where it is added.
             inputs = {
@@ -79,6 +84,8 @@ def attend(call: Attention | Merge, tensors: Tensors) -> list[Tensor]:
             }
             if isinstance(call, Merge):
                 results = decoding.merge_backward(call, inputs) if call.wanted else decoding.merge(inputs)
+            elif call.keys is Keys.PACKED:
+                results = (packed.by_sequence if reads_boundaries else packed.by_key_ranges)(call, inputs)
             else:
                 results = attention.backward(call, inputs) if call.wanted else attention.forward(call, inputs)
     dtypes = [tensors[role].dtype for role in call.wanted] or [first.dtype, wide, wide]
@@ -87,6 +94,8 @@ def attend(call: Attention | Merge, tensors: Tensors) -> list[Tensor]:
 
 def attend_one_by_one(call: Attention | Merge, tensors: Tensors) -> list[Tensor]:
     """Runs each sequence alone, in new memory, because the slabs and torch's order of summation depend on the batch."""
+    if "cu_seq_q" in tensors:
+        return attend(call, tensors, reads_boundaries=True)
     dim, is_paged = int(isinstance(call, Merge)), isinstance(call, Attention) and call.keys is Keys.PAGED
     batch = next(iter(tensors.values())).shape[dim]
     if batch == 0:
@@ -94,7 +103,7 @@ def attend_one_by_one(call: Attention | Merge, tensors: Tensors) -> list[Tensor]
 
     def is_shared(role: str) -> bool:
         is_cache = is_paged and role in ("key", "value")
-        return role == "sinks" or is_cache or (role == "mask" and tensors[role].shape[0] == 1)
+        return role in ("sinks", "k_scale", "v_scale") or is_cache or (role == "mask" and tensors[role].shape[0] == 1)
 
     def of_sequence(role: str, i: int) -> Tensor:
         if is_shared(role):

@@ -1,4 +1,7 @@
-"""Attention and its gradient, one slab of queries at a time, so that memory is linear in the sequence length."""
+"""Attention and its gradient, one slab of queries at a time, so that memory is linear in the sequence length.
+
+Besides a dense call's roles it takes "first_key" and "stop_key", of shape (queries, 1): each query's range of keys.
+"""
 
 import math
 from collections.abc import Iterator
@@ -111,11 +114,14 @@ def backward(call: Attention, tensors: Tensors) -> list[Tensor]:
         rows, columns, (p, _, sink, _, _), whole = slab.rows, slab.columns, slab.softmax, slice(None)
         do = _submatrix(grad, rows, whole)
         dp = slab.after_dropout(grouped(do, value[:, :, columns].mT))
+        if "first_key" in tensors and slab.keep is not None:  # A NaN must not reach another sequence's gradients.
+            p, dp = p.where(slab.keep, 0.0), dp.where(slab.keep, 0.0)
         mean = (p * dp).sum(-1, keepdim=True)
         if "grad_lse" in tensors:
             mean = mean - _submatrix(tensors["grad_lse"].unsqueeze(3), rows, whole)
         dz = p * (dp - mean) if slab.keep is None else (p * (dp - mean)).where(slab.keep, 0.0)
-        ds = dz * slab.slope
+        # The softcap's slope is NaN for a masked score that is NaN.
+        ds = dz * slab.slope if slab.keep is None or call.softcap is None else (dz * slab.slope).where(slab.keep, 0.0)
         if "query" in wanted:
             add("query", rows, whole, grouped(ds, key[:, :, columns]))
         if "key" in wanted:
@@ -135,7 +141,7 @@ def _sanitised(call: Attention, tensors: Tensors) -> Tensors:
 
     The added role "non_finite" marks them, so that a query that does attend to one still gets NaN.
     """
-    if call.causal is None and "mask" not in tensors:
+    if call.causal is None and "mask" not in tensors and "first_key" not in tensors:
         return tensors
     tensors, heads, flags = dict(tensors), tensors["query"].shape[1], []
     for role in ("key", "value"):
@@ -145,6 +151,11 @@ def _sanitised(call: Attention, tensors: Tensors) -> Tensors:
     return {**tensors, "non_finite": ~(flags[0] & flags[1])}
 
 
+def max_scores(query: Tensor) -> int:
+    """The number of scores that a slab should have at most."""
+    return SLAB_SCORES if query.is_cpu else GPU_SLAB_SCORES
+
+
 def _slabs(call: Attention, tensors: Tensors) -> Iterator[_Slab]:
     """Yields the slabs, last queries first. Under causality theirs is the largest, so the others reuse its memory."""
     (batch, heads, queries, _), keys = tensors["query"].shape, tensors["key"].shape[2]
@@ -152,8 +163,7 @@ def _slabs(call: Attention, tensors: Tensors) -> Iterator[_Slab]:
         yield _slab(call, tensors, slice(0, queries), slice(0, keys))
         return
     low, high = call.band(queries, keys)
-    max_scores = SLAB_SCORES if tensors["query"].is_cpu else GPU_SLAB_SCORES
-    step = max(max_scores // max(batch * heads * keys, 1), MIN_SLAB_QUERIES)
+    step = max(max_scores(tensors["query"]) // max(batch * heads * keys, 1), MIN_SLAB_QUERIES)
     for first in reversed(range(0, max(queries, 1), step)):
         stop = min(first + step, queries)
         start = min(max(first + low, 0), keys)
@@ -164,7 +174,10 @@ def _slab(call: Attention, tensors: Tensors, rows: slice, columns: slice) -> _Sl
     query, keep, dropout_scale = tensors["query"], None, None
     scale = scale_of(call, query)
     logits, slope = capped(call, grouped(query[:, :, rows], tensors["key"][:, :, columns].mT) * scale)
-    if call.causal is not None:
+    if "first_key" in tensors:
+        j = factories.arange(query, columns.stop - columns.start) + columns.start
+        keep = (j >= tensors["first_key"][rows]) & (j < tensors["stop_key"][rows])
+    elif call.causal is not None:
         i, j = (factories.arange(query, span.stop - span.start) + span.start for span in (rows, columns))
         distance = i[:, None] - j + (tensors["key"].shape[2] - query.shape[2] if call.causal == "bottom_right" else 0)
         keep = distance >= 0 if call.window is None else (distance >= 0) & (distance < call.window)

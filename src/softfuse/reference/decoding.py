@@ -37,21 +37,34 @@ def paged(call: Attention, tensors: Tensors, wide: torch.dtype) -> list[Tensor]:
 
     spans = [slice(i * step, (i + 1) * step) for i in range(count)]
 
-    def slabs(cache: Tensor) -> Iterator[Tensor]:
-        cache = cache if pages else cache.new_zeros((1, *cache.shape[1:]))
+    def slabs(role: str) -> Iterator[Tensor]:
         for at in spans:
-            gathered = cache[page_ids[:, at], :, positions[:, at] % page].where(keep[:, at, None, None], 0.0)
-            yield gathered.transpose(1, 2).contiguous().to(wide)  # A matmul's summation order depends on strides.
+            yield gather(tensors, role, page_ids[:, at], positions[:, at] % page, keep[:, at], 0.0, wide)
 
-    logits = torch.cat([attention.grouped(query, keys.mT) for keys in slabs(tensors["key"])], -1)
+    logits = torch.cat([attention.grouped(query, keys.mT) for keys in slabs("key")], -1)
     logits = attention.capped(call, logits * attention.scale_of(call, query))[0].where(keep[:, None, None], -math.inf)
     top, all_weights = weigh(attention.with_sinks(logits, tensors.get("sinks")), -1)[:2]
     total, weighted = all_weights[..., -1:], query.new_zeros(())
-    for at, values in zip(spans, slabs(tensors["value"]), strict=True):
+    for at, values in zip(spans, slabs("value"), strict=True):
         weights = all_weights[..., at].contiguous()
         total, weighted = total + weights.sum(-1, keepdim=True), weighted + attention.grouped(weights, values)
     total, lse = attention.denominator(top, total.masked_fill(invalid[..., None, None], math.nan))
-    return [weighted / total, lse[..., 0]]
+    return [weighted / total * call.v_scale, lse[..., 0]]
+
+
+def gather(
+    tensors: Tensors, role: str, page_ids: Tensor, slots: Tensor, keep: Tensor, fill: float, wide: torch.dtype
+) -> Tensor:
+    """Reads (batch, tokens) slots of the cache "key" or "value" as (batch, kv_heads, tokens, dim), and scales them.
+
+    The tokens that are not kept get the value `fill`.
+    """
+    cache, scale = tensors[role], tensors.get("k_scale" if role == "key" else "v_scale")
+    cache = cache if cache.shape[0] else cache.new_zeros((1, *cache.shape[1:]))
+    stored = cache[page_ids, :, slots].to(tensors["query"].dtype)  # The query's dtype holds every 8-bit value exactly.
+    stored = stored.where(keep[..., None, None], fill)
+    gathered = stored.transpose(1, 2).contiguous().to(wide)  # A matmul's summation order depends on strides.
+    return gathered if scale is None else gathered * scale.reshape(-1, 1, 1)
 
 
 def _outputs_and_weights(tensors: Tensors) -> tuple[list[Tensor], tuple[Tensor, ...], Tensor]:

@@ -46,6 +46,34 @@ def check_alike(name: str, tensors: Tensors) -> None:
             raise RuntimeError(f"{name}: {argument} has dtype {tensor.dtype}, but {first} has {model.dtype}")
 
 
+def autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Casts as autocast does, which leaves float64 alone."""
+    return tensor.to(dtype) if tensor.dtype in checks.FLOATS[:3] else tensor
+
+
+def check_heads(name: str, query: Tensor, keys: tuple[str, Tensor], values: tuple[str, Tensor]) -> None:
+    """Checks tensors whose last two dims are (heads, dim). The keys and the values come with their argument names."""
+    (key_name, key), (value_name, value) = keys, values
+    (heads, dim), (key_heads, key_dim) = query.shape[-2:], key.shape[-2:]
+    if value.shape[:-1] != key.shape[:-1]:
+        shapes = f"{tuple(value.shape)}, but {key_name} has {tuple(key.shape)}"
+        raise RuntimeError(f"{name}: {value_name} has shape {shapes}; only the last dim may differ")
+    if key_dim != dim:
+        raise RuntimeError(f"{name}: query has head dim {dim}, but {key_name} has {key_dim}")
+    if key_heads == 0 or heads % key_heads:
+        raise RuntimeError(f"{name}: query has {heads} heads, but {key_name} has {key_heads}, which must divide them")
+
+
+def check_boundaries(name: str, argument: str, boundaries: Tensor, query: Tensor) -> Tensor:
+    """Checks all but the values of cumulative sequence lengths, and returns them as int32 or int64."""
+    checks.check_beside(name, argument, boundaries, "query", query)
+    if boundaries.dtype not in checks.INTEGERS:
+        raise TypeError(f"{name}: {argument} must hold integers, not {boundaries.dtype}")
+    if boundaries.dim() != 1 or boundaries.shape[0] == 0:
+        raise RuntimeError(f"{name}: {argument} must have shape (sequences + 1,), not {tuple(boundaries.shape)}")
+    return checks.as_indices(boundaries)
+
+
 def check_sinks(name: str, sinks: Tensor, query: Tensor, heads: int) -> Tensor:
     checks.check_beside(name, "sinks", sinks, "query", query)
     if sinks.dtype not in checks.FLOATS:

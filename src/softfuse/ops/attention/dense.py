@@ -148,8 +148,8 @@ def check_attention(
         if tensor.dim() < 2:
             raise RuntimeError(f"{NAME}: {role} must have shape (..., tokens, dim), not {tuple(tensor.shape)}")
     if (lower := modes.autocast_dtype(query)) is not None:
-        tensors = {role: _autocast(tensor, lower) for role, tensor in tensors.items()}
-        attn_mask = _autocast(attn_mask, lower) if dropout_p and isinstance(attn_mask, Tensor) else attn_mask
+        tensors = {role: shared.autocast(tensor, lower) for role, tensor in tensors.items()}
+        attn_mask = shared.autocast(attn_mask, lower) if dropout_p and isinstance(attn_mask, Tensor) else attn_mask
     shared.check_alike(NAME, tensors)
     if key.shape[-1] != query.shape[-1]:
         raise RuntimeError(f"{NAME}: query has head dim {query.shape[-1]}, but key has {key.shape[-1]}")
@@ -173,10 +173,6 @@ def _is_causal_bias(mask: object) -> bool:
     """Torch's `causal_lower_right` and `causal_upper_left` are tensors in name only. Their module is slow to import."""
     bias = sys.modules.get("torch.nn.attention.bias")
     return bias is not None and isinstance(mask, bias.CausalBias)
-
-
-def _autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor.to(dtype) if tensor.dtype in checks.FLOATS[:3] else tensor
 
 
 def _batch(tensors: Tensors) -> list[int]:

@@ -24,7 +24,9 @@ SCHEMA = (
     "(Tensor[] tensors, str roles, float? scale, float? softcap, str? causal, SymInt? window, float dropout,"
     " str wanted, str? backend, bool invariant) -> Tensor[]"
 )
-"""All three operators have this schema. Given `wanted`, an operator is its own backward pass."""
+"""The operators' schema. Given `wanted`, an operator is its own backward pass."""
+PAGED_SCHEMA = SCHEMA.replace(") ->", ", float v_scale=1.0) ->")
+_KEYS = {Attention(keys).name: keys for keys in Keys}
 
 _Call = Attention | Merge
 
@@ -35,7 +37,7 @@ def _reference(call: _Call, tensors: Tensors, settings: Settings) -> Results:
         if settings.invariant:
             found = reference.attend_one_by_one(call, _trimmed(call, tensors))
         else:
-            found = reference.attend(call, _unexpanded(call, _trimmed(call, tensors)))
+            found = reference.attend(call, _unexpanded(call, _trimmed(call, tensors)), _can_read_boundaries(tensors))
         for output, values in zip(outputs, found, strict=True):
             output.copy_(values)
     return outputs
@@ -44,7 +46,8 @@ def _reference(call: _Call, tensors: Tensors, settings: Settings) -> Results:
 def _formula(call: _Call, tensors: Tensors, settings: Settings) -> Results:
     # Left to itself, torch.func's reverse mode would keep every probability for the backward pass.
     reverse_only = private.functorch_is_active() and not private.forward_ad_is_active()
-    if not _has(call, Keys.DENSE) or call.wanted or not reverse_only or not modes.allows_functions():
+    has_backward = _has(call, Keys.DENSE) or _has(call, Keys.PACKED)
+    if not has_backward or call.wanted or not reverse_only or not modes.allows_functions():
         return _plain_formula(call, tensors, settings)
     roles = tuple(tensors)
     floating = tuple(role for role in roles if tensors[role].is_floating_point())
@@ -53,12 +56,17 @@ def _formula(call: _Call, tensors: Tensors, settings: Settings) -> Results:
 
 
 def _plain_formula(call: _Call, tensors: Tensors, settings: Settings) -> Results:
-    return tuple(reference.attend(call, _trimmed(call, tensors)))
+    return tuple(reference.attend(call, _trimmed(call, tensors), _can_read_boundaries(tensors)))
 
 
 def _attend(call: _Call, roles: Sequence[str], *inputs: Tensor) -> list[Tensor]:
     """The gradients, or the two outputs that have one."""
-    return reference.attend(call, dict(zip(roles, inputs, strict=True)))[: len(call.wanted) or 2]
+    tensors = dict(zip(roles, inputs, strict=True))
+    return reference.attend(call, tensors, _can_read_boundaries(tensors))[: len(call.wanted) or 2]
+
+
+def _can_read_boundaries(tensors: Tensors) -> bool:
+    return all(modes.can_read_values(tensors[role]) for role in ("cu_seq_q", "cu_seq_k", "lengths") if role in tensors)
 
 
 def _has(call: _Call, keys: Keys) -> bool:
@@ -90,18 +98,20 @@ def _missing_gradient(call: _Call, tensors: Tensors) -> str | None:
 
 
 def _pack(call: _Call, tensors: Tensors, settings: Settings) -> Sequence[Any]:
+    options: tuple[Any, ...] = (None, None, None, None, 0.0)
+    trailing: tuple[float, ...] = ()
     if isinstance(call, Attention):
         operators.report_flops(call.name, flops.count)
-    options = (None, None, None, None, 0.0) if isinstance(call, Merge) else call[1:-1]
-    return list(tensors.values()), " ".join(tensors), *options, " ".join(call.wanted), *settings[:2]
+        options = (call.scale, call.softcap, call.causal, call.window, call.dropout)
+        trailing = (call.v_scale,) if call.keys is Keys.PAGED else ()
+    return list(tensors.values()), " ".join(tensors), *options, " ".join(call.wanted), *settings[:2], *trailing
 
 
 def _unpack(name: str, arguments: Sequence[Any]) -> tuple[_Call, Tensors, Settings]:
-    inputs, roles, scale, softcap, causal, window, dropout, wanted, backend, invariant = arguments
-    keys, wanted = Keys.PAGED if name == "paged_attention" else Keys.DENSE, tuple(wanted.split())
-    call = (
-        Merge(wanted) if name == "merge_attention" else Attention(keys, scale, softcap, causal, window, dropout, wanted)
-    )
+    inputs, roles, scale, softcap, causal, window, dropout, wanted, backend, invariant, *trailing = arguments
+    call: _Call = Merge(tuple(wanted.split()))
+    if name in _KEYS:  # Torch leaves out a trailing argument that has its default.
+        call = Attention(_KEYS[name], scale, softcap, causal, window, dropout, call.wanted, *trailing)
     return call, dict(zip(roles.split(), inputs, strict=True)), Settings(backend, invariant)
 
 
@@ -121,5 +131,6 @@ ATTENTION: Family[_Call] = Family(
 )
 MERGE = replace(ATTENTION, backends=(triton,), own_route=_merge_gradient)
 operators.define(ATTENTION, "attention", SCHEMA)
-operators.define(ATTENTION, "paged_attention", SCHEMA)
+operators.define(ATTENTION, "varlen_attention", SCHEMA)
+operators.define(ATTENTION, "paged_attention", PAGED_SCHEMA)
 operators.define(MERGE, "merge_attention", SCHEMA)
