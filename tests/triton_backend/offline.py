@@ -35,7 +35,7 @@ def pretend(capability, report):
     triton.runtime.driver.set_active(Driver(capability))
     # Inference servers set this hook, which makes Triton serialise every argument as JSON.
     triton.knobs.runtime.jit_post_compile_hook = lambda **details: None
-    backend._open = lambda device: tuning.Card(108, capability == 90)
+    backend._open = lambda device: tuning.Card(108, capability == 90, capability)
     program.compile_launch = compile_only
     program.Program.bind = lambda *arguments: lambda *addresses: None
 

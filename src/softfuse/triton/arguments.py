@@ -46,3 +46,9 @@ class Constants(NamedTuple):
     """The page size, or 0 for dense keys."""
     scanned: int
     """How many sequence lengths a split-KV worker reads at a time to find its key range. 0 without split-KV."""
+    exponent_bits: int
+    """4 or 5 for an fp8 cache, and otherwise 0."""
+    paired: bool
+    """Whether the layout of an fp8 cache lets two adjacent values be loaded as one."""
+    capability: int
+    """That of `Card`."""

@@ -6,7 +6,15 @@ from functools import partial
 
 import torch
 
-from softfuse.core.attention import Attention, Merge, has_additive_mask, laid_out_as, write_sinks_gradient
+from softfuse.core.attention import (
+    FLOAT8,
+    Attention,
+    Keys,
+    Merge,
+    has_additive_mask,
+    laid_out_as,
+    write_sinks_gradient,
+)
 from softfuse.core.backend import Launch, Layouts, Prepared, Settings
 from softfuse.core.call import Tensors
 from softfuse.core.errors import Unavailable, Unsupported
@@ -40,15 +48,17 @@ def unsupported_reason(call: Attention | Merge, tensors: Tensors) -> str | None:
         return "no kernel gives the gradient of a mask"
     if isinstance(call, Attention) and call.dropout:
         return "no kernel has dropout"
-    for tensor in tensors.values():
-        if tensor.is_floating_point() and tensor.dtype not in DTYPES:
+    is_paged = isinstance(call, Attention) and call.keys is Keys.PAGED
+    for role, tensor in tensors.items():
+        is_float8_cache = is_paged and role in ("key", "value") and tensor.dtype in FLOAT8
+        if tensor.is_floating_point() and tensor.dtype not in DTYPES and not is_float8_cache:
             return f"there are no kernels for {tensor.dtype}"
     return None
 
 
 def prepare(call: Attention | Merge, operands: Tensors, settings: Settings) -> Prepared[Attention | Merge]:
-    first = next(iter(operands.values()))
-    kind = (call.name, bool(call.wanted), first.device, first.dtype, first.shape[-1])
+    first, cache = next(iter(operands.values())), operands["key"].dtype if "key" in operands else None
+    kind = (call.name, bool(call.wanted), first.device, first.dtype, first.shape[-1], cache)
     if kind in _failures:
         raise Unavailable(_failures[kind])
     try:
@@ -91,7 +101,7 @@ def _prepare_attention(call: Attention, operands: Tensors, invariant: bool) -> P
 
     def bind(call: Attention, layouts: Layouts) -> Launch | None:
         resized = growth.resized(layouts)
-        return resized and program.bind(*resized, call.scaling(dim, adds_mask))
+        return resized and program.bind(*resized, call.scaling(dim, adds_mask), float(call.v_scale))
 
     epilogue = partial(write_sinks_gradient, MEANS) if "sinks" in call.wanted else None
     return Prepared(chosen, program.roles, bind, scratch, growth.dims, epilogue)
@@ -127,7 +137,7 @@ def _describe(device: torch.device) -> Card:
             " and a C compiler"
         ) from error
     if device.type == "cuda":
-        return Card(properties.multi_processor_count, properties.major == 9)
+        return Card(properties.multi_processor_count, properties.major == 9, 10 * properties.major + properties.minor)
     if not triton.knobs.runtime.interpret:
         raise Unsupported("cpu tensors need TRITON_INTERPRET=1")
     return INTERPRETED

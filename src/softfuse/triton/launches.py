@@ -24,6 +24,7 @@ from softfuse.triton.tuning import Tiles
 
 SPAN_VALUES = 16
 """The int32s of a mask's range. Four would do, but Triton would specialise on strides that 16 does not divide."""
+EXPONENT_BITS = {torch.float8_e4m3fn: 4, torch.float8_e5m2: 5}
 
 _Argument = Callable[[Frame], Any]
 
@@ -89,10 +90,11 @@ class Builder:
             else:
                 capacity = min(call.band(1, frame.length)[1] + 1, frame.length)
             views = frame.views
-            inputs = map(views.get, ("query", "key", "value", "table", "lengths", "mask", "sinks"))
+            inputs = map(views.get, ("query", "key", "value", "table", "lengths", "mask"))
+            scales = (views.get("k_scale"), views.get("v_scale"), frame.v_scale if is_paged else None)
             scratch = (views["parts"], views["pending"].data) if plan.workers else (None, None)
             sizes = (batch, key_heads, pages, capacity, min(call.window or capacity, capacity))
-            return *inputs, tuple(map(views.get, SAVED)), *scratch, *sizes, frame.scaling
+            return *inputs, scales, views.get("sinks"), tuple(map(views.get, SAVED)), *scratch, *sizes, frame.scaling
 
         def merge_arguments(frame: Frame) -> tuple[Any, ...]:
             assert frame.scaling
@@ -100,10 +102,12 @@ class Builder:
             return views["parts"], views["pending"].data, views.get("sinks"), results, heads, frame.scaling.unit
 
         constants = self._constants(plan.tiles, page if is_paged else 0)
-        self.launches.append(KernelLaunch(decode.softfuse_decode, plan.programs, arguments, constants, plan.tiles))
+        is_dependent = plan.card.capability >= tuning.DEPENDENT_LAUNCH
+        launch = functools.partial(KernelLaunch, constants=constants, is_dependent=is_dependent)
+        self.launches.append(launch(decode.softfuse_decode, plan.programs, arguments, tiles=plan.tiles))
         if plan.workers:
             kernel = decode.softfuse_decode_merge
-            self.launches.append(KernelLaunch(kernel, pending * heads, merge_arguments, constants, tuning.MERGING))
+            self.launches.append(launch(kernel, pending * heads, merge_arguments, tiles=tuning.MERGING))
 
     def _add_tiled(self, kernel: Any, operands: tuple[_Argument, ...], tiles: Tiles, owner: str) -> None:
         """Adds a launch with a program for each tile of the `owner`'s rows."""
@@ -170,10 +174,20 @@ class Builder:
     def _constants(self, tiles: Tiles, page: int = 0) -> Constants:
         shapes = (self._heads // self._key_heads, self._dim, self._value_dim, "mask" in self._operands, page)
         scanned = tuning.scanned_lengths(self._batch) if self._plan.workers else 0
-        return _constexpr(tiles.block_m, tiles.block_n, tiles.stages, tiles.in_registers, *shapes, scanned)
+        key, value = self._operands["key"], self._operands["value"]
+        exponent_bits = EXPONENT_BITS.get(key.dtype, 0)
+        paired = exponent_bits > 0 and _has_aligned_pairs(key) and _has_aligned_pairs(value)
+        cache = (exponent_bits, paired, self._plan.card.capability)
+        return _constexpr(tiles.block_m, tiles.block_n, tiles.stages, tiles.in_registers, *shapes, scanned, *cache)
 
     def _allocate(self, role: str, shape: tuple[int, ...], dtype: torch.dtype) -> None:
         self.scratch[role] = torch.empty(shape, dtype=dtype, device="meta")
+
+
+def _has_aligned_pairs(cache: torch.Tensor) -> bool:
+    """A replay tells addresses apart only by whether 16 divides them."""
+    *outer, column = strides_of(cache)
+    return column == 1 and cache.data_ptr() % 16 == 0 and math.gcd(cache.shape[3], *outer) % 2 == 0
 
 
 def _view(role: str | None) -> _Argument:

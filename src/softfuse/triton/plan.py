@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from softfuse.core.attention import Attention, Keys
+from softfuse.core.attention import FLOAT8, Attention, Keys
 from softfuse.core.call import Tensors
 from softfuse.triton import tuning
 from softfuse.triton.tuning import Card, Tiles
@@ -77,7 +77,8 @@ def plan(call: Attention, tensors: Tensors, length: LengthClass, card: Card, inv
 
     def tiles_for(kernel: str, is_long: bool = False) -> Tiles:
         is_plain = call.softcap is None and mask is None
-        found = tuning.tiles(kernel, max(dim, value_dim), tensors["key"].itemsize, card, is_plain, is_long)
+        kernel += "_fp8" if tensors["key"].dtype in FLOAT8 else ""
+        found = tuning.tiles(kernel, max(dim, value_dim), tensors["query"].itemsize, card, is_plain, is_long)
         return found._replace(stages=found.stages + tuning.TABLE_STAGES) if paged and found.stages > 2 else found
 
     if call.wanted:

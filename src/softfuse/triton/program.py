@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from softfuse.core import private
-from softfuse.core.attention import Scaling
+from softfuse.core.attention import FLOAT8, Scaling
 from softfuse.core.backend import Launch
 from softfuse.core.call import Tensors
 from softfuse.core.errors import Unavailable
@@ -27,7 +27,7 @@ class Pointer:
     __slots__ = ("data_ptr", "dtype")
 
     def __init__(self, like: Tensor) -> None:
-        self.dtype = torch.uint8 if like.dtype == torch.bool else like.dtype
+        self.dtype = torch.uint8 if like.dtype in (torch.bool, *FLOAT8) else like.dtype
         self.data_ptr = like.data_ptr().__index__
 
 
@@ -38,6 +38,7 @@ class Frame(NamedTuple):
     length: int
     """The number of dense keys, or the width of the block table."""
     scaling: Scaling | None
+    v_scale: float = 1.0
 
 
 class KernelLaunch(NamedTuple):
@@ -47,12 +48,14 @@ class KernelLaunch(NamedTuple):
     """Gives every argument but the constants."""
     constants: Constants | None = None
     tiles: Tiles | None = None
+    is_dependent: bool = False
+    """Whether it is a programmatic dependent launch. The kernel must then call `overlap.await_predecessor`."""
 
     @property
     def options(self) -> dict[str, Any]:
         tiles = self.tiles
         tuned = {"num_warps": tiles.warps, "num_stages": tiles.stages, "maxnreg": tiles.registers} if tiles else {}
-        return {"enable_fp_fusion": False, **tuned}
+        return {"enable_fp_fusion": False, "launch_pdl": self.is_dependent, **tuned}
 
     def all_arguments(self, frame: Frame) -> tuple[Any, ...]:
         return (*self.arguments(frame), self.constants) if self.constants else self.arguments(frame)
@@ -66,7 +69,7 @@ def strides_of(tensor: Tensor, first: int = 0) -> tuple[int, ...]:
 def view_strides(shape: Sequence[int], strides: Sequence[int], rank: int) -> tuple[int, ...]:
     """A `View`'s strides for a layout that broadcasts to `rank` dims. Missing dims and dims of size 1 get 0."""
     own = [0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True)]
-    return (*(0,) * (rank - len(own)), *own, 0, 0, 0)[:4]
+    return (*(0,) * (rank - len(own)), *own, 0, 0, 0, 0)[:4]
 
 
 class Program:
@@ -83,10 +86,12 @@ class Program:
             compiled = [_compiled(launch, frame) for launch in launches if launch.programs]
         self.launches, self._runners = [launch for launch, _ in compiled], [runner for _, runner in compiled]
 
-    def bind(self, strides: Mapping[str, tuple[int, ...]], length: int, scaling: Scaling | None) -> Launch:
+    def bind(
+        self, strides: Mapping[str, tuple[int, ...]], length: int, scaling: Scaling | None, v_scale: float = 1.0
+    ) -> Launch:
         """`strides` replaces those of some operands."""
         views = self._views | {role: View(self._views[role].data, *each) for role, each in strides.items()}
-        frame = Frame(views, length, scaling)
+        frame = Frame(views, length, scaling, v_scale)
         if self._device.type != "cuda" or not all(self._runners):
             return lambda *addresses: self._interpret(frame, addresses)
         steps = [(run, launch.all_arguments(frame)) for launch, run in zip(self.launches, self._runners, strict=True)]

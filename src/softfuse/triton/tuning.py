@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 MAX_DIM = 256
+WARP = 32
 TERMS_PADDING = 128
 """The backward pass pads its per-query terms to a multiple of this many queries. No tile may be longer."""
 CACHED_BYTES = 16 * 2**20
@@ -13,6 +14,8 @@ MIN_SPLIT_KEYS = 512
 """Below this many keys, split-KV is not worth its second launch."""
 MERGED_VALUES = 4096
 """How many output values one program of `merge_attention` computes."""
+DEPENDENT_LAUNCH = 90
+"""The `Card.capability` from which the decode kernels use programmatic dependent launch."""
 
 
 class Tiles(NamedTuple):
@@ -36,14 +39,18 @@ class Card(NamedTuple):
     multiprocessors: int
     is_hopper: bool
     """Hopper loads tiles with TMA, through tensor descriptors, and has 227 KiB of shared memory."""
+    capability: int = 80
+    """The compute capability, times ten. The default asks for no instruction that a supported GPU lacks."""
 
 
 # The tables are keyed by kernel and by head dim, rounded up. "queries" and "keys" are the two backward kernels.
+# "decode_fp8" is the decode kernel on an fp8 cache. Its tiles hold twice the keys, to keep as many bytes in flight.
 _HOPPER = {
     "forward": {64: Tiles(64, 64, 4, 3), 128: Tiles(64, 64, 4, 3, in_registers=True), 256: Tiles(128, 64, 8, 2)},
     "queries": {64: Tiles(64, 64, 4, 3), 128: Tiles(64, 64, 4, 3, in_registers=True), 256: Tiles(128, 32, 8, 2)},
     "keys": {64: Tiles(64, 64, 4, 3), 128: Tiles(64, 64, 4, 2), 256: Tiles(128, 32, 8, 2, separate_gradients=True)},
     "decode": {64: Tiles(16, 64, 4, 3), 128: Tiles(16, 64, 4, 3), 256: Tiles(16, 32, 4, 3)},
+    "decode_fp8": {64: Tiles(16, 128, 4, 3, resident=3), 128: Tiles(16, 128, 4, 3), 256: Tiles(16, 64, 4, 3)},
 }
 _HOPPER_PLAIN = {
     ("forward", 64): Tiles(64, 64, 4, 3, registers=128, in_registers=True),
@@ -62,6 +69,7 @@ _PORTABLE = {
     "queries": {64: Tiles(64, 64, 4, 2), 128: Tiles(64, 32, 4, 2), 256: Tiles(32, 16, 4, 2)},
     "keys": {64: Tiles(64, 32, 4, 2), 128: Tiles(64, 32, 4, 2), 256: Tiles(32, 16, 4, 2)},
     "decode": {64: Tiles(16, 64, 4, 3), 128: Tiles(16, 32, 4, 3), 256: Tiles(16, 32, 4, 3)},
+    "decode_fp8": {64: Tiles(16, 64, 4, 3), 128: Tiles(16, 64, 4, 3), 256: Tiles(16, 32, 4, 3)},
 }
 _FLOAT32 = {64: Tiles(32, 32, 4, 2), 128: Tiles(32, 16, 4, 1), 256: Tiles(16, 16, 4, 1)}
 _HOPPER_FLOAT32 = {64: Tiles(64, 32, 4, 2), 128: Tiles(64, 32, 4, 1), 256: _FLOAT32[256]}
@@ -73,7 +81,7 @@ MERGING = Tiles(1, 1, 1, 1)
 
 def tiles(kernel: str, dim: int, itemsize: int, card: Card, is_plain: bool, is_long: bool) -> Tiles:
     bucket = 64 if dim <= 64 else 128 if dim <= 128 else MAX_DIM
-    if itemsize == 4 and kernel == "decode":
+    if itemsize == 4 and kernel.startswith("decode"):
         return _FLOAT32[bucket]._replace(block_m=16)
     if itemsize == 4:
         return (_HOPPER_FLOAT32 if card.is_hopper else _FLOAT32)[bucket]
@@ -84,5 +92,5 @@ def tiles(kernel: str, dim: int, itemsize: int, card: Card, is_plain: bool, is_l
 
 
 def scanned_lengths(batch: int) -> int:
-    """How many sequence lengths a decode program reads at a time. 32 fit one warp, which needs no barrier."""
-    return 32 if batch <= 64 else 512
+    """How many sequence lengths a decode program reads at a time. A small batch needs no loop and no barrier."""
+    return WARP if batch <= WARP else 512

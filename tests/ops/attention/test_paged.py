@@ -86,10 +86,10 @@ def test_the_work_is_even_whatever_the_lengths(triton_device, monkeypatch):
         pytest.skip("only the interpreter can count tiles")
     import triton.language as tl
 
-    from softfuse.triton.kernels import decode
+    from softfuse.triton.kernels import step
 
-    programs, absorb = [], decode.absorb
-    monkeypatch.setattr(decode, "absorb", lambda *args: programs.append(str(tl.program_id(0))) or absorb(*args))
+    programs, absorb = [], step.absorb
+    monkeypatch.setattr(step, "absorb", lambda *args: programs.append(str(tl.program_id(0))) or absorb(*args))
     arguments = paged(triton_device, [5, 2000, 9, 30], heads=(1, 1), dim=128)
     softfuse.paged_attention(*arguments)
     tiling = softfuse.explain(softfuse.paged_attention, *arguments).tiling

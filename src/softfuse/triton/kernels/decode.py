@@ -15,12 +15,19 @@ per worker if there are fewer workers than sequences.
 import triton
 import triton.language as tl
 
-from softfuse.triton.kernels.memory import address, load_rows, padded
+from softfuse.triton import tuning
+from softfuse.triton.kernels.cache import find_pages, finish_state, gather, load_queries
+from softfuse.triton.kernels.memory import address, padded
+from softfuse.triton.kernels.overlap import DEPENDENT_LAUNCH, await_predecessor, prefetch
 from softfuse.triton.kernels.scores import apply_mask, scale_and_cap
-from softfuse.triton.kernels.state import INF, absorb, empty, product, store_results, weigh
+from softfuse.triton.kernels.state import INF, empty, store_results, weigh
+from softfuse.triton.kernels.step import absorb_values, initial_state, key_products
 
+WARP = tl.constexpr(tuning.WARP)
 PARTS_PER_STEP = tl.constexpr(32)
 """How many parts the merge kernel reads at a time."""
+LINE_VALUES = tl.constexpr(16)
+"""How many values of the queries, or of the block table, one prefetch is taken to cover."""
 MIN_WORKER_TILES = tl.constexpr(2)
 FEW_TILES = tl.constexpr(16)
 """A sequence of fewer tiles than this counts as one tile longer, which is about the cost of starting a sequence."""
@@ -46,12 +53,12 @@ def _worker_range(sequences: tl.tuple, worker: tl.tensor, workers: tl.tensor, C:
     Returns the tiles per worker, the end of this worker's range, the sequence in which the range begins, and the number
     of tiles before that sequence.
     """
-    total = 0
-    for first in range(0, sequences[1], C.scanned):
+    total, count = 0, WARP if C.scanned == WARP else sequences[1]
+    for first in range(0, count, C.scanned):
         total += tl.sum(_sequence_range(sequences, first + tl.arange(0, C.scanned), C)[2])
     size = tl.maximum(tl.cdiv(total, workers), MIN_WORKER_TILES)
     sequence, before, scanned = 0, 0, 0
-    for first in range(0, sequences[1], C.scanned):
+    for first in range(0, count, C.scanned):
         tiles = _sequence_range(sequences, first + tl.arange(0, C.scanned), C)[2]
         earlier = tl.where(scanned + tl.cumsum(tiles, 0) <= worker * size, tiles, 0)
         sequence += tl.sum((earlier > 0).to(tl.int32))
@@ -64,33 +71,45 @@ def _worker_range(sequences: tl.tuple, worker: tl.tensor, workers: tl.tensor, C:
 def _attend(inputs: tl.tuple, at: tl.tuple, keys: tl.tuple, scaling: tl.tuple, C: tl.tuple) -> tl.tuple:
     """Returns the softmax state of one range of a sequence's keys.
 
-    A masked load costs more than the rest of the loop, so the loop avoids them: a tile's unused rows repeat the last
-    key, and an out-of-range page number is clamped into the cache. Such a page number, or an overlong sequence, makes
-    the result NaN.
+    A masked load costs more than the rest of the loop, so a tile's unused rows repeat the last key. A page outside the
+    cache, or an overlong sequence, makes the result NaN.
     """
-    query, key, value, table, pages, mask = inputs
+    query, key, value, table, pages, mask, scales = inputs
     sequence, key_head, heads, live = at
     start, stop, overlong = keys
-    q, state = load_rows(query, (sequence, heads[:, None], 0), live[:, None], C.dim), empty(C.BLOCK_M, C.value_dim)
-    bad_page = tl.zeros([C.BLOCK_N, 1], tl.int32)
+    q, factor = load_queries(query, (sequence, heads[:, None], 0), live[:, None], scales, key_head, C)
+    state, bad_page = initial_state(C), tl.zeros([C.BLOCK_N, 1], tl.int32)
     for first in tl.range(start, stop, C.BLOCK_N, num_stages=C.stages):
         kept, read = tl.arange(0, C.BLOCK_N) < stop - first, tl.full([1, 1], True, tl.int1)
         page, slot = sequence, tl.minimum(first + tl.arange(0, C.BLOCK_N), stop - 1).to(tl.uint32)[:, None]
         if table is not None:
-            page = tl.load(address(table, sequence, slot // C.page, 0, 0))
-            inside = tl.minimum(page.to(tl.uint32), (pages - 1).to(tl.uint32))
-            page, slot, bad_page = inside, slot % C.page, tl.where(page == inside.to(tl.int32), bad_page, 1)
+            page, slot, bad_page = find_pages(table, pages, sequence, slot, bad_page, C)
         if mask is not None:
             entries = tl.load(address(mask, sequence, 0, 0, first + tl.arange(0, C.BLOCK_N)), kept, 0)
             bias, kept = apply_mask(tl.zeros([C.BLOCK_N], tl.float32), kept, entries)
             read = kept[:, None]
-        places = (page, key_head, slot)
-        k, v = load_rows(key, places, read, C.dim), load_rows(value, places, read, C.value_dim)
-        scores, _slope = scale_and_cap(product(q, k.T), scaling)
+        k, v = gather(key, value, (page, key_head, slot), read, C)
+        scores, _slope = scale_and_cap(key_products(q, k, C) * factor, scaling)
         if mask is not None:
             scores += bias[None, :]
-        state = absorb(state, tl.where(kept[None, :], scores, -INF), v, scaling.unit)
-    return state[0], tl.where(overlong | (tl.max(bad_page) > 0), INF - INF, state[1]), state[2]
+        state = absorb_values(state, tl.where(kept[None, :], scores, -INF), v, q, scaling.unit, C)
+    return finish_state(state, overlong | (tl.max(bad_page) > 0), scales, key_head, C)
+
+
+@triton.jit
+def _prefetch_operands(query: tl.tuple, table: tl.tuple, sequences: tl.tuple, heads: tl.tensor, C: tl.tuple) -> None:
+    """Prefetches this program's share of the lengths, the queries and the block table.
+
+    A worker has to read those one after another before it can ask for its first keys. This way, it waits for HBM once.
+    """
+    lengths, batch, capacity, _ = sequences
+    index = tl.program_id(0) * WARP + tl.arange(0, WARP)
+    sequence, line = index % batch, index // batch
+    lines: tl.constexpr = (C.dim + LINE_VALUES - 1) // LINE_VALUES
+    prefetch(address(query, sequence, line // lines, 0, line % lines * LINE_VALUES), line < heads * lines)
+    if table is not None:
+        prefetch(address(lengths, sequence, 0, 0, 0), line == 0)
+        prefetch(address(table, sequence, line * LINE_VALUES, 0, 0), line * LINE_VALUES < capacity // C.page)
 
 
 @triton.jit
@@ -103,14 +122,17 @@ def _part_addresses(parts: tl.tuple, slots: tl.tensor, heads: tl.tensor, DIM: tl
 @triton.jit(do_not_specialize=["batch", "key_heads", "pages", "capacity", "window"])
 def softfuse_decode(
     query: tl.tuple, key: tl.tuple, value: tl.tuple, table: tl.tuple, lengths: tl.tuple, mask: tl.tuple,
-    sinks: tl.tuple, results: tl.tuple, parts: tl.tuple, pending: tl.tensor,
+    scales: tl.tuple, sinks: tl.tuple, results: tl.tuple, parts: tl.tuple, pending: tl.tensor,
     batch: int, key_heads: int, pages: int, capacity: int, window: int, scaling: tl.tuple, C: tl.tuple,
 ) -> None:  # fmt: skip
     head_tiles = key_heads * tl.cdiv(C.group, C.BLOCK_M)
     worker, head_tile = tl.program_id(0) // head_tiles, tl.program_id(0) % head_tiles
     key_head, members = head_tile % key_heads, head_tile // key_heads * C.BLOCK_M + tl.arange(0, C.BLOCK_M)
     heads, live = key_head * C.group + members, members < C.group
-    inputs, sequences = (query, key, value, table, pages, mask), (lengths, batch, capacity, window)
+    inputs, sequences = (query, key, value, table, pages, mask, scales), (lengths, batch, capacity, window)
+    if C.capability >= DEPENDENT_LAUNCH:
+        _prefetch_operands(query, table, sequences, key_heads * C.group, C)
+    await_predecessor(C)
     if C.scanned > 0:
         workers = tl.num_programs(0) // head_tiles
         size, end, sequence, before = _worker_range(sequences, worker, workers, C)
@@ -148,6 +170,7 @@ def softfuse_decode_merge(
 ) -> None:
     """Each program merges the parts of one head, for one entry of `pending`."""
     entry, head = pending + 3 * (tl.program_id(0) // heads), tl.program_id(0) % heads
+    await_predecessor(C)
     sequence, worker, last = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
     if sequence >= 0:
         maximum, total, weighted = empty(1, C.value_dim)
