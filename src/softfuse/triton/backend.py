@@ -48,6 +48,8 @@ def unsupported_reason(call: Attention | Merge, tensors: Tensors) -> str | None:
         return "no kernel gives the gradient of a mask"
     if isinstance(call, Attention) and call.dropout:
         return "no kernel has dropout"
+    if "cu_seq_q" in tensors:
+        return "no kernel takes cu_seq_q"
     is_paged = isinstance(call, Attention) and call.keys is Keys.PAGED
     for role, tensor in tensors.items():
         is_float8_cache = is_paged and role in ("key", "value") and tensor.dtype in FLOAT8

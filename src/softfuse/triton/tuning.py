@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 MAX_DIM = 256
 WARP = 32
+MAX_SCANNED = 512
+"""The most sequence lengths that a decode program reads at a time. If it reads fewer, they are the whole batch."""
 TERMS_PADDING = 128
 """The backward pass pads its per-query terms to a multiple of this many queries. No tile may be longer."""
 CACHED_BYTES = 16 * 2**20
@@ -92,5 +94,5 @@ def tiles(kernel: str, dim: int, itemsize: int, card: Card, is_plain: bool, is_l
 
 
 def scanned_lengths(batch: int) -> int:
-    """How many sequence lengths a decode program reads at a time. A small batch needs no loop and no barrier."""
-    return WARP if batch <= WARP else 512
+    """How many sequence lengths a decode program reads at a time. One warp's worth needs no barrier."""
+    return WARP if batch <= WARP else 128 if batch <= 128 else MAX_SCANNED

@@ -24,6 +24,7 @@ from softfuse.triton.kernels.state import INF, empty, store_results, weigh
 from softfuse.triton.kernels.step import absorb_values, initial_state, key_products
 
 WARP = tl.constexpr(tuning.WARP)
+MAX_SCANNED = tl.constexpr(tuning.MAX_SCANNED)
 PARTS_PER_STEP = tl.constexpr(32)
 """How many parts the merge kernel reads at a time."""
 LINE_VALUES = tl.constexpr(16)
@@ -53,7 +54,7 @@ def _worker_range(sequences: tl.tuple, worker: tl.tensor, workers: tl.tensor, C:
     Returns the tiles per worker, the end of this worker's range, the sequence in which the range begins, and the number
     of tiles before that sequence.
     """
-    total, count = 0, WARP if C.scanned == WARP else sequences[1]
+    total, count = 0, C.scanned if C.scanned < MAX_SCANNED else sequences[1]
     for first in range(0, count, C.scanned):
         total += tl.sum(_sequence_range(sequences, first + tl.arange(0, C.scanned), C)[2])
     size = tl.maximum(tl.cdiv(total, workers), MIN_WORKER_TILES)
