@@ -156,12 +156,12 @@ def _encode(arguments, place, layout, address, use):
     size, (rows, columns) = layout.dtype.itemsize, layout.box
     strides = [stride * size for stride in reversed(layout.strides)]
     is_valid = all(n % 16 == 0 for n in (address, columns * size, *strides)) and max(strides) < 2**40
-    if not (is_valid and min(layout.shape) > 0 and max(layout.box) <= 256):
+    if not (is_valid and min(layout.shape) > 0 and max(*layout.box, layout.layers) <= 256):
         raise Fault(f"an invalid tensor map: {layout} at {address:#x}")
     if layout.is_swizzled and columns * size != 128:
         raise Fault("a swizzled box whose rows are not 128 bytes long")
     fields = (address, size, layout.is_swizzled, use != "output", use != "input", *reversed(layout.shape), *strides)
-    struct.pack_into("14q", arguments, place * MAP_BYTES, *fields, columns, rows)
+    struct.pack_into("15q", arguments, place * MAP_BYTES, *fields, columns, rows, layout.layers)
 
 
 def _value_map(tensor):

@@ -10,6 +10,7 @@ import softfuse
 from emulator import HOPPER
 
 FORWARD, BACKWARD, PIPELINE = (f"attention/{name}.cuh" for name in ("forward", "backward", "pipeline"))
+PRODUCERS = "attention/producers.cuh"
 TILE, RING, STAGING = (f"hopper/{name}.cuh" for name in ("tile", "ring", "staging"))
 WRONG = "norm_error"
 
@@ -31,7 +32,7 @@ BUGS = {
     "no wait for dP": (BACKWARD, "wait_for_products<LATER>(ds);", "", "its wgmma's wait|in use"),
     "no wait for a store": (STAGING, "tma_wait_read<PANELS - BATCH>();", "", "in use"),
     "no wait before the exit": (STAGING, "tma_wait_read<0>();", "", "exited while TMA"),
-    "a stage refilled too early": (PIPELINE, "shared.vo_ring.wait_until_empty(n);", "", "in use|more arrivals"),
+    "a stage refilled too early": (PRODUCERS, "    ring.wait_until_empty(n);", "", "in use|more arrivals"),
     "a stage released too early": (
         FORWARD,
         "wait_for_products<0>(registers.output, registers.weights);\n    shared().vo_ring.release(use);",
@@ -45,12 +46,7 @@ BUGS = {
         "return 0;",
         "deadlock|yet to deliver|in use|arrivals",
     ),
-    "too many bytes expected": (
-        PIPELINE,
-        "expect(n, Shared::Vo::BYTES)",
-        "expect(n, 2 * Shared::Vo::BYTES)",
-        "deadlock",
-    ),
+    "too many bytes expected": (PRODUCERS, "expect(n, Rows::BYTES", "expect(n, 2 * Rows::BYTES", "deadlock"),
     "no proxy fence": (STAGING, "fence_async_proxy();", "", "no proxy fence"),
     "no wgmma fence": (BACKWARD, "wgmma_fence();", "", "no fence"),
     "no wait for earlier kernels": (PIPELINE, "wait_for_earlier_kernels();", "", "earlier kernels"),

@@ -11,7 +11,9 @@ TARGET, CAPABILITY = "sm_90a", (9, 0)
 C_TYPES = {torch.float16: "Half", torch.bfloat16: "BFloat16"}
 WARPGROUP_THREADS, WARPGROUP_ROWS, WARP_ROWS = 128, 64, 16
 PANEL_COLUMNS = 64
-"""The columns of a swizzled TMA box."""
+"""The columns of a swizzled TMA box of 16-bit values."""
+PANEL_BYTES = 128
+"""The bytes of a row of any swizzled box."""
 SLICE = 16
 """How many values one wgmma sums over."""
 SHARED_BYTES = 227 * 1024

@@ -37,6 +37,10 @@ inline void store_global_if(bool condition, float* address, float first, float s
   if (condition) store_global<8>(address, {{as_bits(first), as_bits(second)}});
 }
 
+inline void store_global_if(bool condition, void* address, const Bits<16>& bits) {
+  if (condition) store_global(address, bits);
+}
+
 inline void add_global_if(bool condition, float* address, float first, float second) {
   if (!condition) return;
   const Bits<8> before = load_global<8>(address);
@@ -107,6 +111,16 @@ inline void store_matrices(u32 to, const u32 (&words)[4]) {
 template <class T> u32 add_zero_times(T, u32 sum, u32 pair) {
   const auto half = [&](int which) { return unpack(T{}, sum, which) + 0.f * unpack(T{}, pair, which); };
   return pack(T{}, half(0), half(1));
+}
+
+inline u32 to_halves(Float8E5M2, u16 pair) { return (pair & 0xff) << 8 | u32(pair & 0xff00) << 16; }
+
+inline u32 to_halves(Float8E4M3, u16 pair) {
+  const auto value = [](u32 byte) {
+    const float size = (byte & 0x7f) == 0x7f ? as_float(0x7fffffff) : as_float((byte & 0x7f) << 20) * 0x1p120f;
+    return byte & 0x80 ? -size : size;
+  };
+  return pack(Half{}, value(pair & 0xff), value(pair >> 8));
 }
 
 using machine::wgmma_commit;

@@ -26,6 +26,7 @@ struct NamedBarrier {
 struct Map {
   char* start;
   int64_t element_bytes, is_swizzled, is_readable, is_writable, sizes[RANK], strides[RANK - 1], columns, rows;
+  int64_t layers;
 };
 
 struct Box {
@@ -35,7 +36,7 @@ struct Box {
   int group, rank;
   std::vector<char> data;  // of a store that has read its shared memory
 
-  unsigned bytes() const { return map.rows * map.columns * map.element_bytes; }
+  unsigned bytes() const { return map.layers * map.rows * map.columns * map.element_bytes; }
 };
 
 struct Stores {
@@ -106,24 +107,26 @@ Box box_of(const void* map, const int* coordinates, unsigned address) {
   Box box{*static_cast<const Map*>(map), {}, address};
   std::copy_n(coordinates, RANK, box.at);
   require(box.map.start, "a tensor map that the host did not fill in");
-  require(address % (box.map.is_swizzled ? 1024 : 128) == 0, "a misaligned TMA box");
+  require(address % 128 == 0, "a misaligned TMA box");
   require(box.at[0] * box.map.element_bytes % CHUNK == 0, "a TMA box that starts off a 16-byte boundary");
   return box;
 }
 
 // Calls move(offset, global, bytes) for each chunk of the box, where the first `bytes` of it lie inside the tensor.
+// The swizzle follows the address in shared memory, not the offset in the box.
 template <class Move> void each_chunk(const Box& box, Move move) {
   const Map& map = box.map;
   const int64_t row_bytes = map.columns * map.element_bytes;
   for (unsigned offset = 0; offset < box.bytes(); offset += CHUNK) {
-    const int64_t at[RANK] = {box.at[0] + offset % row_bytes / map.element_bytes, box.at[1] + offset / row_bytes,
-                              box.at[2], box.at[3]};
+    const int64_t row = offset / row_bytes;
+    const int64_t at[RANK] = {box.at[0] + offset % row_bytes / map.element_bytes, box.at[1] + row % map.rows,
+                              box.at[2] + row / map.rows, box.at[3]};
     int64_t bytes = std::min<int64_t>((map.sizes[0] - at[0]) * map.element_bytes, CHUNK), place = 0;
     for (int dim = 0; dim < RANK; ++dim) {
       if (at[dim] < 0 || at[dim] >= map.sizes[dim]) bytes = 0;
       place += at[dim] * (dim ? map.strides[dim - 1] : map.element_bytes);
     }
-    move(map.is_swizzled ? swizzled(offset) : offset, map.start + place, bytes);
+    move(map.is_swizzled ? swizzled(box.address + offset) - box.address : offset, map.start + place, bytes);
   }
 }
 

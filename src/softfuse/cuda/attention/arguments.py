@@ -10,7 +10,7 @@ from torch import Tensor
 from softfuse.core.attention import Attention, Scaling
 from softfuse.core.call import Tensors
 from softfuse.cuda import hopper
-from softfuse.cuda.attention import tuning
+from softfuse.cuda.attention import ragged, tuning
 from softfuse.cuda.attention.plan import Pass, Plan, Roles
 from softfuse.cuda.runtime.structs import Field, Struct
 from softfuse.cuda.runtime.tensor_maps import MapLayout
@@ -22,8 +22,15 @@ POINTERS = {
     "grad_lse": "float*",
     "sinks": "char*",
     "counters": "u32*",
+    **dict.fromkeys(ragged.INDICES, "char*"),
+    "k_scale": "float*",
+    "v_scale": "float*",
+    **dict.fromkeys(("agendas", "parts", "merges"), "char*"),
 }
 """The roles that the kernels reach through a pointer."""
+PAGE_MAPS = {f"{role}_pages.{name}": role for role in ("key", "value") for name in ("box", "row")}
+UNBOUNDED = 2**30
+"""How far from the diagonal a ragged mask reaches, on a side where it has no limit."""
 
 
 class Strided(NamedTuple):
@@ -51,13 +58,17 @@ class _PassShape(NamedTuple):
     first_row: int
     together: int
     items: int
+    tile_tokens: int = 0
+    block_n: int = 0
 
 
 @functools.cache
 def struct_of(passes: int) -> Struct:
     fields = [
         *(Field(f"maps[{n}].{name}", "TensorMap") for n in range(passes) for name in Roles._fields),
+        *(Field(name, "TensorMap") for name in PAGE_MAPS),
         *map(Field, POINTERS, POINTERS.values()),
+        *(Field(f"results[{n}].{result}", "char*") for n in range(passes) for result in ("qk", "vo")),
         Field("grad_lse_strides", "i64", (3,)),
         Field("sinks_stride", "i64"),
         Field("terms_stride", "int"),
@@ -65,12 +76,13 @@ def struct_of(passes: int) -> Struct:
         Field("splits", "int"),
         *(Field(f"shapes[{n}].{name}", "int") for n in range(passes) for name in _PassShape._fields),
         *(Field(f"scaling.{name}", "float") for name in (*Scaling._fields, "rate")),
+        *ragged.fields(passes),
     ]
     return Struct("Arguments", fields)
 
 
 class Packer:
-    """Packs the arguments of any call of one variant. The keys and values may have another length and other strides."""
+    """Packs the arguments of any call of one variant. The resizable operands may have another length and strides."""
 
     def __init__(self, plan: Plan, operands: Tensors) -> None:
         self._plan, self._dtypes = plan, {role: tensor.dtype for role, tensor in operands.items()}
@@ -85,24 +97,31 @@ class Packer:
             "terms_stride": layouts["terms"].strides[2] if "terms" in layouts else 0,
             "group": self._group,
             "splits": plan.splits,
+            **ragged.fixed_values(plan, operands),
         }
         self._pack = struct_of(len(plan.items)).packer(fixed)
 
     def __call__(self, call: Attention, resized: Mapping[str, Strided]) -> tuple[bytes, list[MapLayout]]:
         layouts = {**self._layouts, **resized}
-        scaling = call.scaling(layouts["query"].shape[3], adds_mask=False)
+        scaling = call.scaling(layouts["query"].shape[3], adds_mask=self._plan.kernels.key_scales)
         numbers = {f"scaling.{name}": value or 0.0 for name, value in scaling._asdict().items()}
         numbers["scaling.rate"] = scaling.unit * math.log2(math.e)
         maps = []
         for n, (each, items) in enumerate(zip(self._plan.kernels.passes, self._plan.items, strict=True)):
-            shape = self._shape(call, each, items, layouts)
+            shape = (
+                self._ragged_shape(call, n, layouts) if self._plan.ragged else self._shape(call, each, items, layouts)
+            )
             numbers |= {f"shapes[{n}].{name}": value for name, value in shape._asdict().items()}
             maps += self._maps(each, layouts)
+        if self._plan.is_paged:
+            table_strides = [stride * self._dtypes["table"].itemsize for stride in layouts["table"].strides]
+            numbers |= zip(ragged.VARYING, (*table_strides, call.v_scale), strict=True)
+            maps += self._page_maps()
         return self._pack(numbers), maps
 
     def _shape(self, call: Attention, each: Pass, items: int, layouts: Mapping[str, Strided]) -> _PassShape:
-        batch, heads, rows, dim = layouts[each.roles.own_qk].shape
-        _, _, columns, value_dim = layouts[each.roles.streamed_vo].shape
+        batch, heads, rows, _ = layouts[each.roles.own_qk].shape
+        columns = layouts["query" if each.owns_keys else "key"].shape[2]
         splits = self._plan.splits if each.owns_keys else 1
         heads, tiles = heads * splits, items // (batch * heads * splits)
         if each.owns_keys:
@@ -116,17 +135,56 @@ class Packer:
             first_row = 0 if self._plan.is_invariant else spare % hopper.WARP_ROWS - spare
         together = 1
         if call.causal:  # Items differ in length, so several heads run side by side, and their long items start first.
-            cached = tuning.CACHED_BYTES // (columns * (dim + value_dim) * self._plan.kernels.dtype.itemsize)
+            cached = self._cached_columns() // columns
             cached = cached * splits // self._group if each.owns_keys else cached * self._group
             together = min(max(cached, self._plan.multiprocessors // tiles, 1), batch * heads)
         return _PassShape(rows, columns, low, high, heads, tiles, first_row, together, items)
+
+    def _ragged_shape(self, call: Attention, n: int, layouts: Mapping[str, Strided]) -> _PassShape:
+        plan, each = self._plan, self._plan.kernels.passes[n]
+        assert plan.ragged
+        _, heads, rows, _ = layouts[each.roles.own_qk].shape
+        columns = layouts["query" if each.owns_keys else "key"].shape[2]
+        columns *= layouts["table"].shape[1] if plan.is_paged else 1
+        low = -UNBOUNDED if call.window is None else max(1 - call.window, -UNBOUNDED)
+        high = 0 if call.causal or plan.is_paged else UNBOUNDED
+        if each.owns_keys:
+            low, high, heads, cached = (
+                -high,
+                -low,
+                heads * plan.splits,
+                self._cached_columns() * plan.splits // self._group,
+            )
+        else:
+            heads, cached = heads // plan.ragged.pack, self._cached_columns() * self._group // plan.ragged.pack
+        sizes = (plan.ragged.tile_tokens[n], each.tiling.block_n)
+        return _PassShape(rows, columns, low, high, heads, 0, 0, min(cached, UNBOUNDED), 0, *sizes)
+
+    def _cached_columns(self) -> int:
+        """How many columns of one head's streamed operands the L2 cache should hold."""
+        dims = self._layouts["key"].shape[3] + self._layouts["value"].shape[3]
+        return tuning.CACHED_BYTES // (dims * self._dtypes["key"].itemsize)
+
+    def _page_maps(self) -> list[MapLayout]:
+        maps = []
+        for name, role in PAGE_MAPS.items():
+            (shape, strides), dtype = self._layouts[role], self._dtypes[role]
+            rows = ragged.box_rows(shape[2]) if name.endswith("box") else 1
+            maps.append(MapLayout(dtype, shape, strides[:-1], (rows, hopper.PANEL_BYTES // dtype.itemsize)))
+        return maps
 
     def _maps(self, each: Pass, layouts: Mapping[str, Strided]) -> list[MapLayout]:
         own, streamed, stored = each.tiling.block_m, each.tiling.block_n, hopper.WARP_ROWS
         maps = []
         boxes = (own, own, streamed, streamed, stored, stored, streamed)
-        for role, rows in zip(self._plan.roles(each), boxes, strict=True):
-            if role:
+        for role, rows in zip(self._plan.mapped(each), boxes, strict=True):
+            if role == "query" and self._plan.ragged and self._plan.kernels.packs_heads:
+                (_, heads, tokens, dim), (_, by_head, by_token, _) = layouts[role]
+                box, layers = (self._plan.ragged.pack, hopper.PANEL_COLUMNS), self._plan.ragged.tile_tokens[0]
+                maps.append(
+                    MapLayout(self._dtypes[role], (1, tokens, heads, dim), (0, by_token, by_head), box, True, layers)
+                )
+            elif role:
                 (shape, strides), is_tile = layouts[role], role != "terms"
                 box = (rows, hopper.PANEL_COLUMNS) if is_tile else (shape[2], rows)
                 maps.append(MapLayout(self._dtypes[role], shape, strides[:-1], box, is_swizzled=is_tile))

@@ -1,20 +1,21 @@
 """The CUDA backend of attention: from a call to a program for the runtime."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from softfuse.core.attention import SAVED, Attention, Keys, Merge, laid_out_as, write_sinks_gradient
+from softfuse.core.attention import SAVED, Attention, Keys, Merge, laid_out_as, on_four_dims, write_sinks_gradient
 from softfuse.core.backend import Launch, Layouts, Prepared, Settings
 from softfuse.core.call import Tensors
 from softfuse.core.errors import Unsupported
 from softfuse.core.tensors import described
 from softfuse.cuda import hopper
-from softfuse.cuda.attention import source, tuning
-from softfuse.cuda.attention.arguments import POINTERS, Packer, Strided, struct_of
-from softfuse.cuda.attention.plan import Plan, plan
+from softfuse.cuda.attention import ragged, source, tuning
+from softfuse.cuda.attention.arguments import PAGE_MAPS, POINTERS, Packer, Strided, struct_of
+from softfuse.cuda.attention.plan import Plan, by_heads, plan
 from softfuse.cuda.runtime import RUNTIMES, runtime_of, tensor_maps
 from softfuse.cuda.runtime.device import WARP
 from softfuse.cuda.runtime.program import KernelLaunch, Operand, Program, Use
@@ -27,7 +28,7 @@ DIM_MULTIPLE = 8
 MEANS = 1
 """Which line of "terms" holds each query's mean gradient. See kernels/attention/terms.cuh."""
 
-_GROWING = {"key": -2, "value": -2}
+_RESIZABLE = {Keys.DENSE: {"key": -2, "value": -2}, Keys.PAGED: {"table": -1}, Keys.PACKED: {}}
 
 
 def serves(device_type: str, forced: bool) -> bool:
@@ -35,7 +36,7 @@ def serves(device_type: str, forced: bool) -> bool:
 
 
 def unsupported_reason(call: Attention | Merge, tensors: Tensors) -> str | None:
-    if isinstance(call, Merge) or call.keys is not Keys.DENSE:
+    if isinstance(call, Merge):
         return f"that backend has no {call.name}"
     if "mask" in tensors:
         return "the kernels take no attn_mask"
@@ -50,66 +51,79 @@ def prepare(call: Attention | Merge, operands: Tensors, settings: Settings) -> P
     assert isinstance(call, Attention)
     runtime = runtime_of(operands["query"].device)
     hopper.check_device(runtime.device)
+    given, operands = operands, by_heads(call, operands)
     _check_operands(operands)
     chosen = plan(call, operands, runtime.device, settings.invariant)
-    if max(chosen.items) > MAX_ITEMS:
-        raise Unsupported(f"the kernels take up to {MAX_ITEMS:,} tiles, not {max(chosen.items):,}")
-    if not (call.wanted or settings.invariant or settings.backend):
+    _check_size(chosen, operands)
+    if not (call.wanted or chosen.ragged or settings.invariant or settings.backend):
         _check_worth(chosen, operands["query"].shape[2])
     copied = _unaddressable(chosen, operands)
-    # Under `batch_invariant` a layout must not choose the backend, because the backends round differently.
-    if copied and not settings.invariant:
+    # Under `batch_invariant` a layout must not choose the backend, because the backends round differently. A paged cache
+    # is too large to copy, but its layout does not change with the batch.
+    if refused := [role for role in copied if not settings.invariant or (chosen.is_paged and role in ("key", "value"))]:
         rule = f"its rows must be contiguous, and start at multiples of {tensor_maps.ALIGNMENT} bytes"
-        raise Unsupported(f"TMA cannot address {copied[0]}: {rule}")
-    copies = {role: described(operands[role]).new_empty(operands[role].shape) for role in copied}
-    scratch = _scratch(chosen, operands) | {f"{role}_copy": copy for role, copy in copies.items()}
-    operands = operands | scratch
-    launcher, pack = runtime.load(_program(chosen, operands, scratch)), Packer(chosen, operands | copies)
-    growing = {} if call.wanted or copies or operands["key"].shape[2] == 1 else _GROWING
-    shapes = {role: operands[role].shape for role in growing}
+        raise Unsupported(f"TMA cannot address {refused[0]}: {rule}")
+    copies = {role: described(given[role]).new_empty(given[role].shape) for role in copied}
+    scratch = _scratch(chosen, given) | {f"{role}_copy": copy for role, copy in copies.items()}
+    launcher = runtime.load(_program(chosen, given | scratch, scratch))
+    pack = Packer(chosen, by_heads(call, given | scratch | copies))
+    growing: dict[str, int] = {} if call.wanted or copies else _RESIZABLE[call.keys]
+    growing = {role: dim for role, dim in growing.items() if operands[role].shape[dim] > 1}
+    shapes, page_size = {role: operands[role].shape for role in growing}, operands["key"].shape[2]
 
     def bind(call: Attention, layouts: Layouts) -> Launch | None:
-        resized = {role: _resized(shapes[role], *layout) for role, layout in zip(growing, layouts, strict=False)}
-        lengths = {layout.shape[2] for layout in resized.values()}
-        if len(lengths) > 1 or not all(1 < length <= MAX_LENGTH for length in lengths):
-            return None
-        if not all(_has_tma_strides(layout, chosen.kernels.dtype) for layout in resized.values()):
-            return None
-        return launcher(*pack(call, resized))
+        if chosen.is_paged:
+            resized = {role: Strided.of(*layout) for role, layout in zip(growing, layouts, strict=False)}
+            fits = all(_table_fits(table, page_size) for table in resized.values())
+        else:
+            resized = {role: _resized(shapes[role], *layout) for role, layout in zip(growing, layouts, strict=False)}
+            fits = _keys_fit(list(resized.values()), chosen.kernels.dtype)
+        return launcher(*pack(call, resized)) if fits else None
 
     epilogue = _complete_gradients if "sinks" in call.wanted or chosen.splits > 1 else None
-    return Prepared(chosen, tuple(operands), bind, scratch, growing, epilogue, _copy_inputs if copies else None)
+    if copies_output := "output" in copies and not call.wanted:
+        epilogue = _copy_output
+    prologue = partial(_copy_inputs, [role for role in copies if role != "output" or not copies_output])
+    return Prepared(chosen, (*given, *scratch), bind, scratch, growing, epilogue, prologue if copies else None)
 
 
-def _copy_inputs(tensors: Tensors) -> None:
-    for role, tensor in tensors.items():
-        if role.endswith("_copy"):
-            tensor.copy_(tensors[role.removesuffix("_copy")])
+def _copy_inputs(roles: Sequence[str], tensors: Tensors) -> None:
+    for role in roles:
+        tensors[f"{role}_copy"].copy_(tensors[role])
+
+
+def _copy_output(tensors: Tensors) -> None:
+    """A replay passes the caller's own `out`, which lacks the dim of the one query."""
+    tensors["output"].copy_(tensors["output_copy"].view(tensors["output"].shape))
 
 
 def _complete_gradients(tensors: Tensors) -> None:
     if "sinks_grad" in tensors:
         write_sinks_gradient(MEANS, tensors)
+    tensors = on_four_dims(tensors)
     for role in ("key", "value"):
         if (grad := tensors.get(f"{role}_grad")) is not None and f"{role}_parts" in tensors:
             torch.sum(tensors[f"{role}_parts"].unflatten(1, (grad.shape[1], -1)), 2, out=grad)
 
 
 def _program(chosen: Plan, operands: Tensors, scratch: Tensors) -> Program:
-    def use(role: str) -> Use:
-        if role.endswith("_copy"):
-            return "input"
-        is_output = role in SAVED if chosen.kind == "prefill" else role.endswith("_grad")
+    def use(name: str) -> Use:
+        role = name.removesuffix("_copy")
+        is_output = role.endswith("_grad") if chosen.kind == "backward" else role in SAVED
         return "scratch" if role in scratch else "output" if is_output else "input"
 
     places: dict[str | None, int] = {role.removesuffix("_copy"): n for n, role in enumerate(operands)}
+    if "cu_seq_q" in places:
+        places.setdefault("cu_seq_k", places["cu_seq_q"])
+    mapped = [role for each in chosen.kernels.passes for role in chosen.mapped(each)]
+    mapped += [role if chosen.is_paged else None for role in PAGE_MAPS.values()]
     return Program(
         source.source(chosen.kernels),
         launches_of(chosen),
         struct_of(len(chosen.items)),
         tuple(Operand(use(role), described(tensor)) for role, tensor in operands.items()),
-        pointed=tuple(map(places.get, POINTERS)),
-        mapped=tuple(map(places.get, chosen.mapped)),
+        pointed=tuple(map(places.get, (*POINTERS, *ragged.results(chosen)))),
+        mapped=tuple(map(places.get, mapped)),
     )
 
 
@@ -122,10 +136,34 @@ def _check_operands(operands: Tensors) -> None:
     if (query.shape[3] | value.shape[3]) % DIM_MULTIPLE:
         dims = f"{query.shape[3]} and {value.shape[3]}"
         raise Unsupported(f"TMA needs head dims that are multiples of {DIM_MULTIPLE}, not {dims}")
-    if (length := max(query.shape[2], value.shape[2])) > MAX_LENGTH:
+    keys = value.shape[2] * (operands["table"].shape[1] if "table" in operands else 1)
+    if (length := max(query.shape[2], keys)) > MAX_LENGTH:
         raise Unsupported(f"the kernels take up to {MAX_LENGTH:,} tokens, not {length:,}")
-    if not operands["state"].is_contiguous() or operands["state"].data_ptr() % 8:
+    if "state" in operands and (not operands["state"].is_contiguous() or operands["state"].data_ptr() % 8):
         raise Unsupported("the saved state is not contiguous")
+    for role in (*ragged.INDICES, "k_scale", "v_scale"):
+        if role in operands and max(Strided.of_tensor(operands[role]).strides[-1:], default=0) >= ragged.MAX_STRIDE:
+            raise Unsupported(f"the kernels take a stride below {ragged.MAX_STRIDE:,} in {role}")
+
+
+def _check_size(chosen: Plan, operands: Tensors) -> None:
+    items, limit = max(chosen.items), MAX_ITEMS
+    if chosen.ragged:
+        items, limit = chosen.ragged.slots, min(ragged.MAX_SLOTS, MAX_ITEMS // operands["query"].shape[1])
+    if items > limit:
+        raise Unsupported(f"the kernels take up to {limit:,} tiles, not {items:,}")
+    if chosen.is_paged and (pages := operands["key"].shape[0]) > MAX_ITEMS:
+        raise Unsupported(f"the kernels take up to {MAX_ITEMS:,} pages, not {pages:,}")
+
+
+def _table_fits(table: Strided, page_size: int) -> bool:
+    return table.shape[1] * page_size <= MAX_LENGTH and table.strides[1] < ragged.MAX_STRIDE
+
+
+def _keys_fit(layouts: Sequence[Strided], dtype: torch.dtype) -> bool:
+    lengths = {layout.shape[2] for layout in layouts}
+    are_alike = len(lengths) <= 1 and all(1 < length <= MAX_LENGTH for length in lengths)
+    return are_alike and all(_has_tma_strides(layout, dtype) for layout in layouts)
 
 
 def _check_worth(chosen: Plan, queries: int) -> None:
@@ -140,7 +178,7 @@ def _unaddressable(chosen: Plan, operands: Tensors) -> list[str]:
     def is_addressable(x: Tensor) -> bool:
         return x.data_ptr() % tensor_maps.ALIGNMENT == 0 and _has_tma_strides(Strided.of_tensor(x), x.dtype)
 
-    return [role for role, tensor in operands.items() if role in chosen.mapped and not is_addressable(tensor)]
+    return [role for role, tensor in operands.items() if role in chosen.tiled and not is_addressable(tensor)]
 
 
 def _has_tma_strides(layout: Strided, dtype: torch.dtype) -> bool:
@@ -157,25 +195,30 @@ def _resized(checked: Sequence[int], shape: Sequence[int], strides: Sequence[int
 
 
 def _scratch(chosen: Plan, operands: Tensors) -> Tensors:
-    scratch = {}
+    scratch, by_head = ragged.scratch(chosen), on_four_dims(operands)
     if chosen.claims_items:
         scratch["counters"] = torch.empty(len(chosen.items), dtype=torch.int32, device="meta")
     if chosen.kind == "backward":
-        batch, heads, queries, _ = operands["query"].shape
+        batch, heads, queries, _ = by_head["query"].shape
         line = queries + -queries % (tensor_maps.ALIGNMENT // torch.float32.itemsize)
         scratch["terms"] = torch.empty(batch, heads, 2, line, dtype=torch.float32, device="meta")
         for role in ("query", "key", "value"):  # A pass writes its gradients, wanted or not.
-            if f"{role}_grad" in chosen.mapped and f"{role}_grad" not in operands:
-                scratch[f"{role}_grad"] = laid_out_as(described(operands[role]), operands[role].shape[3])
-            if f"{role}_parts" in chosen.mapped:
-                _, heads, keys, dim = operands[role].shape
+            if f"{role}_grad" in chosen.tiled and f"{role}_grad" not in operands:
+                scratch[f"{role}_grad"] = laid_out_as(described(operands[role]), operands[role].shape[-1])
+            if f"{role}_parts" in chosen.tiled:
+                _, heads, keys, dim = by_head[role].shape
                 scratch[f"{role}_parts"] = described(operands[role]).new_empty(batch, heads * chosen.splits, keys, dim)
     return scratch
 
 
 def launches_of(chosen: Plan) -> tuple[KernelLaunch, ...]:
     launches = [KernelLaunch(source.RESET, 1, WARP)] if chosen.claims_items else []
+    if chosen.ragged:
+        launches.append(KernelLaunch(source.PLAN, len(chosen.items), tuning.PLANNER_THREADS))
     for each, items in zip(chosen.kernels.passes, chosen.items, strict=True):
-        blocks, threads = min(items, chosen.multiprocessors), (each.tiling.warpgroups + 1) * hopper.WARPGROUP_THREADS
+        blocks = chosen.multiprocessors if chosen.ragged else min(items, chosen.multiprocessors)
+        threads = (each.tiling.warpgroups + 1 + bool(chosen.kernels.float8)) * hopper.WARPGROUP_THREADS
         launches.append(KernelLaunch(source.entry_point(each), blocks, threads, hopper.SHARED_BYTES))
+    if chosen.ragged and chosen.ragged.part_rows:
+        launches.append(KernelLaunch(source.MERGE, chosen.multiprocessors, tuning.MERGE_THREADS))
     return tuple(launch._replace(dependent="always") for launch in launches)

@@ -2,14 +2,21 @@
 
 import functools
 
+import torch
+
+from softfuse.core.attention import Keys
 from softfuse.cuda import hopper
+from softfuse.cuda.attention import tuning
 from softfuse.cuda.attention.arguments import struct_of
 from softfuse.cuda.attention.plan import Kernels, Pass
 from softfuse.cuda.runtime.source import Source
 
 OPTIONS = ("--fmad=false",)
 """Without contraction, the fast and the safe pass round alike, so a row that needed no repair keeps its bits."""
-RESET = "softfuse_attention_reset"
+RESET, PLAN, MERGE = (f"softfuse_attention_{name}" for name in ("reset", "plan", "merge"))
+
+_FLOAT8_TYPES = {torch.float8_e4m3fn: "Float8E4M3", torch.float8_e5m2: "Float8E5M2"}
+_TUNED = ("PLANNER_THREADS", "MERGE_THREADS", "ITEMS_PER_BLOCK", "MIN_SPLIT_STEPS", "NARROW_ROWS", "NARROW_PERCENT")
 
 
 def entry_point(each: Pass) -> str:
@@ -30,13 +37,20 @@ def source(kernels: Kernels) -> Source:
         "WINDOW": kernels.window,
         "GRAD_LSE": kernels.grad_lse,
         "SINKS": kernels.sinks is not None,
+        "RAGGED": kernels.is_ragged,
+        "PAGED": kernels.keys is Keys.PAGED,
+        "PACKS_HEADS": kernels.packs_heads,
+        "KEY_SCALES": kernels.key_scales,
+        **{name: getattr(tuning, name) for name in _TUNED},
     }
+    headers = [compute.lower(), *["planner"] * kernels.is_ragged, *["merge"] * (kernels.keys is Keys.PAGED)]
     lines = [
         *hopper.wgmma_definitions(kernels.dtype, widths),
         f"using Element = {hopper.C_TYPES[kernels.dtype]};",
+        f"using Stored = {_FLOAT8_TYPES[kernels.float8] if kernels.float8 else 'Element'};",
         f"using Sink = {hopper.C_TYPES.get(kernels.sinks, 'float') if kernels.sinks else 'float'};",
         *(f"[[maybe_unused]] {line}" for line in hopper.declarations(constants)),
-        f'#include "attention/{compute.lower()}.cuh"',
+        *(f'#include "attention/{header}.cuh"' for header in headers),
     ]
     for index, each in enumerate(kernels.passes):
         members = {name.upper(): value for name, value in each.tiling._asdict().items()}

@@ -13,6 +13,21 @@ MIN_ITEMS_PER_BLOCK = 1.5
 """With fewer items than this, the keys pass splits each KV head's group of query heads among several items."""
 MIN_SPLIT_ROWS = 4096
 """Below this many queries in a group, splitting it is not worth the launches that add up the partial sums."""
+MAX_PACKED_HEADS = 16
+"""The most query heads in a tile of packed sequences. More might leave much of a tile empty."""
+MAX_BOX_ROWS = 16
+"""The most slots of a page that one TMA instruction loads. A box that a length ends in is loaded row by row."""
+PLANNER_THREADS = MERGE_THREADS = 256
+ITEMS_PER_BLOCK = 4
+"""Split-KV aims at this many items for each block, unless one each is enough to keep them evenly busy."""
+MIN_SPLIT_STEPS = 4
+"""A tile of queries with no more steps than this is not worth splitting."""
+PART_TILES = 4
+"""The scratch of split-KV holds at most this many full tiles of partial results for each block."""
+NARROW_ROWS = WARPGROUP_ROWS
+"""A paged sequence whose queries fill no more rows than this is bound by memory."""
+NARROW_PERCENT = 75
+"""Such sequences start on this much of their fair share of the blocks, so that their short items are left for last."""
 
 
 class Tiling(NamedTuple):
@@ -52,6 +67,13 @@ FORWARD = {
     (192, 192): Tiling(2, 96, 1, 2, 2, 2, prefetches=True, delays_wait=True),
     (256, 256): Tiling(2, 64, 1, 2, 2, 2, prefetches=True),
 }
+FLOAT8_FORWARD = {
+    (64, 64): Tiling(2, 128, 2, 4, 4, 1, held_qk=64),
+    (128, 128): Tiling(2, 96, 1, 3, 4, 1, held_qk=128, delays_wait=True),
+    (192, 192): Tiling(2, 64, 1, 3, 3, 1, prefetches=True),
+    (256, 256): Tiling(2, 32, 1, 4, 5, 1, prefetches=True),
+}
+"""An 8-bit cache leaves the consumers 208 registers, and its tiles need more stages, since conversion delays them."""
 BACKWARD = {
     (64, 64): {
         "dq": Tiling(3, 64, 2, 4, 4, 1),
@@ -78,7 +100,8 @@ BACKWARD = {
 """Past these dims, dK and dV do not fit in registers together, so each has a pass of its own."""
 
 
-def tilings(is_backward: bool, dim: int, value_dim: int) -> dict[str, Tiling]:
+def tilings(is_backward: bool, dim: int, value_dim: int, converts: bool = False) -> dict[str, Tiling]:
     """The passes of a call, by name and in order."""
-    table = BACKWARD if is_backward else {dims: {"forward": tiling} for dims, tiling in FORWARD.items()}
+    forward = FLOAT8_FORWARD if converts else FORWARD
+    table = BACKWARD if is_backward else {dims: {"forward": tiling} for dims, tiling in forward.items()}
     return next(found for (most, most_values), found in table.items() if dim <= most and value_dim <= most_values)

@@ -18,6 +18,7 @@ MAX_ADDRESSES = 256
 MAX_LAYOUTS = 256
 
 _DATA_TYPES = {torch.float16: "FLOAT16", torch.bfloat16: "BFLOAT16", torch.float32: "FLOAT32"}
+_DATA_TYPES |= dict.fromkeys((torch.float8_e4m3fn, torch.float8_e5m2), "UINT8")
 
 
 class MapLayout(NamedTuple):
@@ -31,6 +32,8 @@ class MapLayout(NamedTuple):
     """The rows and columns that one instruction moves."""
     is_swizzled: bool = True
     """Whether a box has the 128-byte swizzle in shared memory. Its rows must then be 128 bytes long."""
+    layers: int = 1
+    """The box's size in the dim before the rows."""
 
 
 @functools.lru_cache(MAX_LAYOUTS)
@@ -41,7 +44,7 @@ def encoder(contexts: Contexts, layout: MapLayout) -> Callable[[int], bytes]:
     description = (
         [driver.cuuint64_t(size) for size in reversed(layout.shape)],
         [driver.cuuint64_t(stride * layout.dtype.itemsize) for stride in reversed(layout.strides)],
-        [driver.cuuint32_t(size) for size in (*reversed(layout.box), *(1,) * (rank - 2))],
+        [driver.cuuint32_t(size) for size in (*reversed(layout.box), layout.layers, *(1,) * rank)[:rank]],
         [driver.cuuint32_t(1)] * rank,
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{'128B' if layout.is_swizzled else 'NONE'}"),

@@ -201,7 +201,8 @@ template <class Pass> class Backward : public Consumer<Pass> {
       return item.terms;
     } else {
       const i64 head = i64(work().flat_head) * work().streamed_heads + item.step / (item.stop - item.start);
-      const float* state = arguments.state + 2 * (head * work().columns + item.tile * BLOCK_N);
+      const int queries = RAGGED ? arguments.shapes[Pass::INDEX].columns : work().columns;
+      const float* state = arguments.state + 2 * (head * queries + work().streamed_origin + item.tile * BLOCK_N);
       return ColumnTerms<BLOCK_N>{shared().terms(qk_use), state};
     }
   }
@@ -232,11 +233,12 @@ template <class Pass> class Backward : public Consumer<Pass> {
   template <bool IS_SAFE> DEVICE void finish(const Item& item) {
     const int first = uniform(first_row(work())), head = uniform(work().head), batch = uniform(work().batch);
     Finiteness<Element> finiteness;
-    const auto store = [&](const TensorMap& map, const auto& sum, float factor) {
-      this->staging.store(map, {0, first, head, batch}, sum, {factor, factor}, finiteness);
+    const auto store = [&](int result, const TensorMap& map, const auto& sum, float factor) {
+      if constexpr (RAGGED) this->store_rows(work(), result, rounded(sum, {factor, factor}, finiteness));
+      else this->staging.store(map, {0, first, head, batch}, sum, {factor, factor}, finiteness);
     };
-    if constexpr (GIVES_VO) store(this->maps().result_vo, item.vo_sum, 1.f);
-    if constexpr (GIVES_QK) store(this->maps().result_qk, item.qk_sum, arguments.scaling.scale);
+    if constexpr (GIVES_VO) store(RESULT_VO, this->maps().result_vo, item.vo_sum, 1.f);
+    if constexpr (GIVES_QK) store(RESULT_QK, this->maps().result_qk, item.qk_sum, arguments.scaling.scale);
     const auto is_wrong = [&](int r) { return work().has_row(first + lane_row(r)) & !finiteness.is_finite(r); };
     const bool needs_repair = any_lane(!IS_SAFE && (is_wrong(0) | is_wrong(1)));
     ++own_use;

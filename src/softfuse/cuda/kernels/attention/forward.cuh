@@ -1,12 +1,12 @@
 // The forward pass. A consumer treats its items as one stream of key tiles. In each step it issues S = Q Kᵀ for this
 // tile and O += P V for the one before, which may belong to the previous item, and exponentiates S while P V runs.
 #pragma once
+#include "attention/results.cuh"
 #include "attention/screen.cuh"
-#include "attention/softmax.cuh"
 
 template <class Pass> class Forward : public Consumer<Pass> {
   using Base = Consumer<Pass>;
-  using Base::arguments, Base::shared, Base::slot, Base::own_use, Base::turns, Base::work, Base::first_row;
+  using Base::arguments, Base::shared, Base::slot, Base::own_use, Base::turns, Base::work;
   static constexpr int BLOCK_N = Pass::BLOCK_N;
   using Scores = Accumulator<BLOCK_N>;
 
@@ -16,6 +16,7 @@ template <class Pass> class Forward : public Consumer<Pass> {
   struct Item {
     int tile, start, stop;
     Interior interior;
+    Scaling scaling;
   };
 
   struct Registers {
@@ -90,7 +91,7 @@ template <class Pass> class Forward : public Consumer<Pass> {
       shared().qk_ring.release(use);
 
       UNROLL for (int i = 0; i < scores.SIZE; ++i)
-        scores[i] = score_of(scores[i], arguments.scaling).value + poison_of<Pass>(i);
+        scores[i] = score_of(scores[i], item.scaling).value + poison_of<Pass>(i);
       this->mask_of(item.tile).apply(scores, -INF);
       const bool is_first = item.tile == item.start;
       float decay[LANE_ROWS] = {1.f, 1.f};
@@ -125,7 +126,8 @@ template <class Pass> class Forward : public Consumer<Pass> {
 
   DEVICE Item open() {
     const int start = uniform(work().start);
-    Item item{start, start, uniform(work().stop), this->interior()};
+    Item item{start, start, uniform(work().stop), this->interior(), arguments.scaling};
+    if constexpr (KEY_SCALES) item.scaling.inner *= work().key_scale;
     item.interior.start += WINDOW;  // Some rows have no key before the first interior tile, so it counts as an edge.
     this->wait_for_own_rows();
     return item;
@@ -147,7 +149,7 @@ template <class Pass> class Forward : public Consumer<Pass> {
     wait_for_products<FOLLOWS>(scores);
     shared().qk_ring.release(use);
     this->release_own_rows(item.tile == item.stop - 1);
-    UNROLL for (int i = 0; i < scores.SIZE; ++i) scores[i] = score_of(scores[i], arguments.scaling).value;
+    UNROLL for (int i = 0; i < scores.SIZE; ++i) scores[i] = score_of(scores[i], item.scaling).value;
   }
 
   DEVICE void end_step(Item& item, Registers& registers) {
@@ -211,41 +213,8 @@ template <class Pass> class Forward : public Consumer<Pass> {
     UNROLL for (int i = 0; i < output.SIZE; ++i) output[i] *= decay[row_of(i)];
   }
 
-  // Stores the results of the item in slot n, and reports on them.
   template <bool IS_SAFE>
   DEVICE void finish(u32 n, Softmax softmax, const Accumulator<VALUE_DIM>& output, const bool (&was_exact)[LANE_ROWS]) {
-    const Work& work = shared().queue[n];
-    const int first = uniform(first_row(work)), head = uniform(work.head), batch = uniform(work.batch);
-    float sink = 0.f;
-    if constexpr (SINKS)
-      sink = Vector<Sink, 1>{load_global<sizeof(Sink)>(arguments.sinks + head * arguments.sinks_stride)}[0];
-    softmax.sum_over_quad();
-    const Softmax::Totals totals[LANE_ROWS] = {softmax.totals(0, arguments.scaling, sink),
-                                               softmax.totals(1, arguments.scaling, sink)};
-    Finiteness<Element> finiteness;
-    const float factors[LANE_ROWS] = {totals[0].factor, totals[1].factor};
-    this->staging.store(this->maps().result_vo, {0, first, head, batch}, output, factors, finiteness);
-
-    // Lane r of each quad stores the numbers of the quad's row r, and votes on that row. If these stores came first,
-    // the fence in `Staging::store` would wait for them.
-    const int place = lane_index() % QUAD_LANES, r = place % LANE_ROWS, row = first + lane_row(r);
-    const auto own = [&](auto of_row_0, auto of_row_1) { return r ? of_row_1 : of_row_0; };
-    const bool speaks = (place < LANE_ROWS) & work.has_row(row);
-    const i64 at = work.head_start + row;
-    store_global_if(speaks, arguments.lse + at, own(totals[0].lse, totals[1].lse));
-    store_global_if(speaks, arguments.state + 2 * at, own(totals[0].origin, totals[1].origin),
-                    own(totals[0].log2_denominator, totals[1].log2_denominator));
-
-    const u32 not_finite = own(ballot(!finiteness.is_finite(0)), ballot(!finiteness.is_finite(1)));
-    const bool is_finite = (not_finite >> (lane_index() - place) & 0xf) == 0;
-    const bool is_reliable = own(totals[0].is_reliable, totals[1].is_reliable) | work.is_empty(row);
-    // If the sum of a row that was reliable is now NaN, the row attends to a value that is not finite.
-    const float sum = own(softmax.sum[0], softmax.sum[1]);
-    const bool is_exact = own(was_exact[0], was_exact[1]), is_final = is_exact | (IS_SAFE & (sum != sum));
-    // A reliable row that is not finite has probably met a masked NaN, and keeps its arithmetic. If screening does not
-    // help it, its weighted values may have overflowed, so it gets one more attempt with the exact arithmetic.
-    const bool needs_exact = speaks & (is_exact | !is_reliable | (IS_SAFE & !is_finite));
-    const bool needs_repair = speaks & !is_final & !(is_reliable & is_finite);
-    this->report(n, ballot(needs_exact) | any_lane(needs_repair) << Work::REPAIR_LANE);
+    this->report(n, Results<Pass, IS_SAFE>(*this, shared().queue[n], softmax).store(output, was_exact));
   }
 };

@@ -1,114 +1,194 @@
-// The tile scheduler. Blocks are persistent: one thread of each claims an item, which is a tile of rows in one head,
-// describes it as a `Work`, and passes that to the block's other warps through a queue in shared memory.
+// The tile scheduler. Blocks are persistent: one thread of each claims an item, describes it as a `Work`, and passes
+// that to the block's other warps through a queue in shared memory.
 //
-// Only `describe` knows how items map to tensors. Everything else reads lengths, masks and coordinates from the `Work`.
+// Only `DenseItems` and `RaggedItems` know how items map to tensors.
 #pragma once
-#include "attention/arguments.cuh"
-#include "hopper/ring.cuh"
+#include "attention/agenda.cuh"
+#include "attention/work.cuh"
 
-enum class Kind {
-  FAST,    // an item's first attempt
-  REPAIR,  // an item again, for the safe pass
-  IDLE,    // nothing for now, but an earlier item may yet need repair
-  STOP,
+// The order of `items` items, of which each head has `tiles`. They are handed out in groups of heads, and within a
+// group the longest first, so that the blocks finish together.
+struct Order {
+  u32 head, rank;  // A head's last item has rank 0.
+
+  DEVICE Order(u32 item, u32 items, u32 tiles, u32 together) {
+    // Counting from the end makes the one smaller group the first, which leaves a full group to even out the end.
+    const u32 from_end = items - 1 - item, group_items = tiles * together;
+    const u32 group = from_end / group_items, place = from_end % group_items;
+    const u32 heads = lesser(together, items / tiles - group * together);
+    head = group * together + place % heads, rank = place / heads;
+  }
 };
 
-// A mask is a range of columns for each row. With low = -2 and high = 1:
-//
-//            column 0 1 2 3 4 5
-//     row 0         x x . . . .
-//     row 1         x x x . . .
-//     row 2         x x x x . .
-//     row 3         . x x x x .
-struct Work {
-  Kind kind;
-  int batch, first_row;
-  int own_head, head;                 // of the own rows, and of the results
-  int streamed_head, streamed_heads;  // the first head whose columns are streamed, and how many are
-  int start, stop;                    // the tiles of columns to stream. There is at least one, even if all is masked.
-  int rows, columns, low, high;
-  int flat_head;   // `head`, counted over the whole batch
-  i64 head_start;  // the place of row 0 in a contiguous tensor that has a number for each row
-  // Each consumer warp's ballot on the item. Lane 2 asks for repair. The forward pass has a use for lanes 0 and 1 of
-  // every quad.
-  u32 verdicts[12];
-  static constexpr int REPAIR_LANE = 2;
+// Under a causal mask, the last queries and the first keys have the most work.
+template <class Pass> DEVICE int tile_of_rank(int rank, int tiles) { return Pass::OWNS_KEYS ? tiles - 1 - rank : rank; }
 
-  DEVICE int first_column(int row) const { return row + low; }
-  DEVICE int last_column(int row) const { return lesser(row + high, columns - 1); }
-  DEVICE bool has_row(int row) const { return u32(row) < u32(rows); }
-  DEVICE bool is_empty(int row) const { return greater(first_column(row), 0) > last_column(row); }
-};
-
-// Consumers may hold two items at once, while the producers are ahead by another.
-constexpr int QUEUE_SLOTS = 4;
-
-struct Queue {
-  Work slots[QUEUE_SLOTS];
-  Ring<QUEUE_SLOTS> ring;
-
-  DEVICE Work& operator[](u32 n) { return slots[ring.stage(n)]; }
-};
-
-// Items are handed out in groups of heads, and within a group the longest first, so that the blocks finish together.
-template <class Pass> DEVICE void describe(Work& work, const Arguments& arguments, u32 item) {
-  const PassShape& shape = arguments.shapes[Pass::INDEX];
-  // Counting from the end makes the one smaller group the first, which leaves a full group to even out the end.
-  const u32 from_end = shape.items - 1 - item, group_items = shape.tiles * shape.together;
-  const u32 group = from_end / group_items, place = from_end % group_items;
-  const u32 heads = lesser<u32>(shape.together, shape.items / u32(shape.tiles) - group * shape.together);
-  const u32 head = group * shape.together + place % heads, rank = place / heads;
-  // Under a causal mask, the last queries and the first keys have the most work.
-  const int first_row = shape.first_row + (Pass::OWNS_KEYS ? shape.tiles - 1 - rank : rank) * Pass::BLOCK_M;
-
-  work.batch = head / shape.heads, work.head = head % shape.heads, work.first_row = first_row;
+// Completes a `Work` that has its head, its rows and its mask.
+template <class Pass> DEVICE void find_streamed_tiles(Work& work, const Arguments& arguments) {
   work.own_head = Pass::OWNS_KEYS ? u32(work.head) / arguments.splits : work.head;
   work.streamed_heads = Pass::OWNS_KEYS ? u32(arguments.group) / arguments.splits : 1;
   work.streamed_head = Pass::OWNS_KEYS ? work.head * work.streamed_heads : u32(work.head) / arguments.group;
-  work.rows = shape.rows, work.columns = shape.columns, work.low = shape.low, work.high = shape.high;
-  work.flat_head = head, work.head_start = i64(head) * shape.rows;
-  const int last_row = lesser(first_row + Pass::BLOCK_M, shape.rows) - 1;
-  const u32 first_column = greater(work.first_column(first_row), 0), end = greater(work.last_column(last_row) + 1, 0);
-  work.start = first_column / Pass::BLOCK_N;
+  const int last_row = lesser(work.first_row + Pass::BLOCK_M, work.rows) - 1;
+  const u32 first = greater(work.first_column(work.first_row), 0), end = greater(work.last_column(last_row) + 1, 0);
+  work.start = first / Pass::BLOCK_N;
   work.stop = greater<int>(divide_up<u32>(end, Pass::BLOCK_N), work.start + 1);
 }
 
-// The scheduling thread's loop. It calls `load(work)` for each item that it hands out, and claims the next item only
+// The items that a block claims from a batch of equal lengths. It starts with the item of its own index.
+template <class Pass> class DenseItems {
+  const Arguments& arguments;
+  u32 item = block_index();
+
+  DEVICE const PassShape& shape() const { return arguments.shapes[Pass::INDEX]; }
+
+ public:
+  DEVICE explicit DenseItems(const Arguments& arguments) : arguments(arguments) {}
+
+  DEVICE bool has_item() const { return item < u32(shape().items); }
+
+  DEVICE void claim_next() {
+    const u32 items = shape().items;
+    item = items > block_count() ? block_count() + add_global(arguments.counters + Pass::INDEX, 1) : items;
+  }
+
+  DEVICE void describe(Work& work) const {
+    const PassShape& shape = this->shape();
+    const Order order(item, shape.items, shape.tiles, shape.together);
+    work.batch = order.head / shape.heads, work.head = order.head % shape.heads;
+    work.first_row = shape.first_row + tile_of_rank<Pass>(order.rank, shape.tiles) * Pass::BLOCK_M;
+    work.rows = shape.rows, work.columns = shape.columns, work.low = shape.low, work.high = shape.high;
+    work.flat_head = order.head, work.head_start = i64(order.head) * shape.rows;
+    find_streamed_tiles<Pass>(work, arguments);
+  }
+};
+
+// The items that a block claims from the agenda of a ragged batch. Each sequence is ordered like a dense batch of one.
+template <class Pass> class RaggedItems {
+  const Arguments& arguments;
+  u32 item, end;   // The item is valid if it lies before the end of its queue.
+  int queue;       // which the block claims from
+  bool has_moved = false;  // to the queue that it did not start in
+
+  DEVICE const PassShape& shape() const { return arguments.shapes[Pass::INDEX]; }
+  DEVICE Agenda* agenda() const { return Agenda::of(arguments, Pass::INDEX); }
+
+  DEVICE void move_if_empty() {
+    if (!PAGED || item < end || has_moved) return;
+    has_moved = true, queue ^= 1;
+    end = load_global<4>(agenda()->ends + queue).word[0];
+    item = add_global(agenda()->next + queue, 1);
+  }
+
+ public:
+  DEVICE explicit RaggedItems(const Arguments& arguments) : arguments(arguments) {
+    const Bits<16> words = load_global<16>(agenda());
+    const u32 wide_end = words.word[Agenda::WIDE], narrow_end = words.word[Agenda::NARROW], narrow_blocks = words.word[2];
+    const bool is_narrow = block_index() < narrow_blocks;
+    queue = is_narrow ? Agenda::NARROW : Agenda::WIDE, end = is_narrow ? narrow_end : wide_end;
+    item = is_narrow ? wide_end + block_index() : block_index() - narrow_blocks;
+    if (lane_index() == 0) move_if_empty();
+  }
+
+  DEVICE bool has_item() const { return item < end; }
+
+  DEVICE void claim_next() {
+    item = add_global(agenda()->next + queue, 1);
+    move_if_empty();
+  }
+
+  template <class RaggedWork> DEVICE void describe(RaggedWork& work) const {
+    const PassShape& shape = this->shape();
+    const Sequence sequence = agenda()->load_slot(item / shape.heads);
+    const int columns = greater(sequence.columns, 0), pack = PACKS_HEADS ? arguments.batch.pack : 1;
+    const u32 tiles = divide_up<u32>(sequence.rows, shape.tile_tokens), splits = PAGED ? sequence.splits : 1;
+    const u32 pieces = tiles * splits;
+    const u32 cached = shape.together / u32(greater(columns, 1));
+    const u32 together = lesser<u32>(greater(greater(cached, block_count() / pieces), 1u), shape.heads);
+    const Order order(item - sequence.first_slot * shape.heads, pieces * shape.heads, pieces, together);
+    const int token = tile_of_rank<Pass>(order.rank / splits, tiles) * shape.tile_tokens;
+
+    work.batch = work.first_row = 0, work.flat_head = work.head = order.head * pack;
+    work.own_origin = sequence.own_origin + token, work.head_start = i64(work.head) * shape.rows + work.own_origin;
+    // Past the tensor's end TMA reads zeros, so the tokens outside every sequence meet no NaN.
+    work.streamed_origin = !PAGED && sequence.is_outside() ? shape.columns : sequence.streamed_origin;
+    const int tokens = lesser(sequence.rows - token, shape.tile_tokens), diagonal = token + columns - sequence.rows;
+    work.rows = tokens * pack;
+    work.low = greater(diagonal + shape.low, -Pass::BLOCK_M), work.high = lesser(diagonal + shape.high, columns);
+    work.columns = greater(lesser(work.high + tokens, columns), 0);
+    if constexpr (PACKS_HEADS)
+      work.pack = pack, work.reciprocal = arguments.batch.reciprocal, work.is_outside = sequence.is_outside();
+    find_streamed_tiles<Pass>(work, arguments);
+    if constexpr (PAGED) describe_pages(work, sequence, token, order.rank % splits);
+  }
+
+ private:
+  // Narrows the work to one split of its keys. If there are fewer tiles than splits, some splits have no keys.
+  template <class PagedWork> DEVICE void describe_pages(PagedWork& work, Sequence sequence, int token, u32 split) const {
+    const u32 tiles = work.stop - work.start, each = tiles / sequence.splits, longer = tiles % sequence.splits;
+    work.start += split * each + lesser(split, longer);
+    const int stop = work.start + each + (split < longer);
+    work.stop = greater(stop, work.start + 1), work.columns = lesser(work.columns, stop * Pass::BLOCK_N);
+    work.first_key = greater(work.low, work.start * Pass::BLOCK_N);
+
+    const Batch& batch = arguments.batch;
+    work.splits = sequence.splits, work.split = split, work.is_spoilt = sequence.columns < 0;
+    work.first_merge = sequence.first_merge + token * batch.query_heads;
+    work.first_part = sequence.first_part + token * batch.query_heads * sequence.splits;
+    const auto scale_of = [&](const float* scales, int stride) {
+      return scales ? as_float(load_global<4>(scales + work.streamed_head * i64(stride)).word[0]) : 1.f;
+    };
+    work.key_scale = scale_of(arguments.k_scale, arguments.cache.k_scale_stride);
+    work.value_scale = scale_of(arguments.v_scale, arguments.cache.v_scale_stride) * arguments.cache.v_scale;
+  }
+};
+
+// In a ragged call a producer is a whole warp, whose lanes share the loads that TMA cannot make. Otherwise it is lane 0.
+DEVICE bool leads_producer() { return !RAGGED || lane_index() == 0; }
+
+DEVICE void sync_producer() {
+  if constexpr (RAGGED) sync_warp();
+}
+
+// The scheduling producer's loop. It calls `load(work)` for each item that it hands out, and claims the next item only
 // after that: an earlier claim would be made with less knowledge of which block finishes first.
 template <class Pass, class Load> DEVICE void schedule(Queue& queue, const Arguments& arguments, Load load) {
   static_assert(Pass::WARPGROUPS * WARPGROUP_WARPS * sizeof(u32) <= sizeof(Work::verdicts));
-  const u32 items = arguments.shapes[Pass::INDEX].items;
-  u32 item = block_index();
+  typename Choice<RAGGED, RaggedItems<Pass>, DenseItems<Pass>>::Type items(arguments);
   for (u32 n = 0, idle = 0; idle < QUEUE_SLOTS; ++n) {
     Work& work = queue[n];
-    queue.ring.wait_until_empty(n);
-    u32 verdict = 0;
-    if (n >= QUEUE_SLOTS && work.kind != Kind::IDLE) {
-      UNROLL for (int warp = 0; warp < Pass::WARPGROUPS * WARPGROUP_WARPS; ++warp) verdict |= work.verdicts[warp];
+    Kind kind;
+    if (leads_producer()) {
+      queue.ring.wait_until_empty(n);
+      u32 verdict = 0;
+      if (n >= QUEUE_SLOTS && work.kind != Kind::IDLE) {
+        UNROLL for (int warp = 0; warp < Pass::WARPGROUPS * WARPGROUP_WARPS; ++warp) verdict |= work.verdicts[warp];
+      }
+      const bool repairs = verdict >> Work::REPAIR_LANE & 1, is_new = !repairs && items.has_item();
+      if (is_new) items.describe(work);
+      // Once every slot has come back idle, no verdict is outstanding.
+      work.kind = kind = repairs ? Kind::REPAIR : is_new ? Kind::FAST : idle + 1 < QUEUE_SLOTS ? Kind::IDLE : Kind::STOP;
+      queue.ring.publish(n);
     }
-    const bool repairs = verdict >> Work::REPAIR_LANE & 1, is_new = !repairs && item < items;
-    if (is_new) describe<Pass>(work, arguments, item);
-    // Once every slot has come back idle, no verdict is outstanding.
-    idle = repairs || is_new ? 0 : idle + 1;
-    work.kind = repairs ? Kind::REPAIR : is_new ? Kind::FAST : idle < QUEUE_SLOTS ? Kind::IDLE : Kind::STOP;
-    queue.ring.publish(n);
+    if constexpr (RAGGED) sync_warp(), kind = work.kind;
+    idle = kind == Kind::REPAIR || kind == Kind::FAST ? 0 : idle + 1;
     if (!idle) load(work);
-    if (is_new) item = items > block_count() ? block_count() + add_global(arguments.counters + Pass::INDEX, 1) : items;
+    if (kind == Kind::FAST && leads_producer()) items.claim_next();
   }
 }
 
-// The loop of another producer thread, which calls `load(work)` for each item.
+// The loop of another producer, which calls `load(work)` for each item.
 template <class Load> DEVICE void follow_schedule(Queue& queue, Load load) {
   for (u32 n = 0;; ++n) {
     queue.ring.wait_until_full(n);
     const Kind kind = queue[n].kind;
     if (kind == Kind::STOP) return;
     if (kind != Kind::IDLE) load(queue[n]);
+    sync_producer();
     queue.ring.release(n);
   }
 }
 
-// A call that has more items than blocks launches this first.
+// A dense call that has more items than blocks launches this first.
 KERNEL(WARP_THREADS, 1) softfuse_attention_reset(GRID_CONSTANT const Arguments arguments) {
   launch_dependents();
   wait_for_earlier_kernels();

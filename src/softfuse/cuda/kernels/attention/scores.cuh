@@ -25,8 +25,9 @@ struct Interior {
 
   template <int N> DEVICE static Interior of(const Work& work, int first_row) {
     const u32 first = greater(work.first_column(first_row + WARPGROUP_ROWS - 1), 0);
-    // Rows before the first need no weights, so a warpgroup that has only those may as well skip every strip.
-    const u32 end = first_row + WARPGROUP_ROWS > 0 ? greater(work.last_column(first_row) + 1, 0) : 0;
+    // Rows outside the tensor need no weights, so a warpgroup that has only those may as well skip every strip.
+    const bool has_rows = first_row + WARPGROUP_ROWS > 0 && !work.ends_before(first_row);
+    const u32 end = has_rows ? greater(work.last_column(first_row) + 1, 0) : 0;
     return {uniform(divide_up<u32>(first, N)), uniform(lesser<int>(end / N, work.stop))};
   }
 
@@ -48,7 +49,8 @@ template <int N> class Mask {
       lasts[r] = work.last_column(first_row + lane_row(r)) - tile * N - lane_column();
     }
     const int last_row = first_row + WARP_ROWS - 1, left = tile * N + lane_index() * STRIP, right = left + STRIP - 1;
-    kept = ballot((work.first_column(first_row) <= right) & (work.last_column(last_row) >= left) & (last_row >= 0));
+    const bool has_rows = (last_row >= 0) & !work.ends_before(first_row);
+    kept = ballot((work.first_column(first_row) <= right) & (work.last_column(last_row) >= left) & has_rows);
     masked = ballot((work.first_column(last_row) > left) | (work.last_column(first_row) < right));
   }
 

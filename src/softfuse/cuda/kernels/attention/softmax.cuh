@@ -86,6 +86,24 @@ struct Softmax {
       rounding[r] += leaps(r, earlier) ? rounded[r] + rounded[r + 2] - sum[r] : 0.f;
   }
 
+  // Split-KV's merge, on row 0 and in the exact arithmetic. It takes in the saved states of the first `count` parts,
+  // leaves their weights, and returns the factor for the earlier parts' sum. The reference is the largest exponent.
+  template <int N>
+  DEVICE float weigh_parts(const Vector<float, 2> (&states)[N], int count, float rate, float (&weights)[N]) {
+    const float earlier_shift = shift[0];
+    UNROLL for (int n = 0; n < N; ++n) shift[0] = fmaxf(shift[0], states[n][0]);
+    const auto exponent = [&](float origin, float log2_sum) {
+      return origin == -INF ? -INF : fmaf(origin - shift[0], rate, log2_sum);
+    };
+    const float earlier = exponent(earlier_shift, reference[0]);
+    float top = earlier;
+    UNROLL for (int n = 0; n < N; ++n) top = fmaxf(top, weights[n] = exponent(states[n][0], states[n][1]));
+    reference[0] = finite_or_zero(top);
+    const float decay = scale_sums(0, fast_exp2(earlier - reference[0]));
+    UNROLL for (int n = 0; n < N; ++n) sum[0] += weights[n] = n < count ? fast_exp2(weights[n] - reference[0]) : 0.f;
+    return decay;
+  }
+
   DEVICE void sum_over_quad() {
     UNROLL for (int r = 0; r < LANE_ROWS; ++r) sum[r] = Quad::sum(sum[r]), rounding[r] = Quad::sum(rounding[r]);
   }

@@ -32,7 +32,8 @@ class RowTerms {
       const int row = lesser(greater(first_row + lane_row(r), 0), work.rows - 1);
       const i64(&strides)[3] = arguments.grad_lse_strides;
       states[r] = load_state(arguments.state + 2 * (work.head_start + row));
-      const float* lse_grad = arguments.grad_lse + work.batch * strides[0] + work.head * strides[1] + row * strides[2];
+      const int token = work.own_origin + row;
+      const float* lse_grad = arguments.grad_lse + work.batch * strides[0] + work.head * strides[1] + token * strides[2];
       lse_grads[r] = GRAD_LSE ? as_float(load_global<4>(lse_grad).word[0]) : 0.f;
     }
   }
@@ -63,7 +64,8 @@ class RowTerms {
       const int term = lane_index() % QUAD_LANES;
       const i64 line = 2 * i64(work.flat_head) + term;
       const float value = term ? mean_of.values[r] : offset_of.values[r];
-      store_global_if((term < 2) & work.has_row(row), arguments.terms + line * arguments.terms_stride + row, value);
+      float* target = arguments.terms + line * arguments.terms_stride + work.own_origin + row;
+      store_global_if((term < 2) & work.has_row(row), target, value);
     }
   }
 
@@ -75,7 +77,7 @@ class RowTerms {
   }
 };
 
-// Queries past the last have terms of 0, as TMA fills them in.
+// Queries past the last have terms of 0, as the producer fills them in.
 template <int N> struct ColumnTerms {
   u32 address;         // of N offsets and then N means, in shared memory
   const float* state;  // of the tile's first query

@@ -9,6 +9,8 @@ using i64 = long long;
 
 struct Half { u16 bits; };
 struct BFloat16 { u16 bits; };
+struct Float8E4M3 { unsigned char bits; };
+struct Float8E5M2 { unsigned char bits; };
 struct Bool { unsigned char bits; };
 struct Barrier { u64 state; };
 

@@ -47,6 +47,12 @@ DEVICE void store_global_if(bool condition, float* address, float first, float s
                "f"(first), "f"(second), "r"(int(condition)));
 }
 
+DEVICE void store_global_if(bool condition, void* address, const Bits<16>& bits) {
+  const u32* w = bits.word;
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p st.global.v4.b32 [%0], {%1, %2, %3, %4}; }" ::"l"(address),
+               "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]), "r"(int(condition)));
+}
+
 // Adds without waiting for the old values. It flushes subnormal numbers to zero.
 DEVICE void add_global_if(bool condition, float* address, float first, float second) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p red.global.add.v2.f32 [%0], {%1, %2}; }" ::"l"(address),
@@ -187,6 +193,15 @@ DEVICE u32 add_zero_times(BFloat16, u32 sum, u32 pair) {
   asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(sum) : "r"(pair), "r"(0));
   return sum;
 }
+
+// Two 8-bit floats as two float16 values, exactly.
+DEVICE u32 to_halves(Float8E4M3, u16 pair) {
+  u32 halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+  return halves;
+}
+
+DEVICE u32 to_halves(Float8E5M2, u16 pair) { return pick_bytes(pair, 0, 0x1404); }
 
 // wgmma. A warpgroup issues products, commits them as a group, and must not touch their registers until it has waited.
 

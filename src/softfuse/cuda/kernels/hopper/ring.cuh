@@ -20,8 +20,8 @@ template <int STAGES> class Ring {
   DEVICE u32 full(u32 n) const { return shared_address(barriers) + stage(n) * sizeof(barriers[0]); }
 
   // One thread calls this, and then `fence_async_proxy`, before a block barrier.
-  DEVICE void init(int reading_warps) {
-    UNROLL for (int n = 0; n < STAGES; ++n) mbarrier_init(full(n), 1), mbarrier_init(empty(n), reading_warps);
+  DEVICE void init(int reading_warps, int writers = 1) {
+    UNROLL for (int n = 0; n < STAGES; ++n) mbarrier_init(full(n), writers), mbarrier_init(empty(n), reading_warps);
   }
 
   // The producer waits until the buffer has been released. Then it either starts TMA loads of the bytes that it says to

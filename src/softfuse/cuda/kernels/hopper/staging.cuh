@@ -1,4 +1,4 @@
-// The way out of an accumulator: rounded, through shared memory, and from there by TMA.
+// The way out of an accumulator: rounded, through shared memory, and from there by TMA or in rows.
 #pragma once
 #include "hopper/product.cuh"
 
@@ -10,6 +10,17 @@ template <class T> class Finiteness {
   DEVICE void include(int r, u32 pair) { sums[r] = add_zero_times(T{}, sums[r], pair); }
   DEVICE bool is_finite(int r) const { return (sums[r] & 0x7fff7fff) == 0; }
 };
+
+// Rounds each row of `x` times its factor.
+template <class T, int N>
+DEVICE Fragments<T, N> rounded(const Accumulator<N>& x, const float (&factors)[LANE_ROWS], Finiteness<T>& finiteness) {
+  Fragments<T, N> rows;
+  UNROLL for (int i = 0; i < x.SIZE; i += 2) {
+    const u32 pair = pack(T{}, x[i] * factors[row_of(i)], x[i + 1] * factors[row_of(i)]);
+    rows.slices[i / 8][i / 2 % 4] = pair, finiteness.include(row_of(i), pair);
+  }
+  return rows;
+}
 
 // One warp's ring of PANELS panels of 16 rows. Since no other warp uses it, a store needs no barrier.
 template <class T, int PANELS> class Staging {
@@ -58,6 +69,31 @@ template <class T, int PANELS> class Staging {
         }
       }
       used += BATCH;
+    }
+  }
+
+  // Stores the first `rows` rows and `columns` columns of this warp's part of `x` without TMA, 16 bytes to a lane. Row r
+  // goes to `address_of(r)`.
+  template <int N, class AddressOf>
+  DEVICE void store_rows(const Fragments<T, N>& x, int rows, int columns, AddressOf address_of) const {
+    constexpr int ROWS_AT_ONCE = WARP_THREADS / Panel::PANEL_CHUNKS, ROUNDS = WARP_ROWS / ROWS_AT_ONCE;
+    const int first_row = lane_index() / Panel::PANEL_CHUNKS, chunk = lane_index() % Panel::PANEL_CHUNKS;
+    char* targets[ROUNDS];
+    UNROLL for (int n = 0; n < ROUNDS; ++n) targets[n] = address_of(first_row + n * ROWS_AT_ONCE) + chunk * CHUNK_BYTES;
+    UNROLL for (int p = 0; p < divide_up(N, PANEL_COLUMNS); ++p) {
+      const Panel panel{address + p % PANELS * Panel::BYTES};
+      if (p % PANELS == 0) sync_warp();
+      UNROLL for (int slice = 0; slice < Panel::PANEL_SLICES; ++slice) {
+        const int s = p * Panel::PANEL_SLICES + slice;
+        if (s < x.SLICES) store_matrices(panel.matrices(slice), x.slices[s]);
+      }
+      sync_warp();
+      const bool has_columns = p * PANEL_COLUMNS + chunk * int(CHUNK_BYTES / sizeof(T)) < columns;
+      Bits<CHUNK_BYTES> chunks[ROUNDS];
+      UNROLL for (int n = 0; n < ROUNDS; ++n)
+        chunks[n] = load_tile_bits<CHUNK_BYTES>(panel.chunk(first_row + n * ROWS_AT_ONCE, chunk));
+      UNROLL for (int n = 0; n < ROUNDS; ++n)
+        store_global_if(has_columns & (first_row + n * ROWS_AT_ONCE < rows), targets[n] + p * PANEL_ROW_BYTES, chunks[n]);
     }
   }
 

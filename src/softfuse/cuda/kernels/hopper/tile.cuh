@@ -15,14 +15,15 @@ DEVICE Coordinates panel_at(Coordinates at, int p) {
 }
 
 template <int ROWS, int COLUMNS> struct Tile {
-  static constexpr int PANELS = (COLUMNS + PANEL_COLUMNS - 1) / PANEL_COLUMNS;
+  static constexpr int HEIGHT = ROWS, PANELS = (COLUMNS + PANEL_COLUMNS - 1) / PANEL_COLUMNS;
   static constexpr int PANEL_BYTES = ROWS * PANEL_ROW_BYTES, BYTES = PANELS * PANEL_BYTES;
   static constexpr int PANEL_SLICES = PANEL_COLUMNS / SLICE, PANEL_CHUNKS = PANEL_ROW_BYTES / CHUNK_BYTES;
   static_assert(ROWS % SLICE == 0 && COLUMNS % SLICE == 0);
 
   u32 address;  // a multiple of SWIZZLE_BYTES
 
-  // The same panels, from a row that is a multiple of SWIZZLE_ROWS.
+  // The same panels, from a row that is a multiple of SWIZZLE_ROWS. For `load` any row will do, because TMA swizzles by
+  // the address.
   DEVICE Tile from_row(int row) const { return {address + row * PANEL_ROW_BYTES}; }
 
   // Starts to load BYTES bytes. The map's box must be one panel.
