@@ -1,4 +1,4 @@
-"""What is particular to packed and paged calls on Hopper: the planner, packed heads, page boxes, split-KV and float8."""
+"""Packed and paged calls on Hopper: the planner, packed heads, the boxes of a page, split-KV and float8."""
 
 import random
 from dataclasses import replace
@@ -132,7 +132,7 @@ def test_float8_head_dims(with_blocks, dim):
 
 @pytest.mark.parametrize(("cache_dtype", "dtype"), [(float8_e4m3fn, float16), (float8_e5m2, bfloat16)], ids=short)
 def test_every_float8_value_is_widened_exactly(hopper_device, cache_dtype, dtype):
-    """Each sequence has one key, so its output is that key's value. The last sequences get those that are not finite."""
+    """Each sequence has one key, so its output is that key's value. The last ones get the non-finite values."""
     values = torch.arange(256, dtype=torch.uint8).view(cache_dtype).float()
     finite, others = values[values.isfinite()], values[~values.isfinite()]
     rows = torch.cat([torch.cat([finite, finite])[:256].view(4, 64), others[:, None].expand(-1, 64)])

@@ -58,8 +58,8 @@ def prepare(call: Attention | Merge, operands: Tensors, settings: Settings) -> P
     if not (call.wanted or chosen.ragged or settings.invariant or settings.backend):
         _check_worth(chosen, operands["query"].shape[2])
     copied = _unaddressable(chosen, operands)
-    # Under `batch_invariant` a layout must not choose the backend, because the backends round differently. A paged cache
-    # is too large to copy, but its layout does not change with the batch.
+    # Under `batch_invariant` a layout must not choose the backend, because the backends round differently. A paged
+    # cache is too large to copy, but its layout does not change with the batch.
     if refused := [role for role in copied if not settings.invariant or (chosen.is_paged and role in ("key", "value"))]:
         rule = f"its rows must be contiguous, and start at multiples of {tensor_maps.ALIGNMENT} bytes"
         raise Unsupported(f"TMA cannot address {refused[0]}: {rule}")
