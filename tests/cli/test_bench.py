@@ -13,7 +13,7 @@ import torch
 import softfuse
 from softfuse import cli
 from softfuse.lab import timing
-from softfuse.lab.bench import cases, lm_head, measure, runs, workers
+from softfuse.lab.bench import cases, lm_head, measure, runs, suites, workers
 
 SMALL = ["bench", "--device", "cpu", "--shape", "4x100", "--peers", "torch"]
 SAVED_RUNS = sorted((Path(__file__).parents[2] / "docs" / "runs").glob("*.json"))
@@ -75,7 +75,7 @@ def test_a_fallback_is_reported(command):
 
 def test_the_cpu_suite_has_scipy_and_the_overheads(command, monkeypatch):
     monkeypatch.setattr(
-        cases, "_for_a_cpu", lambda whole=cases._for_a_cpu: [c for c in whole() if c.shape == cases.TINY]
+        suites, "_for_a_cpu", lambda whole=suites._for_a_cpu: [c for c in whole() if c.shape == suites.TINY]
     )
     monkeypatch.setattr(timing, "first_call_seconds", lambda device: (3.0, 0.25))
     printed = command(

@@ -9,7 +9,7 @@ import pytest
 import torch
 from matplotlib import image
 
-from softfuse.lab.bench import cases, heat_map, runs, workers
+from softfuse.lab.bench import cases, heat_map, runs, suites, workers
 from softfuse.lab.bench.cases import Case
 from softfuse.lab.bench.runs import Measurement, Result, Run
 
@@ -30,12 +30,12 @@ def saved():
 
 
 def test_the_sweep_spans_its_widths_and_rows_within_its_size():
-    swept = [case for case in cases.suites(cases.GPU_VALUES)["sweep"] if case.title == "softmax"]
+    swept = [case for case in suites.by_name(cases.GPU_VALUES)["sweep"] if case.title == "softmax"]
     assert len(set(swept)) == len(swept)
     assert {case.dtype for case in swept} == set(cases.DTYPES)
     assert {(1, 8), (10**6, 8), (1, 2**22), (32, 2**22)} <= {case.shape for case in swept}
     assert max(case.shape[0] * case.shape[1] for case in swept) == cases.GPU_VALUES
-    assert [case.shape[1] for case in swept if case.is_large] == cases.SWEPT_WIDTHS * 3
+    assert [case.shape[1] for case in swept if case.is_large] == suites.SWEPT_WIDTHS * 3
 
 
 def test_the_summary_counts_losses_to_peers_and_not_to_the_copy(command, saved):

@@ -15,7 +15,7 @@ from softfuse.cli import options as shared
 from softfuse.cli.measuring import Measuring
 from softfuse.cli.options import UsageError
 from softfuse.lab import info, store
-from softfuse.lab.bench import cases, measure, overheads, report, runs, workers
+from softfuse.lab.bench import cases, measure, overheads, report, runs, suites, workers
 from softfuse.lab.bench.cases import Case
 from softfuse.lab.bench.contenders import PEERS, Contender
 
@@ -27,7 +27,7 @@ PLOT_FORMATS = (".png", ".svg", ".pdf", ".eps", ".jpg", ".jpeg", ".tif", ".tiff"
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--suite", nargs="+", choices=list(cases.suites(cases.GPU_VALUES)), help="default: quick")
+    add("--suite", nargs="+", choices=list(suites.by_name(cases.GPU_VALUES)), help="default: quick")
     add("--shape", nargs="+", type=_shape, metavar="ROWSxWIDTH", help="your own inputs, such as 64x50257 or 8x21x512")
     add("--op", nargs="+", choices=cases.OPERATIONS, help="filters a suite; with --shape, the default is softmax")
     add("--dtype", nargs="+", choices=list(cases.DTYPES), help="filters a suite; with --shape, the default is bfloat16")
@@ -116,11 +116,11 @@ def _cases(options: argparse.Namespace, device: torch.device) -> list[Case]:
     values = cases.GPU_VALUES if device.type == "cuda" else cases.CPU_VALUES
     copies = measure.WORKING_COPIES + (options.jobs - 1) * workers.HELD_COPIES
     room = shared.free_bytes(device) // copies
-    suites = cases.suites(cases.values_that_fit(values, room), room)
+    named = suites.by_name(cases.values_that_fit(values, room), room)
     chosen = [
         case
         for suite in options.suite or ([] if options.shape else ["quick"])
-        for case in suites[suite]
+        for case in named[suite]
         if case.operation in (options.op or cases.OPERATIONS) and case.dtype in (options.dtype or cases.DTYPES)
     ]
     with shared.as_usage_error("--"):

@@ -10,7 +10,7 @@ from softfuse.core.layout import lay_out_call
 from softfuse.core.operations import OPERATIONS
 from softfuse.cuda.rows import plan as planning
 from softfuse.cuda.rows.source import source
-from softfuse.lab.bench import cases
+from softfuse.lab.bench import cases, suites
 from softfuse.lab.jobs import Job
 
 pytest.importorskip("cuda.bindings", reason="NVRTC is not offered on this platform")
@@ -61,7 +61,7 @@ def test_trailing_writers_do_not_spill(architecture):
 @pytest.mark.parametrize("operation", [*cases.ROW_OPERATIONS, *cases.FUSED, "sample", "top_p"])
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "sm_100"])
 def test_no_benchmarked_plan_spills(architecture, operation):
-    jobs = [job for case in cases.suites(cases.GPU_VALUES)["all"] if case.operation == operation for job in case.jobs]
+    jobs = [job for case in suites.by_name(cases.GPU_VALUES)["all"] if case.operation == operation for job in case.jobs]
     assert jobs
     for plan in distinct_plans(jobs, architecture)[:: 1 if THOROUGH else 4 if architecture == "sm_90" else 11]:
         assert_plan_compiles(plan, architecture)

@@ -11,7 +11,7 @@ from softfuse.core.errors import Unsupported
 from softfuse.core.layout import View, lay_out
 from softfuse.core.operations import OPERATIONS
 from softfuse.cuda.rows.schedule import Device, Schedule
-from softfuse.lab.bench.cases import WIDTHS
+from softfuse.lab.bench.suites import WIDTHS
 from softfuse.lab.jobs import Job
 
 DEVICES = [

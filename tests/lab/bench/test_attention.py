@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from softfuse.lab import accuracy
-from softfuse.lab.bench import attention, cases, measure
+from softfuse.lab.bench import attention, cases, measure, suites
 from softfuse.lab.bench.cases import DECODE, PREFILL, Case
 from softfuse.lab.bench.contenders import PEERS, NotOffered
 
@@ -87,9 +87,9 @@ def test_the_flops_of_a_window_are_those_of_its_mask(tokens):
 
 
 def test_the_hopper_suite_has_each_line_with_and_without_the_backward_pass():
-    suites = cases.suites(cases.GPU_VALUES)
+    named = suites.by_name(cases.GPU_VALUES)
     lines = [
-        {(case.operation, case.shape, case.dtype) for case in suites["hopper"] if case.backward == backward}
+        {(case.operation, case.shape, case.dtype) for case in named["hopper"] if case.backward == backward}
         for backward in (False, True)
     ]
     assert lines[0] == lines[1]
@@ -98,7 +98,7 @@ def test_the_hopper_suite_has_each_line_with_and_without_the_backward_pass():
         assert batch * tokens == 16384
         assert 2048 - dim < heads * dim <= 2048
     assert ("windowed_attention", (2, 16, 8192, 128), "bfloat16") in lines[0]
-    assert not any(case.operation == "windowed_attention" for case in suites["all"])
+    assert not any(case.operation == "windowed_attention" for case in named["all"])
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import softfuse
-from softfuse.lab.bench import cases, head_peers, lm_head, measure
+from softfuse.lab.bench import cases, head_peers, lm_head, measure, suites
 from softfuse.lab.bench.cases import BOUNDED, FROZEN, HEAD, HEAD_LOSSES, IGNORING, WITH_ENTROPY, Case
 from softfuse.lab.bench.contenders import PEERS, Contender
 
@@ -34,11 +34,11 @@ def _small_slabs(monkeypatch):
 
 
 def test_the_suite_has_each_case_on_each_head_and_stays_out_of_all():
-    suites = cases.suites(cases.GPU_VALUES)
+    named = suites.by_name(cases.GPU_VALUES)
     for head in ((896, 151936), (2048, 128256), (4096, 128256)):
         wanted = {case_of(*kind, "bfloat16", (8192, *head)) for kind in KINDS if kind[0] != FROZEN}
-        assert {*wanted, case_of(dtype="bfloat16", shape=(65536, *head))} <= {*suites["head"]}
-    assert not any(case.operation in HEAD for case in suites["all"])
+        assert {*wanted, case_of(dtype="bfloat16", shape=(65536, *head))} <= {*named["head"]}
+    assert not any(case.operation in HEAD for case in named["all"])
 
 
 def test_the_inputs_are_those_of_a_trained_model():

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from softfuse.lab import timing
-from softfuse.lab.bench import cases, lm_head, workers
+from softfuse.lab.bench import cases, lm_head, suites, workers
 from softfuse.lab.bench.cases import Case
 from softfuse.lab.bench.contenders import PEERS, Contender
 
@@ -103,10 +103,10 @@ def test_a_worker_holds_no_tensor_of_a_head_case_once_it_releases_the_gpu(monkey
 
 
 def test_the_head_suite_has_work_for_seven_workers():
-    head = cases.suites(cases.GPU_VALUES)["head"]
+    head = suites.by_name(cases.GPU_VALUES)["head"]
     assert [len(list(group)) for _, group in itertools.groupby(head, workers._kernels)] == [5, 3, 5, 3, 4, 3, 1]
 
 
 def test_one_worker_gets_all_the_hopper_cases_that_share_kernels():
-    hopper = cases.suites(cases.GPU_VALUES)["hopper"]
+    hopper = suites.by_name(cases.GPU_VALUES)["hopper"]
     assert [len(list(group)) for _, group in itertools.groupby(hopper, workers._kernels)] == [4, 4, 3, 3, *[1] * 5] * 2
