@@ -90,8 +90,7 @@ def run(options: argparse.Namespace, console: Console) -> int:
         ) as results:
             for _ in measuring.each(describe):
                 found.results.append(next(results))
-    own = [result.measurements.get(name) for result in found.results for name in runs.OWN]
-    return int(any(each.microseconds is None for each in own if each))
+    return int(any(result.softfuse_failed for result in found.results))
 
 
 def _show(options: argparse.Namespace, console: Console) -> None:

@@ -72,7 +72,7 @@ def test_the_longest_cases_take_few_slabs_and_skip_hidden_keys(monkeypatch, oper
         return exact_slab(hidden, query, key, value)
 
     monkeypatch.setattr(attention, "_exact_slab", counted)
-    attention._exact(attention.Dense(x, x, x, *masks[operation]), None)
+    attention.exact_call(attention.Dense(x, x, x, *masks[operation]), None)
     assert len(sizes) <= slabs
     assert max(sizes) <= attention.SLAB_SCORES["cuda"]
     assert sum(sizes) <= share * 32 * 16384**2

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -29,6 +29,17 @@ class Dense(NamedTuple):
     is_causal: bool = False
     window: int | None = None
     """If given, `mask` is a causal sliding window of this many keys. Torch has no argument for one."""
+
+
+class Arguments(Protocol):
+    """softfuse's call in a case."""
+
+    @property
+    def function(self) -> Callable[..., Any]: ...
+    @property
+    def tensors(self) -> tuple[Tensor, ...]: ...
+    @property
+    def options(self) -> dict[str, Any]: ...
 
 
 class Inputs(NamedTuple):
@@ -75,8 +86,13 @@ def inputs(case: Case, generator: torch.Generator) -> Inputs:
     return Inputs(softfuse.paged_attention, (query, *cache.split(dim, -1), table, lengths), {}, dense, cache)
 
 
-def by_softfuse(given: Inputs, upstream: Tensor | None) -> list[Tensor]:
-    return _passes(lambda *xs: given.function(*xs, **given.options), given.tensors, upstream)
+def by_softfuse(given: Arguments, upstream: Tensor | None) -> list[Tensor]:
+    return passes(lambda *xs: given.function(*xs, **given.options), given.tensors, upstream)
+
+
+def by_triton(given: Arguments, upstream: Tensor | None) -> list[Tensor]:
+    with softfuse.use_backend("triton"):
+        return by_softfuse(given, upstream)
 
 
 def by_torch(backend: SDPBackend | None, given: Inputs, upstream: Tensor | None) -> list[Tensor]:
@@ -89,7 +105,7 @@ def by_torch(backend: SDPBackend | None, given: Inputs, upstream: Tensor | None)
 
     with sdpa_kernel(backend) if backend else contextlib.nullcontext():
         if given.cache is None:
-            return _passes(lambda q, k, v: attend(Dense(q, k, v, *given.dense[0][3:])), given.tensors, upstream)
+            return passes(lambda q, k, v: attend(Dense(q, k, v, *given.dense[0][3:])), given.tensors, upstream)
         outputs = [attend(dense)[:, :, 0] for dense in given.dense]
         return outputs if len(outputs) == 1 else [torch.cat(outputs)]
 
@@ -105,10 +121,11 @@ def by_fa4(flash_attn_func: Callable[..., tuple[Tensor, Any]], given: Inputs, up
         output, _ = flash_attn_func(*(x.transpose(1, 2) for x in tensors), causal=causal, window_size=window_size)
         return output.transpose(1, 2)
 
-    return _passes(attend, given.tensors, upstream)
+    return passes(attend, given.tensors, upstream)
 
 
-def _passes(function: Callable[..., Tensor], tensors: Sequence[Tensor], upstream: Tensor | None) -> list[Tensor]:
+def passes(function: Callable[..., Tensor], tensors: Sequence[Tensor], upstream: Tensor | None) -> list[Tensor]:
+    """The output of `function` and, given its upstream gradient, the gradient of each tensor."""
     if upstream is None:
         return [function(*tensors)]
     leaves = [x.detach().requires_grad_() for x in tensors]
@@ -118,12 +135,12 @@ def _passes(function: Callable[..., Tensor], tensors: Sequence[Tensor], upstream
 
 def exact(given: Inputs, upstream: Tensor | None) -> list[Tensor]:
     """The output, and any gradients, in float64."""
-    results = [_exact(dense, upstream) for dense in given.dense]
+    results = [exact_call(dense, upstream) for dense in given.dense]
     return results[0] if given.cache is None else [torch.cat([result[0][:, :, 0] for result in results])]
 
 
-def _exact(dense: Dense, upstream: Tensor | None) -> list[Tensor]:
-    """The float64 results of one call, by slabs. Every query must see a key.
+def exact_call(dense: Dense, upstream: Tensor | None) -> list[Tensor]:
+    """The float64 results of one call, by slabs. Every query must see a key, and causality aligns bottom right.
 
     `accuracy.attention` gives the same results, but makes several times as many passes over the scores.
     """
@@ -143,11 +160,11 @@ def _exact(dense: Dense, upstream: Tensor | None) -> list[Tensor]:
         rows = slice(first, min(first + step, queries))
         seen = slice(
             max(first + 1 - dense.window, 0) if dense.window else 0,
-            rows.stop if dense.is_causal or dense.window else keys,
+            rows.stop + keys - queries if dense.is_causal or dense.window else keys,
         )
         # With few queries, as in decoding, the keys take more memory than the scores.
         count = max(SLAB_SCORES[device.type] // (max(group * step, dim) * (seen.stop - seen.start)), 1)
-        hidden = positions[seen] > positions[rows, None] if dense.is_causal else None
+        hidden = positions[seen] > positions[keys - queries :][rows, None] if dense.is_causal else None
         for unit in range(0, units, count):
             some = slice(unit, unit + count)
             if dense.mask is not None:

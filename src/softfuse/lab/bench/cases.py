@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from itertools import accumulate, cycle, islice, pairwise
 
 import torch
 
@@ -26,6 +27,18 @@ GROUP = 4
 WINDOW = 1024
 """The keys that a query of windowed attention sees, counting its own."""
 PAGE = 16
+PACKED = "packed_attention"
+"""The shape of such a case is (sequences, query heads, tokens of all the sequences, dim)."""
+PACKED_LENGTHS = (1500, 250, 4000, 850, 64, 2500, 600, 3100, 120, 1900, 400, 1100)
+"""The lengths of 12 packed sequences with 16,384 tokens. Other shapes repeat these lengths, and scale them."""
+PREFILL_64, FP8_PREFILL, FP8_DECODE = "paged_prefill_64", "fp8_paged_prefill", "fp8_paged_attention"
+PAGED_PREFILL = ("paged_prefill", PREFILL_64, FP8_PREFILL)
+MIXED, DRAFT = "mixed_paged_attention", "draft_paged_attention"
+WITH_QUERIES = (*PAGED_PREFILL, MIXED, DRAFT)
+"""The shape of such a case is (sequences, query heads, queries, keys, dim). The queries count among the keys."""
+FP8 = (FP8_PREFILL, FP8_DECODE)
+SERVING = (PACKED, *WITH_QUERIES, FP8_DECODE)
+"""Causal attention with grouped queries, on packed sequences or a paged cache. `FP8_DECODE` is shaped as `DECODE` is."""
 SAMPLING: dict[str, dict[str, float]] = {
     "sample": {},
     "unseeded_sample": {},
@@ -38,7 +51,7 @@ HEAD_LOSSES = ("linear_cross_entropy", BOUNDED, IGNORING, FROZEN)
 WITH_ENTROPY = "linear_token_logprobs_entropy"
 HEAD = (*HEAD_LOSSES, "linear_token_logprobs", WITH_ENTROPY)
 """The LM head's operations. The shape of such a case is (tokens, hidden size, vocabulary)."""
-OPERATIONS = (*ROW_OPERATIONS, *FUSED, *ATTENTION, *SAMPLING, *HEAD)
+OPERATIONS = (*ROW_OPERATIONS, *FUSED, *ATTENTION, *SERVING, *SAMPLING, *HEAD)
 DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
 GPU_VALUES = 2**27
 """The number of values in a large case on a GPU. It is far more than any L2 cache holds."""
@@ -68,8 +81,17 @@ class Case:
             raise ValueError(f"shape {self.shape} has more values than any memory holds")
         if self.operation in FUSED and not (self.on_last_dim and len(self.shape) > 1):
             raise ValueError(f"shape must have two or more sizes for {self.operation}, and dim must be the last")
-        if self.operation in ATTENTION and not (self.on_last_dim and len(self.shape) == 4):
+        if self.operation in (*ATTENTION, PACKED, FP8_DECODE) and not (self.on_last_dim and len(self.shape) == 4):
             raise ValueError(f"shape must be BATCHxHEADSxTOKENSxDIM for {self.operation}, and dim must be the last")
+        if self.operation in WITH_QUERIES and not (self.on_last_dim and len(self.shape) == 5):
+            sizes = "BATCHxHEADSxQUERIESxKEYSxDIM"
+            raise ValueError(f"shape must be {sizes} for {self.operation}, and dim must be the last")
+        if self.operation in (*PAGED_PREFILL, DRAFT) and self.shape[2] > self.shape[3]:
+            raise ValueError(f"shape must have no more queries than keys for {self.operation}, as the keys count them")
+        if self.operation == PACKED and self.shape[0] > self.shape[2]:
+            raise ValueError(f"shape must have no more sequences than tokens for {self.operation}")
+        if self.operation == MIXED and self.shape[0] < 2:
+            raise ValueError(f"shape must have two or more sequences for {self.operation}")
         if self.operation in HEAD and not (self.on_last_dim and len(self.shape) == 3):
             raise ValueError(f"shape must be TOKENSxHIDDENxVOCABULARY for {self.operation}, and dim must be the last")
         if self.is_grouped and self.shape[1] % GROUP:
@@ -94,11 +116,14 @@ class Case:
 
     @property
     def tensor_bytes(self) -> int:
-        """The size of the input. That is the keys and values in decoding, and the larger operand of an LM head."""
+        """The size of the input. That is the keys and values of a cache, and the larger operand of an LM head."""
         if self.operation in HEAD:
             return max(self.shape[0], self.shape[2]) * self.shape[1] * DTYPES[self.dtype].itemsize
-        size = math.prod(self.shape) * DTYPES[self.dtype].itemsize
-        return 2 * size // GROUP if self.operation in DECODE else size
+        itemsize = 1 if self.operation in FP8 else DTYPES[self.dtype].itemsize
+        if self.operation in (*DECODE, *WITH_QUERIES, FP8_DECODE):
+            keys = self.shape[0] * self.shape[-2] + (self.shape[2] + self.shape[3] if self.operation == MIXED else 0)
+            return 2 * keys * self.key_heads * self.shape[-1] * itemsize
+        return math.prod(self.shape[1:] if self.operation == PACKED else self.shape) * itemsize
 
     @property
     def is_large(self) -> bool:
@@ -107,22 +132,52 @@ class Case:
 
     @property
     def has_backward(self) -> bool:
-        return self.operation not in (*DECODE, *SAMPLING)
+        return self.operation not in (*DECODE, *WITH_QUERIES, FP8_DECODE, *SAMPLING)
+
+    @property
+    def is_bound_by_cache(self) -> bool:
+        """Whether it is attention with so few queries that reading the cache is what takes the time."""
+        return self.operation in (*DECODE, DRAFT, FP8_DECODE)
+
+    @property
+    def is_prefill(self) -> bool:
+        """Whether it is attention with so many queries that the matrix products are what takes the time."""
+        return self.operation in (*ATTENTION, *SERVING) and not self.is_bound_by_cache
 
     @property
     def is_grouped(self) -> bool:
-        return self.operation in ("grouped_attention", *DECODE)
+        return self.operation in ("grouped_attention", *DECODE, *SERVING)
 
     @property
     def key_heads(self) -> int:
         return self.shape[1] // GROUP if self.is_grouped else self.shape[1]
 
     @property
+    def page(self) -> int:
+        return 64 if self.operation == PREFILL_64 else PAGE
+
+    @property
     def lengths(self) -> list[int]:
-        """The length of each paged sequence. In an uneven batch, all but the first are an eighth of the mean length."""
-        batch, _, tokens, _ = self.shape
-        others = [tokens if self.operation == "paged_attention" else max(tokens // 8, 1)] * (batch - 1)
-        return [batch * tokens - sum(others), *others]
+        """The keys of each packed or paged sequence.
+
+        In an uneven batch, all but the first have an eighth of the mean. In a mixed one, the first has its queries
+        after twice as many keys as the others have.
+        """
+        batch, tokens = self.shape[0], self.shape[-2]
+        if self.operation == PACKED:
+            # Each sequence has one token, and a share of the rest.
+            shares = [0, *accumulate(length - 1 for length in islice(cycle(PACKED_LENGTHS), batch))]
+            return [1 + end - start for start, end in pairwise((tokens - batch) * x // shares[-1] for x in shares)]
+        others = [max(tokens // 8, 1) if self.operation == "uneven_paged_attention" else tokens] * (batch - 1)
+        return [self.shape[2] + 2 * tokens if self.operation == MIXED else batch * tokens - sum(others), *others]
+
+    @property
+    def query_lengths(self) -> list[int]:
+        """The queries of each packed or paged sequence. In a mixed batch, all but the first have one."""
+        if self.operation == PACKED:
+            return self.lengths
+        first = self.shape[2] if self.operation in WITH_QUERIES else 1
+        return [first, *[1 if self.operation == MIXED else first] * (self.shape[0] - 1)]
 
     @property
     def padding(self) -> list[int]:
@@ -133,8 +188,11 @@ class Case:
     @property
     def flops(self) -> float:
         """The FLOPs of prefill: two matmuls over the scores that are not masked, and five more in a backward pass."""
-        batch, heads, tokens, dim = self.shape
+        batch, heads, *_, tokens, dim = self.shape
         scores = batch * tokens**2 / (1 if self.operation == "attention" else 2)
+        if self.operation in SERVING:
+            sequences = zip(self.query_lengths, self.lengths, strict=True)
+            scores = sum(queries * (keys - (queries - 1) / 2) for queries, keys in sequences)
         if self.operation == "padded_attention":
             scores = sum((tokens - padding) ** 2 / 2 for padding in self.padding)
         if self.operation == "windowed_attention":
@@ -144,7 +202,7 @@ class Case:
     @property
     def jobs(self) -> list[Job]:
         """The row kernels that are timed."""
-        if self.operation in (*ATTENTION, *HEAD):
+        if self.operation in (*ATTENTION, *SERVING, *HEAD):
             return []
         if self.operation in SAMPLING:
             return [Job("sample+filters" if SAMPLING[self.operation] else "sample", DTYPES[self.dtype], self.shape, 1)]
@@ -157,7 +215,7 @@ class Case:
     @property
     def least_bytes(self) -> int:
         """The minimum memory traffic: each operand is read or written once in each pass that is timed."""
-        if self.operation in DECODE:
+        if self.is_bound_by_cache:
             return self.tensor_bytes
         return sum(traffic.of_call(*job.operands("meta")).total for job in self.jobs)
 

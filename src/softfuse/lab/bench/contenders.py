@@ -12,11 +12,11 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 import softfuse
-from softfuse.lab.bench import attention, fused, head_peers, lm_head, sampling
+from softfuse.lab.bench import attention, fused, head_peers, lm_head, sampling, serving, serving_peers
 from softfuse.lab.bench.cases import (
     ATTENTION,
     BOUNDED,
-    DTYPES,
+    DRAFT, DTYPES, FP8, MIXED, PACKED, PAGED_PREFILL, SERVING, WITH_QUERIES,
     FUSED,
     HEAD,
     HEAD_LOSSES,
@@ -35,6 +35,7 @@ EPS = 1e-5
 QUACK_ROW_BYTES = 16 * 227 * 1024
 """The longest row for QuACK's softmax, which keeps a row in the shared memory of one cluster."""
 FA4_MODULE = "flash_attn.cute"
+TORCH_VARLEN_MODULE = "torch.nn.attention.varlen"
 FA4_DIMS = range(8, 257, 8)
 
 
@@ -67,7 +68,7 @@ def _is_installed(module: str) -> bool:
 
 
 def _softfuse(case: Case) -> Function:
-    if case.operation in ATTENTION:
+    if case.operation in (*ATTENTION, *SERVING):
         return attention.by_softfuse
     if case.operation in SAMPLING:
         return sampling.by_softfuse
@@ -90,9 +91,15 @@ def _chunked(case: Case) -> Function:
     return _softfuse(case)
 
 
+def _only_for(operations: tuple[str, ...], function: Function, case: Case) -> Function:
+    if case.operation not in operations:
+        raise NotOffered
+    return function
+
+
 def _torch(case: Case) -> Function:
     dim = case.dim
-    if case.operation == BOUNDED:
+    if case.operation in (BOUNDED, *SERVING):
         raise NotOffered
     if case.operation in HEAD:
         return lm_head.in_torch(case)
@@ -118,13 +125,36 @@ def _torch_backend(backend: SDPBackend, case: Case) -> Function:
     return partial(attention.by_torch, backend)
 
 
+def _flash(case: Case) -> Function:
+    if case.operation != PACKED:
+        return _torch_backend(SDPBackend.FLASH_ATTENTION, case)
+    if case.dtype == "float32" or not _is_installed(TORCH_VARLEN_MODULE):
+        raise NotOffered
+    return serving_peers.torch_varlen(importlib.import_module(TORCH_VARLEN_MODULE).varlen_attn)
+
+
 def _fa4(case: Case, deterministic: bool = False) -> Function:
+    if case.operation in SERVING:
+        return _fa4_varlen(case, deterministic=deterministic)
     if case.operation not in PREFILL or case.operation == "padded_attention":
         raise NotOffered
+    return partial(attention.by_fa4, _fa4_function("flash_attn_func", case, deterministic))
+
+
+def _fa4_varlen(case: Case, deterministic: bool = False, tma: bool = False, per_head: bool = False) -> Function:
+    """By default FlashAttention-4 packs a group's query heads into one tile. `per_head` gives each head its own."""
+    if case.operation not in (WITH_QUERIES if tma else SERVING) or case.operation in FP8:
+        raise NotOffered  # It takes an fp8 cache only with fp8 queries, and not on Hopper.
+    if per_head and (case.operation not in (PACKED, *PAGED_PREFILL) or case.backward):
+        raise NotOffered  # With few queries it would read the keys once for each head. The backward pass ignores it.
+    function = _fa4_function("flash_attn_varlen_func", case, deterministic)
+    return partial(serving_peers.by_fa4, partial(function, pack_gqa=False if per_head else None), tma=tma)
+
+
+def _fa4_function(name: str, case: Case, deterministic: bool) -> Function:
     if case.dtype == "float32" or case.shape[-1] not in FA4_DIMS or (deterministic and not case.backward):
         raise NotOffered
-    function = importlib.import_module(FA4_MODULE).flash_attn_func
-    return partial(attention.by_fa4, partial(function, deterministic=deterministic))
+    return partial(getattr(importlib.import_module(FA4_MODULE), name), deterministic=deterministic)
 
 
 def _scipy(case: Case) -> Function:
@@ -141,7 +171,7 @@ def _topk(case: Case) -> Function:
 
 
 def compiled(case: Case) -> Function:
-    if case.operation in ATTENTION:
+    if case.operation in (*ATTENTION, *SERVING):
         raise NotOffered  # torch.compile would run the same attention kernel as eager torch.
     torch.compiler.reset()  # Each shape gets a kernel of its own, with no limit on recompilations.
     return torch.compile(_torch(case), fullgraph=True, dynamic=False)
@@ -193,9 +223,16 @@ PEERS = (
     Contender("liger_token", _liger_per_token, "liger_kernel"),
     Contender("scipy", _scipy, "scipy", device_type="cpu"),
     Contender("topk", _topk),
-    Contender("flash", partial(_torch_backend, SDPBackend.FLASH_ATTENTION), "torch.nn.attention"),
+    Contender("flash", _flash, "torch.nn.attention"),
     Contender("cudnn", partial(_torch_backend, SDPBackend.CUDNN_ATTENTION), "torch.nn.attention"),
     Contender("fa4", _fa4, FA4_MODULE),
     Contender("fa4_deterministic", partial(_fa4, deterministic=True), FA4_MODULE),
+    Contender("fa4_per_head", partial(_fa4_varlen, per_head=True), FA4_MODULE),
+    Contender("fa4_tma", partial(_fa4_varlen, tma=True), FA4_MODULE),
+    Contender("fa4_tma_per_head", partial(_fa4_varlen, tma=True, per_head=True), FA4_MODULE),
     Contender("chunked", _chunked),
+    Contender("triton", partial(_only_for, (*ATTENTION, *SERVING), attention.by_triton), "triton"),
+    Contender("dense", partial(_only_for, (*PAGED_PREFILL, DRAFT), serving.by_dense)),
+    Contender("apart", partial(_only_for, (MIXED,), serving.by_two_calls)),
+    Contender("unquantized", partial(_only_for, FP8, serving.by_unquantized)),
 )

@@ -11,10 +11,10 @@ from torch import Tensor
 
 import softfuse
 from softfuse.lab import accuracy, timing, verify
-from softfuse.lab.bench import attention, eager, fused, lm_head, sampling
-from softfuse.lab.bench.cases import ATTENTION, DTYPES, FUSED, HEAD, IGNORING, LOSSES, PREFILL, SAMPLING, Case
+from softfuse.lab.bench import attention, eager, fused, lm_head, sampling, serving
+from softfuse.lab.bench.cases import ATTENTION, DTYPES, FUSED, HEAD, IGNORING, LOSSES, SAMPLING, SERVING, Case
 from softfuse.lab.bench.contenders import SOFTFUSE, Contender, Function, NotOffered
-from softfuse.lab.bench.runs import OWN, Measurement, Result
+from softfuse.lab.bench.runs import ALTERNATIVES, OWN, Measurement, Result
 
 WORKING_COPIES = 16
 """The memory that a case needs, in multiples of its input: gradients, results and eager torch's temporaries too."""
@@ -30,7 +30,7 @@ class _Timer:
 
     def __init__(self, case: Case, device: torch.device, sustained: bool) -> None:
         self._device = device
-        self._paces = [timing.BURSTS if case.operation in PREFILL else timing.BRIEF]
+        self._paces = [timing.BURSTS if case.is_prefill else timing.BRIEF]
         self._paced_times = timing.paced_times
         if case.operation in HEAD:  # Some of its peers cannot be captured, and all contenders are timed alike.
             self._paces, self._paced_times = [eager.BURSTS], eager.paced_times
@@ -67,7 +67,7 @@ def measure(
 ) -> Result:
     """`skip_reason` is called just before each contender is checked. If it returns a reason, that one is skipped."""
     generator, timer = torch.Generator(device).manual_seed(0), _Timer(case, device, sustained)
-    if case.operation in ATTENTION:
+    if case.operation in (*ATTENTION, *SERVING):
         return _measure_attention(case, generator, timer, peers, skip_reason)
     if case.operation in SAMPLING:
         return _measure_sampling(case, generator, timer, peers, skip_reason)
@@ -86,7 +86,7 @@ def measure(
 def run_once(case: Case, device: torch.device, contender: Contender) -> None:
     """Runs a row operation, attention or an LM head once, untimed, to compile its kernels."""
     function, generator = contender.build(case), torch.Generator(device)
-    if case.operation in ATTENTION:
+    if case.operation in (*ATTENTION, *SERVING):
         function(*_attention_inputs(case, generator))
     elif case.operation in HEAD:
         # Eager torch compiles nothing, and would take much of the memory.
@@ -98,9 +98,9 @@ def run_once(case: Case, device: torch.device, contender: Contender) -> None:
         _step(function, *_row_inputs(case, generator))
 
 
-def _attention_inputs(case: Case, generator: torch.Generator) -> tuple[attention.Inputs, Tensor | None]:
+def _attention_inputs(case: Case, generator: torch.Generator) -> tuple[attention.Inputs | serving.Inputs, Tensor | None]:
     """The inputs of attention, and the upstream gradient if the case has a backward pass."""
-    given = attention.inputs(case, generator)
+    given = serving.inputs(case, generator) if case.operation in SERVING else attention.inputs(case, generator)
     return given, torch.empty_like(given.tensors[0]).normal_(generator=generator) if case.backward else None
 
 
@@ -108,7 +108,11 @@ def _measure_attention(
     case: Case, generator: torch.Generator, timer: _Timer, peers: Sequence[Contender], skip_reason: SkipReason
 ) -> Result:
     given, upstream = _attention_inputs(case, generator)
-    query, truth = given.tensors[0], attention.exact(given, upstream)
+    query = given.tensors[0]
+    if isinstance(given, serving.Inputs):
+        error_of = partial(serving.error, case, truth=serving.exact(given, upstream))
+    else:
+        error_of = partial(attention.error, truth=attention.exact(given, upstream))
 
     def check_then_time(contender: Contender) -> Measurement:
         function = contender.build(case)
@@ -118,17 +122,15 @@ def _measure_attention(
 
         call()
         found, extra_bytes, peak_bytes = verify.run_with_peak_memory(call, query)
-        error, limit = attention.error(found, truth), torch.finfo(query.dtype).eps * (1 if contender is SOFTFUSE else 4)
+        error, limit = error_of(found), torch.finfo(query.dtype).eps * (1 if contender.name in (*OWN, *ALTERNATIVES) else 4)
         del found
         if error > max(limit, verify.FLOAT32_LIMIT):
             return Measurement(error=verify.finite(error), note=verify.wrong(error))
         return timer.enter(contender.name, call, Measurement(None, error, extra_bytes, peak_bytes=peak_bytes))
 
-    measurements = {} if given.cache is None else {"copy": timer.enter("copy", timing.copying(given.cache))}
+    measurements = {} if (cache := given.cache) is None else {"copy": timer.enter("copy", timing.copying(cache))}
     measurements |= _check_each(peers, skip_reason, check_then_time)
-    return _result(
-        case, softfuse.explain(given.function, *given.tensors, **given.options), timer.complete(measurements)
-    )
+    return _explained(case, partial(softfuse.explain, given.function, *given.tensors, **given.options), timer.complete(measurements))
 
 
 def _measure_sampling(
@@ -207,10 +209,7 @@ def _measure_head(
     if case.operation == IGNORING and not measurements["softfuse"].note:
         whole = partial(lm_head.step, case, SOFTFUSE.build(case), given._replace(target=given.every_target))
         measurements["none_ignored"] = timer.enter("none_ignored", whole)
-    measurements = timer.complete(measurements)
-    with _noting_failure(measurements, "softfuse"):  # `explain` raises whatever the call does.
-        return _result(case, lm_head.explain(case, given), measurements)
-    return Result(case, "none", None, measurements)
+    return _explained(case, partial(lm_head.explain, case, given), timer.complete(measurements))
 
 
 def _check_each(
@@ -224,6 +223,12 @@ def _check_each(
         with _noting_failure(measurements, contender.name):
             measurements[contender.name] = check_then_time(contender)
     return measurements
+
+
+def _explained(case: Case, explain: Callable[[], softfuse.Explanation], measurements: dict[str, Measurement]) -> Result:
+    with _noting_failure(measurements, "softfuse"):  # `explain` raises whatever the call does.
+        return _result(case, explain(), measurements)
+    return Result(case, "none", None, measurements)
 
 
 def _result(case: Case, explanation: softfuse.Explanation, measurements: dict[str, Measurement]) -> Result:

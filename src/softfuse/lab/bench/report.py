@@ -10,7 +10,7 @@ from rich.text import Text
 
 from softfuse.lab import tables
 from softfuse.lab.bench import overheads
-from softfuse.lab.bench.cases import DECODE, FUSED, HEAD, PREFILL, SAMPLING
+from softfuse.lab.bench.cases import DECODE, FUSED, HEAD, PACKED, PREFILL, SAMPLING, SERVING
 from softfuse.lab.bench.lm_head import GRADIENTS
 from softfuse.lab.bench.runs import HEAD_YARDSTICKS, TIE_RATIO, YARDSTICKS, Measurement, Result, Run
 from softfuse.lab.tables import text
@@ -18,6 +18,13 @@ from softfuse.lab.tables import text
 LEGEND = "Times are µs per call. In brackets, softfuse's speed-up: below 1 it loses."
 ERROR_YARDSTICKS = {"torch": "torch", "cudnn": "cuDNN"}
 """The peers whose error softfuse's is compared with, mapped to their names in a sentence."""
+SERVING_LEGEND = {
+    "dense": "`dense` is softfuse's `attention` on a contiguous copy.",
+    "apart": "`apart` is one call of softfuse for the chunk, and one for the decodes.",
+    "unquantized": "`unquantized` is softfuse on the same values, in the queries' dtype. No peer takes an fp8 cache.",
+    "fa4_tma": "`fa4_tma` gets the same keys in pages of 128, which it loads by TMA.",
+}
+"""What a contender's column holds, where its name does not say."""
 
 
 def render(run: Run) -> Iterator[RenderableType]:
@@ -28,7 +35,7 @@ def render(run: Run) -> Iterator[RenderableType]:
     for title, results in groups.items():
         yield tables.heading(title)
         yield _table(results)
-        if results[0].case.operation in (*FUSED, *PREFILL):
+        if results[0].case.operation in (*FUSED, *PREFILL, PACKED):
             yield from _figures("peak MiB beyond the inputs", results, lambda each: _mib(each.peak_bytes))
         if results[0].case.operation in HEAD:
             yield from _figures("peak MiB beyond the gradients", results, lambda each: _mib(each.extra_bytes))
@@ -51,7 +58,7 @@ def render(run: Run) -> Iterator[RenderableType]:
 def _table(results: Sequence[Result]) -> Table:
     names = dict.fromkeys(name for result in results for name in result.measurements)
     peers = [name for name in names if name not in ("copy", "softfuse")]
-    if results[0].case.operation in PREFILL:
+    if results[0].case.is_prefill:
         return tables.table(("input", "softfuse", "TFLOP/s", *peers), (_prefill_line(r, peers) for r in results))
     if results[0].case.operation in HEAD:
         floors = [name for name in HEAD_YARDSTICKS if name in names]
@@ -128,6 +135,8 @@ def _cell(result: Result, name: str, versus: float | None = None) -> Text:
 
 
 def _summary(results: Sequence[Result]) -> Iterator[str]:
+    if results[0].case.operation in (*DECODE, *SERVING):
+        yield f"softfuse's backend: {', '.join(dict.fromkeys(result.backend for result in results))}."
     large = [result for result in results if result.case.is_large]
     shares = [share for result in large or results if (share := result.share_of_copy)]
     if len(shares) > 1:
@@ -176,7 +185,9 @@ def _host_time_lines(run: Run) -> Iterator[tuple[str, ...]]:
 def _footer(run: Run) -> Iterator[str]:
     yield LEGEND
     if any(result.case.operation in DECODE for result in run.results):
-        yield "In decoding, peers read an unpaged copy of the cache, with one call for each distinct length."
+        yield "In decoding, torch's backends read an unpaged copy of the cache, with one call for each distinct length."
+    names = {name for result in run.results for name in result.measurements}
+    yield from (sentence for name, sentence in SERVING_LEGEND.items() if name in names)
     if any(result.case.operation == "windowed_attention" for result in run.results):
         yield "Torch's backends get the sliding window as a dense boolean mask, as they have no argument for one."
     if any(result.case.operation in HEAD for result in run.results):

@@ -11,6 +11,8 @@ YARDSTICKS = ("copy", "softfuse.softmax", "torch.softmax", *HEAD_YARDSTICKS)
 """Measurements that are shown for scale. They are not peers, as they do different work from the contenders."""
 OWN = ("softfuse", "chunked")
 """The contenders that are softfuse itself. The second is the path that its LM head takes without the fused kernels."""
+ALTERNATIVES = ("triton", "dense", "apart", "unquantized")
+"""Other ways to get a case's attention from softfuse. They have its error limit, and never count as the best peer."""
 TIE_RATIO = 0.97
 """A speed ratio below this counts as a loss to the peer, rather than as noise."""
 
@@ -56,9 +58,15 @@ class Result:
         return replace(self, measurements={name: Measurement(time) for name, time in times.items()})
 
     @property
+    def softfuse_failed(self) -> bool:
+        """An alternative counts only if its result is wrong, because a forced backend may refuse a case."""
+        untimed = {name: each.note or "" for name, each in self.measurements.items() if each.microseconds is None}
+        return any(name in OWN or (name in ALTERNATIVES and note.startswith("wrong")) for name, note in untimed.items())
+
+    @property
     def lead(self) -> float | None:
         """softfuse's speed over that of the fastest peer whose result was right."""
-        ours, names = self.time("softfuse"), self.measurements.keys() - {*OWN, *YARDSTICKS}
+        ours, names = self.time("softfuse"), self.measurements.keys() - {*OWN, *ALTERNATIVES, *YARDSTICKS}
         theirs = [time for name in names if (time := self.time(name))]
         return min(theirs) / ours if ours and theirs else None
 

@@ -9,7 +9,7 @@ import torch
 from softfuse.lab.bench.cases import (
     BOUNDED,
     CPU_VALUES,
-    DECODE,
+    DECODE, DRAFT, FP8_DECODE, MIXED, PACKED, PAGED_PREFILL,
     DTYPES,
     FROZEN,
     GPU_VALUES,
@@ -122,6 +122,29 @@ def _decode(values: int, room: float) -> list[Case]:
     return cases
 
 
+def _serving(values: int, room: float) -> list[Case]:
+    """Cases that share kernels are adjacent. The token counts shrink until the largest cache fits in `room` bytes."""
+
+    def shrunk(divisor: int) -> list[Case]:
+        packed, chunk, keys = 16384 // divisor, 2048 // divisor, 4096 // divisor
+        return [
+            *(
+                Case(PACKED, (sequences, 32, packed, 128), "bfloat16", backward=backward)
+                for backward in (False, True)
+                for sequences in (12, 128)
+            ),
+            *(Case(operation, (1, 32, chunk, chunk + 2 * keys, 128), "bfloat16") for operation in PAGED_PREFILL),
+            Case(MIXED, (64, 32, chunk, keys, 128), "bfloat16"),
+            Case(DRAFT, (16, 32, 4, keys, 128), "bfloat16"),
+            Case(FP8_DECODE, (64, 32, keys, 128), "bfloat16"),
+        ]
+
+    divisor = _token_divisor(values)
+    while divisor < 128 and any(case.tensor_bytes > room for case in shrunk(divisor)):
+        divisor *= 2
+    return shrunk(divisor)
+
+
 def _head(values: int, room: float) -> list[Case]:
     """Cases that share kernels are adjacent. The vocabularies shrink until the largest head fits in `room` bytes."""
     fewer, narrower, smaller = (1, 1, 1) if values > CPU_VALUES else (64, 16, 256)
@@ -199,5 +222,5 @@ def by_name(values: int, room: float = math.inf) -> dict[str, list[Case]]:
         ],
     }
     everything = [case for name, cases in named.items() if name != "quick" for case in cases]
-    apart = {"hopper": _hopper(values), "head": _head(values, room), "sweep": _sweep(values), "cpu": _for_a_cpu()}
+    apart = {"hopper": _hopper(values), "serving": _serving(values, room), "head": _head(values, room), "sweep": _sweep(values), "cpu": _for_a_cpu()}
     return named | {"all": everything} | apart

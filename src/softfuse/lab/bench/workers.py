@@ -21,18 +21,20 @@ import torch
 from softfuse.core import private
 from softfuse.lab import timing
 from softfuse.lab.bench import measure
-from softfuse.lab.bench.cases import HEAD, HEAD_LOSSES, PREFILL, SAMPLING, Case
+from softfuse.lab.bench.cases import DECODE, HEAD, HEAD_LOSSES, PREFILL, SAMPLING, SERVING, Case
 from softfuse.lab.bench.contenders import PEERS, SOFTFUSE, Contender, Function
 from softfuse.lab.bench.runs import Result
 
 HELD_COPIES = 4
 """The memory that a worker keeps while it compiles, in multiples of its case's input."""
 
+REHEARSED_FIRST = (*HEAD, *DECODE, *SERVING)
+"""The operations whose cases are all rehearsed before any is measured. Meanwhile, no worker times anything."""
 POLL_SECONDS = 0.05
 
 _gpu_lock: Lock
 _rehearsing: "Synchronized[int]"
-"""How many workers are rehearsing an LM head. That takes much of the GPU, so meanwhile no worker times anything."""
+"""How many workers are rehearsing a case of `REHEARSED_FIRST`."""
 _device: torch.device
 
 
@@ -62,7 +64,7 @@ def measure_cases(
 
 def _kernels(case: Case) -> Hashable:
     """Cases with the same value need mostly the same kernels. If they are adjacent, one worker compiles for all."""
-    if case.operation in PREFILL:
+    if case.operation in (*PREFILL, *DECODE, *SERVING):
         return case.operation, case.shape[-1], case.dtype, case.backward
     if case.operation in HEAD:
         return case.operation in HEAD_LOSSES, case.shape[1:], case.dtype
@@ -92,12 +94,12 @@ def _start(lock: Lock, rehearsing: "Synchronized[int]", device: torch.device, li
 
 
 def _measure_group(cases: Sequence[Case], names: Sequence[str], sustained: bool) -> list[Result]:
-    """Cases other than prefill, the LM head and those with a two-row case compile under the lock."""
+    """Cases other than attention, the LM head and those with a two-row case compile under the lock."""
     peers = [peer for peer in PEERS if peer.name in names]
     if small := _two_rows(cases[0]):
         peers = _all_precompiled(peers, small)
     early = {}
-    if cases[0].operation in HEAD:
+    if cases[0].operation in REHEARSED_FIRST:
         # An LM head's tensors are too large to hold while another worker has the GPU. So torch.compile is rehearsed
         # with the other peers, and does not release the lock in the middle of a case.
         early = _all_rehearsed(peers, cases)
@@ -134,9 +136,12 @@ def _rehearsed(peers: Sequence[Contender], case: Case) -> list[Contender]:
 
 
 def _acquire_gpu() -> None:
+    """Waits without the lock while others rehearse, so that a worker that starts late can rehearse beside them."""
     _gpu_lock.acquire()
     while _rehearsing.value:
+        _gpu_lock.release()
         time.sleep(POLL_SECONDS)
+        _gpu_lock.acquire()
 
 
 def _release_memory(case: Case | None) -> None:
