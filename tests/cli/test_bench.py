@@ -208,6 +208,29 @@ def test_a_run_of_attention_shows_both_times_its_error_and_its_first_calls(comma
     assert "of attention and backward with a cold cache: 4.25 s" in sustained
 
 
+def test_the_serving_suite_runs_on_a_cpu_and_shows_the_same_once_saved(command, monkeypatch):
+    monkeypatch.setattr(suites, "_token_divisor", lambda values: 128)
+    monkeypatch.setattr(
+        timing, "wall_times", lambda calls: {name: 2.0 if name == "softfuse" else 3.0 for name in calls}
+    )
+    chosen = ["--suite", "serving", "--op", cases.MIXED, cases.DRAFT, cases.FP8_PREFILL]
+    printed = command("bench", "--device", "cpu", *chosen, "--output", "run.json")
+    for columns in ("softfuse TFLOP/s dense unquantized", "softfuse TFLOP/s apart", "copy softfuse GB/s of copy dense"):
+        assert f"input {columns} ─" in printed
+    assert "0.75 3.0 (1.50×) softfuse's backend: reference." in printed
+    assert "`apart` is one call" in printed
+    assert printed.startswith(command("bench", "--show", "run.json"))
+
+
+@pytest.mark.parametrize(("gib", "jobs", "keys"), [(8, 1, 1024), (78, 12, 4096)])
+def test_the_serving_suite_shrinks_only_on_a_small_card(monkeypatch, gib, jobs, keys):
+    monkeypatch.setattr(cli.options, "free_bytes", lambda device: gib * 2**30)
+    options = argparse.Namespace(
+        suite=["serving"], shape=None, op=None, dtype=None, dim=None, backward=False, jobs=jobs
+    )
+    assert cli.bench._cases(options, torch.device("cuda", 0))[-1].shape == (64, 32, keys, 128)
+
+
 def test_the_head_suite_runs_on_a_cpu_and_saves_its_errors(command):
     chosen = ["--suite", "head", "--op", "frozen_linear_cross_entropy", "--peers", "torch", "chunked"]
     printed = command("bench", "--device", "cpu", *chosen, "--output", "run.json")

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from softfuse.lab import timing
-from softfuse.lab.bench import cases, lm_head, suites, workers
+from softfuse.lab.bench import attention, cases, lm_head, suites, workers
 from softfuse.lab.bench.cases import Case
 from softfuse.lab.bench.contenders import PEERS, Contender
 
@@ -36,6 +36,43 @@ def test_no_worker_times_while_another_rehearses_an_lm_head(monkeypatch, lock):
     workers._all_rehearsed([], ["case"])
     timer.join()
     assert events == ["rehearsed", "timing"]
+
+
+def test_a_late_worker_rehearses_while_another_waits_to_time(monkeypatch, lock):
+    monkeypatch.setattr(workers, "_rehearsed", lambda peers, case: [])
+    workers._rehearsing.value = 1
+    timer = threading.Thread(target=lambda: (workers._acquire_gpu(), lock.release()))
+    late = threading.Thread(target=workers._all_rehearsed, args=([], ["case"]))
+    timer.start()
+    timer.join(workers.POLL_SECONDS)
+    late.start()
+    late.join(5)
+    waiting = (timer.is_alive(), late.is_alive())
+    workers._rehearsing.value = 0
+    timer.join()
+    late.join()
+    assert waiting == (True, False)
+
+
+@pytest.mark.parametrize("operation", [cases.PACKED, "paged_attention"])
+def test_packed_and_paged_cases_all_compile_before_any_is_timed(monkeypatch, lock, operation):
+    runs = []
+
+    def run(given, upstream):
+        runs.append((lock.locked(), workers._rehearsing.value))
+        return attention.by_softfuse(given, upstream)
+
+    monkeypatch.setattr(workers, "PEERS", [Contender("peer", lambda case: run)])
+    group = [Case(operation, (batch, 4, 8, 8), "float32") for batch in (1, 2)]
+    assert all(result.time("peer") for result in workers._measure_group(group, ["peer"], False))
+    assert runs[:2] == [(False, 1)] * 2
+    assert set(runs[2:]) == {(True, 0)}
+
+
+def test_the_serving_and_decode_suites_have_work_for_ten_workers():
+    named = suites.by_name(cases.GPU_VALUES)
+    groups = itertools.groupby([*named["serving"], *named["decode"]], workers._kernels)
+    assert [len(list(group)) for _, group in groups] == [2, 2, *[1] * 6, 4, 1]
 
 
 def test_a_worker_holds_the_lock_again_when_freeing_memory_fails(monkeypatch, lock):

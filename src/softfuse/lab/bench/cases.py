@@ -38,7 +38,7 @@ WITH_QUERIES = (*PAGED_PREFILL, MIXED, DRAFT)
 """The shape of such a case is (sequences, query heads, queries, keys, dim). The queries count among the keys."""
 FP8 = (FP8_PREFILL, FP8_DECODE)
 SERVING = (PACKED, *WITH_QUERIES, FP8_DECODE)
-"""Causal attention with grouped queries, on packed sequences or a paged cache. `FP8_DECODE` is shaped as `DECODE` is."""
+"""Causal attention with grouped queries, on packed sequences or a paged cache. `FP8_DECODE` has `DECODE`'s shape."""
 SAMPLING: dict[str, dict[str, float]] = {
     "sample": {},
     "unseeded_sample": {},

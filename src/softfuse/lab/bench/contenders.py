@@ -16,13 +16,20 @@ from softfuse.lab.bench import attention, fused, head_peers, lm_head, sampling, 
 from softfuse.lab.bench.cases import (
     ATTENTION,
     BOUNDED,
-    DRAFT, DTYPES, FP8, MIXED, PACKED, PAGED_PREFILL, SERVING, WITH_QUERIES,
+    DRAFT,
+    DTYPES,
+    FP8,
     FUSED,
     HEAD,
     HEAD_LOSSES,
     LOSSES,
+    MIXED,
+    PACKED,
+    PAGED_PREFILL,
     PREFILL,
     SAMPLING,
+    SERVING,
+    WITH_QUERIES,
     Case,
 )
 
@@ -145,8 +152,8 @@ def _fa4_varlen(case: Case, deterministic: bool = False, tma: bool = False, per_
     """By default FlashAttention-4 packs a group's query heads into one tile. `per_head` gives each head its own."""
     if case.operation not in (WITH_QUERIES if tma else SERVING) or case.operation in FP8:
         raise NotOffered  # It takes an fp8 cache only with fp8 queries, and not on Hopper.
-    if per_head and (case.operation not in (PACKED, *PAGED_PREFILL) or case.backward):
-        raise NotOffered  # With few queries it would read the keys once for each head. The backward pass ignores it.
+    if per_head and case.operation not in (PACKED, *PAGED_PREFILL):
+        raise NotOffered  # A sequence with few queries would have its keys read once for each head.
     function = _fa4_function("flash_attn_varlen_func", case, deterministic)
     return partial(serving_peers.by_fa4, partial(function, pack_gqa=False if per_head else None), tma=tma)
 

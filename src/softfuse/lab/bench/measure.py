@@ -98,7 +98,9 @@ def run_once(case: Case, device: torch.device, contender: Contender) -> None:
         _step(function, *_row_inputs(case, generator))
 
 
-def _attention_inputs(case: Case, generator: torch.Generator) -> tuple[attention.Inputs | serving.Inputs, Tensor | None]:
+def _attention_inputs(
+    case: Case, generator: torch.Generator
+) -> tuple[attention.Inputs | serving.Inputs, Tensor | None]:
     """The inputs of attention, and the upstream gradient if the case has a backward pass."""
     given = serving.inputs(case, generator) if case.operation in SERVING else attention.inputs(case, generator)
     return given, torch.empty_like(given.tensors[0]).normal_(generator=generator) if case.backward else None
@@ -122,7 +124,10 @@ def _measure_attention(
 
         call()
         found, extra_bytes, peak_bytes = verify.run_with_peak_memory(call, query)
-        error, limit = error_of(found), torch.finfo(query.dtype).eps * (1 if contender.name in (*OWN, *ALTERNATIVES) else 4)
+        error, limit = (
+            error_of(found),
+            torch.finfo(query.dtype).eps * (1 if contender.name in (*OWN, *ALTERNATIVES) else 4),
+        )
         del found
         if error > max(limit, verify.FLOAT32_LIMIT):
             return Measurement(error=verify.finite(error), note=verify.wrong(error))
@@ -130,7 +135,9 @@ def _measure_attention(
 
     measurements = {} if (cache := given.cache) is None else {"copy": timer.enter("copy", timing.copying(cache))}
     measurements |= _check_each(peers, skip_reason, check_then_time)
-    return _explained(case, partial(softfuse.explain, given.function, *given.tensors, **given.options), timer.complete(measurements))
+    return _explained(
+        case, partial(softfuse.explain, given.function, *given.tensors, **given.options), timer.complete(measurements)
+    )
 
 
 def _measure_sampling(

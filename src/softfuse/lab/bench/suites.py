@@ -9,13 +9,18 @@ import torch
 from softfuse.lab.bench.cases import (
     BOUNDED,
     CPU_VALUES,
-    DECODE, DRAFT, FP8_DECODE, MIXED, PACKED, PAGED_PREFILL,
+    DECODE,
+    DRAFT,
     DTYPES,
+    FP8_DECODE,
     FROZEN,
     GPU_VALUES,
     IGNORING,
     LOSSES,
     MASKED,
+    MIXED,
+    PACKED,
+    PAGED_PREFILL,
     ROW_OPERATIONS,
     SAMPLING,
     WITH_ENTROPY,
@@ -222,5 +227,11 @@ def by_name(values: int, room: float = math.inf) -> dict[str, list[Case]]:
         ],
     }
     everything = [case for name, cases in named.items() if name != "quick" for case in cases]
-    apart = {"hopper": _hopper(values), "serving": _serving(values, room), "head": _head(values, room), "sweep": _sweep(values), "cpu": _for_a_cpu()}
+    apart = {
+        "hopper": _hopper(values),
+        "serving": _serving(values, room),
+        "head": _head(values, room),
+        "sweep": _sweep(values),
+        "cpu": _for_a_cpu(),
+    }
     return named | {"all": everything} | apart

@@ -29,7 +29,10 @@ HELD_COPIES = 4
 """The memory that a worker keeps while it compiles, in multiples of its case's input."""
 
 REHEARSED_FIRST = (*HEAD, *DECODE, *SERVING)
-"""The operations whose cases are all rehearsed before any is measured. Meanwhile, no worker times anything."""
+"""The operations whose cases a worker all rehearses before it measures any. Meanwhile no worker times anything.
+
+A rehearsal of an LM head takes much of the GPU, and the times of a paged cache are short and easily disturbed.
+"""
 POLL_SECONDS = 0.05
 
 _gpu_lock: Lock
