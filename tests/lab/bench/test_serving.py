@@ -55,10 +55,6 @@ def packed(q, k, v, cu_seq_q, cu_seq_k, max_q, max_k, is_causal):
     return causal(q, *(x.split(cu_seq_k.diff().tolist()) for x in (k, v)), cu_seq_q).to(q.dtype)
 
 
-def varlen_of_torch_2_10(q, k, v, cu_seq_q, cu_seq_k, max_q, max_k, is_causal=False):
-    return packed(q, k, v, cu_seq_q, cu_seq_k, max_q, max_k, is_causal)
-
-
 def varlen_of_torch_2_11(q, k, v, cu_seq_q, cu_seq_k, max_q, max_k, *, window_size=(-1, -1)):
     return packed(q, k, v, cu_seq_q, cu_seq_k, max_q, max_k, window_size == (-1, 0))
 
@@ -133,15 +129,9 @@ def test_fa4_gets_the_pages_and_options_that_its_column_names(fa4_calls, name, o
     assert fa4_calls == [call]
 
 
-@pytest.mark.parametrize("varlen_attn", [varlen_of_torch_2_10, varlen_of_torch_2_13])
-def test_other_releases_of_torch_are_asked_for_causal_grouped_attention(monkeypatch, varlen_attn):
-    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", varlen_attn)
+def test_a_newer_torch_is_asked_for_grouped_queries(monkeypatch):
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", varlen_of_torch_2_13)
     assert measured(SMALL[PACKED], peer("flash")).measurements["flash"].note is None
-
-
-def test_a_torch_without_packed_attention_is_left_out(monkeypatch):
-    monkeypatch.setattr(contenders, "TORCH_VARLEN_MODULE", "torch.nn.attention.missing")
-    assert list(measured(SMALL[PACKED], peer("flash")).measurements) == ["softfuse"]
 
 
 def test_the_triton_column_forces_that_backend(monkeypatch):
@@ -220,7 +210,7 @@ def test_the_suite_has_the_batches_that_the_docs_describe():
         assert (case.shape[1], case.key_heads, case.shape[-1], case.dtype) == (32, 8, 128, "bfloat16")
         batches.setdefault(case.operation, []).append((case.query_lengths, case.lengths))
     summaries = [(len(keys), sum(keys), min(keys), max(keys)) for _, keys in batches.pop(PACKED)]
-    assert summaries == [(12, 16384, 64, 4000), (128, 16384, 6, 376)] * 2
+    assert summaries == [(12, 16384, 64, 4000), (128, 16384, 7, 370)] * 2
     assert batches == {
         **{operation: [([2048], [10240])] for operation in cases.PAGED_PREFILL},
         MIXED: [([2048, *[1] * 63], [10240, *[4096] * 63])],

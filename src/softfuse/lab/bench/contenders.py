@@ -42,7 +42,6 @@ EPS = 1e-5
 QUACK_ROW_BYTES = 16 * 227 * 1024
 """The longest row for QuACK's softmax, which keeps a row in the shared memory of one cluster."""
 FA4_MODULE = "flash_attn.cute"
-TORCH_VARLEN_MODULE = "torch.nn.attention.varlen"
 FA4_DIMS = range(8, 257, 8)
 
 
@@ -135,9 +134,9 @@ def _torch_backend(backend: SDPBackend, case: Case) -> Function:
 def _flash(case: Case) -> Function:
     if case.operation != PACKED:
         return _torch_backend(SDPBackend.FLASH_ATTENTION, case)
-    if case.dtype == "float32" or not _is_installed(TORCH_VARLEN_MODULE):
+    if case.dtype == "float32":
         raise NotOffered
-    return serving_peers.torch_varlen(importlib.import_module(TORCH_VARLEN_MODULE).varlen_attn)
+    return serving_peers.torch_varlen()
 
 
 def _fa4(case: Case, deterministic: bool = False) -> Function:

@@ -14,7 +14,7 @@ from torch.nn import functional
 
 import softfuse
 from softfuse.lab import timing
-from softfuse.lab.bench.cases import TINY
+from softfuse.lab.bench.suites import TINY
 
 GPU_SHAPE = (8, 1024)
 ATTENTION_SHAPE = (1, 4, 128, 64)

@@ -1,5 +1,6 @@
 """How the benchmark calls other libraries on packed and paged batches."""
 
+import importlib
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -29,11 +30,11 @@ def by_fa4(
     return attention.passes(attend, tensors, upstream)
 
 
-def torch_varlen(varlen_attn: Callable[..., Tensor]) -> Callable[[Inputs, Tensor | None], list[Tensor]]:
-    """Torch's FlashAttention-2 on packed sequences. Its releases differ in how causality and grouping are asked for."""
-    accepted = inspect.signature(varlen_attn).parameters
-    options: dict[str, Any] = {"window_size": (-1, 0)} if "window_size" in accepted else {"is_causal": True}
-    if "enable_gqa" in accepted:
+def torch_varlen() -> Callable[[Inputs, Tensor | None], list[Tensor]]:
+    """Torch's FlashAttention-2 on packed sequences. Torch 2.11 takes grouped queries without an option."""
+    varlen_attn = importlib.import_module("torch.nn.attention.varlen").varlen_attn
+    options: dict[str, Any] = {"window_size": (-1, 0)}  # That window is causal, with no limit on the left.
+    if "enable_gqa" in inspect.signature(varlen_attn).parameters:
         options["enable_gqa"] = True
 
     def call(given: Inputs, upstream: Tensor | None) -> list[Tensor]:
