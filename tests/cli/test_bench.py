@@ -209,12 +209,12 @@ def test_a_run_of_attention_shows_both_times_its_error_and_its_first_calls(comma
 
 
 def test_the_serving_suite_runs_on_a_cpu_and_shows_the_same_once_saved(command, monkeypatch):
-    monkeypatch.setattr(suites, "_token_divisor", lambda values: 128)
+    small = [cases.Case(name, (2, 4, 3, 20, 8), "bfloat16") for name in (cases.FP8_PREFILL, cases.MIXED, cases.DRAFT)]
+    monkeypatch.setattr(suites, "_serving", lambda values, room: small)
     monkeypatch.setattr(
         timing, "wall_times", lambda calls: {name: 2.0 if name == "softfuse" else 3.0 for name in calls}
     )
-    chosen = ["--suite", "serving", "--op", cases.MIXED, cases.DRAFT, cases.FP8_PREFILL]
-    printed = command("bench", "--device", "cpu", *chosen, "--output", "run.json")
+    printed = command("bench", "--device", "cpu", "--suite", "serving", "--output", "run.json")
     for columns in ("softfuse TFLOP/s dense unquantized", "softfuse TFLOP/s apart", "copy softfuse GB/s of copy dense"):
         assert f"input {columns} ─" in printed
     assert "0.75 3.0 (1.50×) softfuse's backend: reference." in printed
