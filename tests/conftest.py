@@ -228,6 +228,14 @@ def values_unseen(monkeypatch):
         monkeypatch.setattr(module, "can_read_values", lambda tensor: False)
 
 
+@pytest.fixture(params=["read", "unseen"])
+def either_form(request, monkeypatch):
+    """The reference of attention in small slabs: as on a CPU, where it reads the boundaries, and as on a GPU."""
+    monkeypatch.setattr("softfuse.reference.attention.SLAB_SCORES", 1)
+    if request.param == "unseen":
+        request.getfixturevalue("values_unseen")
+
+
 @pytest.fixture
 def launches(monkeypatch):
     """The operation of each kernel launch, in order."""

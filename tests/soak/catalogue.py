@@ -172,12 +172,28 @@ def _head(function, dtype, rows, features, classes, tokens=None, is_hard=False, 
     return Entry("head", run, make, 2 + is_hard)
 
 
-def _paged(*lengths):
-    def make():
-        names = ("query", "key_cache", "value_cache", "block_table", "lengths")
-        return dict(zip(names, attending.paged("cpu", lengths, dim=64), strict=True))
+def _packed(group, dim, dtype, queries, keys=None, **options):
+    """The rows past the last boundary hold NaN."""
 
-    return Entry("decode", partial(softfuse.paged_attention, return_lse=True), make)
+    def make():
+        names = ("query", "key", "value", "cu_seq_q", "cu_seq_k")
+        tensors = attending.packed("cpu", queries, keys, dim, dtype, (4, 2), spare=5)
+        return {name: x for name, x in zip(names, tensors, strict=True) if x is not None}
+
+    return Entry(group, partial(softfuse.varlen_attention, return_lse=True, **options), make, 3)
+
+
+def _paged(*lengths, group="decode", queries=None, cache_dtype=None, dim=64, **options):
+    """A float8 cache gets a key scale for each KV head."""
+
+    def make():
+        names = ("query", "key_cache", "value_cache", "block_table", "lengths", "cu_seq_q")
+        tensors = attending.paged(
+            "cpu", lengths, dim=dim, queries=queries, cache_dtype=cache_dtype, spare=3 * bool(queries)
+        )
+        return dict(zip(names, tensors, strict=False)) | ({"k_scale": torch.rand(2) + 0.5} if cache_dtype else {})
+
+    return Entry(group, partial(softfuse.paged_attention, return_lse=True, **options), make)
 
 
 def _parts():
@@ -211,6 +227,10 @@ CATALOGUE = {
     "sample-151936": _sample(bfloat16, 3, 151936, top_k=50, top_p=0.9),
     "attention-causal": _attention("prefill", 150, 150, backward=True, is_causal=True),
     "attention-padded": _attention("decode", 512, 512, padded=True),
+    "packed-causal": _packed("prefill", 64, float16, [150, 0, 3, 70], is_causal=True),
+    "hopper-packed": _packed("hopper", 128, bfloat16, [300, 0, 3, 129], is_causal=True),
+    "hopper-packed-window": _packed("hopper", 64, float16, [150, 9, 0, 40], [260, 0, 7, 20], window=90),
+    "hopper-paged-prefill": _paged(700, 1, 0, 130, group="hopper", queries=[150, 1, 0, 4], dim=128),
     "hopper-64": _hopper(64, bfloat16, 68, 200, is_causal=True),
     "hopper-128-repaired": _hopper(128, bfloat16, 4, 300, is_hard=True, is_causal=True),
     "hopper-256-window": _hopper(256, float16, 2, 200, window=90, softcap=9.0),
@@ -219,5 +239,8 @@ CATALOGUE = {
     "head-in-chunks": _head(softfuse.linear_cross_entropy, bfloat16, 1100, 64, 1700, max_memory=2**20 + 2**18),
     "head-logprobs": _head(softfuse.linear_token_logprobs, float16, 300, 256, 1001, tokens=2, softcap=20.0),
     "paged": _paged(700, 1, 130),
+    "paged-prefill": _paged(700, 1, 0, 130, queries=[150, 1, 0, 4]),
+    "paged-float8": _paged(700, 1, 130, cache_dtype=torch.float8_e4m3fn, v_scale=0.5),
+    "paged-prefill-float8": _paged(300, 40, queries=[70, 1], cache_dtype=torch.float8_e5m2, window=90),
     "merge": Entry("decode", softfuse.merge_attention, _parts),
 }

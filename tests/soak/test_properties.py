@@ -209,6 +209,42 @@ def paged_attention(draw):
     attending.assert_decodes(query, key, value, table, counts, **scoring_for(draw, heads[0]))
 
 
+def lengths_for(draw, count):
+    """At least one sequence is long enough for its gradient to be more than rounding."""
+    lengths = [draw.choice([0, 1, draw.randint(2, 20), draw.randint(2, 200)]) for _ in range(count)]
+    return [*lengths[: count // 2], draw.randint(8, 200), *lengths[count // 2 :]]
+
+
+def packed_attention(draw):
+    """The CUDA backend gets 16-bit tensors in a layout that TMA can address."""
+    count, heads, is_hopper = draw.randint(0, 5), heads_for(draw), current.settings.backend == "cuda"
+    queries, keys = lengths_for(draw, count), draw.choice([None, lengths_for(draw, count)])
+    dim, dtype = draw.choice([24, 64, 128]), draw.choice(DTYPES[:2]) if is_hopper else dtype_for(draw)
+    tensors = attending.packed(draw.device, queries, keys, dim, dtype, heads, spare=draw.choice([0, 3]))
+    arguments = [x if x is None or (is_hopper and x.dim() == 3) else draw.strided(x, expandable=()) for x in tensors]
+    draw.note(query=arguments[0], key=arguments[1], value=arguments[2], queries=queries, keys=keys)
+    attending.assert_attends_packed(*arguments, slack=1.5, **draw.some(is_causal=True), **scoring_for(draw, heads[0]))
+
+
+def paged_prefill(draw):
+    """The CUDA backend gets a 16-bit cache, as it is."""
+    queries, heads, is_hopper = (
+        lengths_for(draw, draw.randint(0, 3)),
+        heads_for(draw),
+        current.settings.backend == "cuda",
+    )
+    lengths = [count + draw.randint(0, draw.choice([20, 500])) for count in queries]
+    page, dim = draw.choice([1, 5, 16, 64]), draw.choice([24, 64, 128])
+    dtype = draw.choice(DTYPES[:2]) if is_hopper else dtype_for(draw)
+    cache_dtype = None if is_hopper else draw.choice([None, torch.float8_e4m3fn, torch.float8_e5m2])
+    tensors = attending.paged(draw.device, lengths, page, dim, dtype, heads, None, queries, cache_dtype, spare=2)
+    arguments = tensors if is_hopper else [draw.strided(x, expandable=()) for x in tensors]
+    draw.note(query=arguments[0], key=arguments[1], value=arguments[2], lengths=lengths, queries=queries)
+    factors = [0.75, *([] if is_hopper else [draw.strided(torch.rand(heads[1]) + 0.25)])]
+    scales = draw.some(k_scale=draw.choice(factors), v_scale=draw.choice(factors))
+    attending.assert_decodes(*arguments, slack=1.5, **scales, **scoring_for(draw, heads[0]))
+
+
 def merge_attention(draw):
     shape = [draw.choice([1, 2, 3, 9]) for _ in range(draw.randint(1, 4))]
     outputs = draw.strided(torch.randn(*shape, draw.choice([8, 24, 128])).to(dtype_for(draw)))
@@ -243,8 +279,8 @@ def test_row_operations_losses_and_sampling(any_backend):
 
 
 def test_attention(attention_device):
-    assert_all_hold([attention, paged_attention, merge_attention], attention_device)
+    assert_all_hold([attention, paged_attention, merge_attention, packed_attention, paged_prefill], attention_device)
 
 
 def test_attention_on_hopper(hopper_device):
-    assert_all_hold([hopper_attention], hopper_device)
+    assert_all_hold([hopper_attention, hopper_attention, packed_attention, paged_prefill], hopper_device)

@@ -48,6 +48,10 @@ def made(role, batch, tokens, width):
         "cache": lambda: torch.randn(pages, 16, 2, width),
         "table": lambda: torch.randperm(pages).view(rows).int(),
         "lengths": lambda: torch.randint(16 * tokens - 20, 16 * tokens + 1, (batch,)).int(),
+        "packed_query": lambda: torch.randn(pages, 4, width),
+        "packed_key": lambda: torch.randn(pages, 2, width),
+        "boundaries": lambda: torch.randint(1, tokens, (batch + 1,)).cumsum(0).clamp(max=pages).int(),
+        "scales": lambda: torch.rand(2) + 0.5,
     }[role]()
 
 
@@ -60,6 +64,12 @@ def attend(*tensors, **options):
     return softfuse.attention(*tensors, enable_gqa=True, **options)
 
 
+def prefill(*tensors):
+    *arguments, cu_seq_q, k_scale = (x.detach() for x in tensors)
+    return softfuse.paged_attention(*arguments, window=20, cu_seq_q=cu_seq_q, k_scale=k_scale.float(), v_scale=0.5)
+
+
+PACKED = "packed_query packed_key packed_key boundaries"
 QKV, PAGED = "query key key", "step cache cache table lengths"
 EXAMPLES = {
     "softmax": Example(lambda x: softfuse.softmax(x), "logits"),
@@ -89,6 +99,8 @@ EXAMPLES = {
     "windowed paged_attention": Example(
         lambda *all: softfuse.paged_attention(*(x.detach() for x in all), window=20), PAGED
     ),
+    "paged_attention with boundaries": Example(prefill, "packed_query cache cache table lengths boundaries scales"),
+    "varlen_attention": Example(lambda *all: softfuse.varlen_attention(*all, window=3), PACKED),
 }
 
 

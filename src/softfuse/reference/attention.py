@@ -114,8 +114,10 @@ def backward(call: Attention, tensors: Tensors) -> list[Tensor]:
         rows, columns, (p, _, sink, _, _), whole = slab.rows, slab.columns, slab.softmax, slice(None)
         do = _submatrix(grad, rows, whole)
         dp = slab.after_dropout(grouped(do, value[:, :, columns].mT))
-        if "first_key" in tensors and slab.keep is not None:  # A NaN must not reach another sequence's gradients.
-            p, dp = p.where(slab.keep, 0.0), dp.where(slab.keep, 0.0)
+        if "first_key" in tensors and slab.keep is not None:
+            # A NaN must not reach another sequence through 0 * NaN. One in `do` moves to the kept probabilities.
+            finite = do.isfinite().all(-1, keepdim=True)
+            p, dp, do = p.where(finite, math.nan).where(slab.keep, 0.0), dp.where(slab.keep, 0.0), do.where(finite, 0.0)
         mean = (p * dp).sum(-1, keepdim=True)
         if "grad_lse" in tensors:
             mean = mean - _submatrix(tensors["grad_lse"].unsqueeze(3), rows, whole)

@@ -64,21 +64,14 @@ def by_key_ranges(call: Attention, tensors: Tensors) -> list[Tensor]:
     # With shared boundaries, the ranges lie within dense attention's causal band, so a slab can skip the other keys.
     dense = call._replace(keys=Keys.DENSE, causal="top_left" if call.causal and shares_boundaries else None)
     if call.wanted:
-        grads = attention.backward(dense, _with_finite_upstream(tensors, outside))
+        tensors["grad"] = tensors["grad"].masked_fill(outside[:, None], 0.0)
+        if "grad_lse" in tensors:
+            tensors["grad_lse"] = tensors["grad_lse"].masked_fill(outside, 0.0)
+        grads = attention.backward(dense, tensors)
         return [grad if role == "sinks" else _by_token(grad) for role, grad in zip(call.wanted, grads, strict=True)]
     output, lse, state = attention.forward(dense, tensors)
     state = torch.cat([state[..., :1].masked_fill(outside[:, None], -math.inf), state[..., 1:]], -1)
     return [_by_token(x) for x in (output, lse.masked_fill(outside, -math.inf), state)]
-
-
-def _with_finite_upstream(tensors: Tensors, outside: Tensor) -> Tensors:
-    """Moves each NaN from the upstream gradient, where it would reach every value through 0 * NaN, to its query."""
-    grad = tensors["grad"].masked_fill(outside[:, None], 0.0)
-    finite = grad.isfinite().all(-1, keepdim=True)
-    changed = {"grad": grad.where(finite, 0.0), "query": tensors["query"].where(finite, math.nan)}
-    if "grad_lse" in tensors:
-        changed["grad_lse"] = tensors["grad_lse"].masked_fill(outside, 0.0)
-    return tensors | changed
 
 
 def split_sizes(boundaries: Tensor, tokens: int) -> Sequence[int]:

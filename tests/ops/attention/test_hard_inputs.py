@@ -89,6 +89,14 @@ def test_a_query_that_keeps_no_key_may_hold_anything(unmasked_device):
     torch.testing.assert_close(with_gradients(q, k, v, is_causal=True, align="bottom_right"), clean)
 
 
+def test_the_references_softcap_does_not_spread_such_a_query():
+    q, k, v = inputs("cpu", 6, 4)
+    options = {"is_causal": True, "align": "bottom_right", "softcap": 5.0}
+    clean = with_gradients(q, k, v, **options)
+    q[:, :, :2] = NAN
+    torch.testing.assert_close(with_gradients(q, k, v, **options), clean)
+
+
 @pytest.mark.parametrize("role", [1, 2], ids=["key", "value"])
 def test_a_nan_reaches_only_the_queries_that_keep_it(unmasked_device, role):
     tensors = inputs(unmasked_device, 100, 100)
