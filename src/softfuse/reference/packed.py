@@ -101,5 +101,5 @@ def is_outside(boundaries: Tensor, place: Tensor) -> Tensor:
 
 
 def _by_token(x: Tensor) -> Tensor:
-    """The inverse of `on_four_dims`."""
-    return x.squeeze(0).transpose(0, 1)
+    """The inverse of `on_four_dims`, in the contiguous layout that a kernel's results have."""
+    return x.squeeze(0).transpose(0, 1).contiguous()

@@ -31,7 +31,7 @@ def by_sequence(call: Attention, tensors: Tensors, wide: torch.dtype) -> list[Te
         elif queries.shape[2]:
             results.append(attend(queries, row, max(length, 0), sinks))
     results.append(attend(after, no_pages, 0, {}))
-    output, lse = (torch.cat(each, 2).transpose(0, 2) for each in zip(*results, strict=True))
+    output, lse = (torch.cat(each, 2).transpose(0, 2).contiguous() for each in zip(*results, strict=True))
     return [output * call.v_scale, lse]
 
 
