@@ -1,10 +1,13 @@
-"""The tuples that cross from Python into the kernels. `core.attention.Scaling` is one too."""
+"""The tuples that cross from Python into the kernels, or between their functions. So does `core.attention.Scaling`."""
 
 from typing import Any, NamedTuple
 
 
 class View(NamedTuple):
-    """A pointer and four strides. A stride of 0 broadcasts."""
+    """A pointer and four strides. A stride of 0 broadcasts.
+
+    In a ragged batch, `batch` is the stride between tokens, and a sequence's index along it is its first token.
+    """
 
     data: Any
     batch: int
@@ -17,7 +20,10 @@ class View(NamedTuple):
 
 
 class Sizes(NamedTuple):
-    """A kernel takes these as separate arguments, because Triton specialises on every integer inside a tuple."""
+    """A kernel takes these as separate arguments, because Triton specialises on every integer inside a tuple.
+
+    In a ragged batch, `queries` and `keys` count the tokens of all the sequences. Paged keys count a table row's slots.
+    """
 
     batch: int
     heads: int
@@ -28,6 +34,36 @@ class Sizes(NamedTuple):
     """`low` and `high` are those of `Attention.band`."""
     together: int
     """How many heads advance through their tiles together. See `ranges.locate_program`."""
+
+
+class Sequence(NamedTuple):
+    """The sequence that a forward or backward program works on. The lengths and the band are its own."""
+
+    query_batch: Any
+    key_batch: Any
+    """Its index along the batch dim of the queries, and along that of the keys or of the block table."""
+    queries: Any
+    keys: Any
+    low: Any
+    high: Any
+    is_real: Any
+    """False for the tokens that lie outside a ragged batch's boundaries."""
+    is_overlong: Any
+    """Whether its length runs past the block table."""
+
+
+class Decoded(NamedTuple):
+    """The sequences of a decode launch."""
+
+    lengths: Any
+    boundaries: Any
+    batch: Any
+    tokens: Any
+    few: Any
+    """The most queries that a sequence may have in this launch."""
+    capacity: Any
+    """The most keys that a sequence can have."""
+    window: Any
 
 
 class Constants(NamedTuple):
@@ -42,6 +78,8 @@ class Constants(NamedTuple):
     dim: int
     value_dim: int
     masked: bool
+    ragged: bool
+    """Whether the sequences lie end to end between boundaries: packed ones, or the queries of a paged call."""
     page: int
     """The page size, or 0 for dense keys."""
     scanned: int

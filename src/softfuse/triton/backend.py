@@ -13,6 +13,7 @@ from softfuse.core.attention import (
     Merge,
     has_additive_mask,
     laid_out_as,
+    on_four_dims,
     write_sinks_gradient,
 )
 from softfuse.core.backend import Launch, Layouts, Prepared, Settings
@@ -22,7 +23,7 @@ from softfuse.core.memo import Memo
 from softfuse.core.tensors import described
 from softfuse.triton import tuning
 from softfuse.triton.growth import Growth
-from softfuse.triton.plan import MAX_LENGTH, key_count, length_class, plan, plan_merge
+from softfuse.triton.plan import MAX_LENGTH, key_count, length_class, plan, plan_merge, query_counts
 from softfuse.triton.program import Program
 from softfuse.triton.tuning import Card
 
@@ -48,8 +49,6 @@ def unsupported_reason(call: Attention | Merge, tensors: Tensors) -> str | None:
         return "no kernel gives the gradient of a mask"
     if isinstance(call, Attention) and call.dropout:
         return "no kernel has dropout"
-    if "cu_seq_q" in tensors:
-        return "no kernel takes cu_seq_q"
     is_paged = isinstance(call, Attention) and call.keys is Keys.PAGED
     for role, tensor in tensors.items():
         is_float8_cache = is_paged and role in ("key", "value") and tensor.dtype in FLOAT8
@@ -60,13 +59,13 @@ def unsupported_reason(call: Attention | Merge, tensors: Tensors) -> str | None:
 
 def prepare(call: Attention | Merge, operands: Tensors, settings: Settings) -> Prepared[Attention | Merge]:
     first, cache = next(iter(operands.values())), operands["key"].dtype if "key" in operands else None
-    kind = (call.name, bool(call.wanted), first.device, first.dtype, first.shape[-1], cache)
+    kind = (call.name, bool(call.wanted), first.device, first.dtype, first.shape[-1], cache, "cu_seq_q" in operands)
     if kind in _failures:
         raise Unavailable(_failures[kind])
     try:
         if isinstance(call, Merge):
             return _prepare_merge(operands)
-        return _prepare_attention(call, operands, settings.invariant)  # type: ignore[return-value]
+        return _prepare_attention(call, on_four_dims(operands), settings.invariant)  # type: ignore[return-value]
     except Unavailable as error:
         _failures[kind] = str(error)
         raise
@@ -87,8 +86,10 @@ def _prepare_merge(operands: Tensors) -> Prepared[Attention | Merge]:
 
 
 def _prepare_attention(call: Attention, operands: Tensors, invariant: bool) -> Prepared[Attention]:
-    (batch, _, queries, dim), keys = operands["query"].shape, key_count(call, operands)
-    _check_limits(max(dim, operands["value"].shape[3]), tuning.MAX_DIM, max(queries, keys))
+    (batch, queries), keys, dim = query_counts(operands), key_count(call, operands), operands["query"].shape[3]
+    _check_limits(
+        max(dim, operands["value"].shape[3]), tuning.MAX_DIM, max(queries, keys, batch if "cu_seq_q" in operands else 0)
+    )
     length = length_class(batch, queries, keys, call.window)
     chosen = plan(call, operands, length, _open(operands["query"].device), invariant)
     from softfuse.triton.launches import Builder

@@ -5,7 +5,7 @@ import math
 from softfuse.core.attention import Attention, Keys
 from softfuse.core.backend import Layouts
 from softfuse.core.call import Tensors
-from softfuse.triton.plan import Plan, length_class
+from softfuse.triton.plan import Plan, length_class, query_counts
 from softfuse.triton.program import strides_of, view_strides
 
 Strides = dict[str, tuple[int, ...]]
@@ -20,9 +20,9 @@ class Growth:
         self.dims = {"table": -1} if is_paged else {"key": -2, "value": -2}
         if "mask" in operands and operands["mask"].shape[-1] == self.length:
             self.dims["mask"] = -1
-        if call.wanted or self.length < 2:  # A dim of size 1 has no stride to follow.
+        if call.wanted or call.keys is Keys.PACKED or self.length < 2:  # A dim of size 1 has no stride to follow.
             self.dims = {}
-        (self._batch, _, self._queries, _), self._window = operands["query"].shape, call.window
+        (self._batch, self._queries), self._window = query_counts(operands), call.window
         self._page = operands["key"].shape[2] if is_paged else 1
         self._may_scan_mask = plan.kind == "prefill" and "mask" in operands
         self._resizable = [(role, dim, operands[role].dim()) for role, dim in self.dims.items()]

@@ -18,7 +18,7 @@ from softfuse.core.call import Tensors
 from softfuse.triton import tuning
 from softfuse.triton.arguments import Constants, Sizes, View
 from softfuse.triton.kernels import backward, decode, forward, merge, ranges
-from softfuse.triton.plan import LengthClass, Plan, cdiv, padded
+from softfuse.triton.plan import LengthClass, Plan, cdiv, padded, query_counts, tiled_programs
 from softfuse.triton.program import Frame, KernelLaunch, strides_of
 from softfuse.triton.tuning import Tiles
 
@@ -48,21 +48,33 @@ class Builder:
 
     def __init__(self, call: Attention, operands: Tensors, plan: Plan, length: LengthClass) -> None:
         self._call, self._operands, self._plan, self._length = call, operands, plan, length
-        self._batch, self._heads, self._queries, self._dim = operands["query"].shape
-        _, self._key_heads, _, self._value_dim = operands["value"].shape
+        (self._batch, self._queries), (_, self._heads, _, self._dim) = query_counts(operands), operands["query"].shape
+        self._pages, self._key_heads, page, self._value_dim = operands["value"].shape
+        self._page, self._is_ragged = page if call.keys is Keys.PAGED else 0, "cu_seq_q" in operands
         self.launches: list[KernelLaunch] = []
         self.scratch: Tensors = {}
-        {"prefill": self._prefill, "backward": self._backward, "decode": self._decode}[plan.kind]()
+        if plan.kind == "backward":
+            self._backward()
+        elif plan.kind == "prefill":
+            self._prefill(plan.tiles)
+        else:
+            self._decode()
+        if plan.chunk_tiles:
+            self._prefill(plan.chunk_tiles)
+        if self._is_ragged:
+            self.launches = [_by_first_token(launch, call.keys) for launch in self.launches]
 
-    def _prefill(self) -> None:
-        tiles = self._plan.tiles
+    def _prefill(self, tiles: Tiles) -> None:
         inputs = (*self._sources(tiles.block_m, tiles.block_n), self._spans(tiles, by_keys=False), _view("sinks"))
-        self._add_tiled(forward.softfuse_attention, (*inputs, _views(*SAVED)), tiles, "query")
+        cache, pages, few = [_view(None)] * 5, self._pages, self._plan.few
+        if self._page:
+            cache = [_view("table"), _view("lengths"), _scales, lambda _: pages, lambda _: few]
+        self._add_tiled(forward.softfuse_attention, (*inputs, _views(*SAVED), *cache), tiles, "query")
 
     def _backward(self) -> None:
         tiles = self._plan.tiles
         rows = cdiv(self._queries, tuning.TERMS_PADDING) * tuning.TERMS_PADDING
-        self._allocate("terms", (self._batch, self._heads, 3, rows), torch.float32)
+        self._allocate("terms", (self._operands["query"].shape[0], self._heads, 3, rows), torch.float32)
         inputs = (*self._sources(tiles.block_m, tiles.block_n), self._spans(tiles, by_keys=False))
         others = (_views("output", "state", "grad_lse"), _views("query_grad", "terms"))
         self._add_tiled(backward.softfuse_attention_queries, (*inputs, *others), tiles, "query")
@@ -77,52 +89,59 @@ class Builder:
 
     def _decode(self) -> None:
         call, plan, batch, heads, key_heads = self._call, self._plan, self._batch, self._heads, self._key_heads
-        pages, _, page, _ = self._operands["value"].shape
-        is_paged, pending = call.keys is Keys.PAGED, min(batch, plan.workers or 0)
+        pages, page, pending, rows = self._pages, self._page, min(batch, plan.workers or 0), plan.few * heads
+        counts = (batch, self._queries, plan.few)
         if plan.workers:
             # A partial result is its weighted values, its maximum and its sum, and starts on a 64-byte boundary.
-            self._allocate("parts", (2 * plan.workers, heads, padded(self._value_dim) + 16), torch.float32)
+            self._allocate("parts", (2 * plan.workers, rows, padded(self._value_dim) + 16), torch.float32)
             self._allocate("pending", (pending, 3), torch.int32)
 
         def arguments(frame: Frame) -> tuple[Any, ...]:
-            if is_paged:
+            if page:
                 capacity = frame.length * page if pages else 0
             else:
                 capacity = min(call.band(1, frame.length)[1] + 1, frame.length)
             views = frame.views
             inputs = map(views.get, ("query", "key", "value", "table", "lengths", "mask"))
-            scales = (views.get("k_scale"), views.get("v_scale"), frame.v_scale if is_paged else None)
+            others = (_scales(frame) if page else (None,) * 3, views.get("sinks"), tuple(map(views.get, SAVED)))
             scratch = (views["parts"], views["pending"].data) if plan.workers else (None, None)
-            sizes = (batch, key_heads, pages, capacity, min(call.window or capacity, capacity))
-            return *inputs, scales, views.get("sinks"), tuple(map(views.get, SAVED)), *scratch, *sizes, frame.scaling
+            sizes = (*counts, key_heads, pages, capacity, min(call.window or capacity, capacity))
+            return *inputs, *others, *scratch, views.get("cu_seq_q"), *sizes, frame.scaling
 
         def merge_arguments(frame: Frame) -> tuple[Any, ...]:
             assert frame.scaling
-            views, results = frame.views, tuple(map(frame.views.get, SAVED))
-            return views["parts"], views["pending"].data, views.get("sinks"), results, heads, frame.scaling.unit
+            views = frame.views
+            operands = (views["parts"], views["pending"].data, views.get("sinks"), tuple(map(views.get, SAVED)))
+            return *operands, views.get("cu_seq_q"), *counts, heads, frame.scaling.unit
 
-        constants = self._constants(plan.tiles, page if is_paged else 0)
+        constants = self._constants(plan.tiles, is_decode=True)
         is_dependent = plan.card.capability >= tuning.DEPENDENT_LAUNCH
         launch = functools.partial(KernelLaunch, constants=constants, is_dependent=is_dependent)
         self.launches.append(launch(decode.softfuse_decode, plan.programs, arguments, tiles=plan.tiles))
         if plan.workers:
             kernel = decode.softfuse_decode_merge
-            self.launches.append(launch(kernel, pending * heads, merge_arguments, tiles=tuning.MERGING))
+            self.launches.append(launch(kernel, pending * rows, merge_arguments, tiles=tuning.MERGING))
 
     def _add_tiled(self, kernel: Any, operands: tuple[_Argument, ...], tiles: Tiles, owner: str) -> None:
         """Adds a launch with a program for each tile of the `owner`'s rows."""
         call, batch, heads, queries, key_heads = self._call, self._batch, self._heads, self._queries, self._key_heads
-        _, own_heads, rows, _ = self._operands[owner].shape
+        own_heads = self._operands[owner].shape[1]
+        all_heads = own_heads if self._is_ragged else batch * own_heads
         token_bytes = (self._dim + self._value_dim) * self._operands["key"].itemsize
+        keys_per_unit, boundaries = 1, _view(None)
+        if self._page:
+            call, keys_per_unit = call._replace(causal="bottom_right"), self._page if self._pages else 0
+        if self._is_ragged:
+            boundaries = _views("cu_seq_q", "cu_seq_k" if "cu_seq_k" in self._operands else "cu_seq_q")
 
         def arguments(frame: Frame) -> tuple[Any, ...]:
-            keys = frame.length
+            keys = frame.length * keys_per_unit
             cached = max(tuning.CACHED_BYTES // max(max(keys, queries) * token_bytes, 1), 1)
-            together = min(cached * own_heads // key_heads, batch * own_heads)
+            together = min(cached * own_heads // key_heads, all_heads)
             sizes = Sizes(batch, heads, queries, keys, *call.band(queries, keys), together)
-            return *[operand(frame) for operand in operands], *sizes, frame.scaling
+            return *[operand(frame) for operand in operands], boundaries(frame), *sizes, frame.scaling
 
-        programs = batch * own_heads * cdiv(rows, tiles.block_m)
+        programs = tiled_programs(self._operands, owner, tiles)
         self.launches.append(KernelLaunch(kernel, programs, arguments, self._constants(tiles), tiles))
 
     def _spans(self, tiles: Tiles, by_keys: bool) -> _Argument:
@@ -159,7 +178,8 @@ class Builder:
         tensor = (self._operands | self.scratch)[role]
         (batch, head, row, column), size = strides_of(tensor), tensor.itemsize
         aligned = not (tensor.data_ptr() | (batch | head | row) * size) % 16 and not rows * columns * size % 128
-        if not (self._plan.card.is_hopper and aligned and column == 1 and all(shape)):
+        # TMA would fill the end of a ragged sequence's last tile with the next sequence's rows, instead of zeros.
+        if self._is_ragged or not (self._plan.card.is_hopper and aligned and column == 1 and all(shape)):
             return _view(role)
         block = [1, 1, rows, columns]
 
@@ -171,17 +191,39 @@ class Builder:
 
         return descriptor
 
-    def _constants(self, tiles: Tiles, page: int = 0) -> Constants:
-        shapes = (self._heads // self._key_heads, self._dim, self._value_dim, "mask" in self._operands, page)
-        scanned = tuning.scanned_lengths(self._batch) if self._plan.workers else 0
+    def _constants(self, tiles: Tiles, is_decode: bool = False) -> Constants:
+        shapes = (self._heads // self._key_heads, self._dim, self._value_dim)
+        layout = ("mask" in self._operands, self._is_ragged, self._page)
+        scanned = tuning.scanned_lengths(self._batch) if self._plan.workers and is_decode else 0
         key, value = self._operands["key"], self._operands["value"]
         exponent_bits = EXPONENT_BITS.get(key.dtype, 0)
         paired = exponent_bits > 0 and _has_aligned_pairs(key) and _has_aligned_pairs(value)
         cache = (exponent_bits, paired, self._plan.card.capability)
-        return _constexpr(tiles.block_m, tiles.block_n, tiles.stages, tiles.in_registers, *shapes, scanned, *cache)
+        tiling = (tiles.block_m, tiles.block_n, tiles.stages, tiles.in_registers)
+        return _constexpr(*tiling, *shapes, *layout, scanned, *cache)
 
     def _allocate(self, role: str, shape: tuple[int, ...], dtype: torch.dtype) -> None:
         self.scratch[role] = torch.empty(shape, dtype=dtype, device="meta")
+
+
+def _by_first_token(launch: KernelLaunch, keys: Keys) -> KernelLaunch:
+    """Gives a ragged batch's views the stride between tokens both as `batch` and as the stride within a sequence."""
+
+    def restrided(role: str, view: View) -> View:
+        if keys is Keys.PAGED:
+            return view._replace(row=view.batch) if role in ("query", *SAVED) else view
+        if role == "terms":
+            return view._replace(batch=view.column)
+        return view if role in ("cu_seq_q", "cu_seq_k", "sinks") else view._replace(batch=view.row)
+
+    def arguments(frame: Frame) -> tuple[Any, ...]:
+        return launch.arguments(frame._replace(views={role: restrided(role, x) for role, x in frame.views.items()}))
+
+    return launch._replace(arguments=arguments)
+
+
+def _scales(frame: Frame) -> tuple[Any, ...]:
+    return frame.views.get("k_scale"), frame.views.get("v_scale"), frame.v_scale
 
 
 def _has_aligned_pairs(cache: torch.Tensor) -> bool:

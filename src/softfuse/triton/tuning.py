@@ -46,13 +46,14 @@ class Card(NamedTuple):
 
 
 # The tables are keyed by kernel and by head dim, rounded up. "queries" and "keys" are the two backward kernels.
-# "decode_fp8" is the decode kernel on an fp8 cache. Its tiles hold twice the keys, to keep as many bytes in flight.
+# "_fp8" marks a kernel on an fp8 cache. Its decode tiles hold twice the keys, to keep as many bytes in flight.
 _HOPPER = {
     "forward": {64: Tiles(64, 64, 4, 3), 128: Tiles(64, 64, 4, 3, in_registers=True), 256: Tiles(128, 64, 8, 2)},
     "queries": {64: Tiles(64, 64, 4, 3), 128: Tiles(64, 64, 4, 3, in_registers=True), 256: Tiles(128, 32, 8, 2)},
     "keys": {64: Tiles(64, 64, 4, 3), 128: Tiles(64, 64, 4, 2), 256: Tiles(128, 32, 8, 2, separate_gradients=True)},
     "decode": {64: Tiles(16, 64, 4, 3), 128: Tiles(16, 64, 4, 3), 256: Tiles(16, 32, 4, 3)},
     "decode_fp8": {64: Tiles(16, 128, 4, 3, resident=3), 128: Tiles(16, 128, 4, 3), 256: Tiles(16, 64, 4, 3)},
+    "forward_fp8": {64: Tiles(128, 64, 8, 3), 128: Tiles(128, 64, 8, 3), 256: Tiles(128, 32, 8, 2)},
 }
 _HOPPER_PLAIN = {
     ("forward", 64): Tiles(64, 64, 4, 3, registers=128, in_registers=True),
@@ -72,11 +73,14 @@ _PORTABLE = {
     "keys": {64: Tiles(64, 32, 4, 2), 128: Tiles(64, 32, 4, 2), 256: Tiles(32, 16, 4, 2)},
     "decode": {64: Tiles(16, 64, 4, 3), 128: Tiles(16, 32, 4, 3), 256: Tiles(16, 32, 4, 3)},
     "decode_fp8": {64: Tiles(16, 64, 4, 3), 128: Tiles(16, 64, 4, 3), 256: Tiles(16, 32, 4, 3)},
+    "forward_fp8": {64: Tiles(128, 64, 4, 2), 128: Tiles(128, 32, 8, 2), 256: Tiles(64, 32, 4, 2)},
 }
 _FLOAT32 = {64: Tiles(32, 32, 4, 2), 128: Tiles(32, 16, 4, 1), 256: Tiles(16, 16, 4, 1)}
 _HOPPER_FLOAT32 = {64: Tiles(64, 32, 4, 2), 128: Tiles(64, 32, 4, 1), 256: _FLOAT32[256]}
-TABLE_STAGES = 2
-"""Extra pipeline stages for a paged cache: Triton divides the stages between the block table's loads and the tiles'."""
+MAX_DECODE_ROWS = 64
+"""The most rows of a decode tile. A row is one query in one head."""
+MAX_SPLIT_ROWS = 256
+"""In a small batch, sequences with up to this many rows for each KV head take the decode kernel, for its split-KV."""
 MERGING = Tiles(1, 1, 1, 1)
 """The launch settings of split-KV's merge kernel. A single warp merges a head's parts, so it needs no barrier."""
 
@@ -91,6 +95,19 @@ def tiles(kernel: str, dim: int, itemsize: int, card: Card, is_plain: bool, is_l
         return _PORTABLE[kernel][bucket]
     special = {} if not is_plain else _HOPPER_PLAIN | _HOPPER_LONG if is_long else _HOPPER_PLAIN
     return special.get((kernel, bucket), _HOPPER[kernel][bucket])
+
+
+def through_table(tiles: Tiles) -> Tiles:
+    """Triton divides a loop's prefetch distance between the block table's loads and the tiles', so this doubles it."""
+    return tiles._replace(stages=2 * tiles.stages - 1)
+
+
+def with_rows(tiles: Tiles, rows: int, dim: int, itemsize: int) -> Tiles:
+    """A decode tile for up to so many rows, which is a power of two. A taller tile leaves room for fewer keys."""
+    rows = min(rows, MAX_DECODE_ROWS if dim <= 128 else MAX_DECODE_ROWS // 2)
+    if itemsize == 4 or rows <= tiles.block_m:
+        return tiles
+    return tiles._replace(block_m=rows, block_n=min(tiles.block_n, 64 if dim <= 128 else 32), resident=2)
 
 
 def scanned_lengths(batch: int) -> int:

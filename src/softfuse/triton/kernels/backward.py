@@ -20,8 +20,9 @@ from softfuse.triton.kernels.memory import (
     store_tile,
     to_registers,
 )
-from softfuse.triton.kernels.ranges import in_band, locate_program, nth, tile_count, tile_range
+from softfuse.triton.kernels.ranges import in_band, nth, tile_count, tile_range
 from softfuse.triton.kernels.scores import apply_mask, scale_and_cap
+from softfuse.triton.kernels.sequences import locate
 from softfuse.triton.kernels.state import LOG2_E, product
 
 
@@ -33,20 +34,20 @@ def _probabilities(scores: tl.tensor, maximum: tl.tensor, log_total: tl.tensor, 
 @triton.jit
 def _over_keys(dq: tl.tensor, work: tl.tuple, C: tl.tuple, EDGE: tl.constexpr, NAN_SAFE: tl.constexpr) -> tl.tensor:
     """Adds the edge tiles (if EDGE) or the interior tiles to `dq`. NAN_SAFE zeroes non-finite keys in dS @ K."""
-    q, do, terms, key, value, mask, place, tiles, sizes, scaling = work
+    q, do, terms, key, value, mask, place, tiles, sequence, scaling = work
     maximum, log_total, mean = terms
     batch, head, first, _ = place
     for n in tl.range(tile_count(tiles, EDGE), num_stages=1 if NAN_SAFE or (EDGE and not C.masked) else C.stages):
         start = nth(tiles, n, EDGE) * C.BLOCK_N
-        other = (batch, head // C.group, start, sizes.keys)
+        other = (sequence.key_batch, head // C.group, start, sequence.keys)
         k, v = load_tile(key, other, C.BLOCK_N, C.dim), load_tile(value, other, C.BLOCK_N, C.value_dim)
         products, dp = product(q, k.T), product(do, v.T)
         scores, slope = scale_and_cap(products, scaling)
         if EDGE:
-            keep = in_band(place, (sizes.low, sizes.high), start, sizes.keys, C)
+            keep = in_band(place, (sequence.low, sequence.high), start, sequence.keys, C)
             if C.masked:
                 entries = load_block(
-                    mask, (batch, head, first, start), (sizes.queries, sizes.keys), C.BLOCK_M, C.BLOCK_N
+                    mask, (batch, head, first, start), (sequence.queries, sequence.keys), C.BLOCK_M, C.BLOCK_N
                 )
                 scores, keep = apply_mask(scores, keep, entries)
         ds = _probabilities(scores, maximum[:, None], log_total[:, None], scaling.unit) * (dp - mean[:, None]) * slope
@@ -62,14 +63,16 @@ def _over_keys(dq: tl.tensor, work: tl.tuple, C: tl.tuple, EDGE: tl.constexpr, N
 def softfuse_attention_queries(
     query: tl.tuple, key: tl.tuple, value: tl.tuple, grad: tl.tuple, mask: tl.tuple, spans: tl.tuple,
     saved: tl.tuple, results: tl.tuple,
-    batch: int, heads: int, queries: int, keys: int, low: int, high: int, together: int,
+    boundaries: tl.tuple, batch: int, heads: int, queries: int, keys: int, low: int, high: int, together: int,
     scaling: tl.tuple, C: tl.tuple,
 ) -> None:  # fmt: skip
     output, record, grad_lse = saved
     grad_query, terms = results
-    sizes, count = Sizes(batch, heads, queries, keys, low, high, together), tl.cdiv(queries, C.BLOCK_M)
-    batch, head, tile = locate_program(batch, heads, count, together)
-    first = (count - 1 - tile) * C.BLOCK_M
+    sizes = Sizes(batch, heads, queries, keys, low, high, together)
+    sequence, head, first = locate(sizes, boundaries, None, False, C)
+    batch, queries = sequence.query_batch, sequence.queries
+    if C.ragged and first >= queries:
+        return
     place, rows = (batch, head, first, queries), first + tl.arange(0, C.BLOCK_M)
     q, do = load_tile(query, place, C.BLOCK_M, C.dim), load_tile(grad, place, C.BLOCK_M, C.value_dim)
 
@@ -78,23 +81,14 @@ def softfuse_attention_queries(
     mean = tl.sum(load_tile(output, place, C.BLOCK_M, C.value_dim).to(tl.float32) * do.to(tl.float32), 1)
     if grad_lse is not None:
         mean -= tl.load(address(grad_lse, batch, head, rows, 0), rows < queries, 0.0)
-    tl.store(address(terms, batch, head, 0, rows), maximum)
-    tl.store(address(terms, batch, head, 1, rows), log_total)
-    tl.store(address(terms, batch, head, 2, rows), mean)
+    stored = rows < queries if C.ragged else None  # A dense sequence's terms are padded to whole tiles.
+    tl.store(address(terms, batch, head, 0, rows), maximum, stored)
+    tl.store(address(terms, batch, head, 1, rows), log_total, stored)
+    tl.store(address(terms, batch, head, 2, rows), mean, stored)
 
-    tiles = tile_range(place, (low, high), keys, spans, C)
-    work = (
-        to_registers(q, C),
-        to_registers(do, C),
-        (maximum, log_total, mean),
-        key,
-        value,
-        mask,
-        place,
-        tiles,
-        sizes,
-        scaling,
-    )
+    tiles = tile_range(place, (sequence.low, sequence.high), sequence.keys, spans, C)
+    q, do = to_registers(q, C), to_registers(do, C)
+    work = (q, do, (maximum, log_total, mean), key, value, mask, place, tiles, sequence, scaling)
     zeros = tl.zeros([C.BLOCK_M, padded(C.dim)], tl.float32)
     dq = _over_keys(zeros, work, C, True, False)
     if has_non_finite(dq):  # A masked NaN may have leaked through 0 * NaN, so redo the edge tiles.
@@ -113,8 +107,8 @@ def _over_queries(sums: tl.tuple, work: tl.tuple, C: tl.tuple, EDGE: tl.constexp
     and zeroes non-finite queries in the product for dk.
     """
     dk, dv = sums
-    k, v, query, grad, terms, mask, place, tiles, sizes, scaling = work
-    batch, key_head, first, _ = place
+    k, v, query, grad, terms, mask, place, tiles, sequence, scaling = work
+    batch, key_head, first = sequence.query_batch, place[1], place[2]
     if NAN_SAFE:
         tiles = (tiles[0], tiles[0], tiles[0], tiles[3])
     for n in tl.range(
@@ -122,18 +116,18 @@ def _over_queries(sums: tl.tuple, work: tl.tuple, C: tl.tuple, EDGE: tl.constexp
     ):
         tile = n // C.group
         head, start = (key_head - tile) * C.group + n, nth(tiles, tile, EDGE) * C.BLOCK_N
-        other = (batch, head, start, sizes.queries)
+        other = (batch, head, start, sequence.queries)
         q, do = load_tile(query, other, C.BLOCK_N, C.dim), load_tile(grad, other, C.BLOCK_N, C.value_dim)
-        ends = (3, start + C.BLOCK_N)
+        ends = (3, sequence.queries if C.ragged else start + C.BLOCK_N)
         maximum = load_block(terms, (batch, head, 0, start), ends, 1, C.BLOCK_N)
         log_total = load_block(terms, (batch, head, 1, start), ends, 1, C.BLOCK_N)
         mean = load_block(terms, (batch, head, 2, start), ends, 1, C.BLOCK_N)
         scores, slope = scale_and_cap(product(k, q.T), scaling)
         if EDGE:
-            keep = in_band(place, (-sizes.high, -sizes.low), start, sizes.queries, C)
+            keep = in_band(place, (-sequence.high, -sequence.low), start, sequence.queries, C)
             if C.masked:
                 entries = load_block(
-                    mask, (batch, head, start, first), (sizes.queries, sizes.keys), C.BLOCK_N, C.BLOCK_M
+                    mask, (batch, head, start, first), (sequence.queries, sequence.keys), C.BLOCK_N, C.BLOCK_M
                 )
                 scores, keep = apply_mask(scores, keep, entries.T)
         p = _probabilities(scores, maximum, log_total, scaling.unit)
@@ -153,15 +147,17 @@ def _over_queries(sums: tl.tuple, work: tl.tuple, C: tl.tuple, EDGE: tl.constexp
 def softfuse_attention_keys(
     query: tl.tuple, key: tl.tuple, value: tl.tuple, grad: tl.tuple, mask: tl.tuple, spans: tl.tuple,
     terms: tl.tuple, results: tl.tuple,
-    batch: int, heads: int, queries: int, keys: int, low: int, high: int, together: int,
+    boundaries: tl.tuple, batch: int, heads: int, queries: int, keys: int, low: int, high: int, together: int,
     scaling: tl.tuple, C: tl.tuple,
 ) -> None:  # fmt: skip
     sizes = Sizes(batch, heads, queries, keys, low, high, together)
-    batch, key_head, tile = locate_program(batch, heads // C.group, tl.cdiv(keys, C.BLOCK_M), together)
-    place = (batch, key_head, tile * C.BLOCK_M, keys)
+    sequence, key_head, first = locate(sizes, boundaries, None, True, C)
+    if C.ragged and first >= sequence.keys:
+        return
+    place = (sequence.key_batch, key_head, first, sequence.keys)
     k, v = load_tile(key, place, C.BLOCK_M, C.dim), load_tile(value, place, C.BLOCK_M, C.value_dim)
-    tiles = tile_range(place, (-high, -low), queries, spans, C)
-    work = (to_registers(k, C), to_registers(v, C), query, grad, terms, mask, place, tiles, sizes, scaling)
+    tiles = tile_range(place, (-sequence.high, -sequence.low), sequence.queries, spans, C)
+    work = (to_registers(k, C), to_registers(v, C), query, grad, terms, mask, place, tiles, sequence, scaling)
     sums = (tl.zeros([C.BLOCK_M, padded(C.dim)], tl.float32), tl.zeros([C.BLOCK_M, padded(C.value_dim)], tl.float32))
     # The interior tiles go first. In the other order, ptxas would serialise the matrix products.
     dk, dv = _over_queries(_over_queries(sums, work, C, False, False), work, C, True, False)

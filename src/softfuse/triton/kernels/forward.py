@@ -4,60 +4,88 @@ import triton
 import triton.language as tl
 
 from softfuse.triton.arguments import Sizes
-from softfuse.triton.kernels.memory import has_non_finite, is_finite, load_block, load_tile, to_registers
-from softfuse.triton.kernels.ranges import in_band, locate_program, nth, tile_count, tile_range
+from softfuse.triton.kernels.cache import find_pages, finish_state, gather, load_queries
+from softfuse.triton.kernels.memory import load_block, load_tile, to_registers
+from softfuse.triton.kernels.ranges import in_band, nth, tile_count, tile_range
 from softfuse.triton.kernels.scores import apply_mask, scale_and_cap
-from softfuse.triton.kernels.state import INF, absorb, empty, product, store_results
+from softfuse.triton.kernels.sequences import locate
+from softfuse.triton.kernels.state import INF, store_results
+from softfuse.triton.kernels.step import absorb_values, initial_state, key_products, may_have_leaked, without_non_finite
 
 
 @triton.jit
-def _attend(state: tl.tuple, work: tl.tuple, C: tl.tuple, EDGE: tl.constexpr, NAN_SAFE: tl.constexpr) -> tl.tuple:
-    """Merges the edge tiles (if EDGE) or the interior tiles into `state`.
+def _positions(start: tl.tensor, first: tl.tensor, sequence: tl.tuple, C: tl.tuple, EDGE: tl.constexpr) -> tl.tensor:
+    """Returns the positions of a tile of paged keys, for the queries from `first` on.
 
-    NAN_SAFE zeroes each value row that is not finite, so that it cannot leak through a masked score. That key's scores
-    become +inf, so that a query that does attend to it still gets NaN.
+    A key that none of these queries attends to may have no page. Its row repeats the nearest key that one of them does.
     """
-    q, key, value, mask, place, tiles, sizes, scaling = work
+    positions = start + tl.arange(0, C.BLOCK_N)[:, None]
+    if EDGE:
+        last = tl.minimum(first + C.BLOCK_M, sequence.queries) - 1
+        positions = tl.minimum(tl.maximum(positions, first + sequence.low), last + sequence.high)
+    return positions.to(tl.uint32)
+
+
+@triton.jit
+def _attend(
+    state: tl.tuple, bad_page: tl.tensor, work: tl.tuple, C: tl.tuple, EDGE: tl.constexpr, NAN_SAFE: tl.constexpr
+) -> tl.tuple:
+    """Merges the edge tiles (if EDGE) or the interior tiles into `state`, and notes any page outside the cache."""
+    q, factor, key, value, table, pages, mask, place, tiles, sequence, scaling = work
     batch, head, first, _ = place
     for n in tl.range(tile_count(tiles, EDGE), num_stages=1 if NAN_SAFE or (EDGE and not C.masked) else C.stages):
         start = nth(tiles, n, EDGE) * C.BLOCK_N
-        other = (batch, head // C.group, start, sizes.keys)
-        k, v = load_tile(key, other, C.BLOCK_N, C.dim), load_tile(value, other, C.BLOCK_N, C.value_dim)
-        scores, _slope = scale_and_cap(product(q, k.T), scaling)
+        if table is None:
+            other = (sequence.key_batch, head // C.group, start, sequence.keys)
+            k, v = load_tile(key, other, C.BLOCK_N, C.dim), load_tile(value, other, C.BLOCK_N, C.value_dim)
+        else:
+            positions = _positions(start, first, sequence, C, EDGE)
+            page, slot, bad_page = find_pages(table, pages, sequence.key_batch, positions, bad_page, C)
+            k, v = gather(key, value, (page, head // C.group, slot), tl.full([1, 1], True, tl.int1), C)
+        scores, _slope = scale_and_cap(key_products(q, k, C) * factor, scaling)
         if NAN_SAFE:
-            finite = tl.min(is_finite(v).to(tl.int32), 1) == 1
-            scores, v = tl.where(finite[None, :], scores, INF), tl.where(finite[:, None], v, tl.zeros_like(v))
+            scores, v = without_non_finite(scores, v, C)
         if EDGE:
-            keep = in_band(place, (sizes.low, sizes.high), start, sizes.keys, C)
+            keep = in_band(place, (sequence.low, sequence.high), start, sequence.keys, C)
             if C.masked:
-                entries = load_block(
-                    mask, (batch, head, first, start), (sizes.queries, sizes.keys), C.BLOCK_M, C.BLOCK_N
-                )
+                ends = (sequence.queries, sequence.keys)
+                entries = load_block(mask, (batch, head, first, start), ends, C.BLOCK_M, C.BLOCK_N)
                 scores, keep = apply_mask(scores, keep, entries)
             scores = tl.where(keep, scores, -INF)
-        state = absorb(state, scores, v, scaling.unit)
-    return state
+        state = absorb_values(state, scores, v, q, scaling.unit, C)
+    return state, bad_page
 
 
-@triton.jit(do_not_specialize=Sizes._fields)
+@triton.jit(do_not_specialize=["pages", "few", *Sizes._fields])
 def softfuse_attention(
     query: tl.tuple, key: tl.tuple, value: tl.tuple, mask: tl.tuple, spans: tl.tuple,
-    sinks: tl.tuple, results: tl.tuple,
-    batch: int, heads: int, queries: int, keys: int, low: int, high: int, together: int,
+    sinks: tl.tuple, results: tl.tuple, table: tl.tuple, lengths: tl.tuple, scales: tl.tuple, pages: int, few: int,
+    boundaries: tl.tuple, batch: int, heads: int, queries: int, keys: int, low: int, high: int, together: int,
     scaling: tl.tuple, C: tl.tuple,
 ) -> None:  # fmt: skip
-    sizes, count = Sizes(batch, heads, queries, keys, low, high, together), tl.cdiv(queries, C.BLOCK_M)
-    batch, head, tile = locate_program(batch, heads, count, together)
-    # With a causal mask the last queries have the most work, so they start first.
-    first = (count - 1 - tile) * C.BLOCK_M
-    place = (batch, head, first, queries)
-    tiles = tile_range(place, (low, high), keys, spans, C)
-    work = (to_registers(load_tile(query, place, C.BLOCK_M, C.dim), C), key, value, mask, place, tiles, sizes, scaling)
+    """With a block `table`, the sequences that have at most `few` queries are left to the decode kernel."""
+    sizes = Sizes(batch, heads, queries, keys, low, high, together)
+    sequence, head, first = locate(sizes, boundaries, lengths, False, C)
+    if C.ragged:
+        is_idle = first >= sequence.queries
+        if table is not None:
+            is_idle |= sequence.is_real & (sequence.queries <= few)
+        if is_idle:
+            return
+    place, rows = (sequence.query_batch, head, first, sequence.queries), first + tl.arange(0, C.BLOCK_M)
+    live, tiles = rows < sequence.queries, tile_range(place, (sequence.low, sequence.high), sequence.keys, spans, C)
+    if table is None:
+        q, factor = load_tile(query, place, C.BLOCK_M, C.dim), 1.0
+    else:
+        q, factor = load_queries(query, (place[0], head, rows[:, None]), live[:, None], scales, head // C.group, C)
+    work = (to_registers(q, C), factor, key, value, table, pages, mask, place, tiles, sequence, scaling)
 
-    state = _attend(empty(C.BLOCK_M, C.value_dim), work, C, True, False)
-    if has_non_finite(state[2]):  # A masked NaN may have leaked through 0 * NaN, so redo the edge tiles.
-        state = _attend(empty(C.BLOCK_M, C.value_dim), work, C, True, True)
-    state = _attend(state, work, C, False, False)
+    state, bad_page = _attend(initial_state(C), tl.zeros([C.BLOCK_N, 1], tl.int32), work, C, True, False)
+    if may_have_leaked(state, C):  # Only an edge tile masks anything, so redo those.
+        state, bad_page = _attend(initial_state(C), bad_page, work, C, True, True)
+    state, bad_page = _attend(state, bad_page, work, C, False, False)
 
-    rows = first + tl.arange(0, C.BLOCK_M)
-    store_results(results, state, sinks, (batch, head + 0 * rows, rows, rows < queries), scaling.unit, C.value_dim)
+    if table is not None:
+        state = finish_state(state, sequence.is_overlong | (tl.max(bad_page) > 0), scales, head // C.group, C)
+    at = (place[0], head + 0 * rows, rows, live)
+    store_results(results, state, sinks, at, scaling.unit, C.value_dim, sequence.is_real)

@@ -62,7 +62,7 @@ def to_registers(tile: tl.tensor, C: tl.tuple) -> tl.tensor:
     Triton leaves a loaded operand in shared memory but keeps a computed one in registers, so this applies a select that
     changes no value.
     """
-    if C.in_registers:
+    if C.in_registers and C.exponent_bits == 0:
         tile = tl.where(tl.program_id(1) == 0, tile, tl.zeros_like(tile))
     return tile
 

@@ -42,8 +42,9 @@ def absorb(state: tl.tuple, scores: tl.tensor, values: tl.tensor, unit: tl.tenso
 
 @triton.jit
 def store_results(
-    results: tl.tuple, state: tl.tuple, sinks: tl.tuple, at: tl.tuple, unit: tl.tensor, DIM: tl.constexpr
-) -> None:
+    results: tl.tuple, state: tl.tuple, sinks: tl.tuple, at: tl.tuple, unit: tl.tensor, DIM: tl.constexpr,
+    has_sink: tl.tensor = True,
+) -> None:  # fmt: skip
     """Adds any attention sinks, normalises the state, and stores the output, the logsumexp and the record.
 
     `at` is (batch, heads, rows, live), where the last three have one entry per row of the state. The record, which the
@@ -55,10 +56,10 @@ def store_results(
     maximum, total, weighted = state
     top, decay, log2_shift = maximum * unit, 1.0, 0.0
     if sinks is not None:
-        joint, decay, weight = weigh(
-            top, tl.load(address(sinks, heads, 0, 0, 0), live, 0.0).to(tl.float32)[:, None], 1.0
-        )
-        top, total, log2_shift = joint, total * decay + tl.sum(weight, 1), (joint - top) * LOG2_E
+        sink = tl.load(address(sinks, heads, 0, 0, 0), live, 0.0).to(tl.float32)
+        joint, decay, weight = weigh(top, tl.where(has_sink, sink, -INF)[:, None], 1.0)
+        log2_shift = tl.where(joint == -INF, 0.0, (joint - top) * LOG2_E)
+        top, total = joint, total * decay + tl.sum(weight, 1)
     values = weighted * (decay / tl.where(total == 0.0, 1.0, total))[:, None]
     store_rows(output, (batch, heads[:, None], rows[:, None]), live[:, None], values, DIM)
     tl.store(address(lse, batch, heads, rows, 0), top + tl.log(total), live)

@@ -1,0 +1,96 @@
+"""Finds the sequence, the head and the tile that a forward or backward program owns.
+
+In a ragged batch, the sequences lie end to end between `boundaries` = (the queries', the keys' or None). The tokens
+before the first boundary, and those after the last, count as two more sequences, numbered -1 and `batch`. They have no
+tokens on the other side, so the ordinary code gives them zeros.
+
+The host does not know the lengths, so the grid has a *slot* for every tile that there could be. If sequence s starts at
+token t, its tiles take the slots from t // BLOCK_M + s + 1 on. That always leaves it enough of them, and a program can
+search the boundaries for its slot without a prefix sum. Each sequence wastes at most one slot. With BLOCK_M = 4:
+
+    tokens     | 0 1 2 3 4 5 | 6 | 7 8 9 10 |
+    sequence -1       0        1      2       3
+    slots     0      1 2       3     4 5      6
+"""
+
+import triton
+import triton.language as tl
+
+from softfuse.triton.arguments import Sequence
+from softfuse.triton.kernels.memory import address
+from softfuse.triton.kernels.ranges import locate_program
+
+PROBES = tl.constexpr(128)
+"""How many boundaries one step of the search reads."""
+
+
+@triton.jit
+def _first_token(boundaries: tl.tuple, sequence: tl.tensor, batch: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    stored = tl.load(address(boundaries, sequence, 0, 0, 0), (sequence >= 0) & (sequence <= batch), 0)
+    return tl.where(sequence > batch, tokens, tl.minimum(tl.maximum(stored, 0), tokens).to(tl.int32))
+
+
+@triton.jit
+def token_range(boundaries: tl.tuple, sequence: tl.tensor, batch: tl.tensor, tokens: tl.tensor) -> tl.tuple:
+    """Returns a sequence's first token and its count. They lie within the tensor, whatever the boundaries hold."""
+    first = _first_token(boundaries, sequence, batch, tokens)
+    return first, tl.maximum(_first_token(boundaries, sequence + 1, batch, tokens) - first, 0)
+
+
+@triton.jit
+def _sequence_of(slot: tl.tensor, boundaries: tl.tuple, batch: tl.tensor, tokens: tl.tensor, C: tl.tuple) -> tl.tensor:
+    """Each step narrows the candidates by a factor of PROBES, so the search ends even if the boundaries fall."""
+    sequence, candidates = -1, batch + 2
+    while candidates > 1:
+        step = tl.cdiv(candidates, PROBES)
+        offsets = tl.arange(0, PROBES) * step
+        first_slots = _first_token(boundaries, sequence + offsets, batch, tokens) // C.BLOCK_M + sequence + offsets + 1
+        passed = tl.max(tl.where((offsets < candidates) & (first_slots <= slot), offsets, 0))
+        sequence, candidates = sequence + passed, tl.minimum(step, candidates - passed)
+    return sequence
+
+
+@triton.jit
+def locate(sizes: tl.tuple, boundaries: tl.tuple, lengths: tl.tuple, BY_KEYS: tl.constexpr, C: tl.tuple) -> tl.tuple:
+    """Returns the program's `Sequence`, its head, and its first row. It owns keys if BY_KEYS, and otherwise queries.
+
+    A ragged batch's program has nothing to do if that row lies past the end of its sequence. With a causal mask, the
+    last queries and the first keys have the most work, so they start first.
+    """
+    heads, rows = sizes.heads // C.group if BY_KEYS else sizes.heads, sizes.keys if BY_KEYS else sizes.queries
+    if C.ragged:
+        slots = rows // C.BLOCK_M + sizes.batch + 2
+        _batch, head, slot = locate_program(1, heads, slots, sizes.together)
+        slot = slot if BY_KEYS else slots - 1 - slot
+        index = _sequence_of(slot, boundaries[1] if BY_KEYS else boundaries[0], sizes.batch, rows, C)
+        sequence = _describe(index, sizes, boundaries, lengths, BY_KEYS)
+        tile = slot - index - 1 - (sequence.key_batch if BY_KEYS else sequence.query_batch) // C.BLOCK_M
+        first = tl.minimum(tile.to(tl.uint32), tl.cdiv(rows, C.BLOCK_M).to(tl.uint32)).to(tl.int32) * C.BLOCK_M
+    else:
+        tiles = tl.cdiv(rows, C.BLOCK_M)
+        batch, head, tile = locate_program(sizes.batch, heads, tiles, sizes.together)
+        sequence = Sequence(batch, batch, sizes.queries, sizes.keys, sizes.low, sizes.high, True, False)
+        first = (tile if BY_KEYS else tiles - 1 - tile) * C.BLOCK_M
+    return sequence, head, first
+
+
+@triton.jit
+def _describe(
+    index: tl.tensor, sizes: tl.tuple, boundaries: tl.tuple, lengths: tl.tuple, BY_KEYS: tl.constexpr
+) -> tl.tuple:
+    """Describes a sequence of a ragged batch. With `lengths` its keys are paged, and `sizes.keys` is their capacity."""
+    is_real, is_overlong = (index >= 0) & (index < sizes.batch), False
+    query_batch, queries = token_range(boundaries[0], index, sizes.batch, sizes.queries)
+    if lengths is None:
+        key_batch, keys = token_range(boundaries[1], index, sizes.batch, sizes.keys)
+    else:
+        length = tl.load(address(lengths, index, 0, 0, 0), is_real, 0)
+        key_batch, keys = index, tl.minimum(tl.maximum(length, 0), sizes.keys).to(tl.int32)
+        is_overlong = length > sizes.keys
+    if BY_KEYS:
+        queries = tl.where(is_real, queries, 0)
+    else:
+        keys = tl.where(is_real, keys, 0)
+    # The band is aligned bottom right, so it moves with the difference between the two lengths.
+    shift = (keys - queries) - (sizes.keys - sizes.queries)
+    return Sequence(query_batch, key_batch, queries, keys, sizes.low + shift, sizes.high + shift, is_real, is_overlong)
