@@ -66,9 +66,8 @@ class Builder:
 
     def _prefill(self, tiles: Tiles) -> None:
         inputs = (*self._sources(tiles.block_m, tiles.block_n), self._spans(tiles, by_keys=False), _view("sinks"))
-        cache, pages, few = [_view(None)] * 5, self._pages, self._plan.few
-        if self._page:
-            cache = [_view("table"), _view("lengths"), _scales, lambda _: pages, lambda _: few]
+        pages, few = (self._pages, self._plan.few) if self._page else (None, None)
+        cache = (_view("table"), _view("lengths"), _scales, lambda _: pages, lambda _: few)
         self._add_tiled(forward.softfuse_attention, (*inputs, _views(*SAVED), *cache), tiles, "query")
 
     def _backward(self) -> None:
@@ -103,7 +102,7 @@ class Builder:
                 capacity = min(call.band(1, frame.length)[1] + 1, frame.length)
             views = frame.views
             inputs = map(views.get, ("query", "key", "value", "table", "lengths", "mask"))
-            others = (_scales(frame) if page else (None,) * 3, views.get("sinks"), tuple(map(views.get, SAVED)))
+            others = (_scales(frame), views.get("sinks"), tuple(map(views.get, SAVED)))
             scratch = (views["parts"], views["pending"].data) if plan.workers else (None, None)
             sizes = (*counts, key_heads, pages, capacity, min(call.window or capacity, capacity))
             return *inputs, *others, *scratch, views.get("cu_seq_q"), *sizes, frame.scaling
@@ -223,7 +222,7 @@ def _by_first_token(launch: KernelLaunch, keys: Keys) -> KernelLaunch:
 
 
 def _scales(frame: Frame) -> tuple[Any, ...]:
-    return frame.views.get("k_scale"), frame.views.get("v_scale"), frame.v_scale
+    return frame.views.get("k_scale"), frame.views.get("v_scale"), frame.v_scale if "table" in frame.views else None
 
 
 def _has_aligned_pairs(cache: torch.Tensor) -> bool:

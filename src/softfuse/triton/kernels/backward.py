@@ -150,6 +150,7 @@ def softfuse_attention_keys(
     boundaries: tl.tuple, batch: int, heads: int, queries: int, keys: int, low: int, high: int, together: int,
     scaling: tl.tuple, C: tl.tuple,
 ) -> None:  # fmt: skip
+    grad_key, grad_value = results
     sizes = Sizes(batch, heads, queries, keys, low, high, together)
     sequence, key_head, first = locate(sizes, boundaries, None, True, C)
     if C.ragged and first >= sequence.keys:
@@ -162,10 +163,10 @@ def softfuse_attention_keys(
     # The interior tiles go first. In the other order, ptxas would serialise the matrix products.
     dk, dv = _over_queries(_over_queries(sums, work, C, False, False), work, C, True, False)
     # If a gradient is not wanted, its result is None and the compiler removes the work for it.
-    if results[1] is not None:
-        store_tile(results[1], place, dv, C.value_dim)
-    if results[0] is not None:
+    if grad_value is not None:
+        store_tile(grad_value, place, dv, C.value_dim)
+    if grad_key is not None:
         # A NaN in a fully masked query may have leaked through 0 * NaN, so redo all the tiles.
         if has_non_finite(dk):
             dk = _over_queries(sums, work, C, True, True)[0]
-        store_tile(results[0], place, dk * scaling.scale, C.dim)
+        store_tile(grad_key, place, dk * scaling.scale, C.dim)

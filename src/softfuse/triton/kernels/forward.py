@@ -64,6 +64,7 @@ def softfuse_attention(
     scaling: tl.tuple, C: tl.tuple,
 ) -> None:  # fmt: skip
     """With a block `table`, the sequences that have at most `few` queries are left to the decode kernel."""
+    scales = scales[0], scales[1], scales[2]  # See the package's docstring.
     sizes = Sizes(batch, heads, queries, keys, low, high, together)
     sequence, head, first = locate(sizes, boundaries, lengths, False, C)
     if C.ragged:
