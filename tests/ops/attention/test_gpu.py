@@ -38,7 +38,7 @@ def test_real_sizes(triton_device, pretend_card, dim, dtype, variant, card):
 
 
 def test_tiles_that_do_not_fit_get_fewer_pipeline_stages(triton_device, monkeypatch):
-    monkeypatch.setattr(tuning, "TABLE_STAGES", 6)
+    monkeypatch.setattr(tuning, "through_table", lambda tiles: tiles._replace(stages=tiles.stages + 6))
     for _ in range(2):
         assert_decodes(*paged(triton_device, [5000], dim=128))
 
