@@ -58,8 +58,10 @@ def varlen_attention(
     windows align bottom right. A row outside every sequence gives zeros, and an lse of -inf. `max_q` and `max_k`, the
     longest lengths, are accepted as other libraries take them, and have no effect.
     """
+    # torch.compile would specialise its graph on an int that a check had looked at.
+    maxima = (None, None) if torch.compiler.is_compiling() else (max_q, max_k)
     options = (is_causal, scale, window, softcap, sinks, return_lse)
-    return _attend(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *options)
+    return _attend(query, key, value, cu_seq_q, cu_seq_k, *maxima, *options)
 
 
 @torch.fx.wrap
@@ -133,9 +135,7 @@ def check_packed(
 
 
 def _check_maxima(max_q: object, max_k: object) -> None:
-    """Checks only the types. Under torch.compile it checks nothing, as a look at an int would specialise the graph."""
-    if torch.compiler.is_compiling():
-        return
+    """Checks only the types, so that a tensor is not read."""
     for argument, value in (("max_q", max_q), ("max_k", max_k)):
         if value is None or type(value) is int:
             continue

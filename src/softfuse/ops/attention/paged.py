@@ -188,6 +188,8 @@ def _check_dtypes(query: Tensor, key_cache: Tensor, value_cache: Tensor) -> None
 
 
 def _check_scale(argument: str, factor: Tensor, query: Tensor, key_heads: int) -> Tensor:
+    if factor.dim() == 0 and factor.is_cpu:  # It stands for a number, but a compiler's trace cannot read it.
+        factor = factor.to(query.device)
     checks.check_beside(NAME, argument, factor, "query", query)
     if factor.dtype not in checks.FLOATS:
         raise TypeError(f"{NAME}: {argument} must hold floating-point values, not {factor.dtype}")
