@@ -122,7 +122,7 @@ def test_under_batch_invariant_an_out_that_is_not_aligned_changes_no_bit(hopper_
             assert torch.equal(softfuse.paged_attention(*arguments, out=out), softfuse.paged_attention(*arguments))
 
 
-@pytest.mark.parametrize("dim", [128, 48, thorough(64), thorough(144), thorough(256)])
+@pytest.mark.parametrize("dim", [128, 48, thorough(64), thorough(144), thorough(192)])
 def test_float8_head_dims(with_blocks, dim):
     device = with_blocks(6)
     arguments = paged(device, [900, 77], 16, dim, bfloat16, queries=[2, 70], cache_dtype=float8_e4m3fn)

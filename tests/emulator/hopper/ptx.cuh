@@ -10,6 +10,8 @@ inline int uniform(int value) {
   return value;
 }
 
+inline int from_lane(int value, int lane) { return machine::exchange(value)[lane]; }
+
 inline u32 ballot(bool vote) {
   const u32* votes = machine::exchange(vote);
   u32 all = 0;
@@ -19,7 +21,7 @@ inline u32 ballot(bool vote) {
 
 inline bool any_lane(bool vote) { return ballot(vote); }
 
-inline bool is_elected() { return thread_index() % 32 == 0; }
+inline bool is_elected() { return sync_warp(), thread_index() % 32 == 0; }
 
 inline void named_sync(int name, int threads) { machine::named_barrier(name, threads, true); }
 inline void named_arrive(int name, int threads) { machine::named_barrier(name, threads, false); }

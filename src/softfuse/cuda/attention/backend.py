@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from softfuse.core.attention import SAVED, Attention, Keys, Merge, laid_out_as, on_four_dims, write_sinks_gradient
+from softfuse.core.attention import FLOAT8, SAVED, Attention, Keys, Merge, laid_out_as, on_four_dims, write_sinks_gradient
 from softfuse.core.backend import Launch, Layouts, Prepared, Settings
 from softfuse.core.call import Tensors
 from softfuse.core.errors import Unsupported
@@ -131,8 +131,9 @@ def _check_operands(operands: Tensors) -> None:
     query, value = operands["query"], operands["value"]
     if not (query.numel() and value.numel()):
         raise Unsupported("TMA cannot address an empty tensor")
-    if (dim := max(query.shape[3], value.shape[3])) > tuning.MAX_DIM:
-        raise Unsupported(f"the kernels take head dims up to {tuning.MAX_DIM}, not {dim}")
+    most, kind = (tuning.MAX_FLOAT8_DIM, "8-bit ") if value.dtype in FLOAT8 else (tuning.MAX_DIM, "")
+    if (dim := max(query.shape[3], value.shape[3])) > most:
+        raise Unsupported(f"the {kind}kernels take head dims up to {most}, not {dim}")
     if (query.shape[3] | value.shape[3]) % DIM_MULTIPLE:
         dims = f"{query.shape[3]} and {value.shape[3]}"
         raise Unsupported(f"TMA needs head dims that are multiples of {DIM_MULTIPLE}, not {dims}")

@@ -67,11 +67,12 @@ FORWARD = {
     (192, 192): Tiling(2, 96, 1, 2, 2, 2, prefetches=True, delays_wait=True),
     (256, 256): Tiling(2, 64, 1, 2, 2, 2, prefetches=True),
 }
+MAX_FLOAT8_DIM = 192
+"""A block that has converters starts with 128 registers a thread, and ptxas needs a wgmma's operands to fit in those."""
 FLOAT8_FORWARD = {
     (64, 64): Tiling(2, 128, 2, 4, 4, 1, held_qk=64),
     (128, 128): Tiling(2, 96, 1, 3, 4, 1, held_qk=128, delays_wait=True),
     (192, 192): Tiling(2, 64, 1, 3, 3, 1, prefetches=True),
-    (256, 256): Tiling(2, 32, 1, 4, 5, 1, prefetches=True),
 }
 """An 8-bit cache leaves the consumers 208 registers, and its tiles need more stages, since conversion delays them."""
 BACKWARD = {

@@ -25,7 +25,7 @@
 #include "hopper/ptx.cuh"
 
 struct PassMaps { TensorMap own_qk, own_vo, streamed_qk, streamed_vo, result_qk, result_vo, extra; };
-// A paged cache as boxes of `Cache::box_rows` rows, and as single rows.
+// A paged cache in boxes of several slots, and slot by slot.
 struct PageMaps { TensorMap box, row; };
 
 // A ragged batch is one long dense sequence to TMA, and the comments in brackets apply to it.
@@ -60,7 +60,7 @@ struct Batch {
 struct Cache {
   i64 table_stride;  // in bytes, between sequences
   IndexLayout table;
-  int pages, page_size, box_rows;
+  int pages, page_size, log2_box_rows;
   int k_scale_stride, v_scale_stride;
   float v_scale;  // which applies as well as any tensor of that name
 };

@@ -23,25 +23,29 @@ template <int ROWS, int COLUMNS> struct ByteTile {
     }
   }
 
-  // Widens every RING_CONVERTERS-th group of 8 rows, from this one on. The 8 lanes that access shared memory together
-  // take one row each, so the swizzle keeps them in different banks.
-  DEVICE void widen(int first_group) const {
-    constexpr int CHUNKS = COLUMNS / CHUNK_BYTES, AT_ONCE = WARP_THREADS / SWIZZLE_ROWS;
-    constexpr int ROUNDS = divide_up(CHUNKS, AT_ONCE);
-    const int row = lane_index() % SWIZZLE_ROWS, first_chunk = lane_index() / SWIZZLE_ROWS;
-    NO_UNROLL for (int group = first_group; group < ROWS / SWIZZLE_ROWS; group += RING_CONVERTERS) {
-      const Wide rows = wide.from_row(group * SWIZZLE_ROWS);
-      Bits<CHUNK_BYTES> bytes[ROUNDS];
-      UNROLL for (int n = 0; n < ROUNDS; ++n) {
-        const int panel = n * AT_ONCE / Wide::PANEL_CHUNKS, within = n * AT_ONCE % Wide::PANEL_CHUNKS + first_chunk;
-        bytes[n] = load_tile_bits<CHUNK_BYTES>(rows.chunk(row, within) + home_of(panel) * Wide::PANEL_BYTES);
+  // Widens one converter's share of the rows, in groups of 8. The 8 lanes that access shared memory together take one row
+  // each, so the swizzle keeps them in different banks. A lane has one chunk of a row for each panel that it becomes.
+  DEVICE void widen(int converter) const {
+    constexpr int SHARE = ROWS / RING_CONVERTERS, LANE_CHUNKS = WARP_THREADS / SWIZZLE_ROWS;
+    constexpr int GROUPS = Wide::PANELS > 2 ? 1 : 2;  // at once, to hide the latency of their loads
+    static_assert(SHARE % (GROUPS * SWIZZLE_ROWS) == 0);
+    const int row = lane_index() % SWIZZLE_ROWS, chunk = lane_index() / SWIZZLE_ROWS;
+    NO_UNROLL for (int first = 0; first < SHARE; first += GROUPS * SWIZZLE_ROWS) {
+      const auto rows = [&](int n) { return wide.from_row(converter * SHARE + first + n / Wide::PANELS * SWIZZLE_ROWS); };
+      Bits<CHUNK_BYTES> bytes[GROUPS * Wide::PANELS];
+      UNROLL for (int n = 0; n < GROUPS * Wide::PANELS; ++n) {
+        const int p = n % Wide::PANELS;
+        const u32 address = rows(n).chunk(row, p % 2 * LANE_CHUNKS + chunk) + home_of(p / 2) * Wide::PANEL_BYTES;
+        bytes[n] = load_tile_bits<CHUNK_BYTES>(address);
       }
       sync_warp();
-      UNROLL for (int half = 0; half < 2 * ROUNDS; ++half) {
-        Bits<CHUNK_BYTES> values;
-        UNROLL for (int w = 0; w < values.WORDS; ++w)
-          values.word[w] = widened(bytes[half / 2].word[half % 2 * 2 + w / 2] >> w % 2 * 16);
-        store_tile_bits(rows.chunk(row, 2 * first_chunk + half % 2) + half / 2 * Wide::PANEL_BYTES, values);
+      UNROLL for (int n = 0; n < GROUPS * Wide::PANELS; ++n) {
+        UNROLL for (int half = 0; half < 2; ++half) {
+          Bits<CHUNK_BYTES> values;
+          UNROLL for (int w = 0; w < values.WORDS; ++w)
+            values.word[w] = widened(bytes[n].word[2 * half + w / 2] >> w % 2 * 16);
+          store_tile_bits(rows(n).chunk(row, 2 * chunk + half) + n % Wide::PANELS * Wide::PANEL_BYTES, values);
+        }
       }
     }
   }

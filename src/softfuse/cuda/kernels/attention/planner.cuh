@@ -4,7 +4,7 @@
 #include "attention/agenda.cuh"
 
 class Planner {
-  static constexpr int WARPS = PLANNER_THREADS / WARP_THREADS, QUEUE_BUCKETS = 32, BUCKETS = 2 * QUEUE_BUCKETS;
+  static constexpr int WARPS = PLANNER_THREADS / WARP_THREADS, QUEUE_BUCKETS = WARP_THREADS, BUCKETS = 2 * QUEUE_BUCKETS;
   static_assert(BUCKETS <= PLANNER_THREADS);
 
   // Sums over the sequences, in a fixed order, because the splits that follow from them change the last bit. A step is
@@ -14,7 +14,7 @@ class Planner {
   struct Shared {
     float totals[WARPS][TOTALS];
     u32 counts[BUCKETS], cursors[BUCKETS];  // in slots
-    u32 parts, merges;
+    u32 ends[2], parts, merges;
   };
 
   // A sequence's work in each head.
@@ -23,29 +23,36 @@ class Planner {
     bool is_narrow;
   };
 
+  struct Entry {
+    Sequence sequence;
+    Size size;
+  };
+
   const Arguments& arguments;
   const PassShape& shape;
   const Batch& batch;
   Shared& shared = block_shared<Shared>();
   float totals[TOTALS] = {};
+  Entry first;  // This thread's first sequence. Few batches have more, and each visit computes those again.
   bool has_boundaries = true;
   u32 split_steps = ~0u >> 1;  // A tile with more steps than this is split.
 
  public:
   DEVICE explicit Planner(const Arguments& arguments)
-      : arguments(arguments), shape(arguments.shapes[block_index()]), batch(arguments.batch) {}
+      : arguments(arguments), shape(arguments.shapes[PASSES > 1 ? block_index() : 0]), batch(arguments.batch) {}
 
   DEVICE void run() {
     if (thread_index() < BUCKETS) shared.counts[thread_index()] = 0;
     if (thread_index() == 0) shared.parts = shared.merges = 0;
+    first = entry_of(thread_index() - 1);
     add_up();
     // Only boundaries that fall can make the sequences overlap, and need more slots than the host has allowed.
-    has_boundaries = totals[TILES] <= batch.most_tiles;
-    if (PAGED && batch.part_rows && has_boundaries) split_steps = choose_split_steps();
+    if (totals[TILES] > batch.most_tiles) has_boundaries = false, first = entry_of(thread_index() - 1);
+    else if (PAGED && batch.part_rows) split_steps = choose_split_steps();
 
     each_sequence([&](Sequence, Size size) { add_shared(shared.counts[bucket_of(size)], size.tiles * splits_of(size)); });
     sync_block();
-    if (thread_index() < BUCKETS) shared.cursors[thread_index()] = slots_before(thread_index());
+    if (thread_index() < WARP_THREADS) set_cursors();
     sync_block();
     each_sequence([&](Sequence sequence, Size size) { place(sequence, size); });
     if constexpr (PAGED) sync_block();
@@ -60,25 +67,31 @@ class Planner {
     return boundaries ? lesser<i64>(greater<i64>(load_index(boundaries, layout, n), 0), tokens) : n;
   }
 
-  // Calls visit(sequence, size) for each of this thread's sequences that has any rows.
-  template <class Visit> DEVICE void each_sequence(Visit visit) const {
-    const bool owns_keys = block_index() > 0;
+  // Sequence n, where the tokens before the first boundary count as sequence -1, and those after the last as one more.
+  DEVICE Entry entry_of(int n) const {
+    const bool owns_keys = PASSES > 1 && block_index() > 0, is_outside = n < 0 || n >= batch.sequences;
     const auto of_queries = [&](int n) {
       return boundary(arguments.cu_seq_q, batch.cu_seq_q, n, owns_keys ? shape.columns : shape.rows);
     };
     const auto of_keys = [&](int n) {
       return boundary(arguments.cu_seq_k, batch.cu_seq_k, n, owns_keys ? shape.rows : shape.columns);
     };
-    NO_UNROLL for (int n = thread_index() - 1; n <= batch.sequences; n += PLANNER_THREADS) {
-      const bool is_outside = n < 0 || n == batch.sequences;
-      const i64 length = PAGED && !is_outside ? load_index(arguments.lengths, batch.lengths, n) : 0;
-      const int first_query = of_queries(n), queries = greater(of_queries(n + 1) - first_query, 0);
-      const int first_key = PAGED ? n : of_keys(n);
-      const int keys = !PAGED ? greater(of_keys(n + 1) - first_key, 0) : length > shape.columns ? -1 : greater(length, 0ll);
-      Sequence sequence{first_query, queries, first_key, keys, 0, 1, 0, 0};
-      if (owns_keys) sequence = {first_key, keys, first_query, queries, 0, 1, 0, 0};
-      if (is_outside) sequence.streamed_origin = -1, sequence.columns = 0;
-      if (sequence.rows) visit(sequence, size_of(sequence));
+    const i64 length = PAGED && !is_outside ? load_index(arguments.lengths, batch.lengths, n) : 0;
+    const int first_query = of_queries(n), queries = greater(of_queries(n + 1) - first_query, 0);
+    const int first_key = PAGED ? n : of_keys(n), paged_keys = length > shape.columns ? -1 : greater(length, 0ll);
+    const int keys = PAGED ? paged_keys : greater(of_keys(n + 1) - first_key, 0);
+    Sequence sequence{first_query, queries, first_key, keys, 0, 1, 0, 0};
+    if (owns_keys) sequence = {first_key, keys, first_query, queries, 0, 1, 0, 0};
+    if (is_outside) sequence.streamed_origin = -1, sequence.columns = 0;
+    return {sequence, size_of(sequence)};
+  }
+
+  // Calls visit(sequence, size) for each of this thread's sequences that has any rows.
+  template <class Visit> DEVICE void each_sequence(Visit visit) const {
+    Entry entry = first;
+    NO_UNROLL for (int n = thread_index() - 1;; entry = entry_of(n)) {
+      if (entry.sequence.rows) visit(entry.sequence, entry.size);
+      if ((n += PLANNER_THREADS) > batch.sequences) return;
     }
   }
 
@@ -129,10 +142,19 @@ class Planner {
     return u32(fminf(ceilf(fmaxf(steps, least)), 0x1p30f));
   }
 
-  DEVICE u32 slots_before(int bucket) const {
-    u32 slots = 0;
-    UNROLL for (int n = 0; n < BUCKETS; ++n) slots += n < bucket ? shared.counts[n] : 0;
-    return slots;
+  // A prefix sum of the counts by one warp, in which each lane has one bucket of each queue.
+  DEVICE void set_cursors() const {
+    u32 before = 0;
+    UNROLL for (int queue = 0; queue < 2; ++queue) {
+      const int bucket = queue * QUEUE_BUCKETS + lane_index();
+      u32 total = shared.counts[bucket], cursor = before;
+      UNROLL for (int bit = 1; bit < WARP_THREADS; bit *= 2) {
+        const u32 other = shuffle_xor(total, bit);
+        cursor += lane_index() & bit ? other : 0, total += other;
+      }
+      shared.cursors[bucket] = cursor, before += total;
+      if (lane_index() == 0) shared.ends[queue] = before * shape.heads;
+    }
   }
 
   DEVICE void place(Sequence sequence, Size size) const {
@@ -150,7 +172,7 @@ class Planner {
 
   // The narrow queue gets a little less than its share of the blocks, so that its short items are left for the end.
   DEVICE void write_header() const {
-    const u32 wide_end = slots_before(QUEUE_BUCKETS) * shape.heads, narrow_end = slots_before(BUCKETS) * shape.heads;
+    const u32 wide_end = shared.ends[Agenda::WIDE], narrow_end = shared.ends[Agenda::NARROW];
     const u32 blocks = batch.blocks;
     const u32 share = 0.01f * NARROW_PERCENT * blocks * totals[NARROW_STEPS] / fmaxf(totals[STEPS], 1.f);
     const u32 narrow_blocks = PAGED ? greater(share, blocks - lesser(wide_end, blocks)) : 0;

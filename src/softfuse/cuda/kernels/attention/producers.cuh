@@ -35,7 +35,7 @@ template <class Pass> class Producer {
 
   DEVICE void fill_vo_ring() {
     follow_schedule(shared().queue, [&](auto& work) {
-      NO_UNROLL for (int tile = 0; tile < Shared::OUTPUT_TILES; ++tile, ++n) {
+      NO_UNROLL for (int tile = 0; tile < Shared::OUTPUT_TILES; ++tile, ++n, sync_producer()) {
         const int row = work.own_origin + work.first_row + tile * Pass::BLOCK_N;
         load(shared().vo_ring, shared().vo(n), maps().extra, {0, row, work.head, work.batch});
       }
@@ -50,19 +50,20 @@ template <class Pass> class Producer {
 
   DEVICE void fill_own_ring() {
     follow_schedule(shared().queue, [&](const Work& work) {
-      if (!leads_producer()) return;
       // With packed heads, a box is `pack` heads of each of a tile's tokens, so the map has the heads for its rows.
       const int token = work.own_origin + work.first_row;
       const int row = PACKS_HEADS ? work.own_head : token, head = PACKS_HEADS ? token : work.own_head;
       const int packed_bytes = arguments.shapes[0].tile_tokens * work.pack * (Shared::OWN_BYTES / Pass::BLOCK_M);
-      if (Pass::PREFETCHES && n) {
+      if (Pass::PREFETCHES && n && leads_producer()) {
         Shared::OwnQk::prefetch(maps().own_qk, row, head, work.batch);
         Shared::OwnVo::prefetch(maps().own_vo, row, head, work.batch);
       }
       shared().own_ring.wait_until_empty(n);
-      shared().own_ring.expect(n, PACKS_HEADS ? packed_bytes : Shared::OWN_BYTES);
-      shared().own_qk(n).load(maps().own_qk, {0, row, head, work.batch}, shared().own_ring.full(n));
-      shared().own_vo(n).load(maps().own_vo, {0, row, head, work.batch}, shared().own_ring.full(n));
+      if (leads_producer()) {
+        shared().own_ring.expect(n, PACKS_HEADS ? packed_bytes : Shared::OWN_BYTES);
+        shared().own_qk(n).load(maps().own_qk, {0, row, head, work.batch}, shared().own_ring.full(n));
+        shared().own_vo(n).load(maps().own_vo, {0, row, head, work.batch}, shared().own_ring.full(n));
+      }
       ++n;
     });
   }
@@ -89,14 +90,14 @@ template <class Pass> class Producer {
   template <class Visit> DEVICE static void each_streamed_tile(const Work& work, Visit visit) {
     NO_UNROLL for (int head = 0; head < (Pass::OWNS_KEYS ? work.streamed_heads : 1); ++head) {
       NO_UNROLL for (int tile = work.start; tile < work.stop; ++tile)
-        visit(tile * Pass::BLOCK_N, work.streamed_head + head);
+        visit(tile * Pass::BLOCK_N, work.streamed_head + head), sync_producer();
     }
   }
 
   template <class Barriers, class Rows>
   DEVICE void load(Barriers& ring, Rows tile, const TensorMap& map, Coordinates at, int other_bytes = 0) const {
-    if (!leads_producer()) return;
     ring.wait_until_empty(n);
+    if (!leads_producer()) return;
     ring.expect(n, Rows::BYTES + other_bytes);
     tile.load(map, at, ring.full(n));
   }

@@ -6,6 +6,13 @@
 #include "attention/agenda.cuh"
 #include "attention/work.cuh"
 
+// In a ragged call a producer is a whole warp, whose lanes share the loads that TMA cannot make. Otherwise it is lane 0.
+DEVICE bool leads_producer() { return !RAGGED || is_elected(); }
+
+DEVICE void sync_producer() {
+  if constexpr (RAGGED) sync_warp();
+}
+
 // The order of `items` items, of which each head has `tiles`. They are handed out in groups of heads, and within a
 // group the longest first, so that the blocks finish together.
 struct Order {
@@ -86,7 +93,7 @@ template <class Pass> class RaggedItems {
     const bool is_narrow = block_index() < narrow_blocks;
     queue = is_narrow ? Agenda::NARROW : Agenda::WIDE, end = is_narrow ? narrow_end : wide_end;
     item = is_narrow ? wide_end + block_index() : block_index() - narrow_blocks;
-    if (lane_index() == 0) move_if_empty();
+    if (leads_producer()) move_if_empty();
   }
 
   DEVICE bool has_item() const { return item < end; }
@@ -142,13 +149,6 @@ template <class Pass> class RaggedItems {
   }
 };
 
-// In a ragged call a producer is a whole warp, whose lanes share the loads that TMA cannot make. Otherwise it is lane 0.
-DEVICE bool leads_producer() { return !RAGGED || lane_index() == 0; }
-
-DEVICE void sync_producer() {
-  if constexpr (RAGGED) sync_warp();
-}
-
 // The scheduling producer's loop. It calls `load(work)` for each item that it hands out, and claims the next item only
 // after that: an earlier claim would be made with less knowledge of which block finishes first.
 template <class Pass, class Load> DEVICE void schedule(Queue& queue, const Arguments& arguments, Load load) {
@@ -157,8 +157,8 @@ template <class Pass, class Load> DEVICE void schedule(Queue& queue, const Argum
   for (u32 n = 0, idle = 0; idle < QUEUE_SLOTS; ++n) {
     Work& work = queue[n];
     Kind kind;
+    queue.ring.wait_until_empty(n);
     if (leads_producer()) {
-      queue.ring.wait_until_empty(n);
       u32 verdict = 0;
       if (n >= QUEUE_SLOTS && work.kind != Kind::IDLE) {
         UNROLL for (int warp = 0; warp < Pass::WARPGROUPS * WARPGROUP_WARPS; ++warp) verdict |= work.verdicts[warp];
@@ -169,7 +169,7 @@ template <class Pass, class Load> DEVICE void schedule(Queue& queue, const Argum
       work.kind = kind = repairs ? Kind::REPAIR : is_new ? Kind::FAST : idle + 1 < QUEUE_SLOTS ? Kind::IDLE : Kind::STOP;
       queue.ring.publish(n);
     }
-    if constexpr (RAGGED) sync_warp(), kind = work.kind;
+    if constexpr (RAGGED) sync_warp(), kind = Kind(uniform(int(work.kind)));
     idle = kind == Kind::REPAIR || kind == Kind::FAST ? 0 : idle + 1;
     if (!idle) load(work);
     if (kind == Kind::FAST && leads_producer()) items.claim_next();

@@ -7,6 +7,7 @@
 
 // Returns a value that the whole warp shares. The compiler then knows that, and may use a uniform register.
 DEVICE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
+DEVICE int from_lane(int value, int lane) { return __shfl_sync(~0u, value, lane); }
 DEVICE u32 ballot(bool vote) { return __ballot_sync(~0u, vote); }
 DEVICE bool any_lane(bool vote) { return __any_sync(~0u, vote); }
 DEVICE void sync_warp() { __syncwarp(); }
