@@ -129,6 +129,7 @@ def test_one_compiled_graph_serves_every_batch(attention_device, dynamic):
             torch.testing.assert_close(*(torch.autograd.grad(x.sum() + y.sum(), leaves) for x, y in (ours, eager)))
 
 
+@pytest.mark.parametrize("attention_device", ["reference", thorough("triton")], indirect=True)
 def test_compiled_prefill_from_a_float8_cache(attention_device):
     def step(q, k, v, table, lengths, cu_q, k_scale):
         return softfuse.paged_attention(q, k, v, table, lengths, cu_seq_q=cu_q, k_scale=k_scale, v_scale=0.5)
