@@ -231,6 +231,7 @@ CATALOGUE = {
     "hopper-packed": _packed("hopper", 128, bfloat16, [300, 0, 3, 129], is_causal=True),
     "hopper-packed-window": _packed("hopper", 64, float16, [150, 9, 0, 40], [260, 0, 7, 20], window=90),
     "hopper-paged-prefill": _paged(700, 1, 0, 130, group="hopper", queries=[150, 1, 0, 4], dim=128),
+    "hopper-paged-float8": _paged(2100, 40, group="hopper", queries=[4, 40], cache_dtype=torch.float8_e4m3fn),
     "hopper-64": _hopper(64, bfloat16, 68, 200, is_causal=True),
     "hopper-128-repaired": _hopper(128, bfloat16, 4, 300, is_hard=True, is_causal=True),
     "hopper-256-window": _hopper(256, float16, 2, 200, window=90, softcap=9.0),

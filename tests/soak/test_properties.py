@@ -227,7 +227,7 @@ def packed_attention(draw):
 
 
 def paged_prefill(draw):
-    """The CUDA backend gets a 16-bit cache, as it is."""
+    """The CUDA backend gets a 16-bit query, and layouts that it can address."""
     queries, heads, is_hopper = (
         lengths_for(draw, draw.randint(0, 3)),
         heads_for(draw),

@@ -27,7 +27,7 @@ FAMILIES = {
     "logits": with_backward("softmax", "log_softmax", "cross_entropy", "token_logprobs") | {"sample", "mean_loss"},
     "prefill": {"attention", "attention_queries", "attention_keys"},
     "decode": {"attention", "mask_spans", "decode", "decode_merge", "merge_attention"},
-    "hopper": {f"attention_{name}" for name in ("reset", "forward", "dq", "dkv", "dk", "dv")},
+    "hopper": {f"attention_{name}" for name in ("reset", "plan", "merge", "forward", "dq", "dkv", "dk", "dv")},
     "head": {
         f"head_{name}" for name in ("gather", "merge", "results", "finish_slopes", "scatter", *LONE_KERNELS, *PRODUCTS)
     },

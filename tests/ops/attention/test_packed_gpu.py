@@ -57,9 +57,9 @@ def test_a_real_serving_step(gpu, page):
 
 
 @pytest.mark.parametrize("queries", [None, [300, 1, 0, 5]], ids=["decode", "prefill"])
-def test_a_real_float8_cache(triton_device, queries):
-    arguments = paged(triton_device, [9000, 1, 0, 4096], 16, 128, torch.bfloat16, (32, 8), None, queries, E4M3)
-    assert_decodes(*arguments, k_scale=torch.rand(8, device=triton_device) + 0.5, v_scale=0.3)
+def test_a_real_float8_cache(gpu, queries):
+    arguments = paged(gpu, [9000, 1, 0, 4096], 16, 128, torch.bfloat16, (32, 8), None, queries, E4M3)
+    assert_decodes(*arguments, k_scale=torch.rand(8, device=gpu) + 0.5, v_scale=0.3)
 
 
 def test_more_than_65535_sequences(gpu):
@@ -88,12 +88,10 @@ def test_offsets_past_32_bits(gpu):
     assert_decodes(q, cache, cache, table + len(cache) - len(small), lengths, cu_q)
 
 
-def test_a_float8_cache_past_32_bits(triton_device):
-    cache = torch.empty(2**31 + 2**25, dtype=torch.uint8, device=triton_device).view(-1, 16, 1, 64)
+def test_a_float8_cache_past_32_bits(gpu):
+    cache = torch.empty(2**31 + 2**25, dtype=torch.uint8, device=gpu).view(-1, 16, 1, 64)
     for queries in (None, [150, 1]):
-        q, small, _, table, *rest = paged(
-            triton_device, [700, 40], 16, 64, heads=(2, 1), queries=queries, cache_dtype=E4M3
-        )
+        q, small, _, table, *rest = paged(gpu, [700, 40], 16, 64, heads=(2, 1), queries=queries, cache_dtype=E4M3)
         cache[-len(small) :] = small.view(torch.uint8)
         assert_decodes(q, cache.view(E4M3), cache.view(E4M3), table + len(cache) - len(small), *rest)
 
@@ -125,9 +123,9 @@ def test_a_captured_prefill_follows_the_boundaries_lengths_and_table(gpu):
 
 
 @pytest.mark.parametrize("queries", [None, [100, 1]], ids=["decode", "prefill"])
-def test_a_captured_call_follows_the_scales(triton_device, queries):
-    arguments = paged(triton_device, [3000, 40], dim=64, queries=queries, cache_dtype=E4M3)
-    scales = {"k_scale": torch.ones(2, device=triton_device), "v_scale": torch.ones((), device=triton_device)}
+def test_a_captured_call_follows_the_scales(gpu, queries):
+    arguments = paged(gpu, [3000, 40], dim=64, queries=queries, cache_dtype=E4M3)
+    scales = {"k_scale": torch.ones(2, device=gpu), "v_scale": torch.ones((), device=gpu)}
     graph, cu_q = torch.cuda.CUDAGraph(), arguments[5] if queries else None
     with torch.cuda.graph(graph):
         found = softfuse.paged_attention(*arguments[:5], cu_seq_q=cu_q, return_lse=True, **scales)
@@ -150,10 +148,10 @@ def test_nothing_synchronises_with_the_gpu(unmasked_device):
     assert_close(served, exact_paged(*cache, cu_q))
 
 
-def test_scales_do_not_synchronise(attention_device):
+def test_scales_do_not_synchronise(unmasked_device):
     """A 0-dim scale on the CPU counts as a number."""
-    *arguments, cu_q = paged(attention_device, [900, 3], queries=[1, 1], cache_dtype=E4M3)
-    scales = {"k_scale": torch.full((), 0.5, device=attention_device), "v_scale": torch.tensor(0.25)}
+    *arguments, cu_q = paged(unmasked_device, [900, 3], queries=[1, 1], cache_dtype=E4M3)
+    scales = {"k_scale": torch.full((), 0.5, device=unmasked_device), "v_scale": torch.tensor(0.25)}
     with synchronising_raises():
         results = [softfuse.paged_attention(*arguments, cu_seq_q=x, return_lse=True, **scales) for x in (None, cu_q)]
     for found in results:
