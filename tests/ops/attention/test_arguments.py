@@ -195,6 +195,6 @@ def test_an_unforced_fallback_is_explained(monkeypatch):
     assert (found.backend, found.reason) == ("reference", "no kernel has dropout")
 
 
-def test_the_cuda_backend_has_no_paged_attention(device):
-    with pytest.raises(RuntimeError, match="that backend has no paged_attention"):
-        softfuse.paged_attention(*paged(device, [3]))
+def test_the_cuda_backend_has_no_merge(device):
+    with pytest.raises(RuntimeError, match="that backend has no merge_attention"):
+        merge_attention(zeros(2, 3, 8, device=device), zeros(2, 3, device=device))
