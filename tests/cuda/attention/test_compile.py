@@ -9,6 +9,7 @@ import torch
 from support import compiled_afresh, short, thorough
 from torch import bfloat16, float16
 
+from softfuse.core.attention import Keys
 from softfuse.cuda.attention import tuning
 from softfuse.cuda.attention.plan import Kernels, Pass
 from softfuse.cuda.attention.source import source
@@ -26,7 +27,7 @@ OPTIONS = {
 
 
 def kernels_for(is_backward, dims, dtype=bfloat16, **options):
-    passes = tuple(Pass(*each) for each in tuning.tilings(is_backward, *dims).items())
+    passes = tuple(Pass(*each) for each in tuning.tilings(is_backward, *dims, "float8" in options).items())
     return Kernels(passes, dtype, *dims, **options)
 
 
@@ -78,6 +79,29 @@ def cases():
 @pytest.mark.parametrize(("is_backward", "dims", "options", "dtype"), list(cases()), ids=short)
 def test_no_main_loop_spills_and_no_wgmma_is_serialised(tmp_path, is_backward, dims, options, dtype):
     assert faults(kernels_for(is_backward, dims, dtype, **OPTIONS[options]), tmp_path) == []
+
+
+RAGGED = {
+    "packed": (False, tuning.FORWARD, {"keys": Keys.PACKED}),
+    "packed backward": (True, tuning.BACKWARD, {"keys": Keys.PACKED}),
+    "paged": (False, tuning.FORWARD, {"keys": Keys.PAGED}),
+    "float8": (False, tuning.FLOAT8_FORWARD, {"keys": Keys.PAGED, "float8": torch.float8_e4m3fn, "key_scales": True}),
+}
+
+
+def ragged_cases():
+    """A normal run compiles dim 128 plainly. A thorough run compiles each tiling plainly, and with one option."""
+    for kind, (_, table, _) in RAGGED.items():
+        for n, dims in enumerate(table):
+            yield (kind, dims, "plain", bfloat16) if dims[0] == 128 else thorough(kind, dims, "plain", bfloat16)
+            yield thorough(kind, dims, list(OPTIONS)[1 + n % 2], float16)
+
+
+@pytest.mark.parametrize(("kind", "dims", "options", "dtype"), list(ragged_cases()), ids=short)
+def test_nor_with_packed_or_paged_keys(tmp_path, kind, dims, options, dtype):
+    is_backward, _, own = RAGGED[kind]
+    options = own | OPTIONS[options] | ({"prescaled": True} if "key_scales" in own else {})
+    assert faults(kernels_for(is_backward, dims, dtype, **options), tmp_path) == []
 
 
 def test_a_tiling_that_lacks_registers_is_caught(tmp_path):

@@ -78,6 +78,7 @@ inline void tma_load_into_pair(u32 to, const TensorMap& map, Coordinates at, u32
   for (int rank = 0; rank < 2; ++rank) machine::tma_load(to, &map, &at.column, barrier, rank);
 }
 
+inline void prefetch_map(const TensorMap&) {}
 inline void tma_prefetch(const TensorMap&, Coordinates) {}
 inline void tma_store(const TensorMap& map, Coordinates at, u32 from) { machine::tma_store(&map, &at.column, from); }
 using machine::tma_commit;

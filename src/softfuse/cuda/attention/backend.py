@@ -7,7 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from softfuse.core.attention import FLOAT8, SAVED, Attention, Keys, Merge, laid_out_as, on_four_dims, write_sinks_gradient
+from softfuse.core.attention import (
+    FLOAT8,
+    SAVED,
+    Attention,
+    Keys,
+    Merge,
+    laid_out_as,
+    on_four_dims,
+    write_sinks_gradient,
+)
 from softfuse.core.backend import Launch, Layouts, Prepared, Settings
 from softfuse.core.call import Tensors
 from softfuse.core.errors import Unsupported
@@ -55,8 +64,10 @@ def prepare(call: Attention | Merge, operands: Tensors, settings: Settings) -> P
     _check_operands(operands)
     chosen = plan(call, operands, runtime.device, settings.invariant)
     _check_size(chosen, operands)
-    if not (call.wanted or chosen.ragged or settings.invariant or settings.backend):
-        _check_worth(chosen, operands["query"].shape[2])
+    if chosen.is_paged and not settings.backend:
+        _check_page_size(operands["key"].shape[2])
+    if not (call.wanted or settings.invariant or settings.backend):
+        _check_worth(chosen, operands)
     copied = _unaddressable(chosen, operands)
     # Under `batch_invariant` a layout must not choose the backend, because the backends round differently. A paged
     # cache is too large to copy, but its layout does not change with the batch.
@@ -167,10 +178,19 @@ def _keys_fit(layouts: Sequence[Strided], dtype: torch.dtype) -> bool:
     return are_alike and all(_has_tma_strides(layout, dtype) for layout in layouts)
 
 
-def _check_worth(chosen: Plan, queries: int) -> None:
+def _check_page_size(page_size: int) -> None:
+    if ragged.box_rows(page_size) < tuning.MIN_BOX_ROWS:
+        raise Unsupported(f"TMA is slow on pages of {page_size}, which is not a multiple of {tuning.MIN_BOX_ROWS}")
+
+
+def _check_worth(chosen: Plan, operands: Tensors) -> None:
     """Passes on the forward calls in which Triton's kernels are faster."""
-    if queries == 1:
+    queries = operands["query"].shape[2]
+    if "cu_seq_q" not in operands and (queries == 1 or chosen.is_paged):
         raise Unsupported("a single query is faster in the decode kernel")
+    if chosen.ragged and chosen.kernels.float8:
+        if queries * chosen.ragged.pack <= tuning.FEW_FLOAT8_ROWS * chosen.ragged.sequences:
+            raise Unsupported("a few queries on an 8-bit cache are faster in the decode kernel")
     if queries <= tuning.FEW_QUERIES and chosen.claims_items:
         raise Unsupported(f"many heads of up to {tuning.FEW_QUERIES} queries are faster in smaller tiles")
 

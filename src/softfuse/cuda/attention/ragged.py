@@ -23,7 +23,7 @@ STATE_WORDS = 4
 """What a `Part` holds after its output, with padding."""
 
 _BATCH = ("sequences", "query_heads", "pack", "reciprocal", "blocks", "most_tiles", "slots", "part_rows")
-_CACHE = ("pages", "page_size", "log2_box_rows", "k_scale_stride", "v_scale_stride")
+_CACHE = ("pages", "page_size", "box_rows", "k_scale_stride", "v_scale_stride")
 
 
 def fields(passes: int) -> list[Field]:
@@ -75,7 +75,7 @@ def fixed_values(plan: Plan, operands: Tensors) -> dict[str, Any]:
     pages, _, page_size, _ = operands["key"].shape
     scales = [operands.get(role) for role in ("k_scale", "v_scale")]
     strides = [x.stride(0) if x is not None and x.numel() > 1 else 0 for x in scales]
-    cache = (pages, page_size, box_rows(page_size).bit_length() - 1, *strides)
+    cache = (pages, page_size, box_rows(page_size), *strides)
     values |= {f"cache.{name}": value for name, value in zip(_CACHE, cache, strict=True)}
     return {name: value for name, value in values.items() if name not in VARYING}
 

@@ -17,6 +17,10 @@ MAX_PACKED_HEADS = 16
 """The most query heads in a tile of packed sequences. More might leave much of a tile empty."""
 MAX_BOX_ROWS = 16
 """The most slots of a page that one TMA instruction loads. A box that a length ends in is loaded row by row."""
+MIN_BOX_ROWS = 2
+"""With smaller boxes there are so many TMA instructions that Triton's loads are faster."""
+FEW_FLOAT8_ROWS = 16
+"""With an 8-bit cache, Triton's decode kernel is faster if the queries fill no more rows than this, on average."""
 PLANNER_THREADS = MERGE_THREADS = 256
 ITEMS_PER_BLOCK = 4
 """Split-KV aims at this many items for each block, unless one each is enough to keep them evenly busy."""
@@ -68,7 +72,7 @@ FORWARD = {
     (256, 256): Tiling(2, 64, 1, 2, 2, 2, prefetches=True),
 }
 MAX_FLOAT8_DIM = 192
-"""A block that has converters starts with 128 registers a thread, and ptxas needs a wgmma's operands to fit in those."""
+"""A block that has converters starts with 128 registers a thread, and ptxas needs a wgmma to fit in those."""
 FLOAT8_FORWARD = {
     (64, 64): Tiling(2, 128, 2, 4, 4, 1, held_qk=64),
     (128, 128): Tiling(2, 96, 1, 3, 4, 1, held_qk=128, delays_wait=True),

@@ -47,10 +47,12 @@ struct alignas(16) Agenda {
     return {words[0], words[1], words[2], words[3], words[4], words[5], words[6], words[7]};
   }
 
-  DEVICE void store_slot(u32 slot, const Sequence& x) {
-    auto* halves = reinterpret_cast<Bits<16>*>(this + 1 + slot);
-    store_global<16>(halves, {{u32(x.own_origin), u32(x.rows), u32(x.streamed_origin), u32(x.columns)}});
-    store_global<16>(halves + 1, {{u32(x.first_slot), u32(x.splits), u32(x.first_part), u32(x.first_merge)}});
+  DEVICE void fill_slots(const Sequence& x, u32 count) {
+    auto* halves = reinterpret_cast<Bits<16>*>(this + 1 + x.first_slot);
+    for (u32 n = 0; n < count; ++n, halves += 2) {
+      store_global<16>(halves, {{u32(x.own_origin), u32(x.rows), u32(x.streamed_origin), u32(x.columns)}});
+      store_global<16>(halves + 1, {{u32(x.first_slot), u32(x.splits), u32(x.first_part), u32(x.first_merge)}});
+    }
   }
 };
 

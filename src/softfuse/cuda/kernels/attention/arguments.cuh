@@ -60,7 +60,7 @@ struct Batch {
 struct Cache {
   i64 table_stride;  // in bytes, between sequences
   IndexLayout table;
-  int pages, page_size, log2_box_rows;
+  int pages, page_size, box_rows;
   int k_scale_stride, v_scale_stride;
   float v_scale;  // which applies as well as any tensor of that name
 };

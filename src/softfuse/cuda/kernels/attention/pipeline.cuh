@@ -99,6 +99,7 @@ template <class Pass, class Compute> DEVICE void run_pass(const Arguments& argum
     shared.qk_ring.init(Shared::WARPS, WRITERS), shared.vo_ring.init(Shared::WARPS, WRITERS);
     if constexpr (CONVERTS) shared.qk_arrivals.init(1), shared.vo_arrivals.init(1);
     fence_async_proxy();
+    if constexpr (RAGGED) prefetch_maps<Pass>(arguments);
   }
   sync_block();
   wait_for_earlier_kernels();

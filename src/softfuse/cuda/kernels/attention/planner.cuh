@@ -166,8 +166,7 @@ class Planner {
       sequence.first_merge = add_shared(shared.merges, rows);
       sequence.first_part = add_shared(shared.parts, rows * sequence.splits);
     }
-    Agenda* agenda = Agenda::of(arguments, block_index());
-    NO_UNROLL for (u32 n = 0; n < slots; ++n) agenda->store_slot(sequence.first_slot + n, sequence);
+    Agenda::of(arguments, block_index())->fill_slots(sequence, slots);
   }
 
   // The narrow queue gets a little less than its share of the blocks, so that its short items are left for the end.

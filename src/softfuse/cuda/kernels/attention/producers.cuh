@@ -106,13 +106,13 @@ template <class Pass> class Producer {
   template <bool ARE_KEYS, class Barriers, class Arrivals, class Rows, class PagedWork>
   DEVICE void load_paged(Barriers& ring, Arrivals& arrivals, Rows tile, PagedWork& work, int column) const {
     const PageMaps& maps = ARE_KEYS ? arguments.key_pages : arguments.value_pages;
-    const auto stored = as_stored(tile);
+    using StoredRows = decltype(as_stored(tile));
     const u32 barrier = CONVERTS ? arrivals.full(n) : ring.full(n);
     const auto wait = [&] { ring.wait_until_empty(n); };
-    const bool is_spoilt = any_lane(load_pages(stored, arguments, maps, work, column, barrier, wait));
+    const bool is_spoilt = PageLoader<StoredRows>(arguments, maps, work, barrier).load(as_stored(tile), column, wait);
     if (!leads_producer()) return;
     if (ARE_KEYS && is_spoilt) work.is_spoilt = true;
-    mbarrier_arrive_expecting(barrier, stored.BYTES);
+    mbarrier_arrive_expecting(barrier, StoredRows::BYTES);
   }
 
   // A TMA box must start on a 16-byte boundary, which a packed sequence's terms need not. So the lanes copy them.
@@ -135,6 +135,15 @@ template <class Pass> class Producer {
     if (leads_producer()) shared().qk_ring.expect(n, Shared::Qk::BYTES);
   }
 };
+
+// A tensor map is a kernel argument, so it can be fetched while the planner runs.
+template <class Pass> DEVICE void prefetch_maps(const Arguments& arguments) {
+  const PassMaps& maps = arguments.maps[Pass::INDEX];
+  prefetch_map(maps.own_qk);
+  prefetch_map(PAGED ? arguments.key_pages.box : maps.streamed_qk);
+  prefetch_map(PAGED ? arguments.value_pages.box : maps.streamed_vo);
+  if constexpr (PAGED) prefetch_map(arguments.key_pages.row), prefetch_map(arguments.value_pages.row);
+}
 
 template <class Pass> DEVICE void produce(const Arguments& arguments, int warp) {
   Producer<Pass> producer(arguments);

@@ -123,6 +123,8 @@ DEVICE void tma_load_into_pair(u32 to, const TensorMap& map, Coordinates at, u32
                : "memory");
 }
 
+DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+
 // Starts to bring a box into the L2 cache.
 DEVICE void tma_prefetch(const TensorMap& map, Coordinates at) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(at.column),
