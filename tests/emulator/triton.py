@@ -26,10 +26,10 @@ def mend_interpreter(monkeypatch):
         return cast(self, widened(x) if x.dtype.scalar == tl.bfloat16 else x, dtype)
 
     def inline_asm(self, code, constraints, values, types, is_pure, pack):
-        if is_pure:
-            result = TensorHandle(run_packed(code, values[0].data), tl.float16)
-        else:  # A prefetch changes no value.
+        if "prefetch" in code:
             result = TensorHandle(numpy.zeros(values[0].data.shape, numpy.int32), tl.int32)
+        else:
+            result = TensorHandle(_run_packed(code, values[0].data), tl.float16)
         return SimpleNamespace(get_result=lambda index: result)
 
     monkeypatch.setattr(InterpreterBuilder, "create_inline_asm", inline_asm)
@@ -65,7 +65,7 @@ _INSTRUCTIONS = {
 }
 
 
-def run_packed(code, values):
+def _run_packed(code, values):
     """Runs PTX that takes two 16-bit values in register $1, and leaves two float16 values in $0."""
     registers = {"$1": values.flatten().view(numpy.uint32)}
     for name, target, sources in re.findall(r" ([a-z][\w.]+) ({.*?}|\S+), (.*?);", re.sub(r"\.reg .*?;", "", code)):

@@ -1,9 +1,12 @@
 """Compiles the launches of real calls for a GPU that need not be there, and prints a line of JSON for each.
 
-python tests/triton_backend/offline.py CAPABILITY DTYPE:DIM:plain|long|boolean|everything ...
+python tests/triton_backend/offline.py CAPABILITY DTYPE:DIM:VARIANT ...
+
+The dense variants are plain, long, boolean and everything. The ragged ones are packed, and those of `CACHES`.
 """
 
 import json
+import re
 import sys
 
 import torch
@@ -12,6 +15,8 @@ from triton.backends.compiler import GPUTarget
 
 import softfuse
 from softfuse.triton import backend, program, tuning
+
+CACHES = {"paged": None, "e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 
 
 class Driver:
@@ -62,13 +67,33 @@ def call_everything(dtype, dim, variant):
                 softfuse.attention(q[:, :, :1], k, v, mask[:1], **extras)
 
 
+def call_packed(dtype, dim):
+    q, k, v = (torch.empty(512, heads, dim, dtype=dtype, requires_grad=True) for heads in (4, 2, 2))
+    options = {"is_causal": True, "softcap": 30.0, "sinks": torch.zeros(4)}
+    with softfuse.use_backend("triton"):
+        softfuse.varlen_attention(q, k, v, torch.tensor([0, 9, 500]), **options).backward(q)
+
+
+def call_paged(dtype, dim, cache_dtype):
+    """Calls plain decode, decode beside a prefill chunk, and draft tokens that take the tallest decode tile."""
+    cache, table = torch.empty(4, 16, 2, dim, dtype=cache_dtype or dtype), torch.zeros(2, 256, dtype=torch.int32)
+    options = {"k_scale": torch.ones(()), "v_scale": torch.ones(2), "sinks": torch.zeros(8)}
+    with softfuse.use_backend("triton"):
+        for tokens, boundaries in ((2, None), (512, torch.tensor([0, 1, 512])), (32, torch.tensor([0, 16, 32]))):
+            q = torch.empty(tokens, 8, dim, dtype=dtype)
+            softfuse.paged_attention(q, cache, cache, table, table[:, 0], cu_seq_q=boundaries, **options)
+
+
 def describe(kernel):
-    instructions = ("wgmma", "tcgen05.mma", "mma.sync", "cp.async.bulk.tensor", "cp.async.cg")
+    first_access = re.search(r"griddepcontrol\.wait|(ld|st)\.global|cp\.async", kernel.asm["ptx"])[0]
+    instructions = ("wgmma", "tcgen05.mma", "mma.sync", "cp.async.bulk.tensor", "cp.async.cg", "e4m3x2")
     facts = {
         "name": kernel.name,
         "shared": kernel.metadata.shared,
         "tensor_memory": kernel.metadata.tmem_size or 0,
         "calls_driver": b"__cuda_syscall" in kernel.asm["cubin"],
+        "is_dependent": kernel.metadata.launch_pdl,
+        "waits_first": first_access == "griddepcontrol.wait",
         "instructions": [name for name in instructions if name in kernel.asm["ptx"]],
     }
     print(json.dumps(facts))
@@ -77,4 +102,9 @@ def describe(kernel):
 if __name__ == "__main__":
     pretend(int(sys.argv[1]), describe)
     for dtype, dim, variant in (argument.split(":") for argument in sys.argv[2:]):
-        call_everything(getattr(torch, dtype), int(dim), variant)
+        if variant == "packed":
+            call_packed(getattr(torch, dtype), int(dim))
+        elif variant in CACHES:
+            call_paged(getattr(torch, dtype), int(dim), CACHES[variant])
+        else:
+            call_everything(getattr(torch, dtype), int(dim), variant)

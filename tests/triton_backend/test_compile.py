@@ -35,19 +35,53 @@ EVERY_VARIANT = [
     for variant in variants
     for dim in (64, 128, 256)
 ]
+RAGGED_SAMPLE = {"sm_80": "bfloat16:64:e4m3", "sm_89": "float16:256:packed", "sm_90": "bfloat16:128:e4m3"}
+EVERY_RAGGED_VARIANT = [
+    f"{dtype}:{dim}:{variant}"
+    for dtype, variants in (("bfloat16", ("packed", "paged", "e4m3")), ("float32", ("packed", "paged", "e5m2")))
+    for variant in variants
+    for dim in (64, 128, 256)
+]
+RAGGED_CASES = [
+    *RAGGED_SAMPLE.items(),
+    *(
+        pytest.param(architecture, variant, marks=pytest.mark.skipif(not THOROUGH, reason="needs SOFTFUSE_THOROUGH=1"))
+        for architecture in CARDS
+        for variant in EVERY_RAGGED_VARIANT
+        if variant != RAGGED_SAMPLE.get(architecture)
+    ),
+]
+
+
+def compiled(architecture, variants, cache):
+    """The facts of each kernel, after checking that it fits the card and that a dependent launch is safe."""
+    capability = architecture.removeprefix("sm_")
+    command = [sys.executable, Path(__file__).with_name("offline.py"), capability, *variants]
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(cache)}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr[-4000:]
+    kernels = [json.loads(line) for line in done.stdout.splitlines()]
+    assert [kernel for kernel in kernels if kernel["shared"] > CARDS[architecture].shared_bytes] == []
+    assert [kernel for kernel in kernels if kernel["tensor_memory"] > TENSOR_MEMORY_COLUMNS] == []
+    assert [kernel for kernel in kernels if kernel["calls_driver"]] == []
+    for kernel in kernels:
+        assert kernel["is_dependent"] == kernel["waits_first"] == (kernel["name"] in DECODING and int(capability) >= 90)
+    return kernels
 
 
 @pytest.mark.parametrize("architecture", CARDS)
 def test_the_kernels_compile_and_fit_the_card(architecture, tmp_path):
-    variants = SAMPLE[architecture] + EVERY_VARIANT * THOROUGH
-    command = [sys.executable, Path(__file__).with_name("offline.py"), architecture.removeprefix("sm_"), *variants]
-    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr[-4000:]
-    kernels = [json.loads(line) for line in done.stdout.splitlines()]
+    kernels = compiled(architecture, SAMPLE[architecture] + EVERY_VARIANT * THOROUGH, tmp_path)
     assert {kernel["name"] for kernel in kernels} == TILED | DECODING | UNTILED
-    assert [kernel for kernel in kernels if kernel["shared"] > CARDS[architecture].shared_bytes] == []
-    assert [kernel for kernel in kernels if kernel["tensor_memory"] > TENSOR_MEMORY_COLUMNS] == []
-    assert [kernel for kernel in kernels if kernel["calls_driver"]] == []
     of_16_bits = [kernel for kernel in kernels if kernel["name"] in TILED][: len(TILED)]
     assert all(set(INSTRUCTIONS[architecture]) <= set(kernel["instructions"]) for kernel in of_16_bits), of_16_bits
+
+
+@pytest.mark.parametrize(("architecture", "variant"), RAGGED_CASES)
+def test_the_ragged_kernels_compile_and_fit_the_card(architecture, variant, tmp_path):
+    kernels = compiled(architecture, [variant], tmp_path)
+    names = {kernel["name"] for kernel in kernels}
+    assert names == (TILED if variant.endswith("packed") else DECODING | {"softfuse_attention"})
+    for kernel in (kernel for kernel in kernels if kernel["name"] != "softfuse_decode_merge"):
+        assert ("e4m3x2" in kernel["instructions"]) == (variant.endswith("e4m3") and architecture != "sm_80")
+        assert variant.startswith("float32") or "cp.async.cg" in kernel["instructions"], kernel

@@ -39,9 +39,13 @@ def _widening(exponent_bits: int, capability: int, odd: bool) -> str:
 
 @triton.jit
 def widen(pairs: tl.tensor, ODD: tl.constexpr, C: tl.tuple) -> tl.tensor:
-    """Returns the even or the odd columns, in float16."""
+    """Returns the even or the odd columns, in float16.
+
+    Triton moves a pure conversion to where a product reads its operand. In a tall tile every warp reads all the keys,
+    and would convert them again, so there the conversion is declared impure and its result goes through shared memory.
+    """
     code: tl.constexpr = _widening(C.exponent_bits, C.capability, ODD)
-    return tl.inline_asm_elementwise(code, "=r,r", [pairs], tl.float16, is_pure=True, pack=2)
+    return tl.inline_asm_elementwise(code, "=r,r", [pairs], tl.float16, is_pure=C.BLOCK_M < 64, pack=2)
 
 
 @triton.jit
