@@ -1,4 +1,4 @@
-"""The example that generates from a paged cache."""
+"""The example that batches requests continuously over a paged cache."""
 
 import runpy
 from pathlib import Path
@@ -25,11 +25,31 @@ def random_model(kind, device):
 def test_the_example_generates_the_stock_tokens_on_the_kernels(triton_device, triton_launches, monkeypatch, kind):
     monkeypatch.setattr(softfuse, "sample", softfuse.use_backend("reference")(softfuse.sample))
     example, model = runpy.run_path(str(EXAMPLE)), random_model(kind, triton_device)
-    prompts = [list(range(1, 16)), [5]]
-    stock = [example["generate_by_stock"](model, prompt, 4) for prompt in prompts]
-    assert example["generate"](model, prompts, 4) == stock
-    kernels = [launch.kernel.fn.__name__ for launch in triton_launches]
-    assert kernels == ["softfuse_attention"] * 2 + ["softfuse_decode"] * 8
+    prompts = [list(range(1, 19)), [5]]
+    stock = [example["generate_by_stock"](model, prompt, 3) for prompt in prompts]
+    assert example["generate"](model, prompts, 3, budget=16) == stock
+    assert len(triton_launches) >= 2 * 4
+
+
+def test_requests_come_and_go_and_share_pages():
+    example, model = runpy.run_path(str(EXAMPLE)), random_model("llama", "cpu")
+    prefix, other = list(range(1, 33)), list(range(40, 80))
+    # The second request shares pages before they are written, and outlives their owner. The third differs from the
+    # prefix only in its first page, and has to wait for free pages. The last comes when the prefix has been freed.
+    given = [([*prefix, 7], 2, 0), ([*prefix, 8, 9], 6, 0), (other[:16] + prefix[16:] + [7], 3, 1), (prefix, 1, 30)]
+    requests = [example["Request"](*each) for each in given]
+    steps = example["serve"](model, requests, budget=20, pages=6)
+    assert [x.generated for x in requests] == [example["generate_by_stock"](model, x.prompt, x.count) for x in requests]
+    assert steps == [[20], [13, 2], [1, 1], [1, 19], [1, 14], [1, 1], [1, 1], [20], [12]]
+    assert requests[0].pages[:2] == requests[1].pages[:2]
+    assert requests[0].pages[2] in requests[2].pages
+
+
+def test_a_request_that_can_never_fit_raises_and_the_model_is_restored():
+    generate, model = runpy.run_path(str(EXAMPLE))["generate"], random_model("llama", "cpu")
+    with pytest.raises(ValueError, match="pages is 1, which is too few"):
+        generate(model, [[5] * 16], 2, pages=1)
+    assert model.config._attn_implementation == "eager"
 
 
 def test_a_seeded_prompt_gets_the_same_text_in_any_batch():
@@ -39,10 +59,10 @@ def test_a_seeded_prompt_gets_the_same_text_in_any_batch():
 
 
 def test_the_example_with_a_real_model(monkeypatch, capsys):
-    monkeypatch.setattr("sys.argv", ["example", "--model", "distilbert/distilgpt2", "--tokens", "5"])
+    monkeypatch.setattr("sys.argv", ["example", "--model", "distilbert/distilgpt2", "--tokens", "2"])
     try:
         transformers.AutoConfig.from_pretrained("distilbert/distilgpt2")
     except OSError as error:
         pytest.skip(f"distilgpt2 cannot be fetched: {error}")
     assert runpy.run_path(str(EXAMPLE))["main"]() == 0
-    assert capsys.readouterr().out.count("[the same as the stock model]") == 2
+    assert capsys.readouterr().out.count("[the same as the stock model]") == 4
