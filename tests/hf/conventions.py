@@ -1,4 +1,4 @@
-"""The two cases in which softfuse treats a mask as sdpa does, and eager attention differs because it adds the mask.
+"""The cases in which softfuse treats a mask as sdpa or FlashAttention does, and eager attention differs.
 
 Each context manager makes softfuse's attention function imitate eager attention in one case, and changes nothing else.
 If a model agrees with eager attention only inside that context, then that case is the only cause of the difference.
@@ -9,14 +9,15 @@ from unittest import mock
 import torch
 
 from softfuse.hf import attention as hook
+from softfuse.hf import sequences
 
 
 def adding_boolean_masks():
     """Eager attention adds a boolean mask to the scores as ones and zeros, so the mask hides no key."""
     split_mask = hook._split_mask
 
-    def as_numbers(mask, queries, keys):
-        return split_mask(mask.float() if mask is not None and mask.dtype == torch.bool else mask, queries, keys)
+    def as_numbers(mask, *sizes):
+        return split_mask(mask.float() if mask is not None and mask.dtype == torch.bool else mask, *sizes)
 
     return mock.patch.object(hook, "_split_mask", as_numbers)
 
@@ -34,7 +35,13 @@ def averaging_for_queries_without_keys():
     return mock.patch.object(hook, "_attend", filled)
 
 
+def attending_from_right_padding():
+    """Eager attention lets a token in the right padding attend to the real ones. FlashAttention gives it zeros."""
+    return mock.patch.object(sequences, "from_padding", return_value=None)
+
+
 CONVENTIONS = {
     "the model makes a boolean mask": adding_boolean_masks,
     "real tokens read the result of a query without keys": averaging_for_queries_without_keys,
+    "real tokens read the result of right padding, which is zero as in FlashAttention": attending_from_right_padding,
 }

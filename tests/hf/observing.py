@@ -1,4 +1,4 @@
-"""Records the calls that `softfuse.hf` makes to `softfuse.attention`, and measures errors against eager attention."""
+"""Records the calls that `softfuse.hf` makes to softfuse's attention, and measures errors against eager attention."""
 
 import contextlib
 import inspect
@@ -6,32 +6,60 @@ import math
 from unittest import mock
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import softfuse
-
-SIGNATURE = inspect.signature(softfuse.attention)
 
 
 @contextlib.contextmanager
 def attention_calls(corrupt=lambda output: output):
-    """Yields a list that collects the arguments, by name, of each call from `softfuse.hf` to `softfuse.attention`.
+    """Yields a list of the arguments, by name, of `softfuse.hf`'s calls to `attention` and `varlen_attention`.
 
     Each result passes through `corrupt` on its way back, so that a test can make it wrong.
     """
     calls = []
 
-    def spy(*args, **kwargs):
-        arguments = SIGNATURE.bind(*args, **kwargs)
-        arguments.apply_defaults()
-        calls.append(arguments.arguments)
-        return corrupt(softfuse.attention(*args, **kwargs))
+    def spying(function):
+        signature = inspect.signature(function)
 
-    with mock.patch("softfuse.hf.attention.attention", spy):
+        def spy(*args, **kwargs):
+            arguments = signature.bind(*args, **kwargs)
+            arguments.apply_defaults()
+            calls.append(arguments.arguments)
+            return corrupt(function(*args, **kwargs))
+
+        return mock.patch(f"softfuse.hf.attention.{function.__name__}", spy)
+
+    with spying(softfuse.attention), spying(softfuse.varlen_attention):
         yield calls
 
 
+class Squares(TorchDispatchMode):
+    """`found` lists the operations whose result has `tokens` × `tokens` values in memory of its own."""
+
+    def __init__(self, tokens):
+        super().__init__()
+        self.tokens, self.found = tokens, []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        self.found += [func for x in tree_leaves(result) if is_square(x, self.tokens)]
+        return result
+
+
+def is_square(x, tokens):
+    return (
+        torch.is_tensor(x) and sum(n == tokens and step != 0 for n, step in zip(x.shape, x.stride(), strict=True)) > 1
+    )
+
+
+def is_varlen(call):
+    return "cu_seq_q" in call
+
+
 def is_dense(call):
-    return call["attn_mask"] is not None and call["attn_mask"].shape[-2] > 1
+    return call.get("attn_mask") is not None and call["attn_mask"].shape[-2] > 1
 
 
 def is_needlessly_dense(call):

@@ -13,6 +13,7 @@ from unittest import mock
 import torch
 from hf.configs import has_rotary_planes
 from hf.inputs import LENGTH, ROWS, call, image_inputs, moved, noise, parameters_of, plain_inputs, setting, tokens
+from transformers import AttentionInterface
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 
@@ -158,10 +159,32 @@ def packing(model, shape, ends, boundaries=True, planes=False):
     return arguments
 
 
+def _eager_attention_honouring_boundaries():
+    """Eager attention ignores `cu_seq_lens_q`. In this context, its causal self-attention keeps the sequences apart."""
+    look_up = AttentionInterface.get_interface
+
+    def apart(eager, module, query, key, value, attention_mask=None, *args, **kwargs):
+        ends, (rows, _, length, _) = kwargs.get("cu_seq_lens_q"), query.shape
+        if ends is not None and attention_mask is not None and ends[-1] == rows * length and key.shape[2] == length:
+            hidden = attention_mask < -1e30
+            is_plainly_causal = hidden[..., 0, 1:].all() and not attention_mask[~hidden].any()
+            if is_plainly_causal or kwargs.get("is_causal", getattr(module, "is_causal", False)):
+                ids = torch.repeat_interleave(ends.diff().long()).view(rows, 1, length, 1)
+                attention_mask = attention_mask.where(ids == ids.mT, torch.finfo(attention_mask.dtype).min)
+        return eager(module, query, key, value, attention_mask, *args, **kwargs)
+
+    def found(table, name, default):
+        function = look_up(table, name, default)
+        return functools.partial(apart, function) if name == "eager" else function
+
+    return mock.patch.object(AttentionInterface, "get_interface", found)
+
+
 def packed(model, inputs, shape=(1, 12), ends=(0, 5, 7, 12), boundaries=True, planes=False, use_cache=False):
     _require(set(inputs.plain) == {"input_ids"})
     arguments = packing(model, shape, ends, boundaries, planes)
-    return _tensors(call(model, input_ids=tokens(*shape), **arguments, use_cache=use_cache))
+    with _eager_attention_honouring_boundaries():
+        return _tensors(call(model, input_ids=tokens(*shape), **arguments, use_cache=use_cache))
 
 
 def image(model, inputs):
@@ -171,7 +194,8 @@ def image(model, inputs):
 def packed_image(model, inputs):
     shape, planes = inputs.image["input_ids"].shape, has_rotary_planes(type(model.config.get_text_config()))
     arguments = packing(model, shape, (0, 4, shape[1]), True, planes)
-    return _tensors(call(model, **inputs.image, **arguments, use_cache=False))
+    with _eager_attention_honouring_boundaries():
+        return _tensors(call(model, **inputs.image, **arguments, use_cache=False))
 
 
 def generated_from_image(model, inputs):

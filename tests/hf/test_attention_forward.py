@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from hf.observing import attention_calls, is_varlen
 from support.attention import exact, inputs
 
 from softfuse.hf import attention_forward
@@ -37,6 +38,21 @@ def test_boundaries_count_the_tokens_of_the_flattened_batch():
     apart = sequence[:, None, :, None] == sequence[:, None, None, :]
     output = attention_forward(torch.nn.Module(), q, k, v, None, cu_seq_lens_q=ends, cu_seq_lens_k=ends)[0]
     assert accuracy.norm_error(output.transpose(1, 2), exact(q, k, v, apart, is_causal=True)[0]) < 1e-13
+
+
+@pytest.mark.parametrize("given", [{}, {"position_bias": torch.zeros(5, 9)}], ids=["varlen", "mask"])
+@pytest.mark.parametrize("window", [None, 2])
+def test_each_sequence_has_its_last_query_at_its_last_key(given, window):
+    q, k, v = inputs("cpu", 5, 9, dtype=torch.float64)
+    ends = {"cu_seq_lens_q": torch.tensor([0, 2, 5]), "cu_seq_lens_k": torch.tensor([0, 5, 9])}
+    with attention_calls() as calls:
+        output = attention_forward(
+            torch.nn.Module(), q, k, v, None, is_causal=True, sliding_window=window, **ends, **given
+        )[0]
+    parts = zip(q.split([2, 3], 2), k.split([5, 4], 2), v.split([5, 4], 2), strict=True)
+    alone = torch.cat([exact(*part, is_causal=True, align="bottom_right", window=window)[0] for part in parts], 2)
+    assert accuracy.norm_error(output.transpose(1, 2), alone) < 1e-13
+    assert is_varlen(calls[0]) == (not given)
 
 
 def test_cross_attention_must_say_whether_it_is_causal():

@@ -4,9 +4,12 @@ import pytest
 import torch
 from hf.inputs import tokens
 from hf.models import Family
-from hf.observing import relative_error
+from hf.observing import is_square, relative_error
 from hf.scenarios import packing
+from support.attention import inputs
 from transformers import CompileConfig
+
+from softfuse.hf.attention import like_eager
 
 pytestmark = pytest.mark.usefixtures("eager_in_float64")
 each_kind = pytest.mark.parametrize("kind", ["llama", "gemma2"])
@@ -38,6 +41,10 @@ def recording(graphs):
     return lambda module, inputs: graphs.append(module.graph) or module
 
 
+def squares_in(graph, length):
+    return [node for node in graph.nodes if is_square(node.meta.get("example_value"), length)]
+
+
 @each_kind
 @pytest.mark.parametrize("padding", [0, 2])
 @torch.no_grad()
@@ -50,12 +57,29 @@ def test_one_whole_graph_serves_every_length(triton_device, triton_launches, kin
     assert len(triton_launches) == 2 * 2
 
 
+@pytest.mark.parametrize("use_cache", [False, True], ids=["by positions", "by boundaries"])
 @torch.no_grad()
-def test_a_whole_graph_warns_of_boundaries_that_transformers_ignores():
-    (model, eager), arguments = pair("llama", "cpu"), batch(6, "cpu", padding=0)
-    arguments |= packing(model, (2, 6), (0, 3, 6, 12)) | {"use_cache": True}
+def test_a_whole_graph_follows_new_sequences(use_cache):
+    (model, eager), graphs = pair("gemma2", "cpu"), []
+    compiled = torch.compile(model, fullgraph=True, backend=recording(graphs))
+    # The last boundaries stop short of the batch, so they are ignored.
+    for ends, fit in (((0, 6, 7, 9, 14), True), ((0, 2, 7, 13, 14), True), ((0, 2, 7, 13, 14), False)):
+        ids, given = tokens(2, 7), packing(model, (2, 7), ends, boundaries=use_cache)
+        expected = eager(ids, position_ids=given["position_ids"], use_cache=use_cache and not fit).logits
+        if use_cache and not fit:
+            given["cu_seq_lens_q"][-1] = given["cu_seq_lens_k"][-1] = 13
+        assert relative_error([compiled(ids, **given, use_cache=use_cache).logits], [expected]) < 1e-4
+    assert len(graphs) == 1
+    assert sum("varlen_attention" in str(node.target) for node in graphs[0].nodes) == 2
+    assert not squares_in(graphs[0], 7)
+
+
+@torch.no_grad()
+def test_a_whole_graph_warns_of_boundaries_that_it_ignores():
+    q, k, v = inputs("cpu", 3, 7, dtype=torch.float32)
+    layer = torch.compile(like_eager, fullgraph=True, backend="eager")
     with pytest.warns(UserWarning, match="cu_seq_lens_q does not keep packed sequences apart"):
-        assert_same_logits(torch.compile(model, fullgraph=True, backend="eager"), eager, arguments)
+        layer(torch.nn.Module(), q, k, v, cu_seq_lens_q=torch.tensor([0, 1, 3]))
 
 
 @each_kind
@@ -66,7 +90,11 @@ def test_compiled_gradients(triton_device, triton_launches, kind):
         logits = run(**arguments, use_cache=False).logits[arguments["attention_mask"]]
         return torch.autograd.grad(logits.square().sum(), list(run.parameters()))
 
-    assert relative_error(gradients(torch.compile(model, fullgraph=True, backend="aot_eager")), gradients(eager)) < 1e-4
+    def backend(module, inputs):
+        assert not squares_in(module.graph, 7)
+        return torch._dynamo.lookup_backend("aot_eager")(module, inputs)
+
+    assert relative_error(gradients(torch.compile(model, fullgraph=True, backend=backend)), gradients(eager)) < 1e-4
     assert len(triton_launches) == 2 * 3
 
 

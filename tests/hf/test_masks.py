@@ -4,20 +4,30 @@ import copy
 
 import pytest
 import torch
-from hf.observing import attention_calls, is_dense
+from hf.observing import attention_calls, is_dense, is_varlen
 from support.attention import exact, inputs
 from transformers import masking_utils as stock
 
 from softfuse.hf.attention import like_eager
 from softfuse.hf.mask_function import create_mask
+from softfuse.hf.masks import Pattern
 from softfuse.lab import accuracy
 
 MIN = torch.finfo(torch.float64).min
 PADDING = torch.arange(9) >= torch.tensor([[0], [2]])
 WINDOW = {"mask_function": stock.sliding_window_causal_mask_function(3), "local_size": 3}
+SEQUENCES = torch.tensor([[0, 0, 0, 0, 0, 1, 2, 2, 2], [0] * 9])
+CAUSAL = stock.causal_mask_function
+
+
+def packed(function, ids=SEQUENCES):
+    return stock.and_masks(function, stock.packed_sequence_mask_function(ids))
+
+
 DESCRIBED = {
     "causal": {},
     "padded": {"attention_mask": PADDING},
+    "a gap": {"attention_mask": PADDING.roll(3, 1)},
     "window": WINDOW | {"attention_mask": PADDING},
     "after a cache": {"q_length": 6, "q_offset": 3},
     "static cache": {"q_length": 6, "q_offset": torch.tensor(1), "attention_mask": PADDING[:, :7]},
@@ -27,12 +37,23 @@ DESCRIBED = {
 DENSE = {
     "chunks": {"mask_function": stock.chunked_causal_mask_function(3, torch.tensor([0, 0])), "local_size": 3},
     "another window": WINDOW | {"local_size": 4},
+    "packed chunks": {"mask_function": packed(stock.chunked_causal_mask_function(3, torch.tensor([0, 0])))},
+    "packed blocks": {"mask_function": packed(stock.or_masks(CAUSAL, stock.blockwise_overlay(SEQUENCES - 1)))},
+    "a model's own ids": {"mask_function": packed(CAUSAL, SEQUENCES % 2), "use_vmap": True},
+    "an unknown operation": {"mask_function": stock.and_masks(CAUSAL, lambda b, h, q, k: k % 3 < 2)},
+    "packed and padded": {"mask_function": packed(CAUSAL), "attention_mask": PADDING},
+}
+PACKED = {
+    "packed": {"mask_function": packed(CAUSAL)},
+    "packed window": WINDOW | {"mask_function": packed(WINDOW["mask_function"])},
+    "packed bidirectional": {"mask_function": packed(stock.bidirectional_mask_function)},
 }
 each_mask = pytest.mark.parametrize("kind", DESCRIBED | DENSE)
 
 
 def both(kind):
-    options = {"batch_size": 2, "q_length": 9, "kv_length": 9, "dtype": torch.float64} | (DESCRIBED | DENSE)[kind]
+    options = {"batch_size": 2, "q_length": 9, "kv_length": 9, "dtype": torch.float64}
+    options |= (DESCRIBED | DENSE | PACKED)[kind]
     return create_mask(**options), stock.eager_mask(**options)
 
 
@@ -68,6 +89,38 @@ def test_slices_and_moves_need_no_dense_mask(kind, use):
     dense = assert_attends_alike(*map(FREE[use], both(kind)))
     # Without the last key, the last query's diagonal lies beyond the keys, which neither alignment can express.
     assert dense == (kind in DENSE) or use == "first keys"
+
+
+@pytest.mark.parametrize("kind", PACKED)
+def test_a_packed_mask_is_dense_only_once_it_is_cut(kind):
+    uses = FREE | {"all keys": lambda mask: mask[..., :9]}
+    lazy = [name for name, use in uses.items() if not assert_attends_alike(*map(use, both(kind)))]
+    assert lazy == ["nothing", "float32", "unchanged", "all keys"]
+
+
+@pytest.mark.parametrize("window", [{}, WINDOW], ids=["causal", "window"])
+@pytest.mark.parametrize(
+    ("queries", "cached", "unwritten", "varlen"), [(9, 0, 0, True), (5, 4, 3, True), (3, 6, 0, False), (1, 8, 0, False)]
+)
+def test_a_prefill_skips_the_padding_at_both_ends(window, queries, cached, unwritten, varlen):
+    spans = torch.tensor([[0, 9], [3, 9], [0, 6], [5, 8], [0, 2], [0, 0]])
+    is_real = (spans[:, :1] <= torch.arange(9)) & (torch.arange(9) < spans[:, 1:])
+    options = {"q_offset": cached, "attention_mask": is_real, "dtype": torch.float64} | window
+    ours, eager = (make(6, queries, 9 + unwritten, **options) for make in (create_mask, stock.eager_mask))
+    q, k, v = inputs("cpu", queries, 9 + unwritten, dtype=torch.float64, batch=6)
+    with attention_calls() as calls:
+        output, real = like_eager(torch.nn.Module(), q, k, v, ours)[0], is_real[:, cached:]
+    assert accuracy.norm_error(output[real], exact(q, k, v, eager)[0].transpose(1, 2)[real]) < 1e-13
+    assert (is_varlen(calls[0]), is_dense(calls[0])) == (varlen, False)
+    assert not varlen or not output[~real].any()
+
+
+@pytest.mark.parametrize("options", [{"attention_mask": PADDING[1:]}, {"mask_function": packed(CAUSAL, SEQUENCES[:1])}])
+def test_a_mask_of_one_row_broadcasts_over_the_batch(options):
+    ours, eager = (make(1, 9, 9, dtype=torch.float64, **options) for make in (create_mask, stock.eager_mask))
+    q, k, v = inputs("cpu", 9, 9, dtype=torch.float64, batch=3)
+    output = like_eager(torch.nn.Module(), q, k, v, ours)[0].transpose(1, 2)
+    assert accuracy.norm_error(output[:, :, 2:], exact(q, k, v, eager)[0][:, :, 2:]) < 1e-13
 
 
 def edited(mask):
@@ -126,7 +179,7 @@ COSTLY |= {edit.__name__: edit for edit in EDITS}
 @pytest.mark.parametrize("use", COSTLY)
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
 def test_any_other_use_gives_eagers_values(use, mode):
-    for kind in DESCRIBED | DENSE:
+    for kind in DESCRIBED | DENSE | PACKED:
         with mode():
             assert_attends_alike(*map(COSTLY[use], both(kind)))
 
@@ -166,5 +219,5 @@ def test_a_change_to_the_callers_padding_comes_too_late():
 def test_a_long_causal_mask_takes_no_memory():
     mask = create_mask(4, 2**20, 2**20)[:, :, 5:].to(torch.bfloat16)
     assert (mask.shape, mask.dim(), mask.dtype, mask.get_device()) == ((4, 1, 2**20 - 5, 2**20), 4, torch.bfloat16, -1)
-    assert mask.pattern == (None, 5, None)
+    assert mask.pattern == Pattern(diagonal=5)
     assert mask.is_described()

@@ -1,6 +1,5 @@
 """Tiny models on `attn_implementation="softfuse"`, against eager attention in float64."""
 
-import functools
 import importlib
 
 import pytest
@@ -9,7 +8,7 @@ import transformers
 from hf import scenarios
 from hf.inputs import call, moved, noise, tokens
 from hf.models import Family
-from hf.observing import attention_calls, is_dense, relative_error
+from hf.observing import attention_calls, is_dense, is_varlen, relative_error
 
 import softfuse
 from softfuse.hf.attention import HARMLESS, like_eager
@@ -48,7 +47,7 @@ def test_logits_and_gradients_on_the_kernels(triton_device, triton_launches, kin
     calls = assert_like_eager(Family(kind, "causal"), step, triton_device)
     assert len(triton_launches) == 2 * 3
     assert [call["window"] for call in calls] == [None if kind == "llama" else 4, None]
-    assert [getattr(call["attn_mask"], "shape", None) for call in calls] == [(2, 1, 1, 9) if padding else None] * 2
+    assert [(is_varlen(call), call.get("attn_mask")) for call in calls] == [(padding > 0, None)] * 2
 
 
 @pytest.mark.parametrize(
@@ -100,7 +99,10 @@ def test_cross_attention_that_declares_nothing_is_not_causal(attention_device):
 
 def test_the_boundaries_of_the_text_do_not_cut_an_image(attention_device):
     calls = assert_like_eager(Family("qwen2_vl", "image-text"), scenarios.packed_image, attention_device)
-    assert {call["key"].shape[2] for call in calls} == {16, 10}
+    assert {(call["key"].shape[0 if is_varlen(call) else 2], is_varlen(call)) for call in calls} == {
+        (16, False),
+        (10, True),
+    }
 
 
 def test_a_packed_batch_gets_the_loss_of_its_sequences_alone(attention_device):
@@ -115,8 +117,7 @@ def test_a_packed_batch_gets_the_loss_of_its_sequences_alone(attention_device):
     assert relative_error([ours, ours], [sdpa, alone]) < 1e-5
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma2"])
-@pytest.mark.parametrize("boundaries", [False, True])
+@pytest.mark.parametrize(("kind", "boundaries"), [("llama", True), ("gemma2", False)])
 @pytest.mark.filterwarnings("error:.*cu_seq_lens_q")
 def test_a_packed_sequence_depends_on_no_other(attention_device, kind, boundaries):
     model = Family(kind, "causal").get("softfuse").to(attention_device).train()
@@ -126,11 +127,6 @@ def test_a_packed_sequence_depends_on_no_other(attention_device, kind, boundarie
     for start, stop in ((3, 6), (8, 12)):
         (gradient,) = torch.autograd.grad(logits[start:stop].square().sum(), embeddings, retain_graph=True)
         assert gradient.flatten(0, 1).any(1).nonzero().flatten().tolist() == list(range(start, stop))
-
-
-def test_boundaries_that_transformers_ignores_are_ignored_with_a_warning():
-    with pytest.warns(UserWarning, match="cu_seq_lens_q does not keep packed sequences apart"):
-        assert_like_eager(Family("llama", "causal"), functools.partial(scenarios.packed, use_cache=True))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -152,7 +148,7 @@ def test_what_padded_queries_give_does_not_reach_real_tokens():
     family, ids, mask = Family("llama", "causal"), tokens(1, 8), torch.arange(8)[None] >= 3
     with attention_calls() as calls:
         padded = family.get("softfuse")(ids, attention_mask=mask, position_ids=mask.cumsum(1) - 1).logits
-    assert not softfuse.attention(**calls[0])[:, :, :3].any()
+    assert not softfuse.varlen_attention(**calls[0])[:3].any()
     assert relative_error([padded[:, 3:]], [family.get("eager").double()(ids[:, 3:]).logits]) < 1e-5
 
 

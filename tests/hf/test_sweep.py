@@ -17,6 +17,7 @@ from softfuse.hf.masks import Pattern
 pytestmark = pytest.mark.filterwarnings("ignore:.*cu_seq_lens_q does not keep packed sequences apart")
 
 TEXT = {"plain", "left-padded", "steps", "padded static cache", "prompt lookup", "logits to keep", "packed batch"}
+TEXT |= {"right-padded", "packed with a cache"}
 SAMPLE = {
     "llama": TEXT | {"checkpointed gradients", "switched", "subclassed model", "subclassed layers"},
     "gemma2": TEXT,
@@ -70,8 +71,8 @@ def test_a_model_that_is_counted_apart(kind):
 def plant_in_patterns(monkeypatch, change):
     split_mask = hook._split_mask
 
-    def changed(mask, queries, keys):
-        pattern, added = split_mask(mask, queries, keys)
+    def changed(mask, rows, queries, keys):
+        pattern, added = split_mask(mask, rows, queries, keys)
         return change(pattern, queries, keys), added
 
     monkeypatch.setattr(hook, "_split_mask", changed)
@@ -80,11 +81,7 @@ def plant_in_patterns(monkeypatch, change):
 FAULTS = {
     "no causality": ("llama", lambda pattern, *_: pattern._replace(diagonal=None), "plain"),
     "no padding": ("llama", lambda pattern, *_: pattern._replace(keep=None), "left-padded"),
-    "no packing": (
-        "llama",
-        lambda pattern, *_: Pattern(None, 0) if pattern.diagonal is None else pattern,
-        "packed batch",
-    ),
+    "no packing": ("llama", lambda pattern, *_: pattern._replace(packed=None), "packed by positions"),
     "no window": ("mistral", lambda pattern, *_: pattern._replace(window=None), "plain"),
     "always top left": ("llama", lambda pattern, *_: pattern._replace(diagonal=0), "steps"),
     "causal cross-attention": ("bart", lambda pattern, *_: pattern._replace(diagonal=pattern.diagonal or 0), "plain"),

@@ -2,20 +2,22 @@
 
 import inspect
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from softfuse.hf import boundaries
 from softfuse.hf.masks import LazyMask, Pattern
+from softfuse.hf.sequences import Sequences, with_row_ends
 from softfuse.ops.attention.dense import attention
+from softfuse.ops.attention.packed import varlen_attention
 
 NAME = 'attn_implementation="softfuse"'
 HARMLESS = {
     # These are passed for FlashAttention, which takes no mask. Eager attention relies on the mask instead.
-    *("position_ids", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "deterministic"),
+    *("position_ids", "max_length_q", "max_length_k", "deterministic"),
     # A model forwards its keyword arguments to every layer. These are meant for other parts of the model.
     *("use_cache", "cache_position", "logits_to_keep", "seq_idx", "token_type_ids", "mm_token_type_ids"),
     *("input_ids", "grid_thw", "return_dict", "output_hidden_states", "output_router_logits"),
@@ -26,8 +28,8 @@ HARMLESS = {
 
 An argument that is in neither this set nor `OPTIONS` raises an error unless it is None.
 """
-OPTIONS = frozenset(("softcap", "s_aux", "position_bias", "output_attentions"))
-"""The keyword arguments that `_attend` acts on."""
+OPTIONS = frozenset(("softcap", "s_aux", "position_bias", "output_attentions", "cu_seq_lens_q", "cu_seq_lens_k"))
+"""The keyword arguments that softfuse acts on."""
 
 
 def like_eager(
@@ -42,7 +44,10 @@ def like_eager(
     sliding_window: int | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
-    """The attention function that `register` installs. As in eager attention, only the mask decides what is masked."""
+    """The attention function that `register` installs. As in eager attention, the mask decides what is masked.
+
+    The one addition is that `cu_seq_lens_q` keeps packed sequences apart, in the layers that it certainly describes.
+    """
     _refuse_unknown(module, kwargs)
     queries, keys = query.shape[-2], key.shape[-2]
     would_hide_keys = queries > 1 or (sliding_window is not None and sliding_window < keys)
@@ -52,9 +57,14 @@ def like_eager(
             " causal here and other implementations would. Make the mask with create_causal_mask, or have the layer"
             " call softfuse.hf.attention_forward, which obeys is_causal and sliding_window"
         )
-    pattern, bias = _split_mask(attention_mask, queries, keys)
-    if pattern.diagonal is not None and kwargs.get("cu_seq_lens_q") is not None:
-        _warn_if_packed(kwargs["cu_seq_lens_q"], query)
+    pattern, bias = _split_mask(attention_mask, query.shape[0], queries, keys)
+    if (cu_seq_q := kwargs.get("cu_seq_lens_q")) is not None and cu_seq_q.numel() > 2 and queries > 1:
+        causal = pattern.diagonal == 0 or (pattern.diagonal is None and _declares_causal(module, is_causal))
+        if causal and queries == keys and query.dim() == 4:
+            pattern = boundaries.separated(pattern, attention_mask, query, cu_seq_q, kwargs.get("cu_seq_lens_k"))
+        elif pattern.packed is None and cu_seq_q.numel() > query.shape[0] + 1 and not _is_other_modality(module):
+            reason = f"{type(module).__name__} is not causal self-attention, or has cached keys"
+            boundaries.warn_of_ignored_boundaries(reason)
     return _attend(module, query, key, value, pattern, bias, dropout if module.training else 0.0, scaling, **kwargs)
 
 
@@ -88,7 +98,7 @@ def attention_forward(
     """
     _refuse_unknown(module, kwargs)
     queries, keys = query.shape[-2], key.shape[-2]
-    pattern, bias = _split_mask(attention_mask, queries, keys)
+    pattern, bias = _split_mask(attention_mask, query.shape[0], queries, keys)
     declared = _declares_causal(module, is_causal)
     if attention_mask is None and declared is None and queries not in (1, keys):
         raise NotImplementedError(f"{NAME} needs is_causal or an attention_mask for {queries} queries and {keys} keys")
@@ -99,8 +109,10 @@ def attention_forward(
     elif attention_mask is None and sliding_window is not None and max(queries, keys) > sliding_window:
         raise NotImplementedError(f"{NAME} needs an attention_mask for a sliding_window that is not causal")
     if kwargs.get("cu_seq_lens_q") is not None:
-        same_sequence = _packed_sequence_mask(query, key, kwargs["cu_seq_lens_q"], kwargs.get("cu_seq_lens_k"))
-        pattern = pattern._replace(keep=same_sequence if pattern.keep is None else pattern.keep & same_sequence)
+        packed = _given_sequences(query, key, kwargs["cu_seq_lens_q"], kwargs.get("cu_seq_lens_k"))
+        if attention_mask is not None:
+            pattern = Pattern(pattern.dense(queries, keys, query.device))
+        pattern = pattern._replace(packed=packed)
     return _attend(module, query, key, value, pattern, bias, dropout, scaling, softcap, s_aux, position_bias, **kwargs)
 
 
@@ -132,9 +144,26 @@ def _attend(
     queries, keys = query.shape[2], key.shape[2]
     if position_bias is not None:
         bias = position_bias if bias is None else bias + position_bias
-    mask, diagonal, window = pattern
-    if diagonal is not None and diagonal != 0 and not 0 < queries + diagonal <= keys:
-        # Neither top-left nor bottom-right alignment can express this diagonal.
+    mask, diagonal, window, packed, unpadded = pattern
+    sequences = packed if mask is None else unpadded
+    if sequences is not None and bias is None and not dropout and _can_flatten(query, key, value):
+        if unpadded is not None and diagonal is not None and queries + diagonal < keys:
+            key, value = key[:, :, : queries + diagonal], value[:, :, : queries + diagonal]
+        output = varlen_attention(
+            query.transpose(1, 2).flatten(0, 1),
+            key.transpose(1, 2).flatten(0, 1),
+            value.transpose(1, 2).flatten(0, 1),
+            sequences.cu_seq_q,
+            sequences.cu_seq_k,
+            is_causal=diagonal is not None,
+            scale=scaling,
+            window=window,
+            softcap=softcap,
+            sinks=s_aux,
+        )
+        return output.contiguous().view(query.shape[0], queries, *output.shape[1:]), None
+    if packed is not None or (diagonal is not None and diagonal != 0 and not 0 < queries + diagonal <= keys):
+        # Only a mask can give `attention` packed sequences, or a diagonal that is neither top left nor bottom right.
         mask, diagonal, window = pattern.dense(queries, keys, query.device), None, None
     if bias is not None:
         mask = bias if mask is None else bias.where(mask, -math.inf)
@@ -159,6 +188,11 @@ def _attend(
     return output.transpose(1, 2).contiguous(), None
 
 
+def _can_flatten(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """Whether the tensors need none of the broadcasting that `attention` has and `varlen_attention` lacks."""
+    return query.shape[0] == key.shape[0] and key.shape[:2] == value.shape[:2]
+
+
 def _refuse_unknown(module: torch.nn.Module, arguments: dict[str, Any]) -> None:
     for name, given in arguments.items():
         if given is not None and name not in HARMLESS and name not in OPTIONS:
@@ -169,10 +203,13 @@ def _refuse_unknown(module: torch.nn.Module, arguments: dict[str, Any]) -> None:
             )
 
 
-def _split_mask(mask: Tensor | None, queries: int, keys: int) -> tuple[Pattern, Tensor | None]:
+def _split_mask(mask: Tensor | None, rows: int, queries: int, keys: int) -> tuple[Pattern, Tensor | None]:
     """Splits a model's mask into a `Pattern` of the keys that it keeps, and a bias to add to the scores (or None)."""
     if isinstance(mask, LazyMask):
         if mask.is_described() and mask.shape[2] == queries and mask.shape[3] == keys:
+            if mask.shape[0] != rows and (mask.pattern.packed or mask.pattern.unpadded) is not None:
+                # The mask broadcasts over the batch, which its boundaries cannot do.
+                return Pattern(mask.pattern.dense(queries, keys, mask.device)), None
             return mask.pattern, None
         mask = mask.materialized()
     if mask is None:
@@ -197,28 +234,16 @@ def _declares_causal(module: torch.nn.Module, is_causal: bool | None) -> bool | 
     return getattr(module, "is_causal", None) if is_causal is None else is_causal
 
 
-def _warn_if_packed(boundaries: Tensor, query: Tensor) -> None:
-    """Warns if `cu_seq_lens_q` has boundaries inside a batch entry, which an ordinary causal mask would ignore."""
-    batch, _, queries, _ = query.shape
-    # torch.compile cannot read the values of the boundaries, so there the warning depends only on how many there are.
-    if boundaries.numel() > batch + 1 and (torch.compiler.is_compiling() or (boundaries % queries).any()):
-        warn_of_ignored_boundaries()
+def _is_other_modality(module: torch.nn.Module) -> bool:
+    """Whether the layer's config has no vocabulary, as in a vision tower. This only spares a needless warning."""
+    config = getattr(module, "config", None)
+    return config is not None and not hasattr(config, "vocab_size")
 
 
-def warn_of_ignored_boundaries() -> None:
-    warnings.warn(
-        f"{NAME}: as in eager attention, cu_seq_lens_q does not keep packed sequences apart. Transformers does that"
-        " from position_ids that restart, if use_cache is False and there is no attention_mask.",
-        stacklevel=2,
-    )
-
-
-def _packed_sequence_mask(query: Tensor, key: Tensor, query_ends: Tensor, key_ends: Tensor | None) -> Tensor:
-    """The mask that separates packed sequences. The boundaries are token offsets into the flattened batch."""
-    if key_ends is None:
+def _given_sequences(query: Tensor, key: Tensor, cu_seq_q: Tensor, cu_seq_k: Tensor | None) -> Sequences:
+    """The sequences of boundaries that are token offsets into the flattened batch."""
+    if cu_seq_k is None:
         raise NotImplementedError(f"{NAME} supports cu_seq_lens_q only with cu_seq_lens_k")
-    of_query, of_key = (
-        torch.bucketize(torch.arange(len(x) * x.shape[2], device=x.device), ends.to(x.device), right=True)
-        for x, ends in ((query, query_ends), (key, key_ends))
-    )
-    return of_query.view(len(query), 1, -1, 1) == of_key.view(len(key), 1, 1, -1)
+    rows = query.shape[0]
+    cu_seq_q = with_row_ends(cu_seq_q.to(query.device), rows, query.shape[-2])
+    return Sequences(cu_seq_q, with_row_ends(cu_seq_k.to(query.device), rows, key.shape[-2]), rows)

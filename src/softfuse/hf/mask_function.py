@@ -1,7 +1,6 @@
 """The mask function that `register` installs. Importing this module imports transformers."""
 
 from collections.abc import Callable
-from types import FunctionType
 from typing import Any
 
 import torch
@@ -10,7 +9,13 @@ from transformers import masking_utils as stock
 from transformers.utils.import_utils import is_tracing
 
 from softfuse.core import private
+from softfuse.hf import sequences
+from softfuse.hf.formulas import Rule, rule_of
 from softfuse.hf.masks import LazyMask, Pattern
+
+MIN_QUERIES_TO_UNPAD = 512
+"""`varlen_attention` needs a copy of a cache in another layout. With fewer queries, that costs more than a mask."""
+_AND_MASK = stock.and_masks().__code__
 
 
 def create_mask(
@@ -28,7 +33,11 @@ def create_mask(
     options |= {"dtype": dtype, "device": device}
     if not _allows_subclasses():
         return stock.eager_mask(**options)  # type: ignore[no-any-return]
-    pattern = _causal_pattern(options)
+    rule, pattern = _rule(options), None
+    if rule is not None and rule.sequence_ids is not None:
+        pattern = _packed_pattern(rule, rule.sequence_ids, options)
+    elif rule is not None and rule.is_causal:
+        pattern = _causal_pattern(rule.window, options)
     if pattern is None:
         # A bidirectional mask is the same for every query, so one row of it is enough.
         rows = 1 if mask_function is stock.bidirectional_mask_function else q_length
@@ -39,13 +48,30 @@ def create_mask(
     return LazyMask.of(pattern, (batch_size, 1, q_length, kv_length), dtype, torch.device(device))
 
 
-def _causal_pattern(options: dict[str, Any]) -> Pattern | None:
-    """The pattern of a causal mask, with or without a sliding window and padding. None for any other mask."""
-    function, window = options["mask_function"], options.get("local_size")
+def _rule(options: dict[str, Any]) -> Rule | None:
+    function = options["mask_function"]
     if function is stock.causal_mask_function or _fits_one_window(options):
-        window = None
-    elif window is None or not _is_sliding_window(function, window):
+        return Rule(is_causal=True)
+    # Transformers sets `use_vmap` if the model has added a function of its own. Even one that looks like packing may
+    # then compare arbitrary ids, which need not come in runs.
+    if options.get("use_vmap") or getattr(function, "__code__", None) is not _AND_MASK:
         return None
+    return rule_of(function, options.get("local_size"))
+
+
+def _packed_pattern(rule: Rule, ids: Tensor, options: dict[str, Any]) -> Pattern | None:
+    """The pattern of the mask that transformers derives from `position_ids`, which it does only without a cache."""
+    offsets, tokens = (options.get("q_offset", 0), options.get("kv_offset", 0)), options["q_length"]
+    if options.get("attention_mask") is not None or any(isinstance(x, Tensor) or x != 0 for x in offsets):
+        return None
+    if ids.shape != (options["batch_size"], tokens) or options["kv_length"] != tokens:
+        return None
+    packed = sequences.from_sequence_ids(ids.to(options["device"]))
+    return Pattern(None, 0 if rule.is_causal else None, rule.window, packed)
+
+
+def _causal_pattern(window: int | None, options: dict[str, Any]) -> Pattern | None:
+    """The pattern of a causal mask, with or without padding. None if its offsets cannot be read cheaply."""
     first_query, first_key = options.get("q_offset", 0), options.get("kv_offset", 0)
     if isinstance(first_query, Tensor) or isinstance(first_key, Tensor):
         # A static cache keeps its token count on the device, and reading it synchronises. For a single query, it is
@@ -57,9 +83,15 @@ def _causal_pattern(options: dict[str, Any]) -> Pattern | None:
     if padding is None:
         return Pattern(None, diagonal, window)
     keep = stock.prepare_padding_mask(padding, keys, first_key)[:, None, None, first_key : first_key + keys].bool()
-    if not is_tracing(keep) and keep[..., : diagonal + options["q_length"]].all():
-        return Pattern(None, diagonal, window)
-    return Pattern(keep.clone(), diagonal, window)
+    queries, unpadded = options["q_length"], None
+    if not is_tracing(keep):
+        is_real = keep[:, 0, 0, : diagonal + queries]
+        if is_real.all():
+            return Pattern(None, diagonal, window)
+        is_prefill = queries > 1 and (0 <= diagonal <= queries or min(diagonal, queries) >= MIN_QUERIES_TO_UNPAD)
+        if is_prefill and is_real.shape == (options["batch_size"], diagonal + queries):
+            unpadded = sequences.from_padding(is_real, queries)
+    return Pattern(keep.clone(), diagonal, window, unpadded=unpadded)
 
 
 def _fits_one_window(options: dict[str, Any]) -> bool:
@@ -73,31 +105,8 @@ def _fits_one_window(options: dict[str, Any]) -> bool:
     return bool(first_key + options["kv_length"] <= size)
 
 
-def _is_sliding_window(function: Callable[..., Any], size: int) -> bool:
-    """Whether `function` is transformers' causal sliding-window mask function for this window size.
-
-    `local_size` alone does not tell, because chunked attention sets it too. torch.compile cannot inspect a closure, so
-    under it the answer is False, and the model gets a dense mask.
-    """
-    sliding = stock.sliding_window_causal_mask_function(size)
-    return not torch.compiler.is_dynamo_compiling() and _are_equal(function, sliding)
-
-
 def _is_scalar(offset: Tensor | int) -> bool:
     return not isinstance(offset, Tensor) or offset.numel() == 1
-
-
-def _are_equal(a: Any, b: Any) -> bool:
-    """Whether two mask functions have the same code and close over the same integers, and so give the same mask."""
-    if isinstance(a, FunctionType) and isinstance(b, FunctionType):
-        return a.__code__ is b.__code__ and _are_equal(_captured(a), _captured(b))
-    if isinstance(a, tuple) and isinstance(b, tuple):
-        return len(a) == len(b) and all(_are_equal(x, y) for x, y in zip(a, b, strict=True))
-    return isinstance(a, int) and isinstance(b, int) and a == b
-
-
-def _captured(function: FunctionType) -> tuple[Any, ...]:
-    return tuple(cell.cell_contents for cell in function.__closure__ or ())
 
 
 def _allows_subclasses() -> bool:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from softfuse.core import private
+from softfuse.hf.sequences import Sequences
 
 
 class Pattern(NamedTuple):
@@ -18,14 +19,26 @@ class Pattern(NamedTuple):
     keep: Tensor | None = None
     diagonal: int | None = None
     window: int | None = None
+    packed: Sequences | None = None
+    """If set, a query attends only within its sequence, and each sequence's diagonal runs through its last token."""
+    unpadded: Sequences | None = None
+    """If `keep` only pads a causal batch, sequences that give every real token the same keys as `keep` does."""
 
     def dense(self, queries: int, keys: int, device: torch.device) -> Tensor:
-        """All three conditions as one boolean mask."""
-        keep = torch.ones((1, 1, queries, keys), dtype=torch.bool, device=device)
-        if self.diagonal is not None:
-            keep = keep.tril(self.diagonal)
-            keep = keep if self.window is None else keep.triu(self.diagonal - self.window + 1)
+        """All the conditions as one boolean mask."""
+        if self.packed is not None:
+            keep = self.packed.dense(queries, keys, self.diagonal is not None, self.window)
+        else:
+            keep = torch.ones((1, 1, queries, keys), dtype=torch.bool, device=device)
+            keep = keep if self.diagonal is None else keep.tril(self.diagonal)
+            if self.diagonal is not None and self.window is not None:
+                keep = keep.triu(self.diagonal - self.window + 1)
         return keep if self.keep is None else keep & self.keep
+
+    def to(self, device: torch.device) -> "Pattern":
+        keep = None if self.keep is None else self.keep.to(device)
+        packed, unpadded = (None if x is None else x.to(device) for x in (self.packed, self.unpadded))
+        return Pattern(keep, self.diagonal, self.window, packed, unpadded)
 
 
 class LazyMask(Tensor):
@@ -41,12 +54,14 @@ class LazyMask(Tensor):
     """The mask that this one was derived from, and the operation that derives it."""
     built: Tensor | None
     """The materialised values, once something has needed them."""
+    separated: tuple[object, object, Pattern] | None
+    """The last boundaries that a layer gave with this mask, and the pattern that they made. See `boundaries.py`."""
 
     @staticmethod
     def of(pattern: Pattern, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> "LazyMask":
         # The storage is a single NaN, so code that bypasses `__torch_function__` cannot give a plausible result.
         mask = torch.full((), torch.nan, dtype=dtype, device=device).expand(shape).as_subclass(LazyMask)
-        mask.pattern, mask.origin, mask.built = pattern, None, None
+        mask.pattern, mask.origin, mask.built, mask.separated = pattern, None, None, None
         return mask
 
     def is_described(self) -> bool:
@@ -107,9 +122,13 @@ def _sliced(mask: LazyMask, index: Any) -> LazyMask | None:
         return None
     bounds = [span.indices(size)[:2] for span, size in zip(spans, mask.shape, strict=True)]
     shape = tuple(max(stop - start, 0) for start, stop in bounds)
-    keep, diagonal, window = mask.pattern
     if shape[:2] != mask.shape[:2] or 0 in shape:
         return None
+    if shape == mask.shape:
+        return LazyMask.of(mask.pattern, shape, mask.dtype, mask.device)
+    keep, diagonal, window, packed, _ = mask.pattern
+    if packed is not None:
+        keep, diagonal, window = mask.pattern.dense(mask.shape[2], mask.shape[3], mask.device), None, None
     for dim in (2, 3):
         if keep is not None and keep.shape[dim] != 1:
             keep = keep.narrow(dim, bounds[dim][0], shape[dim])
@@ -126,9 +145,7 @@ def _moved(mask: LazyMask, *args: Any, **kwargs: Any) -> LazyMask | None:
         return mask
     if not after.is_floating_point() or kwargs.get("copy"):
         return None
-    keep, diagonal, window = mask.pattern
-    pattern = Pattern(None if keep is None else keep.to(after.device), diagonal, window)
-    return LazyMask.of(pattern, mask.shape, after.dtype, after.device)
+    return LazyMask.of(mask.pattern.to(after.device), mask.shape, after.dtype, after.device)
 
 
 def _unedited_copy(mask: LazyMask) -> LazyMask:

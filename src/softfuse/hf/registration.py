@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from softfuse.hf.attention import HARMLESS, NAME, like_eager, replacing_eager, warn_of_ignored_boundaries
+from softfuse.hf.attention import HARMLESS, NAME, like_eager, replacing_eager
 
 
 def register(*, harmless: Iterable[str] = ()) -> None:
@@ -24,9 +24,6 @@ def register(*, harmless: Iterable[str] = ()) -> None:
     if names is None or not all(isinstance(name, str) for name in names):
         raise TypeError(f"register: harmless must be a list of argument names, not {harmless!r}")
     HARMLESS.update(names)
-    # With this mark, torch.compile runs the function while it traces, and so warns without a graph break.
-    # Applying the mark as a decorator would make every `import softfuse` import dynamo, which is slow.
-    torch.compiler.assume_constant_result(warn_of_ignored_boundaries)  # type: ignore[no-untyped-call]
     AttentionInterface.register("softfuse", like_eager)
     AttentionMaskInterface.register("softfuse", create_mask)
     _wrap(AttentionInterface, "get_interface", _with_eager_function)
