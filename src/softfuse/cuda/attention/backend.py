@@ -188,9 +188,9 @@ def _check_worth(chosen: Plan, operands: Tensors) -> None:
     queries = operands["query"].shape[2]
     if "cu_seq_q" not in operands and (queries == 1 or chosen.is_paged):
         raise Unsupported("a single query is faster in the decode kernel")
-    if chosen.ragged and chosen.kernels.float8:
-        if queries * chosen.ragged.pack <= tuning.FEW_FLOAT8_ROWS * chosen.ragged.sequences:
-            raise Unsupported("a few queries on an 8-bit cache are faster in the decode kernel")
+    batch = chosen.ragged
+    if batch and chosen.kernels.float8 and queries * batch.pack <= tuning.FEW_FLOAT8_ROWS * batch.sequences:
+        raise Unsupported("a few queries on an 8-bit cache are faster in the decode kernel")
     if queries <= tuning.FEW_QUERIES and chosen.claims_items:
         raise Unsupported(f"many heads of up to {tuning.FEW_QUERIES} queries are faster in smaller tiles")
 
