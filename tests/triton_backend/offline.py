@@ -33,9 +33,22 @@ class Driver:
         return self.target
 
 
+def check_launchable(kind, argument):
+    """Triton's launcher parses each argument as its compiled type, which an annotation can force on a None."""
+    if isinstance(kind, tuple):
+        for pair in zip(kind, argument, strict=True):
+            check_launchable(*pair)
+    elif kind[0] in "iu":
+        assert isinstance(argument, int), (kind, argument)
+    else:
+        assert kind == "constexpr" or argument is not None, kind
+
+
 def pretend(capability, report):
     def compile_only(launch, arguments):
-        report(launch.kernel.warmup(*arguments, grid=(1,), **launch.options))
+        kernel = launch.kernel.warmup(*arguments, grid=(1,), **launch.options)
+        check_launchable(tuple(kernel.src.signature.values()), arguments)
+        report(kernel)
 
     triton.runtime.driver.set_active(Driver(capability))
     # Inference servers set this hook, which makes Triton serialise every argument as JSON.

@@ -66,7 +66,7 @@ class Builder:
 
     def _prefill(self, tiles: Tiles) -> None:
         inputs = (*self._sources(tiles.block_m, tiles.block_n), self._spans(tiles, by_keys=False), _view("sinks"))
-        pages, few = (self._pages, self._plan.few) if self._page else (None, None)
+        pages, few = (self._pages, self._plan.few) if self._page else (0, 0)
         cache = (_view("table"), _view("lengths"), _scales, lambda _: pages, lambda _: few)
         self._add_tiled(forward.softfuse_attention, (*inputs, _views(*SAVED), *cache), tiles, "query")
 
