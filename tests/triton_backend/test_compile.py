@@ -35,7 +35,12 @@ EVERY_VARIANT = [
     for variant in variants
     for dim in (64, 128, 256)
 ]
-RAGGED_SAMPLE = {"sm_80": "bfloat16:64:e4m3", "sm_89": "float16:256:packed", "sm_90": "bfloat16:128:e4m3"}
+RAGGED_SAMPLE = {
+    "sm_80": "bfloat16:64:e4m3",
+    "sm_89": "float16:256:packed",
+    "sm_90": "bfloat16:128:e4m3",
+    "sm_100": "bfloat16:64:e5m2",
+}
 EVERY_RAGGED_VARIANT = [
     f"{dtype}:{dim}:{variant}"
     for dtype, variants in (("bfloat16", ("packed", "paged", "e4m3")), ("float32", ("packed", "paged", "e5m2")))

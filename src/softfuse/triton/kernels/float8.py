@@ -43,9 +43,11 @@ def widen(pairs: tl.tensor, ODD: tl.constexpr, C: tl.tuple) -> tl.tensor:
 
     Triton moves a pure conversion to where a product reads its operand. In a tall tile every warp reads all the keys,
     and would convert them again, so there the conversion is declared impure and its result goes through shared memory.
+    Compute capabilities 9 to 11 multiply from there anyway, and Triton cannot pipeline an impure step for all of them.
     """
     code: tl.constexpr = _widening(C.exponent_bits, C.capability, ODD)
-    return tl.inline_asm_elementwise(code, "=r,r", [pairs], tl.float16, is_pure=C.BLOCK_M < 64, pack=2)
+    is_pure: tl.constexpr = C.BLOCK_M < 64 or (C.capability >= 90 and C.capability < 120)
+    return tl.inline_asm_elementwise(code, "=r,r", [pairs], tl.float16, is_pure=is_pure, pack=2)
 
 
 @triton.jit
