@@ -1,4 +1,4 @@
-"""The cases in which softfuse treats a mask as sdpa or FlashAttention does, and eager attention differs.
+"""The two cases in which softfuse treats a mask as sdpa does, and eager attention differs because it adds the mask.
 
 Each context manager makes softfuse's attention function imitate eager attention in one case, and changes nothing else.
 If a model agrees with eager attention only inside that context, then that case is the only cause of the difference.
@@ -9,7 +9,6 @@ from unittest import mock
 import torch
 
 from softfuse.hf import attention as hook
-from softfuse.hf import sequences
 
 
 def adding_boolean_masks():
@@ -35,13 +34,7 @@ def averaging_for_queries_without_keys():
     return mock.patch.object(hook, "_attend", filled)
 
 
-def attending_from_right_padding():
-    """Eager attention lets a token in the right padding attend to the real ones. FlashAttention gives it zeros."""
-    return mock.patch.object(sequences, "from_padding", return_value=None)
-
-
 CONVENTIONS = {
     "the model makes a boolean mask": adding_boolean_masks,
     "real tokens read the result of a query without keys": averaging_for_queries_without_keys,
-    "real tokens read the result of right padding, which is zero as in FlashAttention": attending_from_right_padding,
 }

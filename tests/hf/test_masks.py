@@ -100,16 +100,19 @@ def test_a_packed_mask_is_dense_only_once_it_is_cut(kind):
 
 @pytest.mark.parametrize("window", [{}, WINDOW], ids=["causal", "window"])
 @pytest.mark.parametrize(
-    ("queries", "cached", "unwritten", "varlen"), [(9, 0, 0, True), (5, 4, 3, True), (3, 6, 0, False), (1, 8, 0, False)]
+    ("queries", "cached", "unwritten", "right", "varlen"),
+    [(9, 0, 2, 1, True), (5, 4, 3, 0, True), (5, 4, 0, 1, False), (3, 6, 0, 0, False), (1, 8, 0, 0, False)],
 )
-def test_a_prefill_skips_the_padding_at_both_ends(window, queries, cached, unwritten, varlen):
-    spans = torch.tensor([[0, 9], [3, 9], [0, 6], [5, 8], [0, 2], [0, 0]])
+def test_a_padded_prefill_needs_no_mask_and_right_padding_stays_eagers(
+    window, queries, cached, unwritten, right, varlen
+):
+    spans = torch.tensor([[0, 9], [3, 9], [0, 9 - 3 * right], [5, 9 - right], [0, 9 - 7 * right], [0, 0]])
     is_real = (spans[:, :1] <= torch.arange(9)) & (torch.arange(9) < spans[:, 1:])
     options = {"q_offset": cached, "attention_mask": is_real, "dtype": torch.float64} | window
     ours, eager = (make(6, queries, 9 + unwritten, **options) for make in (create_mask, stock.eager_mask))
     q, k, v = inputs("cpu", queries, 9 + unwritten, dtype=torch.float64, batch=6)
     with attention_calls() as calls:
-        output, real = like_eager(torch.nn.Module(), q, k, v, ours)[0], is_real[:, cached:]
+        output, real = like_eager(torch.nn.Module(), q, k, v, ours)[0], (eager == 0).any(-1)[:, 0]
     assert accuracy.norm_error(output[real], exact(q, k, v, eager)[0].transpose(1, 2)[real]) < 1e-13
     assert (is_varlen(calls[0]), is_dense(calls[0])) == (varlen, False)
     assert not varlen or not output[~real].any()

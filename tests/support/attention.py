@@ -119,7 +119,7 @@ def exact_packed(query, key, value, cu_seq_q, cu_seq_k=None, **options):
     spans, results = _spans(cu_seq_q), []
     for rows, keys in zip(spans, _spans(cu_seq_q if cu_seq_k is None else cu_seq_k), strict=True):
         alone = [x.transpose(0, 1) for x in (query[rows], key[keys], value[keys])]
-        results.append(exact(*alone, align="bottom_right", **options))
+        results.append(exact(*alone, **{"align": "bottom_right"} | options))
     return _joined(query, value.shape[2], spans, results)
 
 

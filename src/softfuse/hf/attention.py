@@ -157,6 +157,7 @@ def _attend(
             sequences.cu_seq_k,
             is_causal=diagonal is not None,
             scale=scaling,
+            align=sequences.align,
             window=window,
             softcap=softcap,
             sinks=s_aux,

@@ -22,7 +22,7 @@ class Pattern(NamedTuple):
     packed: Sequences | None = None
     """If set, a query attends only within its sequence, and each sequence's diagonal runs through its last token."""
     unpadded: Sequences | None = None
-    """If `keep` only pads a causal batch, sequences that give every real token the same keys as `keep` does."""
+    """If `keep` only pads a causal batch, sequences that give every query the same keys as `keep` does."""
 
     def dense(self, queries: int, keys: int, device: torch.device) -> Tensor:
         """All the conditions as one boolean mask."""

@@ -14,12 +14,13 @@ class Sequences(NamedTuple):
     cu_seq_q: Tensor
     cu_seq_k: Tensor
     rows: int
+    align: str = "bottom_right"
 
     def to(self, device: torch.device) -> "Sequences":
-        return Sequences(self.cu_seq_q.to(device), self.cu_seq_k.to(device), self.rows)
+        return self._replace(cu_seq_q=self.cu_seq_q.to(device), cu_seq_k=self.cu_seq_k.to(device))
 
     def dense(self, queries: int, keys: int, is_causal: bool, window: int | None) -> Tensor:
-        """The boolean (rows, 1, queries, keys) mask that `varlen_attention` applies with these boundaries."""
+        """The boolean (rows, 1, queries, keys) mask that `varlen_attention` applies, aligned bottom right."""
         of_query, query_from_end = _locate(self.cu_seq_q, (self.rows, 1, queries, 1))
         of_key, key_from_end = _locate(self.cu_seq_k, (self.rows, 1, 1, keys))
         keep = of_query == of_key
@@ -60,23 +61,26 @@ def from_sequence_ids(ids: Tensor) -> Sequences:
 
 
 def from_padding(is_real: Tensor, queries: int) -> Sequences | None:
-    """The sequences of a causal batch with padding at the ends of its rows. None if a row has a gap among its tokens.
+    """Sequences that give each query of a causal batch the keys that its padding mask does, or None if none can.
 
     `is_real` is boolean with shape (rows, keys), and the queries are each row's last tokens. A row has three parts:
 
-    1. The queries up to the last real one, with the real keys. Those in the left padding precede every key.
-    2. The queries in the right padding, with no keys.
+    1. The queries in the left padding, with no keys.
+    2. The other queries, with the real keys.
     3. The padding keys up to the next row's real keys, with no queries.
 
-    So padding costs no work, and its output is zero.
+    A query in the right padding attends to the real keys, as in eager attention. That needs top-left alignment, so
+    right padding after a cache has no such sequences. Nor has a row with a gap among its tokens.
     """
     rows, keys = is_real.shape
     start = is_real.int().argmax(1, keepdim=True)
     stop = start + is_real.sum(1, keepdim=True)
     columns = torch.arange(keys, device=is_real.device)
-    if not torch.equal(is_real, (start <= columns) & (columns < stop)):
+    end = stop if keys == queries else stop.where(stop == start, keys)
+    if not torch.equal(is_real, (start <= columns) & (columns < end)):
         return None
     row, zero = torch.arange(rows, device=is_real.device)[:, None], torch.zeros_like(start)
-    cu_seq_q = row * queries + torch.cat([zero, (stop - (keys - queries)).clamp_min(0), zero + queries], 1)
-    cu_seq_k = row * keys + torch.cat([start, stop, stop], 1)
-    return Sequences(cu_seq_q.flatten().int(), cu_seq_k.flatten().int(), rows)
+    cu_seq_q = row * queries + torch.cat([zero, (start - (keys - queries)).clamp_min(0), zero + queries], 1)
+    cu_seq_k = row * keys + torch.cat([start, start, stop], 1)
+    align = "top_left" if keys == queries else "bottom_right"
+    return Sequences(cu_seq_q.flatten().int(), cu_seq_k.flatten().int(), rows, align)

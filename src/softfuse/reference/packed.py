@@ -54,10 +54,14 @@ def by_key_ranges(call: Attention, tensors: Tensors) -> list[Tensor]:
     place, later = locate(tensors["cu_seq_q"], tensors["query"].shape[2])
     boundaries = tensors.get("cu_seq_k", tensors["cu_seq_q"]).long().clamp(0, tensors["key"].shape[2])
     first, stop = of_tokens(boundaries[:-1], place), of_tokens(boundaries[1:], place)
+    diagonal = stop - later  # The key after the one that each query is aligned with.
+    if call.causal == "top_left":
+        earlier = factories.arange(place, place.shape[0]) - of_tokens(tensors["cu_seq_q"].long()[:-1], place)
+        diagonal = first + earlier + 1
     if call.causal is not None:
-        stop = stop - later
+        stop = stop.minimum(diagonal)
     if call.window is not None:
-        first = first.maximum(stop.clamp(min=call.window) - call.window)
+        first = first.maximum(diagonal.clamp(min=call.window) - call.window)
     tensors |= {"first_key": first[:, None], "stop_key": stop[:, None]}
     outside = is_outside(tensors["cu_seq_q"], place)
 

@@ -26,8 +26,8 @@ OPTIONS = {
 }
 
 
-def kernels_for(is_backward, dims, dtype=bfloat16, **options):
-    passes = tuple(Pass(*each) for each in tuning.tilings(is_backward, *dims, "float8" in options).items())
+def kernels_for(is_backward, dims, dtype=bfloat16, table=tuning.FORWARD, **options):
+    passes = tuple(Pass(*each) for each in tuning.tilings(is_backward, *dims, table).items())
     return Kernels(passes, dtype, *dims, **options)
 
 
@@ -84,7 +84,7 @@ def test_no_main_loop_spills_and_no_wgmma_is_serialised(tmp_path, is_backward, d
 RAGGED = {
     "packed": (False, tuning.FORWARD, {"keys": Keys.PACKED}),
     "packed backward": (True, tuning.BACKWARD, {"keys": Keys.PACKED}),
-    "paged": (False, tuning.FORWARD, {"keys": Keys.PAGED}),
+    "paged": (False, tuning.PAGED_FORWARD, {"keys": Keys.PAGED}),
     "float8": (False, tuning.FLOAT8_FORWARD, {"keys": Keys.PAGED, "float8": torch.float8_e4m3fn, "key_scales": True}),
 }
 
@@ -99,9 +99,9 @@ def ragged_cases():
 
 @pytest.mark.parametrize(("kind", "dims", "options", "dtype"), list(ragged_cases()), ids=short)
 def test_nor_with_packed_or_paged_keys(tmp_path, kind, dims, options, dtype):
-    is_backward, _, own = RAGGED[kind]
+    is_backward, table, own = RAGGED[kind]
     options = own | OPTIONS[options] | ({"prescaled": True} if "key_scales" in own else {})
-    assert faults(kernels_for(is_backward, dims, dtype, **options), tmp_path) == []
+    assert faults(kernels_for(is_backward, dims, dtype, table, **options), tmp_path) == []
 
 
 def test_a_tiling_that_lacks_registers_is_caught(tmp_path):

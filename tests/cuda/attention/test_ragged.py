@@ -50,7 +50,7 @@ def test_the_keys_pass_splits_a_group_of_packed_sequences(hopper_device, monkeyp
 
 
 def test_more_sequences_than_the_planner_has_threads(hopper_device):
-    lengths = [0] * 250 + [3, 1, 0, 40] * 3 + [0] * 300 + [2]
+    lengths = [0] * 250 + [3, 1, 0, 40] * 3 + [0] * 1100 + [2] + [0] * 800
     assert_attends_packed(*packed(hopper_device, lengths, heads=(1, 1)), is_causal=True)
     assert_decodes(*paged(hopper_device, [2 * n for n in lengths], heads=(1, 1), queries=lengths))
 

@@ -35,6 +35,12 @@ def test_keys_with_their_own_boundaries(unmasked_device, is_causal):
     assert_attends_packed(*packed(unmasked_device, QUERIES, KEYS, spare=3), is_causal=is_causal)
 
 
+def test_top_left_alignment(unmasked_device):
+    arguments = packed(unmasked_device, QUERIES, KEYS, spare=1)
+    assert_attends_packed(*arguments, is_causal=True, align="top_left")
+    assert_attends_packed(*arguments, backward=False, window=3, align="top_left")
+
+
 def test_every_option_and_rows_before_the_first_boundary(unmasked_device):
     q, k, v, cu_q, cu_k = packed(unmasked_device, [2, 30, 4, 9], [6, 41, 0, 6], spare=3)
     q[:2], k[:6], v[:6] = NAN, NAN, INF
@@ -42,9 +48,10 @@ def test_every_option_and_rows_before_the_first_boundary(unmasked_device):
 
 
 @pytest.mark.parametrize("k_lengths", [None, KEYS], ids=["shared", "own"])
-@pytest.mark.parametrize("variant", ["full", "causal", "everything"])
+@pytest.mark.parametrize("variant", ["full", "causal", "top left", "everything"])
 def test_both_forms_of_the_reference(either_form, k_lengths, variant):
-    options = {"full": {}, "causal": {"is_causal": True}, "everything": every_option("cpu", torch.float64)}[variant]
+    variants = {"full": {}, "causal": {"is_causal": True}, "top left": {"window": 3, "align": "top_left"}}
+    options = (variants | {"everything": every_option("cpu", torch.float64)})[variant]
     q, k, v, cu_q, cu_k = packed("cpu", QUERIES, k_lengths, dtype=torch.float64, value_dim=5, spare=3)
     q[:3] = k[:3] = NAN
     assert_attends_packed(q, k, v, cu_q[1:], None if cu_k is None else cu_k[1:], **options)

@@ -235,7 +235,7 @@ def _scratch(chosen: Plan, operands: Tensors) -> Tensors:
 def launches_of(chosen: Plan) -> tuple[KernelLaunch, ...]:
     launches = [KernelLaunch(source.RESET, 1, WARP)] if chosen.claims_items else []
     if chosen.ragged:
-        launches.append(KernelLaunch(source.PLAN, len(chosen.items), tuning.PLANNER_THREADS))
+        launches.append(KernelLaunch(source.PLAN, len(chosen.items), chosen.ragged.planner_warps * WARP))
     for each, items in zip(chosen.kernels.passes, chosen.items, strict=True):
         blocks = chosen.multiprocessors if chosen.ragged else min(items, chosen.multiprocessors)
         threads = (each.tiling.warpgroups + 1 + bool(chosen.kernels.float8)) * hopper.WARPGROUP_THREADS

@@ -9,7 +9,7 @@ from softfuse.core.call import Tensors
 from softfuse.cuda import hopper
 from softfuse.cuda.attention import tuning
 from softfuse.cuda.attention.tuning import Tiling
-from softfuse.cuda.runtime.device import Device
+from softfuse.cuda.runtime.device import WARP, Device
 
 
 class Roles(NamedTuple):
@@ -78,6 +78,7 @@ class Ragged(NamedTuple):
     """The bounds within which the GPU plans a ragged call. kernels/attention/agenda.cuh explains the terms."""
 
     sequences: int
+    is_top_left: bool
     pack: int
     """How many query heads of a group share a tile."""
     tile_tokens: tuple[int, ...]
@@ -86,6 +87,11 @@ class Ragged(NamedTuple):
     slots: int
     part_rows: int
     """How many partial results split-KV may leave. It is 0 without split-KV."""
+
+    @property
+    def planner_warps(self) -> int:
+        """A thread for each sequence, and for the tokens before and after them all, if a block can have so many."""
+        return min(-(-(self.sequences + 2) // WARP), WARP)
 
 
 class Plan(NamedTuple):
@@ -147,7 +153,8 @@ def plan(call: Attention, tensors: Tensors, device: Device, invariant: bool) -> 
     query, is_backward = tensors["query"], bool(call.wanted)
     float8 = tensors["key"].dtype if tensors["key"].dtype in FLOAT8 else None
     dim, value_dim = (-(-tensors[role].shape[3] // hopper.SLICE) * hopper.SLICE for role in ("key", "value"))
-    first, *others = (Pass(*each) for each in tuning.tilings(is_backward, dim, value_dim, bool(float8)).items())
+    table = tuning.FLOAT8_FORWARD if float8 else tuning.PAGED_FORWARD if call.keys is Keys.PAGED else tuning.FORWARD
+    first, *others = (Pass(*each) for each in tuning.tilings(is_backward, dim, value_dim, table).items())
     # The first pass of a backward pass always runs, because the others need its terms.
     wanted = {f"{role}_grad" for role in call.wanted}
     passes = (first, *(each for each in others if wanted & {each.roles.result_qk, each.roles.result_vo}))
@@ -168,7 +175,7 @@ def plan(call: Attention, tensors: Tensors, device: Device, invariant: bool) -> 
     shapes = [(tensors[each.roles.own_qk].shape, each.tiling.block_m) for each in passes]
     items = [batch * heads * -(-rows // block_m) for (batch, heads, rows, _), block_m in shapes]
     splits = 1 if invariant or len(passes) == 1 else _splits(tensors, items[1], device)
-    ragged = _ragged(kernels, tensors, device, invariant) if kernels.is_ragged else None
+    ragged = _ragged(call, kernels, tensors, device, invariant) if kernels.is_ragged else None
     counts = (items[0], *(count * splits for count in items[1:]))
     return Plan(kernels, counts, device.multiprocessors, splits, invariant, ragged)
 
@@ -180,7 +187,7 @@ def by_heads(call: Attention, tensors: Tensors) -> Tensors:
     return {role: x.transpose(0, 2) if role in ("query", "output", "lse") else x for role, x in tensors.items()}
 
 
-def _ragged(kernels: Kernels, tensors: Tensors, device: Device, invariant: bool) -> Ragged:
+def _ragged(call: Attention, kernels: Kernels, tensors: Tensors, device: Device, invariant: bool) -> Ragged:
     (_, heads, tokens, _), is_paged = tensors["query"].shape, kernels.keys is Keys.PAGED
     sequences = tensors["cu_seq_q"].shape[0] - 1 if "cu_seq_q" in tensors else tokens
     group, block_m = heads // tensors["key"].shape[1], kernels.passes[0].tiling.block_m
@@ -192,11 +199,12 @@ def _ragged(kernels: Kernels, tensors: Tensors, device: Device, invariant: bool)
         tile_tokens = (min(tile_tokens[0], tokens if "cu_seq_q" in tensors else 1),)
     # Each sequence may end in a partial tile, and so may the tokens before and after them all.
     most_tiles = max(count // each for count, each in zip(rows, tile_tokens, strict=True)) + sequences + 2
+    unsplit = Ragged(sequences, call.causal == "top_left", pack, tile_tokens, most_tiles, most_tiles, 0)
     if invariant or not is_paged:
-        return Ragged(sequences, pack, tile_tokens, most_tiles, most_tiles, 0)
+        return unsplit
     items = tuning.ITEMS_PER_BLOCK * device.multiprocessors
     part_rows = min((2 * items + 8) * tile_tokens[0] * pack, tuning.PART_TILES * device.multiprocessors * block_m)
-    return Ragged(sequences, pack, tile_tokens, most_tiles, most_tiles + items * pack // heads + 2, part_rows)
+    return unsplit._replace(slots=most_tiles + items * pack // heads + 2, part_rows=part_rows)
 
 
 def _splits(tensors: Tensors, items: int, device: Device) -> int:

@@ -21,8 +21,13 @@ SLOT_WORDS, MERGE_WORDS = 8, 4
 """The int32s of a `Sequence` and of a `Merge`."""
 STATE_WORDS = 4
 """What a `Part` holds after its output, with padding."""
+VARYING = ("cache.table_stride", "cache.table.stride", "cache.v_scale")
+"""The fields that may differ between paged calls of one plan."""
 
-_BATCH = ("sequences", "query_heads", "pack", "reciprocal", "blocks", "most_tiles", "slots", "part_rows")
+_BATCH = (
+    *("sequences", "query_heads", "is_top_left", "pack", "reciprocal"),
+    *("blocks", "planner_warps", "most_tiles", "slots", "part_rows"),
+)
 _CACHE = ("pages", "page_size", "box_rows", "k_scale_stride", "v_scale_stride")
 
 
@@ -67,9 +72,13 @@ def fixed_values(plan: Plan, operands: Tensors) -> dict[str, Any]:
         if (indices := operands.get(role, operands.get("cu_seq_q") if role == "cu_seq_k" else None)) is not None:
             values[f"{owner}.{role}.stride"] = _bytes(indices, -1)
             values[f"{owner}.{role}.is_wide"] = indices.dtype == torch.int64
-    heads, reciprocal = operands["query"].shape[1], -(-(2**16) // ragged.pack)
-    numbers = (ragged.sequences, heads, ragged.pack, reciprocal, plan.multiprocessors, *ragged[3:])
-    values |= {f"batch.{name}": value for name, value in zip(_BATCH, numbers, strict=True)}
+    numbers = ragged._asdict() | {
+        "query_heads": operands["query"].shape[1],
+        "reciprocal": -(-(2**16) // ragged.pack),
+        "blocks": plan.multiprocessors,
+        "planner_warps": ragged.planner_warps,
+    }
+    values |= {f"batch.{name}": numbers[name] for name in _BATCH}
     if not plan.is_paged:
         return values
     pages, _, page_size, _ = operands["key"].shape
@@ -78,10 +87,6 @@ def fixed_values(plan: Plan, operands: Tensors) -> dict[str, Any]:
     cache = (pages, page_size, box_rows(page_size), *strides)
     values |= {f"cache.{name}": value for name, value in zip(_CACHE, cache, strict=True)}
     return {name: value for name, value in values.items() if name not in VARYING}
-
-
-VARYING = ("cache.table_stride", "cache.table.stride", "cache.v_scale")
-"""The fields that may differ between paged calls of one plan."""
 
 
 def scratch(plan: Plan) -> Tensors:

@@ -16,8 +16,7 @@ OPTIONS = ("--fmad=false",)
 RESET, PLAN, MERGE = (f"softfuse_attention_{name}" for name in ("reset", "plan", "merge"))
 
 _FLOAT8_TYPES = {torch.float8_e4m3fn: "Float8E4M3", torch.float8_e5m2: "Float8E5M2"}
-_TUNED = ("PLANNER_THREADS", "MERGE_THREADS", "ITEMS_PER_BLOCK", "MIN_SPLIT_STEPS", "NARROW_ROWS", "NARROW_PERCENT")
-_TUNED += ("MAX_BOX_ROWS",)
+_TUNED = ("MERGE_THREADS", "ITEMS_PER_BLOCK", "MIN_SPLIT_STEPS", "NARROW_ROWS", "NARROW_PERCENT", "MAX_BOX_ROWS")
 
 
 def entry_point(each: Pass) -> str:

@@ -17,11 +17,11 @@ MAX_PACKED_HEADS = 16
 """The most query heads in a tile of packed sequences. More might leave much of a tile empty."""
 MAX_BOX_ROWS = 16
 """The most slots of a page that one TMA instruction loads. A box that a length ends in is loaded row by row."""
-MIN_BOX_ROWS = 2
+MIN_BOX_ROWS = 4
 """With smaller boxes there are so many TMA instructions that Triton's loads are faster."""
 FEW_FLOAT8_ROWS = 16
 """With an 8-bit cache, Triton's decode kernel is faster if the queries fill no more rows than this, on average."""
-PLANNER_THREADS = MERGE_THREADS = 256
+MERGE_THREADS = 256
 ITEMS_PER_BLOCK = 4
 """Split-KV aims at this many items for each block, unless one each is enough to keep them evenly busy."""
 MIN_SPLIT_STEPS = 4
@@ -61,6 +61,8 @@ class Tiling(NamedTuple):
         return self.warpgroups * WARPGROUP_ROWS
 
 
+Table = dict[tuple[int, int], Tiling]
+
 # Each table is keyed by the largest (dim, value dim) that a tiling serves. The first that is large enough applies.
 # The numbers are the warpgroups, BLOCK_N, the stages of the own, qk and vo rings, and the staging panels.
 FORWARD = {
@@ -71,6 +73,10 @@ FORWARD = {
     (192, 192): Tiling(2, 96, 1, 2, 2, 2, prefetches=True, delays_wait=True),
     (256, 256): Tiling(2, 64, 1, 2, 2, 2, prefetches=True),
 }
+PAGED_FORWARD = {(64, 64): Tiling(2, 128, 2, 5, 5, 1, held_qk=64)} | {
+    dims: tiling for dims, tiling in FORWARD.items() if tiling.warpgroups == 2
+}
+"""A paged call may be bound by memory, which needs many bytes in flight and few idle rows."""
 MAX_FLOAT8_DIM = 192
 """A block that has converters starts with 128 registers a thread, and ptxas needs a wgmma to fit in those."""
 FLOAT8_FORWARD = {
@@ -105,8 +111,7 @@ BACKWARD = {
 """Past these dims, dK and dV do not fit in registers together, so each has a pass of its own."""
 
 
-def tilings(is_backward: bool, dim: int, value_dim: int, converts: bool = False) -> dict[str, Tiling]:
-    """The passes of a call, by name and in order."""
-    forward = FLOAT8_FORWARD if converts else FORWARD
+def tilings(is_backward: bool, dim: int, value_dim: int, forward: Table = FORWARD) -> dict[str, Tiling]:
+    """The passes of a call, by name and in order. `forward` is the table for a forward pass."""
     table = BACKWARD if is_backward else {dims: {"forward": tiling} for dims, tiling in forward.items()}
     return next(found for (most, most_values), found in table.items() if dim <= most and value_dim <= most_values)

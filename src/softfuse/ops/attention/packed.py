@@ -17,6 +17,7 @@ from softfuse.ops.attention import checks as shared
 from softfuse.ops.attention import contents
 from softfuse.ops.attention.dense import Attended
 from softfuse.ops.attention.family import ATTENTION
+from softfuse.ops.checks.transforms import ALIGNMENTS
 
 NAME = "varlen_attention"
 
@@ -25,15 +26,15 @@ NAME = "varlen_attention"
 def varlen_attention(
     query: Tensor, key: Tensor, value: Tensor, cu_seq_q: Tensor, cu_seq_k: Tensor | None = ...,
     max_q: int | Tensor | None = ..., max_k: int | Tensor | None = ..., *, is_causal: bool = ...,
-    scale: float | None = ..., window: int | None = ..., softcap: float | None = ..., sinks: Tensor | None = ...,
-    return_lse: Literal[False] = ...,
+    scale: float | None = ..., align: str = ..., window: int | None = ..., softcap: float | None = ...,
+    sinks: Tensor | None = ..., return_lse: Literal[False] = ...,
 ) -> Tensor: ...  # fmt: skip
 @overload
 def varlen_attention(
     query: Tensor, key: Tensor, value: Tensor, cu_seq_q: Tensor, cu_seq_k: Tensor | None = ...,
     max_q: int | Tensor | None = ..., max_k: int | Tensor | None = ..., *, is_causal: bool = ...,
-    scale: float | None = ..., window: int | None = ..., softcap: float | None = ..., sinks: Tensor | None = ...,
-    return_lse: Literal[True],
+    scale: float | None = ..., align: str = ..., window: int | None = ..., softcap: float | None = ...,
+    sinks: Tensor | None = ..., return_lse: Literal[True],
 ) -> Attended: ...  # fmt: skip
 def varlen_attention(
     query: Tensor,
@@ -46,6 +47,7 @@ def varlen_attention(
     *,
     is_causal: bool = False,
     scale: float | None = None,
+    align: str = "bottom_right",
     window: int | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
@@ -54,20 +56,20 @@ def varlen_attention(
     """Attention within each of several sequences that lie end to end.
 
     `query` is (tokens, heads, dim), and `key` and `value` are (keys, kv_heads, dim). Sequence i has the queries
-    `cu_seq_q[i]:cu_seq_q[i + 1]`, and its keys likewise in `cu_seq_k`, which defaults to `cu_seq_q`. Causality and
-    windows align bottom right. A row outside every sequence gives zeros, and an lse of -inf. `max_q` and `max_k`, the
-    longest lengths, are accepted as other libraries take them, and have no effect.
+    `cu_seq_q[i]:cu_seq_q[i + 1]`, and its keys likewise in `cu_seq_k`, which defaults to `cu_seq_q`. `align` applies
+    to causality and windows within each sequence. A row outside every sequence gives zeros, and an lse of -inf. `max_q`
+    and `max_k`, the longest lengths, are accepted as other libraries take them, and have no effect.
     """
     # torch.compile would specialise its graph on an int that a check had looked at.
     maxima = (None, None) if torch.compiler.is_compiling() else (max_q, max_k)
-    options = (is_causal, scale, window, softcap, sinks, return_lse)
+    options = (is_causal, scale, align, window, softcap, sinks, return_lse)
     return _attend(query, key, value, cu_seq_q, cu_seq_k, *maxima, *options)
 
 
 @torch.fx.wrap
 def _attend(*arguments: Any) -> Tensor | Attended:
     query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *keywords = arguments
-    is_causal, scale, window, softcap, sinks, return_lse = keywords
+    is_causal, scale, align, window, softcap, sinks, return_lse = keywords
     given: tuple[Any, ...] = (query, key, value, cu_seq_q)
     roles: tuple[str, ...] = ("query", "key", "value", "cu_seq_q")
     if cu_seq_k is not None:
@@ -75,7 +77,7 @@ def _attend(*arguments: Any) -> Tensor | Attended:
     if sinks is not None:
         given, roles = (*given, sinks), (*roles, "sinks")
     numbers = (scale, softcap)
-    known = key_of((NAME, roles), (is_causal, window, return_lse), numbers)
+    known = key_of((NAME, roles), (is_causal, align, window, return_lse), numbers)
     _check_maxima(max_q, max_k)
     if (result := replay(known, given, numbers)) is not None:
         return result  # type: ignore[no-any-return]
@@ -100,6 +102,7 @@ def check_packed(
     max_k: int | Tensor | None,
     is_causal: bool,
     scale: float | None,
+    align: str,
     window: int | None,
     softcap: float | None,
     sinks: Tensor | None,
@@ -109,7 +112,8 @@ def check_packed(
     checks.check_flag(NAME, "is_causal", is_causal)
     checks.check_flag(NAME, "return_lse", return_lse)
     _check_maxima(max_q, max_k)
-    causal = "bottom_right" if is_causal or window is not None else None
+    checks.check_choice(NAME, "align", align, ALIGNMENTS)
+    causal = align if is_causal or window is not None else None
     call = shared.check_options(Keys.PACKED, scale, softcap, window, causal)
 
     tensors = {"query": query, "key": key, "value": value}

@@ -31,7 +31,7 @@ struct PageMaps { TensorMap box, row; };
 // A ragged batch is one long dense sequence to TMA, and the comments in brackets apply to it.
 struct PassShape {
   int rows, columns;  // [The tokens of all the sequences. Paged keys: the most that the block table can hold.]
-  int low, high;   // Row i keeps the columns from i + low to i + high, both included. [From the bottom right diagonal.]
+  int low, high;   // Row i keeps the columns from i + low to i + high, both included. [From its diagonal.]
   int heads;       // of the results. The keys pass may split a KV head's group, and give partial sums for each split.
   int tiles;       // of rows, in each head
   int first_row;   // of tile 0. It is negative if the tiles are aligned to the last row.
@@ -50,8 +50,10 @@ struct Batch {
   int result_dims[2];
   IndexLayout cu_seq_q, cu_seq_k, lengths;
   int sequences, query_heads;
+  int is_top_left;        // whether a sequence's diagonal starts at its first token, rather than ending at its last
   int pack, reciprocal;   // see work.cuh
   int blocks;             // of each pass
+  int planner_warps;
   int most_tiles, slots;  // that a pass can have before and after split-KV: see agenda.cuh
   int part_rows;          // how many parts the scratch holds. It is 0 without split-KV.
 };

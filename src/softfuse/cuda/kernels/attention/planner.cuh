@@ -4,15 +4,14 @@
 #include "attention/agenda.cuh"
 
 class Planner {
-  static constexpr int WARPS = PLANNER_THREADS / WARP_THREADS, QUEUE_BUCKETS = WARP_THREADS, BUCKETS = 2 * QUEUE_BUCKETS;
-  static_assert(BUCKETS <= PLANNER_THREADS);
+  static constexpr int MAX_WARPS = 32, QUEUE_BUCKETS = WARP_THREADS, BUCKETS = 2 * QUEUE_BUCKETS;
 
   // Sums over the sequences, in a fixed order, because the splits that follow from them change the last bit. A step is
   // one tile of columns in one item.
   enum { TILES, STEPS, NARROW_STEPS, ROW_STEPS, MOST_STEPS, TOTALS };
 
   struct Shared {
-    float totals[WARPS][TOTALS];
+    float totals[TOTALS][MAX_WARPS];
     u32 counts[BUCKETS], cursors[BUCKETS];  // in slots
     u32 ends[2], parts, merges;
   };
@@ -34,6 +33,7 @@ class Planner {
   Shared& shared = block_shared<Shared>();
   float totals[TOTALS] = {};
   Entry first;  // This thread's first sequence. Few batches have more, and each visit computes those again.
+  int last;     // Its last sequence that may have rows. A captured graph's boundaries often end in many empty ones.
   bool has_boundaries = true;
   u32 split_steps = ~0u >> 1;  // A tile with more steps than this is split.
 
@@ -42,12 +42,12 @@ class Planner {
       : arguments(arguments), shape(arguments.shapes[PASSES > 1 ? block_index() : 0]), batch(arguments.batch) {}
 
   DEVICE void run() {
-    if (thread_index() < BUCKETS) shared.counts[thread_index()] = 0;
+    if (thread_index() < QUEUE_BUCKETS) shared.counts[thread_index()] = shared.counts[QUEUE_BUCKETS + thread_index()] = 0;
     if (thread_index() == 0) shared.parts = shared.merges = 0;
-    first = entry_of(thread_index() - 1);
+    start();
     add_up();
     // Only boundaries that fall can make the sequences overlap, and need more slots than the host has allowed.
-    if (totals[TILES] > batch.most_tiles) has_boundaries = false, first = entry_of(thread_index() - 1);
+    if (totals[TILES] > batch.most_tiles) has_boundaries = false, start();
     else if (PAGED && batch.part_rows) split_steps = choose_split_steps();
 
     each_sequence([&](Sequence, Size size) { add_shared(shared.counts[bucket_of(size)], size.tiles * splits_of(size)); });
@@ -60,6 +60,8 @@ class Planner {
   }
 
  private:
+  DEVICE void start() { first = entry_of(thread_index() - 1), last = batch.sequences; }
+
   // Boundary n, where boundary -1 is the tensor's start and the one after the last is its end.
   DEVICE int boundary(const char* boundaries, IndexLayout layout, int n, int tokens) const {
     if (n > batch.sequences) return tokens;
@@ -87,11 +89,13 @@ class Planner {
   }
 
   // Calls visit(sequence, size) for each of this thread's sequences that has any rows.
-  template <class Visit> DEVICE void each_sequence(Visit visit) const {
+  template <class Visit> DEVICE void each_sequence(Visit visit) {
+    const int limit = last;
     Entry entry = first;
+    last = -1;
     NO_UNROLL for (int n = thread_index() - 1;; entry = entry_of(n)) {
-      if (entry.sequence.rows) visit(entry.sequence, entry.size);
-      if ((n += PLANNER_THREADS) > batch.sequences) return;
+      if (entry.sequence.rows) visit(entry.sequence, entry.size), last = n;
+      if ((n += batch.planner_warps * WARP_THREADS) > limit) return;
     }
   }
 
@@ -118,16 +122,15 @@ class Planner {
       totals[MOST_STEPS] = fmaxf(totals[MOST_STEPS], size.steps);
     });
     using Warp = Lanes<1, WARP_THREADS>;
-    UNROLL for (int n = 0; n < (PAGED ? TOTALS : 1); ++n) {
-      const float total = n == MOST_STEPS ? Warp::max(totals[n]) : Warp::sum(totals[n]);
-      if (lane_index() == 0) shared.totals[thread_index() / WARP_THREADS][n] = total;
+    const auto over_warp = [](int n, float x) { return n == MOST_STEPS ? Warp::max(x) : Warp::sum(x); };
+    constexpr int NEEDED = PAGED ? TOTALS : TILES + 1;
+    UNROLL for (int n = 0; n < NEEDED; ++n) {
+      const float total = over_warp(n, totals[n]);
+      if (lane_index() == 0) shared.totals[n][thread_index() / WARP_THREADS] = total;
     }
     sync_block();
-    UNROLL for (int n = 0; n < (PAGED ? TOTALS : 1); ++n) {
-      totals[n] = 0.f;
-      UNROLL for (int warp = 0; warp < WARPS; ++warp)
-        totals[n] = n == MOST_STEPS ? fmaxf(totals[n], shared.totals[warp][n]) : totals[n] + shared.totals[warp][n];
-    }
+    UNROLL for (int n = 0; n < NEEDED; ++n)
+      totals[n] = over_warp(n, lane_index() < batch.planner_warps ? shared.totals[n][lane_index()] : 0.f);
   }
 
   // One item for each block is best, if the longest is then near a block's fair share of the steps. Otherwise each
@@ -181,7 +184,7 @@ class Planner {
   }
 };
 
-KERNEL(PLANNER_THREADS, 1) softfuse_attention_plan(GRID_CONSTANT const Arguments arguments) {
+KERNEL(1024, 1) softfuse_attention_plan(GRID_CONSTANT const Arguments arguments) {
   launch_dependents();
   wait_for_earlier_kernels();
   Planner(arguments).run();

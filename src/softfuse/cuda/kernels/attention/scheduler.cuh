@@ -118,7 +118,8 @@ template <class Pass> class RaggedItems {
     work.own_origin = sequence.own_origin + token, work.head_start = i64(work.head) * shape.rows + work.own_origin;
     // Past the tensor's end TMA reads zeros, so the tokens outside every sequence meet no NaN.
     work.streamed_origin = !PAGED && sequence.is_outside() ? shape.columns : sequence.streamed_origin;
-    const int tokens = lesser(sequence.rows - token, shape.tile_tokens), diagonal = token + columns - sequence.rows;
+    const int tokens = lesser(sequence.rows - token, shape.tile_tokens);
+    const int diagonal = token + (!PAGED && arguments.batch.is_top_left ? 0 : columns - sequence.rows);
     work.rows = tokens * pack;
     work.low = greater(diagonal + shape.low, -Pass::BLOCK_M), work.high = lesser(diagonal + shape.high, columns);
     work.columns = greater(lesser(work.high + tokens, columns), 0);
