@@ -80,6 +80,8 @@ class Constants(NamedTuple):
     masked: bool
     ragged: bool
     """Whether the sequences lie end to end between boundaries: packed ones, or the queries of a paged call."""
+    top_left: bool
+    """Whether a ragged batch aligns each sequence's first query with its first key, instead of last with last."""
     page: int
     """The page size, or 0 for dense keys."""
     scanned: int

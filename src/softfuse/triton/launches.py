@@ -192,7 +192,8 @@ class Builder:
 
     def _constants(self, tiles: Tiles, is_decode: bool = False) -> Constants:
         shapes = (self._heads // self._key_heads, self._dim, self._value_dim)
-        layout = ("mask" in self._operands, self._is_ragged, self._page)
+        top_left = self._call.keys is Keys.PACKED and self._call.causal == "top_left"
+        layout = ("mask" in self._operands, self._is_ragged, top_left, self._page)
         scanned = tuning.scanned_lengths(self._batch) if self._plan.workers and is_decode else 0
         key, value = self._operands["key"], self._operands["value"]
         exponent_bits = EXPONENT_BITS.get(key.dtype, 0)

@@ -63,7 +63,7 @@ def locate(sizes: tl.tuple, boundaries: tl.tuple, lengths: tl.tuple, BY_KEYS: tl
         _batch, head, slot = locate_program(1, heads, slots, sizes.together)
         slot = slot if BY_KEYS else slots - 1 - slot
         index = _sequence_of(slot, boundaries[1] if BY_KEYS else boundaries[0], sizes.batch, rows, C)
-        sequence = _describe(index, sizes, boundaries, lengths, BY_KEYS)
+        sequence = _describe(index, sizes, boundaries, lengths, BY_KEYS, C)
         tile = slot - index - 1 - (sequence.key_batch if BY_KEYS else sequence.query_batch) // C.BLOCK_M
         first = tl.minimum(tile.to(tl.uint32), tl.cdiv(rows, C.BLOCK_M).to(tl.uint32)).to(tl.int32) * C.BLOCK_M
     else:
@@ -76,7 +76,7 @@ def locate(sizes: tl.tuple, boundaries: tl.tuple, lengths: tl.tuple, BY_KEYS: tl
 
 @triton.jit
 def _describe(
-    index: tl.tensor, sizes: tl.tuple, boundaries: tl.tuple, lengths: tl.tuple, BY_KEYS: tl.constexpr
+    index: tl.tensor, sizes: tl.tuple, boundaries: tl.tuple, lengths: tl.tuple, BY_KEYS: tl.constexpr, C: tl.tuple
 ) -> tl.tuple:
     """Describes a sequence of a ragged batch. With `lengths` its keys are paged, and `sizes.keys` is their capacity."""
     is_real, is_overlong = (index >= 0) & (index < sizes.batch), False
@@ -91,6 +91,6 @@ def _describe(
         queries = tl.where(is_real, queries, 0)
     else:
         keys = tl.where(is_real, keys, 0)
-    # The band is aligned bottom right, so it moves with the difference between the two lengths.
-    shift = (keys - queries) - (sizes.keys - sizes.queries)
+    # A band that is aligned bottom right moves with the difference between the two lengths.
+    shift = 0 if C.top_left else (keys - queries) - (sizes.keys - sizes.queries)
     return Sequence(query_batch, key_batch, queries, keys, sizes.low + shift, sizes.high + shift, is_real, is_overlong)
