@@ -152,10 +152,8 @@ def empty_outputs(call: Attention | Merge, tensors: Tensors) -> Tensors:
         output = laid_out_as(tensors["query"], tensors["value"].shape[-1])
     rows, wide = output.shape[:-1], torch.promote_types(output.dtype, torch.float32)
     outputs = {"output": output, "lse": output.new_empty(rows, dtype=wide)}
-    if isinstance(call, Attention) and call.keys is Keys.DENSE:
+    if isinstance(call, Attention) and call.keys is not Keys.PAGED:
         outputs["state"] = output.new_empty((*rows, 2), dtype=wide)
-    elif isinstance(call, Attention) and call.keys is Keys.PACKED:  # The state is contiguous `on_four_dims`.
-        outputs["state"] = output.new_empty_strided((*rows, 2), (2, 2 * rows[0], 1), dtype=wide)
     return outputs
 
 

@@ -6,12 +6,13 @@ from dataclasses import replace
 import pytest
 import torch
 from support import INF, NAN, bits, forget, short, thorough
-from support.attention import assert_attends_packed, assert_decodes, packed, paged
+from support.attention import assert_attends_packed, assert_decodes, exact_packed, packed, paged
 from torch import bfloat16, float8_e4m3fn, float8_e5m2, float16
 
 import softfuse
 from softfuse.cuda import runtime
 from softfuse.cuda.attention import tuning
+from softfuse.lab import accuracy
 
 DIMS = [(128, 128), thorough(64, 64), thorough(80, 40), thorough(192, 128), thorough(256, 256)]
 
@@ -98,9 +99,11 @@ def test_splits_with_scores_far_apart(with_blocks):
     assert torch.equal(softfuse.paged_attention(*huge, table, lengths), huge[0])
 
 
-def test_a_bad_page_in_one_split_spoils_its_sequence(with_blocks):
+@pytest.mark.parametrize("fault", ["page", "query", "keys"])
+def test_a_split_with_a_bad_page_or_only_nan_scores_spoils_its_sequence(with_blocks, fault):
     q, k, v, table, lengths = paged(with_blocks(8), [3000, 20], heads=(2, 1))
-    table[0, 150] = len(k)
+    tensor, index = {"page": (table, (0, 150)), "query": (q, 0), "keys": (k, table[0, :100].long())}[fault]
+    tensor[index] = len(k) if fault == "page" else NAN
     for x in softfuse.paged_attention(q, k, v, table, lengths, return_lse=True):
         assert x[0].isnan().all()
         assert x[1].isfinite().all()
@@ -114,12 +117,34 @@ def test_a_repair_is_right_when_the_output_is_the_query(hopper_device):
     assert torch.equal(softfuse.paged_attention(q, k, v, table, lengths, cu_seq_q=cu_seq_q, out=q), expected)
 
 
-def test_under_batch_invariant_an_out_that_is_not_aligned_changes_no_bit(hopper_device):
-    arguments = paged(hopper_device, [40, 7])
+def test_under_batch_invariant_a_query_or_out_that_is_not_aligned_changes_no_bit(hopper_device):
+    q, *cache = paged(hopper_device, [40, 7, 9])
     with softfuse.batch_invariant():
         for _ in range(2):  # The second round is replayed.
-            out = arguments[0].new_zeros(2, 4, 18)[..., 1:-1]
-            assert torch.equal(softfuse.paged_attention(*arguments, out=out), softfuse.paged_attention(*arguments))
+            expected, odd = softfuse.paged_attention(q, *cache), q.new_zeros(3, 4, 18)[..., 1:-1]
+            assert torch.equal(softfuse.paged_attention(q, *cache, out=odd), expected)
+            assert torch.equal(softfuse.paged_attention(odd.copy_(q), *cache), expected)
+
+
+def test_a_hook_may_save_contiguous_copies_for_the_backward_pass(hopper_device):
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.contiguous(), lambda x: x):
+        assert_attends_packed(*packed(hopper_device, [40, 30]), is_causal=True)
+
+
+def test_huge_scores_in_a_packed_backward_pass(hopper_device):
+    """Their queries' states are read in the safe pass. A constant column adds the same huge number to every score."""
+    q, k, v, cu_seq_q, _ = packed(hopper_device, [5, 90], heads=(4, 2))
+    q[..., 0], k[..., 0] = 100, 100
+    found = softfuse.varlen_attention(q, k, v.requires_grad_(), cu_seq_q, is_causal=True)
+    truth = exact_packed(q, k, v, cu_seq_q, is_causal=True)[0]
+    grads = [torch.autograd.grad(output, v, q.sign().to(output))[0] for output in (found, truth)]
+    assert accuracy.norm_error(*grads) < 3e-3
+
+
+def test_a_tiny_value_scale_survives_scores_that_rise(hopper_device):
+    q, k, v, table, lengths = paged(hopper_device, [300], dtype=bfloat16, heads=(2, 1))
+    q[..., 0], k[..., 0], k[table[0, 12], 0, 0, 0] = 8, 0, 8
+    assert_decodes(q, k, v, table, lengths, scale=1.0, v_scale=1e-20)
 
 
 @pytest.mark.parametrize("dim", [128, 48, thorough(64), thorough(144), thorough(192)])

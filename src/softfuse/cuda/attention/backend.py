@@ -62,6 +62,8 @@ def prepare(call: Attention | Merge, operands: Tensors, settings: Settings) -> P
     hopper.check_device(runtime.device)
     given, operands = operands, by_heads(call, operands)
     _check_operands(operands)
+    if "state" in given and (not given["state"].is_contiguous() or given["state"].data_ptr() % 8):
+        raise Unsupported("the saved state is not contiguous")
     chosen = plan(call, operands, runtime.device, settings.invariant)
     _check_size(chosen, operands)
     if chosen.is_paged and not settings.backend:
@@ -99,12 +101,13 @@ def prepare(call: Attention | Merge, operands: Tensors, settings: Settings) -> P
 
 
 def _copy_inputs(roles: Sequence[str], tensors: Tensors) -> None:
+    """A replay passes the caller's own tensors, and a paged `query` or `out` then lacks the dim of the one query."""
     for role in roles:
-        tensors[f"{role}_copy"].copy_(tensors[role])
+        copy = tensors[f"{role}_copy"]
+        (copy.squeeze(2) if tensors[role].dim() == 3 and copy.dim() == 4 else copy).copy_(tensors[role])
 
 
 def _copy_output(tensors: Tensors) -> None:
-    """A replay passes the caller's own `out`, which lacks the dim of the one query."""
     tensors["output"].copy_(tensors["output_copy"].view(tensors["output"].shape))
 
 
@@ -151,8 +154,6 @@ def _check_operands(operands: Tensors) -> None:
     keys = value.shape[2] * (operands["table"].shape[1] if "table" in operands else 1)
     if (length := max(query.shape[2], keys)) > MAX_LENGTH:
         raise Unsupported(f"the kernels take up to {MAX_LENGTH:,} tokens, not {length:,}")
-    if "state" in operands and (not operands["state"].is_contiguous() or operands["state"].data_ptr() % 8):
-        raise Unsupported("the saved state is not contiguous")
     for role in (*ragged.INDICES, "k_scale", "v_scale"):
         if role in operands and max(Strided.of_tensor(operands[role]).strides[-1:], default=0) >= ragged.MAX_STRIDE:
             raise Unsupported(f"the kernels take a stride below {ragged.MAX_STRIDE:,} in {role}")

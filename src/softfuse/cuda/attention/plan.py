@@ -78,6 +78,8 @@ class Ragged(NamedTuple):
     """The bounds within which the GPU plans a ragged call. kernels/attention/agenda.cuh explains the terms."""
 
     sequences: int
+    is_decode: bool
+    """Whether each sequence has one query, because the call has no boundaries."""
     is_top_left: bool
     pack: int
     """How many query heads of a group share a tile."""
@@ -114,7 +116,7 @@ class Plan(NamedTuple):
     def kind(self) -> str:
         if self.kernels.passes[0].name != "forward":
             return "backward"
-        return "decode" if self.is_paged and self.ragged and self.ragged.tile_tokens == (1,) else "prefill"
+        return "decode" if self.ragged and self.ragged.is_decode else "prefill"
 
     @property
     def tiled(self) -> set[str | None]:
@@ -189,17 +191,18 @@ def by_heads(call: Attention, tensors: Tensors) -> Tensors:
 
 def _ragged(call: Attention, kernels: Kernels, tensors: Tensors, device: Device, invariant: bool) -> Ragged:
     (_, heads, tokens, _), is_paged = tensors["query"].shape, kernels.keys is Keys.PAGED
-    sequences = tensors["cu_seq_q"].shape[0] - 1 if "cu_seq_q" in tensors else tokens
+    is_decode = "cu_seq_q" not in tensors
+    sequences = tokens if is_decode else tensors["cu_seq_q"].shape[0] - 1
     group, block_m = heads // tensors["key"].shape[1], kernels.passes[0].tiling.block_m
     most = block_m if is_paged else tuning.MAX_PACKED_HEADS if kernels.packs_heads else 1
     pack = max(n for n in range(1, most + 1) if group % n == 0)
     rows = [tensors[each.roles.own_qk].shape[2] for each in kernels.passes]
     tile_tokens = tuple(each.tiling.block_m // pack for each in kernels.passes)
     if kernels.packs_heads:  # TMA need not load more queries than a sequence can have.
-        tile_tokens = (min(tile_tokens[0], tokens if "cu_seq_q" in tensors else 1),)
+        tile_tokens = (min(tile_tokens[0], 1 if is_decode else tokens),)
     # Each sequence may end in a partial tile, and so may the tokens before and after them all.
     most_tiles = max(count // each for count, each in zip(rows, tile_tokens, strict=True)) + sequences + 2
-    unsplit = Ragged(sequences, call.causal == "top_left", pack, tile_tokens, most_tiles, most_tiles, 0)
+    unsplit = Ragged(sequences, is_decode, call.causal == "top_left", pack, tile_tokens, most_tiles, most_tiles, 0)
     if invariant or not is_paged:
         return unsplit
     items = tuning.ITEMS_PER_BLOCK * device.multiprocessors

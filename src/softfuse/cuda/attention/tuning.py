@@ -53,6 +53,8 @@ class Tiling(NamedTuple):
     """Whether the next item's own rows are brought into the L2 cache while their only buffer is still in use."""
     delays_wait: bool = False
     """Whether the exponentials come before the waits for a step's later products. If not, more overlaps them."""
+    late_columns: int = 0
+    """Forward: how many columns are still exponentiated after that wait, where they overlap the weights' rounding."""
     staggers: bool = False
     """dK and dV: whether a step takes two turns on the tensor cores, which needs fewer registers than one."""
 
@@ -68,7 +70,7 @@ Table = dict[tuple[int, int], Tiling]
 FORWARD = {
     (64, 64): Tiling(3, 128, 2, 2, 2, 1),
     (96, 96): Tiling(3, 96, 1, 2, 2, 2, prefetches=True),
-    (128, 128): Tiling(2, 128, 1, 3, 2, 2, held_qk=128, delays_wait=True),
+    (128, 128): Tiling(2, 128, 1, 3, 2, 2, held_qk=128, delays_wait=True, late_columns=80),
     (192, 128): Tiling(2, 128, 1, 2, 2, 1, prefetches=True, delays_wait=True),
     (192, 192): Tiling(2, 96, 1, 2, 2, 2, prefetches=True, delays_wait=True),
     (256, 256): Tiling(2, 64, 1, 2, 2, 2, prefetches=True),

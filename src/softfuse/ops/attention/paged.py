@@ -149,7 +149,9 @@ def check_paged(
         if tensor.dtype not in checks.INTEGERS:
             raise TypeError(f"{NAME}: {argument} must hold integers, not {tensor.dtype}")
         if tensor.shape[0] != batch:
-            raise RuntimeError(f"{NAME}: {argument} is for {tensor.shape[0]} sequences, but {counter} has {batch}")
+            counts = f"is for {tensor.shape[0]} sequences, but {counter} has {batch}"
+            hint = "; several queries in a sequence need cu_seq_q" * (counter == "query" and batch > tensor.shape[0])
+            raise RuntimeError(f"{NAME}: {argument} {counts}{hint}")
         tensors[role] = checks.as_indices(tensor)
 
     numbers = []
@@ -194,7 +196,7 @@ def _check_scale(argument: str, factor: Tensor, query: Tensor, key_heads: int) -
     if factor.dtype not in checks.FLOATS:
         raise TypeError(f"{NAME}: {argument} must hold floating-point values, not {factor.dtype}")
     if factor.dim() > 1 or (factor.numel() != 1 and factor.numel() != key_heads):
-        wanted = f"shape (), (1,) or ({key_heads},), with one value or one for each KV head"
+        wanted = f"one value, or shape ({key_heads},) with one for each KV head"
         raise RuntimeError(f"{NAME}: {argument} must have {wanted}, not {tuple(factor.shape)}")
     return factor.float()
 

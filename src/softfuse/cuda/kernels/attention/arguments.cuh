@@ -74,7 +74,7 @@ struct Scaling { float scale, unit, inner, softcap, rate; };
 struct Arguments {
   PassMaps maps[PASSES];
   PageMaps key_pages, value_pages;
-  // The first two are contiguous, and `state` is what core/attention.py describes. A ragged lse is (tokens, heads).
+  // The first two are contiguous, and `state` is what core/attention.py describes. In a ragged call they go by token.
   float* lse;
   float* state;
   float* terms;  // (batch, heads, 2, terms_stride): see terms.cuh
@@ -96,6 +96,11 @@ struct Arguments {
   Batch batch;
   Cache cache;
 };
+
+// A query's place in the lse and the state of a ragged call.
+DEVICE i64 ragged_index(const Arguments& arguments, int token, int head) {
+  return i64(token) * arguments.batch.query_heads + head;
+}
 
 constexpr int RESULT_QK = 0, RESULT_VO = 1;
 

@@ -201,9 +201,9 @@ template <class Pass> class Backward : public Consumer<Pass> {
       return item.terms;
     } else {
       const i64 head = i64(work().flat_head) * work().streamed_heads + item.step / (item.stop - item.start);
-      const int queries = RAGGED ? arguments.shapes[Pass::INDEX].columns : work().columns;
-      const float* state = arguments.state + 2 * (head * queries + work().streamed_origin + item.tile * BLOCK_N);
-      return ColumnTerms<BLOCK_N>{shared().terms(qk_use), state};
+      const int query = work().streamed_origin + item.tile * BLOCK_N;
+      const float* state = arguments.state + 2 * (RAGGED ? ragged_index(arguments, query, head) : head * work().columns + query);
+      return ColumnTerms<BLOCK_N>{shared().terms(qk_use), state, RAGGED ? arguments.batch.query_heads : 1};
     }
   }
 

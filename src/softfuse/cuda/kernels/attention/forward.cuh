@@ -186,13 +186,16 @@ template <class Pass> class Forward : public Consumer<Pass> {
       mask.apply(scores, -INF, tracks(IS_EDGE) ? ~0u : mask.kept);
       track();
       softmax.exponentiate_kept(scores, rate(), mask);
+      wait_for_values(registers, use - 1);
     } else {
+      constexpr int EARLY = BLOCK_N - Pass::LATE_COLUMNS;
       track();
-      softmax.template exponentiate<BLOCK_N>(scores, rate());
+      softmax.template exponentiate<EARLY>(scores, rate());
       pin(scores);
       if constexpr (Pass::DELAYS_WAIT && !tracks(IS_EDGE)) end_basic_block(softmax.sum[0] + softmax.sum[1] < 0.f);
+      wait_for_values(registers, use - 1);
+      softmax.template exponentiate<Pass::LATE_COLUMNS>(scores, rate(), EARLY);
     }
-    wait_for_values(registers, use - 1);
     after.has_leapt = softmax.has_leapt(after.earlier);
     registers.weights.round_from(scores);
     end_step(item, registers);

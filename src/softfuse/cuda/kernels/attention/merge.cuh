@@ -27,7 +27,7 @@ DEVICE void merge_columns(const Arguments& arguments, const Merge& merge, int co
   UNROLL for (int i = 0; i < 4; ++i) sums[i] *= totals.factor;
   char* row = result_row(arguments, 0, RESULT_VO, merge.head, merge.token);
   store_global<8>(row + column * sizeof(Element), Vector<Element, 4>::of(sums).bits);
-  store_global_if(column == 0, arguments.lse + i64(merge.token) * arguments.batch.query_heads + merge.head, totals.lse);
+  store_global_if(column == 0, arguments.lse + ragged_index(arguments, merge.token, merge.head), totals.lse);
 }
 
 KERNEL(MERGE_THREADS, 1) softfuse_attention_merge(GRID_CONSTANT const Arguments arguments) {

@@ -8,69 +8,73 @@
 #include "attention/work.cuh"
 #include "hopper/tile.cuh"
 
+// Loads one item's tiles in order. Its instructions delay the consumer warps that share its scheduler, so it looks up
+// 32 boxes at a time, whichever tiles they belong to.
 template <class Rows> class PageLoader {
   static constexpr int NO_PAGE = -1;
-  // A loop takes about 70 cycles for each TMA instruction, and straight code far less. So the boxes go in unrolled
-  // batches, one of which is a whole tile of the largest boxes. A round has at most one box for each lane.
-  static constexpr int BATCH = Rows::HEIGHT / MAX_BOX_ROWS, ROUND = 4 * BATCH;
-  static_assert(ROUND <= WARP_THREADS);
+  // The boxes that are issued together. One at a time waits for each, and more would spill uniform registers.
+  static constexpr int BATCH = 2;
+  static_assert(Rows::HEIGHT % (BATCH * MAX_BOX_ROWS) == 0);
 
   const Arguments& arguments;
   const PageMaps& maps;
   const Work& work;
-  const u32 barrier;
   const int head, box_rows;
+  int next_key;            // of the first box that has not been looked up
+  int box = WARP_THREADS;  // the lane that has the next box to load
+  u32 partial = 0;         // a bit for each lane whose box is kept only in part
   int page, slot, from, to;  // of this lane's box, of which the rows in [from, to) are kept
 
  public:
-  DEVICE PageLoader(const Arguments& arguments, const PageMaps& maps, const Work& work, u32 barrier)
-      : arguments(arguments), maps(maps), work(work), barrier(barrier), head(uniform(work.streamed_head)),
-        box_rows(arguments.cache.box_rows) {}
+  bool is_spoilt = false;  // whether it has met a page number outside the cache
 
-  // Calls `wait` before it writes to the tile, and returns whether it met a page number outside the cache.
-  template <class Wait> DEVICE bool load(Rows tile, int first_key, Wait wait) {
-    bool is_spoilt = false;
-    NO_UNROLL for (int first = 0; first < Rows::HEIGHT; first += ROUND * box_rows) {
-      const int end = lesser(first + ROUND * box_rows, Rows::HEIGHT), own_row = first + lane_index() * box_rows;
-      is_spoilt |= !look_up(first_key + own_row, own_row < end);
-      const u32 partial = ballot(page != NO_PAGE && to - from < box_rows);
-      wait();
-      if (partial) {
-        NO_UNROLL for (int box = 0, row = first; row < end; ++box, row += box_rows) {
-          if (partial >> box & 1) load_rows(tile.from_row(row), box);
-          else load_boxes<1>(tile.from_row(row), box);
-        }
+  DEVICE PageLoader(const Arguments& arguments, const PageMaps& maps, const Work& work)
+      : arguments(arguments), maps(maps), work(work), head(uniform(work.streamed_head)),
+        box_rows(arguments.cache.box_rows), next_key(uniform(work.start) * Rows::HEIGHT) {}
+
+  // Calls `wait` before it writes to the tile.
+  template <class Wait> DEVICE void load(Rows tile, u32 barrier, Wait wait) {
+    if (box == WARP_THREADS) look_up();
+    wait();
+    NO_UNROLL for (int row = 0;;) {
+      if (partial >> box & (1 << BATCH) - 1) {
+        NO_UNROLL for (int n = 0; n < BATCH; ++n) load_rows(tile.from_row(row + n * box_rows), barrier, box + n);
       } else {
-        NO_UNROLL for (int box = 0, row = first; row < end; box += BATCH, row += BATCH * box_rows)
-          load_boxes<BATCH>(tile.from_row(row), box);
+        load_boxes<BATCH>(tile.from_row(row), barrier, box);
       }
+      box += BATCH, row += BATCH * box_rows;
+      if (row == Rows::HEIGHT) return;
+      if (box == WARP_THREADS) look_up();
     }
-    return any_lane(is_spoilt);
   }
 
  private:
-  // Finds the box that starts at this key. Returns false if its page number is outside the cache.
-  DEVICE bool look_up(int key, bool has_box) {
+  DEVICE void look_up() {
     const Cache& cache = arguments.cache;
+    const int key = next_key + lane_index() * box_rows;
     const u32 column = u32(key) / cache.page_size;
     page = NO_PAGE, slot = key - column * cache.page_size;
     from = greater(work.first_key - key, 0), to = lesser(work.columns - key, box_rows);
-    if (!has_box || from >= to) return true;
-    const i64 entry = load_index(arguments.table + work.streamed_origin * cache.table_stride, cache.table, column);
-    if (u64(entry) < u64(cache.pages)) page = entry;
-    return page != NO_PAGE;
+    if (from < to) {
+      const i64 entry = load_index(arguments.table + work.streamed_origin * cache.table_stride, cache.table, column);
+      if (u64(entry) < u64(cache.pages)) page = entry;
+    }
+    is_spoilt |= any_lane(from < to && page == NO_PAGE);
+    partial = ballot(page != NO_PAGE && to - from < box_rows);
+    box = 0, next_key += WARP_THREADS * box_rows;
   }
 
-  template <int COUNT> DEVICE void load_boxes(Rows rows, int first) const {
+  template <int COUNT> DEVICE void load_boxes(Rows rows, u32 barrier, int first) const {
     Coordinates at[COUNT];
     UNROLL for (int n = 0; n < COUNT; ++n) at[n] = {0, from_lane(slot, first + n), head, from_lane(page, first + n)};
     if (!is_elected()) return;
     UNROLL for (int n = 0; n < COUNT; ++n) rows.from_row(n * box_rows).load(maps.box, at[n], barrier);
   }
 
-  DEVICE void load_rows(Rows rows, int box) const {
-    const int its_page = from_lane(page, box), its_slot = from_lane(slot, box);
-    const int its_from = from_lane(from, box), its_to = from_lane(to, box);
+  DEVICE void load_rows(Rows rows, u32 barrier, int lane) const {
+    if (!(partial >> lane & 1)) return load_boxes<1>(rows, barrier, lane);
+    const int its_page = from_lane(page, lane), its_slot = from_lane(slot, lane);
+    const int its_from = from_lane(from, lane), its_to = from_lane(to, lane);
     NO_UNROLL for (int r = 0; r < box_rows; ++r) {
       const Coordinates at{0, its_slot + r, head, r >= its_from && r < its_to ? its_page : NO_PAGE};
       if (is_elected()) rows.from_row(r).load(maps.row, at, barrier);

@@ -17,34 +17,34 @@ template <class Pass> class Producer {
   // The scheduler fills the qk ring.
   DEVICE void fill_qk_ring() {
     schedule<Pass>(shared().queue, arguments, [&](auto& work) {
-      each_streamed_tile(work, [&](int column, int head) {
-        if constexpr (PAGED) {
-          load_paged<true>(shared().qk_ring, shared().qk_arrivals, shared().qk(n), work, column);
-        } else if constexpr (RAGGED && Pass::OWNS_KEYS) {
-          load_with_ragged_terms(work, column, head);
-        } else {
+      if constexpr (PAGED) {
+        load_pages<true>(shared().qk_ring, shared().qk_arrivals, [](u32 n) { return shared().qk(n); }, work);
+      } else {
+        each_streamed_tile(work, [&](int column, int head) {
+          if constexpr (RAGGED && Pass::OWNS_KEYS) return load_with_ragged_terms(work, column, head);
           const u32 full = shared().qk_ring.full(n);
           const Coordinates at{0, work.streamed_origin + column, head, work.batch};
           load(shared().qk_ring, shared().qk(n), maps().streamed_qk, at, Shared::TERMS_BYTES);
           if (Pass::OWNS_KEYS) tma_load(shared().terms(n), maps().extra, {column, 0, head, work.batch}, full);
-        }
-        ++n;
-      });
+        });
+      }
     });
   }
 
   DEVICE void fill_vo_ring() {
     follow_schedule(shared().queue, [&](auto& work) {
-      NO_UNROLL for (int tile = 0; tile < Shared::OUTPUT_TILES; ++tile, ++n, sync_producer()) {
-        const int row = work.own_origin + work.first_row + tile * Pass::BLOCK_N;
-        load(shared().vo_ring, shared().vo(n), maps().extra, {0, row, work.head, work.batch});
+      if constexpr (PAGED) {
+        load_pages<false>(shared().vo_ring, shared().vo_arrivals, [](u32 n) { return shared().vo(n); }, work);
+      } else {
+        const auto load_rows = [&](const TensorMap& map, int row, int head) {
+          load(shared().vo_ring, shared().vo(n), map, {0, row, head, work.batch});
+        };
+        NO_UNROLL for (int tile = 0; tile < Shared::OUTPUT_TILES; ++tile, ++n, sync_producer())
+          load_rows(maps().extra, work.own_origin + work.first_row + tile * Pass::BLOCK_N, work.head);
+        each_streamed_tile(work, [&](int column, int head) {
+          load_rows(maps().streamed_vo, work.streamed_origin + column, head);
+        });
       }
-      each_streamed_tile(work, [&](int column, int head) {
-        const Coordinates at{0, work.streamed_origin + column, head, work.batch};
-        if constexpr (PAGED) load_paged<false>(shared().vo_ring, shared().vo_arrivals, shared().vo(n), work, column);
-        else load(shared().vo_ring, shared().vo(n), maps().streamed_vo, at);
-        ++n;
-      });
     });
   }
 
@@ -86,11 +86,11 @@ template <class Pass> class Producer {
   }
 
  private:
-  // Calls visit(first column, head).
-  template <class Visit> DEVICE static void each_streamed_tile(const Work& work, Visit visit) {
+  // Calls visit(first column, head) for each use of the ring.
+  template <class Visit> DEVICE void each_streamed_tile(const Work& work, Visit visit) {
     NO_UNROLL for (int head = 0; head < (Pass::OWNS_KEYS ? work.streamed_heads : 1); ++head) {
-      NO_UNROLL for (int tile = work.start; tile < work.stop; ++tile)
-        visit(tile * Pass::BLOCK_N, work.streamed_head + head), sync_producer();
+      NO_UNROLL for (int tile = work.start; tile < work.stop; ++tile, ++n, sync_producer())
+        visit(tile * Pass::BLOCK_N, work.streamed_head + head);
     }
   }
 
@@ -103,16 +103,18 @@ template <class Pass> class Producer {
   }
 
   // The arrival comes last in the next two, so that it also publishes what the lanes have stored.
-  template <bool ARE_KEYS, class Barriers, class Arrivals, class Rows, class PagedWork>
-  DEVICE void load_paged(Barriers& ring, Arrivals& arrivals, Rows tile, PagedWork& work, int column) const {
-    const PageMaps& maps = ARE_KEYS ? arguments.key_pages : arguments.value_pages;
-    using StoredRows = decltype(as_stored(tile));
-    const u32 barrier = CONVERTS ? arrivals.full(n) : ring.full(n);
-    const auto wait = [&] { ring.wait_until_empty(n); };
-    const bool is_spoilt = PageLoader<StoredRows>(arguments, maps, work, barrier).load(as_stored(tile), column, wait);
-    if (!leads_producer()) return;
-    if (ARE_KEYS && is_spoilt) work.is_spoilt = true;
-    mbarrier_arrive_expecting(barrier, StoredRows::BYTES);
+  template <bool ARE_KEYS, class Barriers, class Arrivals, class TileOf, class PagedWork>
+  DEVICE void load_pages(Barriers& ring, Arrivals& arrivals, TileOf tile_of, PagedWork& work) {
+    using Rows = decltype(as_stored(tile_of(0)));
+    PageLoader<Rows> loader(arguments, ARE_KEYS ? arguments.key_pages : arguments.value_pages, work);
+    NO_UNROLL for (const u32 end = n + uniform(work.stop - work.start); n != end; ++n) {
+      const u32 barrier = CONVERTS ? arrivals.full(n) : ring.full(n);
+      loader.load(as_stored(tile_of(n)), barrier, [&] { ring.wait_until_empty(n); });
+      if (leads_producer()) {
+        if (ARE_KEYS && loader.is_spoilt) work.is_spoilt = true;
+        mbarrier_arrive_expecting(barrier, Rows::BYTES);
+      }
+    }
   }
 
   // A TMA box must start on a 16-byte boundary, which a packed sequence's terms need not. So the lanes copy them.

@@ -36,7 +36,7 @@ template <class Pass, bool IS_SAFE> class Results {
       const Coordinates at{0, first, uniform(work.head), uniform(work.batch)};
       consumer.staging.store(consumer.maps().result_vo, at, output, {totals[0].factor, totals[1].factor}, finiteness);
       // If these stores came first, the fence in `Staging::store` would wait for them.
-      store_numbers(work.head_start + own_row(), work.head_start + own_row());
+      store_numbers(work.head_start + own_row());
       return verdict(was_exact);
     }
   }
@@ -54,9 +54,9 @@ template <class Pass, bool IS_SAFE> class Results {
                     own(totals[0].log2_denominator, totals[1].log2_denominator));
   }
 
-  DEVICE void store_numbers(i64 lse_index, i64 state_index) const {
-    store_global_if(speaks(), arguments.lse + lse_index, own(totals[0].lse, totals[1].lse));
-    if constexpr (!PAGED) store_state(arguments.state + 2 * state_index);
+  DEVICE void store_numbers(i64 index) const {
+    store_global_if(speaks(), arguments.lse + index, own(totals[0].lse, totals[1].lse));
+    if constexpr (!PAGED) store_state(arguments.state + 2 * index);
   }
 
   DEVICE u32 store_ragged(const Output& output, const bool (&was_exact)[LANE_ROWS]) {
@@ -66,7 +66,10 @@ template <class Pass, bool IS_SAFE> class Results {
     if (uniform(work.ends_before(first))) return 0;
     UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
       constexpr u32 NAN_BITS = 0x7fffffff;
+      // The fast arithmetic's factor may be as small as 2^-100, so that a small scale makes it underflow.
+      const float factor = totals[r].factor;
       totals[r].factor *= work.value_scale;
+      if (PAGED && factor > 0.f && fabsf(totals[r].factor) < 0x1p-126f) totals[r].is_reliable = false;
       if (work.is_spoilt) totals[r] = {as_float(NAN_BITS), as_float(NAN_BITS), 0.f, as_float(NAN_BITS), true};
     }
     const bool is_split = PAGED && uniform(work.splits) > 1;
@@ -77,8 +80,7 @@ template <class Pass, bool IS_SAFE> class Results {
     const u32 votes = verdict(was_exact) & (work.is_spoilt ? 0 : ~0u);
     if (is_split || (PAGED && votes >> Work::REPAIR_LANE & 1)) return votes;
     consumer.store_rows(work, RESULT_VO, rows);
-    const i64 token = work.own_origin + work.token_of(own_row()), head = work.head_of(own_row());
-    store_numbers(token * arguments.batch.query_heads + head, head * arguments.shapes[0].rows + token);
+    store_numbers(ragged_index(arguments, work.own_origin + work.token_of(own_row()), work.head_of(own_row())));
     return votes;
   }
 

@@ -115,7 +115,7 @@ template <class Pass> class RaggedItems {
     const int token = tile_of_rank<Pass>(order.rank / splits, tiles) * shape.tile_tokens;
 
     work.batch = work.first_row = 0, work.flat_head = work.head = order.head * pack;
-    work.own_origin = sequence.own_origin + token, work.head_start = i64(work.head) * shape.rows + work.own_origin;
+    work.own_origin = sequence.own_origin + token;
     // Past the tensor's end TMA reads zeros, so the tokens outside every sequence meet no NaN.
     work.streamed_origin = !PAGED && sequence.is_outside() ? shape.columns : sequence.streamed_origin;
     const int tokens = lesser(sequence.rows - token, shape.tile_tokens);

@@ -92,8 +92,8 @@ struct Softmax {
   DEVICE float weigh_parts(const Vector<float, 2> (&states)[N], int count, float rate, float (&weights)[N]) {
     const float earlier_shift = shift[0];
     UNROLL for (int n = 0; n < N; ++n) shift[0] = fmaxf(shift[0], states[n][0]);
-    const auto exponent = [&](float origin, float log2_sum) {
-      return origin == -INF ? -INF : fmaf(origin - shift[0], rate, log2_sum);
+    const auto exponent = [&](float origin, float log2_sum) {  // A part whose scores are all NaN has no origin either.
+      return origin == -INF && log2_sum == log2_sum ? -INF : fmaf(origin - shift[0], rate, log2_sum);
     };
     const float earlier = exponent(earlier_shift, reference[0]);
     float top = earlier;

@@ -31,8 +31,9 @@ class RowTerms {
     UNROLL for (int r = 0; r < LANE_ROWS; ++r) {
       const int row = lesser(greater(first_row + lane_row(r), 0), work.rows - 1);
       const i64(&strides)[3] = arguments.grad_lse_strides;
-      states[r] = load_state(arguments.state + 2 * (work.head_start + row));
       const int token = work.own_origin + row;
+      const i64 index = RAGGED ? ragged_index(arguments, token, work.head) : work.head_start + row;
+      states[r] = load_state(arguments.state + 2 * index);
       const float* lse_grad = arguments.grad_lse + work.batch * strides[0] + work.head * strides[1] + token * strides[2];
       lse_grads[r] = GRAD_LSE ? as_float(load_global<4>(lse_grad).word[0]) : 0.f;
     }
@@ -81,6 +82,7 @@ class RowTerms {
 template <int N> struct ColumnTerms {
   u32 address;         // of N offsets and then N means, in shared memory
   const float* state;  // of the tile's first query
+  i64 state_stride;    // in queries
 
   struct ByColumn {
     Vector<float, 2> pairs[N / 8];
@@ -92,7 +94,7 @@ template <int N> struct ColumnTerms {
 
   DEVICE float safe_exponent(int i, float score, float rate, float offset) const {
     if (offset == offset) return fmaf(score, rate, -offset);
-    return exponent_from_state(score, rate, load_state(state + 2 * (lane_column() + column_of(i))));
+    return exponent_from_state(score, rate, load_state(state + 2 * state_stride * (lane_column() + column_of(i))));
   }
 
  private:

@@ -68,7 +68,7 @@ struct Work : Origins<RAGGED>, HeadPacking<PACKS_HEADS>, Paging<PAGED> {
   int start, stop;                    // the tiles of columns to stream. There is at least one, even if all is masked.
   int rows, columns, low, high;
   int flat_head;   // `head`, counted over the whole batch
-  i64 head_start;  // the place of row 0 in a contiguous tensor that has a number for each row
+  i64 head_start;  // dense: the place of row 0 in a contiguous tensor that has a number for each row
   // Each consumer warp's ballot on the item. Lane 2 asks for repair. The forward pass has a use for lanes 0 and 1 of
   // every quad.
   u32 verdicts[12];
