@@ -6,7 +6,7 @@ import pytest
 import torch
 from emulator import HOPPER
 from support import CARDS
-from support.attention import assert_attends, inputs
+from support.attention import assert_attends, inputs, packed, paged
 
 import softfuse
 from softfuse.core.backend import Settings
@@ -52,6 +52,36 @@ def test_triton_takes_the_rest_and_explain_says_why(unforced, reason):
     assert (found.backend, found.reason) == ("triton", None)
     assert reason in dict(found.refusals)["cuda"]
     assert reason in str(found)
+
+
+ROUTES = {
+    "a single query": {},
+    "pages of 6": {"queries": [40, 1], "page": 6},
+    "a few queries on an 8-bit cache": {"queries": [4, 1], "cache_dtype": torch.float8_e4m3fn},
+    "8-bit kernels take head dims up to 192": {"queries": [40, 1], "cache_dtype": torch.float8_e5m2, "dim": 256},
+}
+
+
+def explain_paged(device, **options):
+    arguments = paged(device, [50, 9], **options)
+    return softfuse.explain("paged_attention", *arguments[:5], cu_seq_q=arguments[5] if arguments[5:] else None)
+
+
+@pytest.mark.parametrize("reason", ROUTES)
+def test_triton_takes_the_paged_calls_that_suit_it(unforced, reason):
+    found = explain_paged(unforced, **ROUTES[reason])
+    assert found.backend == "triton"
+    assert reason in dict(found.refusals)["cuda"]
+
+
+def test_the_hopper_kernels_take_the_other_ragged_calls(unforced):
+    found = explain_paged(unforced, queries=[40, 1])
+    assert (found.backend, found.schedule) == ("cuda", "prefill")
+    assert "tiles of 41 queries in 2 heads each, planned on the GPU for 2 persistent blocks" in str(found)
+    assert softfuse.explain("varlen_attention", *packed(unforced, [1])).backend == "cuda"
+    with softfuse.batch_invariant():  # A sequence then gets the same bits alone as beside a chunk.
+        found = explain_paged(unforced)
+    assert (found.backend, found.schedule) == ("cuda", "decode")
 
 
 @pytest.mark.parametrize("architecture", [name for name in CARDS if name != "sm_90"])

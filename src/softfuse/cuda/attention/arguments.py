@@ -54,12 +54,13 @@ class _PassShape(NamedTuple):
     low: int
     high: int
     heads: int
-    tiles: int
-    first_row: int
-    together: int
-    items: int
+    tiles: int = 0
+    first_row: int = 0
+    together: int = 0
+    items: int = 0
     tile_tokens: int = 0
     block_n: int = 0
+    cached_columns: int = 0
 
 
 @functools.cache
@@ -107,10 +108,8 @@ class Packer:
         numbers = {f"scaling.{name}": value or 0.0 for name, value in scaling._asdict().items()}
         numbers["scaling.rate"] = scaling.unit * math.log2(math.e)
         maps = []
-        for n, (each, items) in enumerate(zip(self._plan.kernels.passes, self._plan.items, strict=True)):
-            shape = (
-                self._ragged_shape(call, n, layouts) if self._plan.ragged else self._shape(call, each, items, layouts)
-            )
+        for n, each in enumerate(self._plan.kernels.passes):
+            shape = (self._ragged_shape if self._plan.ragged else self._dense_shape)(call, n, layouts)
             numbers |= {f"shapes[{n}].{name}": value for name, value in shape._asdict().items()}
             maps += self._maps(each, layouts)
         if self._plan.is_paged:
@@ -119,7 +118,8 @@ class Packer:
             maps += self._page_maps()
         return self._pack(numbers), maps
 
-    def _shape(self, call: Attention, each: Pass, items: int, layouts: Mapping[str, Strided]) -> _PassShape:
+    def _dense_shape(self, call: Attention, n: int, layouts: Mapping[str, Strided]) -> _PassShape:
+        each, items = self._plan.kernels.passes[n], self._plan.items[n]
         batch, heads, rows, _ = layouts[each.roles.own_qk].shape
         columns = layouts["query" if each.owns_keys else "key"].shape[2]
         splits = self._plan.splits if each.owns_keys else 1
@@ -149,16 +149,12 @@ class Packer:
         low = -UNBOUNDED if call.window is None else max(1 - call.window, -UNBOUNDED)
         high = 0 if call.causal or plan.is_paged else UNBOUNDED
         if each.owns_keys:
-            low, high, heads, cached = (
-                -high,
-                -low,
-                heads * plan.splits,
-                self._cached_columns() * plan.splits // self._group,
-            )
+            low, high = -high, -low
+            heads, cached = heads * plan.splits, self._cached_columns() * plan.splits // self._group
         else:
             heads, cached = heads // plan.ragged.pack, self._cached_columns() * self._group // plan.ragged.pack
-        sizes = (plan.ragged.tile_tokens[n], each.tiling.block_n)
-        return _PassShape(rows, columns, low, high, heads, 0, 0, min(cached, UNBOUNDED), 0, *sizes)
+        shape = _PassShape(rows, columns, low, high, heads, cached_columns=min(cached, UNBOUNDED))
+        return shape._replace(tile_tokens=plan.ragged.tile_tokens[n], block_n=each.tiling.block_n)
 
     def _cached_columns(self) -> int:
         """How many columns of one head's streamed operands the L2 cache should hold."""
@@ -180,10 +176,9 @@ class Packer:
         for role, rows in zip(self._plan.mapped(each), boxes, strict=True):
             if role == "query" and self._plan.ragged and self._plan.kernels.packs_heads:
                 (_, heads, tokens, dim), (_, by_head, by_token, _) = layouts[role]
-                box, layers = (self._plan.ragged.pack, hopper.PANEL_COLUMNS), self._plan.ragged.tile_tokens[0]
-                maps.append(
-                    MapLayout(self._dtypes[role], (1, tokens, heads, dim), (0, by_token, by_head), box, True, layers)
-                )
+                box = (self._plan.ragged.pack, hopper.PANEL_COLUMNS)
+                by_tokens = MapLayout(self._dtypes[role], (1, tokens, heads, dim), (0, by_token, by_head), box)
+                maps.append(by_tokens._replace(layers=self._plan.ragged.tile_tokens[0]))
             elif role:
                 (shape, strides), is_tile = layouts[role], role != "terms"
                 box = (rows, hopper.PANEL_COLUMNS) if is_tile else (shape[2], rows)

@@ -5,10 +5,8 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from softfuse.core.attention import (
-    FLOAT8,
     SAVED,
     Attention,
     Keys,
@@ -22,7 +20,7 @@ from softfuse.core.call import Tensors
 from softfuse.core.errors import Unsupported
 from softfuse.core.tensors import described
 from softfuse.cuda import hopper
-from softfuse.cuda.attention import ragged, source, tuning
+from softfuse.cuda.attention import limits, ragged, source, tuning
 from softfuse.cuda.attention.arguments import PAGE_MAPS, POINTERS, Packer, Strided, struct_of
 from softfuse.cuda.attention.plan import Plan, by_heads, plan
 from softfuse.cuda.runtime import RUNTIMES, runtime_of, tensor_maps
@@ -30,10 +28,6 @@ from softfuse.cuda.runtime.device import WARP
 from softfuse.cuda.runtime.program import KernelLaunch, Operand, Program, Use
 
 NAME = "cuda"
-MAX_LENGTH = 2**29
-"""Up to this many tokens, sums of positions stay within 32 bits."""
-MAX_ITEMS = 2**30
-DIM_MULTIPLE = 8
 MEANS = 1
 """Which line of "terms" holds each query's mean gradient. See kernels/attention/terms.cuh."""
 
@@ -61,16 +55,16 @@ def prepare(call: Attention | Merge, operands: Tensors, settings: Settings) -> P
     runtime = runtime_of(operands["query"].device)
     hopper.check_device(runtime.device)
     given, operands = operands, by_heads(call, operands)
-    _check_operands(operands)
+    limits.check_operands(operands)
     if "state" in given and (not given["state"].is_contiguous() or given["state"].data_ptr() % 8):
         raise Unsupported("the saved state is not contiguous")
     chosen = plan(call, operands, runtime.device, settings.invariant)
-    _check_size(chosen, operands)
+    limits.check_size(chosen, operands)
     if chosen.is_paged and not settings.backend:
-        _check_page_size(operands["key"].shape[2])
+        limits.check_page_size(operands["key"].shape[2])
     if not (call.wanted or settings.invariant or settings.backend):
-        _check_worth(chosen, operands)
-    copied = _unaddressable(chosen, operands)
+        limits.check_worth(chosen, operands)
+    copied = limits.unaddressable(chosen, operands)
     # Under `batch_invariant` a layout must not choose the backend, because the backends round differently. A paged
     # cache is too large to copy, but its layout does not change with the batch.
     if refused := [role for role in copied if not settings.invariant or (chosen.is_paged and role in ("key", "value"))]:
@@ -87,10 +81,10 @@ def prepare(call: Attention | Merge, operands: Tensors, settings: Settings) -> P
     def bind(call: Attention, layouts: Layouts) -> Launch | None:
         if chosen.is_paged:
             resized = {role: Strided.of(*layout) for role, layout in zip(growing, layouts, strict=False)}
-            fits = all(_table_fits(table, page_size) for table in resized.values())
+            fits = all(limits.table_fits(table, page_size) for table in resized.values())
         else:
             resized = {role: _resized(shapes[role], *layout) for role, layout in zip(growing, layouts, strict=False)}
-            fits = _keys_fit(list(resized.values()), chosen.kernels.dtype)
+            fits = limits.keys_fit(list(resized.values()), chosen.kernels.dtype)
         return launcher(*pack(call, resized)) if fits else None
 
     epilogue = _complete_gradients if "sinks" in call.wanted or chosen.splits > 1 else None
@@ -139,75 +133,6 @@ def _program(chosen: Plan, operands: Tensors, scratch: Tensors) -> Program:
         pointed=tuple(map(places.get, (*POINTERS, *ragged.results(chosen)))),
         mapped=tuple(map(places.get, mapped)),
     )
-
-
-def _check_operands(operands: Tensors) -> None:
-    query, value = operands["query"], operands["value"]
-    if not (query.numel() and value.numel()):
-        raise Unsupported("TMA cannot address an empty tensor")
-    most, kind = (tuning.MAX_FLOAT8_DIM, "8-bit ") if value.dtype in FLOAT8 else (tuning.MAX_DIM, "")
-    if (dim := max(query.shape[3], value.shape[3])) > most:
-        raise Unsupported(f"the {kind}kernels take head dims up to {most}, not {dim}")
-    if (query.shape[3] | value.shape[3]) % DIM_MULTIPLE:
-        dims = f"{query.shape[3]} and {value.shape[3]}"
-        raise Unsupported(f"TMA needs head dims that are multiples of {DIM_MULTIPLE}, not {dims}")
-    keys = value.shape[2] * (operands["table"].shape[1] if "table" in operands else 1)
-    if (length := max(query.shape[2], keys)) > MAX_LENGTH:
-        raise Unsupported(f"the kernels take up to {MAX_LENGTH:,} tokens, not {length:,}")
-    for role in (*ragged.INDICES, "k_scale", "v_scale"):
-        if role in operands and max(Strided.of_tensor(operands[role]).strides[-1:], default=0) >= ragged.MAX_STRIDE:
-            raise Unsupported(f"the kernels take a stride below {ragged.MAX_STRIDE:,} in {role}")
-
-
-def _check_size(chosen: Plan, operands: Tensors) -> None:
-    items, limit = max(chosen.items), MAX_ITEMS
-    if chosen.ragged:
-        items, limit = chosen.ragged.slots, min(ragged.MAX_SLOTS, MAX_ITEMS // operands["query"].shape[1])
-    if items > limit:
-        raise Unsupported(f"the kernels take up to {limit:,} tiles, not {items:,}")
-    if chosen.is_paged and (pages := operands["key"].shape[0]) > MAX_ITEMS:
-        raise Unsupported(f"the kernels take up to {MAX_ITEMS:,} pages, not {pages:,}")
-
-
-def _table_fits(table: Strided, page_size: int) -> bool:
-    return table.shape[1] * page_size <= MAX_LENGTH and table.strides[1] < ragged.MAX_STRIDE
-
-
-def _keys_fit(layouts: Sequence[Strided], dtype: torch.dtype) -> bool:
-    lengths = {layout.shape[2] for layout in layouts}
-    are_alike = len(lengths) <= 1 and all(1 < length <= MAX_LENGTH for length in lengths)
-    return are_alike and all(_has_tma_strides(layout, dtype) for layout in layouts)
-
-
-def _check_page_size(page_size: int) -> None:
-    if ragged.box_rows(page_size) < tuning.MIN_BOX_ROWS:
-        raise Unsupported(f"TMA is slow on pages of {page_size}, which is not a multiple of {tuning.MIN_BOX_ROWS}")
-
-
-def _check_worth(chosen: Plan, operands: Tensors) -> None:
-    """Passes on the forward calls in which Triton's kernels are faster."""
-    queries = operands["query"].shape[2]
-    if "cu_seq_q" not in operands and (queries == 1 or chosen.is_paged):
-        raise Unsupported("a single query is faster in the decode kernel")
-    batch = chosen.ragged
-    if batch and chosen.kernels.float8 and queries * batch.pack <= tuning.FEW_FLOAT8_ROWS * batch.sequences:
-        raise Unsupported("a few queries on an 8-bit cache are faster in the decode kernel")
-    if queries <= tuning.FEW_QUERIES and chosen.claims_items:
-        raise Unsupported(f"many heads of up to {tuning.FEW_QUERIES} queries are faster in smaller tiles")
-
-
-def _unaddressable(chosen: Plan, operands: Tensors) -> list[str]:
-    def is_addressable(x: Tensor) -> bool:
-        return x.data_ptr() % tensor_maps.ALIGNMENT == 0 and _has_tma_strides(Strided.of_tensor(x), x.dtype)
-
-    return [role for role, tensor in operands.items() if role in chosen.tiled and not is_addressable(tensor)]
-
-
-def _has_tma_strides(layout: Strided, dtype: torch.dtype) -> bool:
-    *outer, last = layout.strides
-    sizes = [stride * dtype.itemsize for stride in outer]
-    is_aligned = all(size % tensor_maps.ALIGNMENT == 0 and size < tensor_maps.MAX_STRIDE_BYTES for size in sizes)
-    return is_aligned and last == 1
 
 
 def _resized(checked: Sequence[int], shape: Sequence[int], strides: Sequence[int]) -> Strided:

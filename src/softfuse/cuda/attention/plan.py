@@ -142,7 +142,7 @@ class Plan(NamedTuple):
     def __str__(self) -> str:
         tiling, items = self.kernels.passes[0].tiling, self.items[0]
         if self.ragged:
-            tiles = f"tiles of {self.ragged.tile_tokens[0]} × {self.ragged.pack} queries and heads"
+            tiles = f"tiles of {self.ragged.tile_tokens[0]} queries in {self.ragged.pack} heads each"
             splits = ", with split-KV where it pays" if self.ragged.part_rows else ""
             where = f"planned on the GPU for {self.multiprocessors} persistent blocks"
             return f"{self.kind}: {tiles}, {where}, {tiling.block_n} keys at a time{splits}"

@@ -1,5 +1,5 @@
 // The agenda of a ragged call: its items in the order in which the blocks claim them. Only the GPU knows the lengths,
-// so a small kernel writes the agenda first, with one block for each pass.
+// so planner.cuh writes the agenda first, with one block for each pass.
 //
 // A slot stands for one item in each head, and holds the `Sequence` that those items belong to. So one load tells a
 // block all about an item. The longest sequences come first. Their order within a bucket of similar lengths varies
@@ -42,9 +42,8 @@ struct alignas(16) Agenda {
   DEVICE Sequence load_slot(u32 slot) const {
     const auto* halves = reinterpret_cast<const Bits<16>*>(this + 1 + slot);
     const Bits<16> a = load_global<16>(halves), b = load_global<16>(halves + 1);
-    const int words[] = {int(a.word[0]), int(a.word[1]), int(a.word[2]), int(a.word[3]),
-                         int(b.word[0]), int(b.word[1]), int(b.word[2]), int(b.word[3])};
-    return {words[0], words[1], words[2], words[3], words[4], words[5], words[6], words[7]};
+    return {int(a.word[0]), int(a.word[1]), int(a.word[2]), int(a.word[3]),
+            int(b.word[0]), int(b.word[1]), int(b.word[2]), int(b.word[3])};
   }
 
   DEVICE void fill_slots(const Sequence& x, u32 count) {

@@ -28,17 +28,22 @@ struct PassMaps { TensorMap own_qk, own_vo, streamed_qk, streamed_vo, result_qk,
 // A paged cache in boxes of several slots, and slot by slot.
 struct PageMaps { TensorMap box, row; };
 
-// A ragged batch is one long dense sequence to TMA, and the comments in brackets apply to it.
+// To TMA, a ragged batch is one long sequence. Its `rows` and `columns` count the tokens of all the sequences, or the
+// keys that a row of the block table can hold. Its `low` and `high` count from each sequence's own diagonal.
 struct PassShape {
-  int rows, columns;  // [The tokens of all the sequences. Paged keys: the most that the block table can hold.]
-  int low, high;   // Row i keeps the columns from i + low to i + high, both included. [From its diagonal.]
-  int heads;       // of the results. The keys pass may split a KV head's group, and give partial sums for each split.
-  int tiles;       // of rows, in each head
-  int first_row;   // of tile 0. It is negative if the tiles are aligned to the last row.
-  int together;    // how many heads run side by side, so that their streamed operands stay in the L2 cache
-                   // [That number times the columns of a sequence.]
-  int items;       // tiles in all
-  int tile_tokens, block_n;  // [The tokens of a tile's rows, and the columns of a step.]
+  int rows, columns;
+  int low, high;  // Row i keeps the columns from i + low to i + high, both included.
+  int heads;      // of the results. The keys pass may split a KV head's group, and give partial sums for each split.
+
+  // These are for a dense batch.
+  int tiles;      // of rows, in each head
+  int first_row;  // of tile 0. It is negative if the tiles are aligned to the last row.
+  int together;   // how many heads run side by side, so that their streamed operands stay in the L2 cache
+  int items;      // tiles in all
+
+  // These are for a ragged batch.
+  int tile_tokens, block_n;  // the tokens of a tile's rows, and the columns of a step
+  int cached_columns;        // `together` for a sequence is this number divided by its columns
 };
 
 // A vector of int32 or int64. The stride is in bytes.
@@ -53,7 +58,7 @@ struct Batch {
   int is_top_left;        // whether a sequence's diagonal starts at its first token, rather than ending at its last
   int pack, reciprocal;   // see work.cuh
   int blocks;             // of each pass
-  int planner_warps;
+  int planner_warps;      // in each block of the planner
   int most_tiles, slots;  // that a pass can have before and after split-KV: see agenda.cuh
   int part_rows;          // how many parts the scratch holds. It is 0 without split-KV.
 };
@@ -107,5 +112,6 @@ constexpr int RESULT_QK = 0, RESULT_VO = 1;
 // TMA would overwrite the next sequence's rows, so the threads of a ragged call store its results themselves.
 DEVICE char* result_row(const Arguments& arguments, int pass, int result, int head, int token) {
   const i64(&strides)[2] = arguments.batch.result_strides[pass][result];
-  return (result == RESULT_QK ? arguments.results[pass].qk : arguments.results[pass].vo) + head * strides[0] + token * strides[1];
+  char* start = result == RESULT_QK ? arguments.results[pass].qk : arguments.results[pass].vo;
+  return start + head * strides[0] + token * strides[1];
 }

@@ -202,7 +202,8 @@ template <class Pass> class Backward : public Consumer<Pass> {
     } else {
       const i64 head = i64(work().flat_head) * work().streamed_heads + item.step / (item.stop - item.start);
       const int query = work().streamed_origin + item.tile * BLOCK_N;
-      const float* state = arguments.state + 2 * (RAGGED ? ragged_index(arguments, query, head) : head * work().columns + query);
+      const i64 index = RAGGED ? ragged_index(arguments, query, head) : head * work().columns + query;
+      const float* state = arguments.state + 2 * index;
       return ColumnTerms<BLOCK_N>{shared().terms(qk_use), state, RAGGED ? arguments.batch.query_heads : 1};
     }
   }

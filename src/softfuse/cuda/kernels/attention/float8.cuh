@@ -23,15 +23,16 @@ template <int ROWS, int COLUMNS> struct ByteTile {
     }
   }
 
-  // Widens one converter's share of the rows, in groups of 8. The 8 lanes that access shared memory together take one row
-  // each, so the swizzle keeps them in different banks. A lane has one chunk of a row for each panel that it becomes.
+  // Widens one converter's share of the rows, in groups of 8. The 8 lanes that access shared memory together take one
+  // row each, so the swizzle keeps them in different banks. A lane widens one chunk of its row for each wide panel.
   DEVICE void widen(int converter) const {
     constexpr int SHARE = ROWS / RING_CONVERTERS, LANE_CHUNKS = WARP_THREADS / SWIZZLE_ROWS;
     constexpr int GROUPS = Wide::PANELS > 2 ? 1 : 2;  // at once, to hide the latency of their loads
     static_assert(SHARE % (GROUPS * SWIZZLE_ROWS) == 0);
     const int row = lane_index() % SWIZZLE_ROWS, chunk = lane_index() / SWIZZLE_ROWS;
+    const Wide share = wide.from_row(converter * SHARE);
     NO_UNROLL for (int first = 0; first < SHARE; first += GROUPS * SWIZZLE_ROWS) {
-      const auto rows = [&](int n) { return wide.from_row(converter * SHARE + first + n / Wide::PANELS * SWIZZLE_ROWS); };
+      const auto rows = [&](int n) { return share.from_row(first + n / Wide::PANELS * SWIZZLE_ROWS); };
       Bits<CHUNK_BYTES> bytes[GROUPS * Wide::PANELS];
       UNROLL for (int n = 0; n < GROUPS * Wide::PANELS; ++n) {
         const int p = n % Wide::PANELS;

@@ -1,6 +1,6 @@
 // The producer-consumer skeleton that every pass shares. Three producers, in the block's first warpgroup, keep three
-// rings of tiles full. Each further warpgroup is a consumer, and computes 64 of the block's rows. With an 8-bit cache, a
-// last warpgroup converts the tiles.
+// rings of tiles full. Each further warpgroup is a consumer, and computes 64 of the block's rows. With an 8-bit cache,
+// a last warpgroup converts the tiles.
 #pragma once
 #include "attention/producers.cuh"
 

@@ -4,7 +4,11 @@
 #include "attention/agenda.cuh"
 
 class Planner {
-  static constexpr int MAX_WARPS = 32, QUEUE_BUCKETS = WARP_THREADS, BUCKETS = 2 * QUEUE_BUCKETS;
+ public:
+  static constexpr int MAX_WARPS = 32;
+
+ private:
+  static constexpr int QUEUE_BUCKETS = WARP_THREADS, BUCKETS = 2 * QUEUE_BUCKETS;
 
   // Sums over the sequences, in a fixed order, because the splits that follow from them change the last bit. A step is
   // one tile of columns in one item.
@@ -42,7 +46,7 @@ class Planner {
       : arguments(arguments), shape(arguments.shapes[PASSES > 1 ? block_index() : 0]), batch(arguments.batch) {}
 
   DEVICE void run() {
-    if (thread_index() < QUEUE_BUCKETS) shared.counts[thread_index()] = shared.counts[QUEUE_BUCKETS + thread_index()] = 0;
+    if (thread_index() < WARP_THREADS) shared.counts[lane_index()] = shared.counts[QUEUE_BUCKETS + lane_index()] = 0;
     if (thread_index() == 0) shared.parts = shared.merges = 0;
     start();
     add_up();
@@ -50,7 +54,7 @@ class Planner {
     if (totals[TILES] > batch.most_tiles) has_boundaries = false, start();
     else if (PAGED && batch.part_rows) split_steps = choose_split_steps();
 
-    each_sequence([&](Sequence, Size size) { add_shared(shared.counts[bucket_of(size)], size.tiles * splits_of(size)); });
+    each_sequence([&](Sequence, Size size) { add_shared(shared.counts[bucket_of(size)], slots_of(size)); });
     sync_block();
     if (thread_index() < WARP_THREADS) set_cursors();
     sync_block();
@@ -107,6 +111,7 @@ class Planner {
   }
 
   DEVICE u32 splits_of(Size size) const { return PAGED ? divide_up(size.steps, split_steps) : 1; }
+  DEVICE u32 slots_of(Size size) const { return size.tiles * splits_of(size); }
 
   // Each queue has three buckets for each doubling of the steps, with the most steps first.
   DEVICE int bucket_of(Size size) const {
@@ -162,7 +167,7 @@ class Planner {
 
   DEVICE void place(Sequence sequence, Size size) const {
     sequence.splits = splits_of(size);
-    const u32 slots = size.tiles * sequence.splits;
+    const u32 slots = slots_of(size);
     sequence.first_slot = add_shared(shared.cursors[bucket_of(size)], slots);
     if (sequence.splits > 1) {
       const u32 rows = sequence.rows * batch.query_heads;
@@ -184,7 +189,7 @@ class Planner {
   }
 };
 
-KERNEL(1024, 1) softfuse_attention_plan(GRID_CONSTANT const Arguments arguments) {
+KERNEL(Planner::MAX_WARPS * WARP_THREADS, 1) softfuse_attention_plan(GRID_CONSTANT const Arguments arguments) {
   launch_dependents();
   wait_for_earlier_kernels();
   Planner(arguments).run();

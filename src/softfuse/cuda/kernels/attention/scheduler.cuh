@@ -6,7 +6,8 @@
 #include "attention/agenda.cuh"
 #include "attention/work.cuh"
 
-// In a ragged call a producer is a whole warp, whose lanes share the loads that TMA cannot make. Otherwise it is lane 0.
+// In a ragged call a producer is a whole warp, whose lanes share the lookups of pages and the copies of terms. In a
+// dense call it is lane 0 alone.
 DEVICE bool leads_producer() { return !RAGGED || is_elected(); }
 
 DEVICE void sync_producer() {
@@ -72,9 +73,9 @@ template <class Pass> class DenseItems {
 // The items that a block claims from the agenda of a ragged batch. Each sequence is ordered like a dense batch of one.
 template <class Pass> class RaggedItems {
   const Arguments& arguments;
-  u32 item, end;   // The item is valid if it lies before the end of its queue.
-  int queue;       // which the block claims from
-  bool has_moved = false;  // to the queue that it did not start in
+  u32 item, end;           // The item is valid if it lies before the end of its queue.
+  int queue;               // the agenda's queue that the block claims from
+  bool has_moved = false;  // whether the block has left the queue that it started in
 
   DEVICE const PassShape& shape() const { return arguments.shapes[Pass::INDEX]; }
   DEVICE Agenda* agenda() const { return Agenda::of(arguments, Pass::INDEX); }
@@ -89,7 +90,8 @@ template <class Pass> class RaggedItems {
  public:
   DEVICE explicit RaggedItems(const Arguments& arguments) : arguments(arguments) {
     const Bits<16> words = load_global<16>(agenda());
-    const u32 wide_end = words.word[Agenda::WIDE], narrow_end = words.word[Agenda::NARROW], narrow_blocks = words.word[2];
+    const u32 wide_end = words.word[Agenda::WIDE], narrow_end = words.word[Agenda::NARROW];
+    const u32 narrow_blocks = words.word[2];
     const bool is_narrow = block_index() < narrow_blocks;
     queue = is_narrow ? Agenda::NARROW : Agenda::WIDE, end = is_narrow ? narrow_end : wide_end;
     item = is_narrow ? wide_end + block_index() : block_index() - narrow_blocks;
@@ -109,7 +111,7 @@ template <class Pass> class RaggedItems {
     const int columns = greater(sequence.columns, 0), pack = PACKS_HEADS ? arguments.batch.pack : 1;
     const u32 tiles = divide_up<u32>(sequence.rows, shape.tile_tokens), splits = PAGED ? sequence.splits : 1;
     const u32 pieces = tiles * splits;
-    const u32 cached = shape.together / u32(greater(columns, 1));
+    const u32 cached = shape.cached_columns / u32(greater(columns, 1));
     const u32 together = lesser<u32>(greater(greater(cached, block_count() / pieces), 1u), shape.heads);
     const Order order(item - sequence.first_slot * shape.heads, pieces * shape.heads, pieces, together);
     const int token = tile_of_rank<Pass>(order.rank / splits, tiles) * shape.tile_tokens;
@@ -131,7 +133,8 @@ template <class Pass> class RaggedItems {
 
  private:
   // Narrows the work to one split of its keys. If there are fewer tiles than splits, some splits have no keys.
-  template <class PagedWork> DEVICE void describe_pages(PagedWork& work, Sequence sequence, int token, u32 split) const {
+  template <class PagedWork>
+  DEVICE void describe_pages(PagedWork& work, Sequence sequence, int token, u32 split) const {
     const u32 tiles = work.stop - work.start, each = tiles / sequence.splits, longer = tiles % sequence.splits;
     work.start += split * each + lesser(split, longer);
     const int stop = work.start + each + (split < longer);
@@ -167,7 +170,8 @@ template <class Pass, class Load> DEVICE void schedule(Queue& queue, const Argum
       const bool repairs = verdict >> Work::REPAIR_LANE & 1, is_new = !repairs && items.has_item();
       if (is_new) items.describe(work);
       // Once every slot has come back idle, no verdict is outstanding.
-      work.kind = kind = repairs ? Kind::REPAIR : is_new ? Kind::FAST : idle + 1 < QUEUE_SLOTS ? Kind::IDLE : Kind::STOP;
+      kind = repairs ? Kind::REPAIR : is_new ? Kind::FAST : idle + 1 < QUEUE_SLOTS ? Kind::IDLE : Kind::STOP;
+      work.kind = kind;
       queue.ring.publish(n);
     }
     if constexpr (RAGGED) sync_warp(), kind = Kind(uniform(int(work.kind)));

@@ -34,8 +34,8 @@ class RowTerms {
       const int token = work.own_origin + row;
       const i64 index = RAGGED ? ragged_index(arguments, token, work.head) : work.head_start + row;
       states[r] = load_state(arguments.state + 2 * index);
-      const float* lse_grad = arguments.grad_lse + work.batch * strides[0] + work.head * strides[1] + token * strides[2];
-      lse_grads[r] = GRAD_LSE ? as_float(load_global<4>(lse_grad).word[0]) : 0.f;
+      const i64 offset = work.batch * strides[0] + work.head * strides[1] + token * strides[2];
+      lse_grads[r] = GRAD_LSE ? as_float(load_global<4>(arguments.grad_lse + offset).word[0]) : 0.f;
     }
   }
 

@@ -72,8 +72,8 @@ template <class T, int PANELS> class Staging {
     }
   }
 
-  // Stores the first `rows` rows and `columns` columns of this warp's part of `x` without TMA, 16 bytes to a lane. Row r
-  // goes to `address_of(r)`.
+  // Stores the first `rows` rows and `columns` columns of this warp's part of `x` without TMA, 16 bytes to a lane.
+  // Row r goes to `address_of(r)`.
   template <int N, class AddressOf>
   DEVICE void store_rows(const Fragments<T, N>& x, int rows, int columns, AddressOf address_of) const {
     constexpr int ROWS_AT_ONCE = WARP_THREADS / Panel::PANEL_CHUNKS, ROUNDS = WARP_ROWS / ROWS_AT_ONCE;
@@ -92,8 +92,10 @@ template <class T, int PANELS> class Staging {
       Bits<CHUNK_BYTES> chunks[ROUNDS];
       UNROLL for (int n = 0; n < ROUNDS; ++n)
         chunks[n] = load_tile_bits<CHUNK_BYTES>(panel.chunk(first_row + n * ROWS_AT_ONCE, chunk));
-      UNROLL for (int n = 0; n < ROUNDS; ++n)
-        store_global_if(has_columns & (first_row + n * ROWS_AT_ONCE < rows), targets[n] + p * PANEL_ROW_BYTES, chunks[n]);
+      UNROLL for (int n = 0; n < ROUNDS; ++n) {
+        const bool has_row = first_row + n * ROWS_AT_ONCE < rows;
+        store_global_if(has_row & has_columns, targets[n] + p * PANEL_ROW_BYTES, chunks[n]);
+      }
     }
   }
 
