@@ -2,7 +2,8 @@
 
 python tests/triton_backend/offline.py CAPABILITY DTYPE:DIM:VARIANT ...
 
-The dense variants are plain, long, boolean and everything. The ragged ones are packed, and those of `CACHES`.
+The dense variants are plain, long, boolean and everything. The ragged ones are packed, capped (packed, with a
+boundary for each token), and those of `CACHES`.
 """
 
 import json
@@ -80,11 +81,12 @@ def call_everything(dtype, dim, variant):
                 softfuse.attention(q[:, :, :1], k, v, mask[:1], **extras)
 
 
-def call_packed(dtype, dim):
-    q, k, v = (torch.empty(512, heads, dim, dtype=dtype, requires_grad=True) for heads in (4, 2, 2))
+def call_packed(dtype, dim, is_capped):
+    q, k, v = (torch.empty(2048, heads, dim, dtype=dtype, requires_grad=True) for heads in (4, 2, 2))
+    boundaries = torch.tensor([0, 9] + [2000] * (2047 if is_capped else 1))
     options = {"is_causal": True, "softcap": 30.0, "sinks": torch.zeros(4)}
     with softfuse.use_backend("triton"):
-        softfuse.varlen_attention(q, k, v, torch.tensor([0, 9, 500]), **options).backward(q)
+        softfuse.varlen_attention(q, k, v, boundaries, **options).backward(q)
 
 
 def call_paged(dtype, dim, cache_dtype):
@@ -107,6 +109,7 @@ def describe(kernel):
         "calls_driver": b"__cuda_syscall" in kernel.asm["cubin"],
         "is_dependent": kernel.metadata.launch_pdl,
         "waits_first": first_access == "griddepcontrol.wait",
+        "reads_grid_size": "%nctaid" in kernel.asm["ptx"],
         "instructions": [name for name in instructions if name in kernel.asm["ptx"]],
     }
     print(json.dumps(facts))
@@ -115,8 +118,8 @@ def describe(kernel):
 if __name__ == "__main__":
     pretend(int(sys.argv[1]), describe)
     for dtype, dim, variant in (argument.split(":") for argument in sys.argv[2:]):
-        if variant == "packed":
-            call_packed(getattr(torch, dtype), int(dim))
+        if variant in ("packed", "capped"):
+            call_packed(getattr(torch, dtype), int(dim), variant == "capped")
         elif variant in CACHES:
             call_paged(getattr(torch, dtype), int(dim), CACHES[variant])
         else:

@@ -35,25 +35,26 @@ EVERY_VARIANT = [
     for variant in variants
     for dim in (64, 128, 256)
 ]
-RAGGED_SAMPLE = {
-    "sm_80": "bfloat16:64:e4m3",
-    "sm_89": "float16:256:packed",
-    "sm_90": "bfloat16:128:e4m3",
-    "sm_100": "bfloat16:64:e5m2",
-}
+RAGGED_SAMPLE = [
+    ("sm_80", "bfloat16:64:e4m3"),
+    ("sm_89", "float16:256:packed"),
+    ("sm_90", "bfloat16:128:e4m3"),
+    ("sm_90", "bfloat16:64:capped"),
+    ("sm_100", "bfloat16:64:e5m2"),
+]
 EVERY_RAGGED_VARIANT = [
     f"{dtype}:{dim}:{variant}"
-    for dtype, variants in (("bfloat16", ("packed", "paged", "e4m3")), ("float32", ("packed", "paged", "e5m2")))
-    for variant in variants
+    for dtype, variants in (("bfloat16", ("paged", "e4m3")), ("float32", ("paged", "e5m2")))
+    for variant in ("packed", "capped", *variants)
     for dim in (64, 128, 256)
 ]
 RAGGED_CASES = [
-    *RAGGED_SAMPLE.items(),
+    *RAGGED_SAMPLE,
     *(
         pytest.param(architecture, variant, marks=pytest.mark.skipif(not THOROUGH, reason="needs SOFTFUSE_THOROUGH=1"))
         for architecture in CARDS
         for variant in EVERY_RAGGED_VARIANT
-        if variant != RAGGED_SAMPLE.get(architecture)
+        if (architecture, variant) not in RAGGED_SAMPLE
     ),
 ]
 
@@ -86,7 +87,8 @@ def test_the_kernels_compile_and_fit_the_card(architecture, tmp_path):
 def test_the_ragged_kernels_compile_and_fit_the_card(architecture, variant, tmp_path):
     kernels = compiled(architecture, [variant], tmp_path)
     names = {kernel["name"] for kernel in kernels}
-    assert names == (TILED if variant.endswith("packed") else DECODING | {"softfuse_attention"})
+    assert names == (TILED if variant.endswith(("packed", "capped")) else DECODING | {"softfuse_attention"})
+    assert {kernel["reads_grid_size"] for kernel in kernels if kernel["name"] in TILED} == {variant.endswith("capped")}
     for kernel in (kernel for kernel in kernels if kernel["name"] != "softfuse_decode_merge"):
         assert ("e4m3x2" in kernel["instructions"]) == (variant.endswith("e4m3") and architecture != "sm_80")
         assert variant.startswith("float32") or "cp.async.cg" in kernel["instructions"], kernel

@@ -5,6 +5,7 @@ import torch
 from support.attention import assert_attends_packed, assert_decodes, packed, paged
 
 import softfuse
+from softfuse.triton import tuning
 
 
 def plan_of(*arguments):
@@ -20,6 +21,89 @@ def test_a_search_of_several_steps_finds_every_sequence(triton_device, monkeypat
 
         monkeypatch.setattr("softfuse.triton.kernels.sequences.PROBES", tl.constexpr(2))
     assert_attends_packed(*packed(triton_device, lengths, dtype=torch.float32, heads=(1, 1), spare=3), backward=False)
+
+
+def test_a_boundary_for_each_token_does_not_enlarge_the_grid(triton_device, pretend_card):
+    pretend_card(132, is_hopper=False)
+    q = torch.empty(16384, 32, 16, dtype=torch.float16, device=triton_device)
+
+    def programs(sequences):
+        boundaries = (torch.arange(sequences + 1, device=triton_device) * 4096).clamp(max=len(q))
+        return softfuse.explain(softfuse.varlen_attention, q, q, q, boundaries).tiling.programs
+
+    tiles = len(q) // 128
+    assert programs(1000) == 32 * (tiles + 1000 + 2)
+    assert programs(4096) == programs(16384) == 32 * (2 * tiles + 2)
+
+
+@pytest.fixture
+def cap_grids(pretend_card, monkeypatch):
+    """Caps the grid of every packed call, with as little room as possible, or of none."""
+
+    def install(is_capped):
+        monkeypatch.setattr(tuning, "CAPPED_PROGRAMS", 1)
+        monkeypatch.setattr(tuning, "CAPPED_RATIO", 0 if is_capped else 2**30)
+        pretend_card(1, is_hopper=False)
+
+    return install
+
+
+def results_and_gradients(q, k, v, *boundaries, **options):
+    leaves = [x.detach().requires_grad_() for x in (q, k, v)]
+    output, lse = softfuse.varlen_attention(*leaves, *boundaries, is_causal=True, return_lse=True, **options)
+    return output, lse, *torch.autograd.grad(output, leaves, q)
+
+
+@pytest.mark.parametrize(
+    ("cu_seq_q", "cu_seq_k"),
+    [
+        pytest.param([0, 37] + [40] * 9, None, id="trailing empty sequences"),
+        pytest.param([2, 2, 5] + [6] * 8, None, id="tokens on both sides"),
+        pytest.param([*range(10), 40], None, id="single tokens"),
+        pytest.param([0, 3, 9] + [12] * 4, [0, 35, 35, 35, 36, 38, 38], id="keys that end later"),
+        pytest.param([0] * 7, None, id="only empty sequences"),
+    ],
+)
+def test_a_capped_grid_gives_the_same_bits(triton_device, cap_grids, triton_launches, cu_seq_q, cu_seq_k):
+    q, k, v, *_ = packed(triton_device, [40], dtype=torch.float32)
+    boundaries = [torch.tensor(each, device=triton_device) for each in (cu_seq_q, cu_seq_k) if each]
+    sinks, found = torch.randn(2, device=triton_device), []
+    for is_capped in (True, False):
+        cap_grids(is_capped)
+        found.append(results_and_gradients(q, k, v, *boundaries, sinks=sinks))
+    slots = len(cu_seq_q) + 2
+    assert [launch.programs for launch in triton_launches] == [8, 8, 4, 2 * slots, 2 * slots, slots]
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
+@pytest.mark.usefixtures("values_unseen")
+def test_a_capped_grid_clamps_boundaries_that_overrun(triton_device, cap_grids):
+    cap_grids(True)
+    q, k, v, cu_seq_q, _ = packed(triton_device, [7, 33], dtype=torch.float32, heads=(1, 1))
+    overrunning = torch.tensor([-5, 7, 41, 50, 2**31, 2**40], device=triton_device)
+    found, expected = (results_and_gradients(q, k, v, each) for each in (overrunning, cu_seq_q))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+@pytest.mark.usefixtures("values_unseen")
+@pytest.mark.parametrize("falling", [[0, 30, 9, 0, 0, 0], [40, 3, 99, -7, 35, 20]])
+def test_a_capped_grid_stays_within_its_tensors_if_boundaries_fall(triton_device, cap_grids, monkeypatch, falling):
+    if triton_device.type == "cuda":
+        pytest.skip("only the interpreter shows the addresses")
+    from triton.runtime.interpreter import interpreter_builder
+
+    touched = []
+    for name, mask_at in (("create_masked_load", 0), ("create_masked_store", 1)):
+
+        def spy(pointers, *rest, access=getattr(interpreter_builder, name), mask_at=mask_at):  # noqa: B008
+            touched.extend(pointers.data[rest[mask_at].data.astype(bool)].tolist())
+            return access(pointers, *rest)
+
+        monkeypatch.setattr(interpreter_builder, name, spy)
+    cap_grids(True)
+    buffer = torch.randn(3, 40, 1, 16)
+    results_and_gradients(buffer[1], buffer[1], buffer[1], torch.tensor(falling))
+    assert {(address - buffer.data_ptr()) // buffer[1].nbytes for address in touched} & {0, 1, 2} == {1}
 
 
 def test_only_the_values_want_a_gradient(triton_device):

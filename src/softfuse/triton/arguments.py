@@ -82,6 +82,8 @@ class Constants(NamedTuple):
     """Whether the sequences lie end to end between boundaries: packed ones, or the queries of a paged call."""
     top_left: bool
     """Whether a ragged batch aligns each sequence's first query with its first key, instead of last with last."""
+    capped: bool
+    """Whether a ragged batch's grid has fewer programs than slots, so that a program may take several in turn."""
     page: int
     """The page size, or 0 for dense keys."""
     scanned: int

@@ -18,7 +18,7 @@ from softfuse.core.call import Tensors
 from softfuse.triton import tuning
 from softfuse.triton.arguments import Constants, Sizes, View
 from softfuse.triton.kernels import backward, decode, forward, merge, ranges
-from softfuse.triton.plan import LengthClass, Plan, cdiv, padded, query_counts, tiled_programs
+from softfuse.triton.plan import LengthClass, Plan, cdiv, padded, query_counts, tiled_grid
 from softfuse.triton.program import Frame, KernelLaunch, strides_of
 from softfuse.triton.tuning import Tiles
 
@@ -122,7 +122,7 @@ class Builder:
             self.launches.append(launch(kernel, pending * rows, merge_arguments, tiles=tuning.MERGING))
 
     def _add_tiled(self, kernel: Any, operands: tuple[_Argument, ...], tiles: Tiles, owner: str) -> None:
-        """Adds a launch with a program for each tile of the `owner`'s rows."""
+        """Adds a launch whose programs own the tiles of the `owner`'s rows."""
         call, batch, heads, queries, key_heads = self._call, self._batch, self._heads, self._queries, self._key_heads
         own_heads = self._operands[owner].shape[1]
         all_heads = own_heads if self._is_ragged else batch * own_heads
@@ -140,8 +140,9 @@ class Builder:
             sizes = Sizes(batch, heads, queries, keys, *call.band(queries, keys), together)
             return *[operand(frame) for operand in operands], boundaries(frame), *sizes, frame.scaling
 
-        programs = tiled_programs(self._operands, owner, tiles)
-        self.launches.append(KernelLaunch(kernel, programs, arguments, self._constants(tiles), tiles))
+        grid = tiled_grid(self._operands, owner, tiles, self._plan.card)
+        constants = self._constants(tiles, is_capped=grid.is_capped)
+        self.launches.append(KernelLaunch(kernel, grid.programs, arguments, constants, tiles))
 
     def _spans(self, tiles: Tiles, by_keys: bool) -> _Argument:
         """Adds the launch that finds which tiles a boolean mask keeps, if that pays. The argument is its result."""
@@ -190,10 +191,10 @@ class Builder:
 
         return descriptor
 
-    def _constants(self, tiles: Tiles, is_decode: bool = False) -> Constants:
+    def _constants(self, tiles: Tiles, is_decode: bool = False, is_capped: bool = False) -> Constants:
         shapes = (self._heads // self._key_heads, self._dim, self._value_dim)
         top_left = self._call.keys is Keys.PACKED and self._call.causal == "top_left"
-        layout = ("mask" in self._operands, self._is_ragged, top_left, self._page)
+        layout = ("mask" in self._operands, self._is_ragged, top_left, is_capped, self._page)
         scanned = tuning.scanned_lengths(self._batch) if self._plan.workers and is_decode else 0
         key, value = self._operands["key"], self._operands["value"]
         exponent_bits = EXPONENT_BITS.get(key.dtype, 0)

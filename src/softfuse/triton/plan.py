@@ -41,6 +41,12 @@ class Plan(NamedTuple):
         return text
 
 
+class Grid(NamedTuple):
+    programs: int
+    is_capped: bool
+    """Whether there are fewer programs than a ragged batch has slots."""
+
+
 class LengthClass(NamedTuple):
     """All that a forward pass's plan may know of the number of keys. So one plan serves a growing KV cache."""
 
@@ -84,11 +90,20 @@ def plan_merge(tensors: Tensors, card: Card) -> Plan:
     return Plan("merge", card, tiles, batch * cdiv(heads * queries, tiles.block_m))
 
 
-def tiled_programs(tensors: Tensors, owner: str, tiles: Tiles) -> int:
-    """One program for each tile of the `owner`'s rows, or for each slot of a ragged batch. See kernels/sequences.py."""
+def tiled_grid(tensors: Tensors, owner: str, tiles: Tiles, card: Card) -> Grid:
+    """One program for each tile of the `owner`'s rows, or for each slot of a ragged batch. See kernels/sequences.py.
+
+    The grid is capped if packed sequences far outnumber the tiles. That of a paged call is not, because there it is
+    usual for most sequences to be real and to have a single query.
+    """
     (batch, queries), heads = query_counts(tensors), tensors[owner].shape[1]
     rows = queries if owner == "query" else tensors[owner].shape[2]
-    return heads * (rows // tiles.block_m + batch + 2 if "cu_seq_q" in tensors else batch * cdiv(rows, tiles.block_m))
+    if "cu_seq_q" not in tensors:
+        return Grid(heads * batch * cdiv(rows, tiles.block_m), False)
+    whole_tiles = rows // tiles.block_m
+    room = max(whole_tiles, cdiv(tuning.CAPPED_PROGRAMS * card.multiprocessors, max(heads, 1)))
+    is_capped = "table" not in tensors and batch > tuning.CAPPED_RATIO * room
+    return Grid(heads * (whole_tiles + (room if is_capped else batch) + 2), is_capped)
 
 
 def plan(call: Attention, tensors: Tensors, length: LengthClass, card: Card, invariant: bool) -> Plan:
@@ -105,11 +120,12 @@ def plan(call: Attention, tensors: Tensors, length: LengthClass, card: Card, inv
 
     if call.wanted:
         tiles = tiles_for("queries")
-        return Plan("backward", card, tiles, tiled_programs(tensors, "query", tiles), key_tiles=tiles_for("keys"))
+        programs = tiled_grid(tensors, "query", tiles, card).programs
+        return Plan("backward", card, tiles, programs, key_tiles=tiles_for("keys"))
     shared_mask = mask is None or mask.shape[1] == 1 or mask.stride(1) == 0
     if not (paged or (queries == 1 and shared_mask and not invariant and not ragged)):
         tiles = tiles_for("forward", length.is_long and queries >= tuning.LONG_RUN)
-        return Plan("prefill", card, tiles, tiled_programs(tensors, "query", tiles))
+        return Plan("prefill", card, tiles, tiled_grid(tensors, "query", tiles, card).programs)
 
     tiles, group = tiles_for("decode"), max(heads // key_heads, 1)
     rows = heads // key_heads

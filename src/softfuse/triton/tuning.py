@@ -14,6 +14,10 @@ MIN_SCANNED_SCORES = 2**18
 """Below this many scores per head, finding a mask's empty tiles is not worth the extra launch."""
 MIN_SPLIT_KEYS = 512
 """Below this many keys, split-KV is not worth its second launch."""
+CAPPED_PROGRAMS = 4
+"""A capped grid has room for one packed sequence per tile, and for enough to give each SM this many programs."""
+CAPPED_RATIO = 8
+"""A grid is capped if the packed sequences outnumber that room by more than this factor."""
 MERGED_VALUES = 4096
 """How many output values one program of `merge_attention` computes."""
 DEPENDENT_LAUNCH = 90

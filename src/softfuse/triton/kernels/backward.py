@@ -22,7 +22,7 @@ from softfuse.triton.kernels.memory import (
 )
 from softfuse.triton.kernels.ranges import in_band, nth, tile_count, tile_range
 from softfuse.triton.kernels.scores import apply_mask, scale_and_cap
-from softfuse.triton.kernels.sequences import locate
+from softfuse.triton.kernels.sequences import count_turns, locate
 from softfuse.triton.kernels.state import LOG2_E, product
 
 
@@ -59,20 +59,14 @@ def _over_keys(dq: tl.tensor, work: tl.tuple, C: tl.tuple, EDGE: tl.constexpr, N
     return dq
 
 
-@triton.jit(do_not_specialize=Sizes._fields)
-def softfuse_attention_queries(
-    query: tl.tuple, key: tl.tuple, value: tl.tuple, grad: tl.tuple, mask: tl.tuple, spans: tl.tuple,
-    saved: tl.tuple, results: tl.tuple,
-    boundaries: tl.tuple, batch: int, heads: int, queries: int, keys: int, low: int, high: int, together: int,
-    scaling: tl.tuple, C: tl.tuple,
-) -> None:  # fmt: skip
+@triton.jit
+def _write_query_gradient(owned: tl.tuple, inputs: tl.tuple, saved: tl.tuple, results: tl.tuple, C: tl.tuple) -> None:
+    """Computes and stores dQ and the terms for one tile of queries."""
+    sequence, head, first = owned
+    query, key, value, grad, mask, spans, scaling = inputs
     output, record, grad_lse = saved
     grad_query, terms = results
-    sizes = Sizes(batch, heads, queries, keys, low, high, together)
-    sequence, head, first = locate(sizes, boundaries, None, False, C)
     batch, queries = sequence.query_batch, sequence.queries
-    if C.ragged and first >= queries:
-        return
     place, rows = (batch, head, first, queries), first + tl.arange(0, C.BLOCK_M)
     q, do = load_tile(query, place, C.BLOCK_M, C.dim), load_tile(grad, place, C.BLOCK_M, C.value_dim)
 
@@ -97,6 +91,24 @@ def softfuse_attention_queries(
     if tile_count(tiles, False) > 0:
         dq = _over_keys(dq, work, C, False, False)
     store_tile(grad_query, place, dq * scaling.scale, C.dim)
+
+
+@triton.jit(do_not_specialize=Sizes._fields)
+def softfuse_attention_queries(
+    query: tl.tuple, key: tl.tuple, value: tl.tuple, grad: tl.tuple, mask: tl.tuple, spans: tl.tuple,
+    saved: tl.tuple, results: tl.tuple,
+    boundaries: tl.tuple, batch: int, heads: int, queries: int, keys: int, low: int, high: int, together: int,
+    scaling: tl.tuple, C: tl.tuple,
+) -> None:  # fmt: skip
+    saved, results = (saved[0], saved[1], saved[2]), (results[0], results[1])  # See the package's docstring.
+    if C.ragged:
+        boundaries = boundaries[0], boundaries[1]
+    inputs = (query, key, value, grad, mask, spans, scaling)
+    sizes, turns = count_turns(Sizes(batch, heads, queries, keys, low, high, together), boundaries, False, C)
+    for turn in tl.range(turns, num_stages=1, disable_licm=True):
+        sequence, head, first = locate(sizes, boundaries, None, turn, False, C)
+        if not C.ragged or first < sequence.queries:
+            _write_query_gradient((sequence, head, first), inputs, saved, results, C)
 
 
 @triton.jit
@@ -143,18 +155,12 @@ def _over_queries(sums: tl.tuple, work: tl.tuple, C: tl.tuple, EDGE: tl.constexp
     return dk, dv
 
 
-@triton.jit(do_not_specialize=Sizes._fields)
-def softfuse_attention_keys(
-    query: tl.tuple, key: tl.tuple, value: tl.tuple, grad: tl.tuple, mask: tl.tuple, spans: tl.tuple,
-    terms: tl.tuple, results: tl.tuple,
-    boundaries: tl.tuple, batch: int, heads: int, queries: int, keys: int, low: int, high: int, together: int,
-    scaling: tl.tuple, C: tl.tuple,
-) -> None:  # fmt: skip
+@triton.jit
+def _write_key_gradients(owned: tl.tuple, inputs: tl.tuple, results: tl.tuple, C: tl.tuple) -> None:
+    """Computes and stores dK and dV for one tile of keys."""
+    sequence, key_head, first = owned
+    query, key, value, grad, mask, spans, terms, scaling = inputs
     grad_key, grad_value = results
-    sizes = Sizes(batch, heads, queries, keys, low, high, together)
-    sequence, key_head, first = locate(sizes, boundaries, None, True, C)
-    if C.ragged and first >= sequence.keys:
-        return
     place = (sequence.key_batch, key_head, first, sequence.keys)
     k, v = load_tile(key, place, C.BLOCK_M, C.dim), load_tile(value, place, C.BLOCK_M, C.value_dim)
     tiles = tile_range(place, (-sequence.high, -sequence.low), sequence.queries, spans, C)
@@ -170,3 +176,21 @@ def softfuse_attention_keys(
         if has_non_finite(dk):
             dk = _over_queries(sums, work, C, True, True)[0]
         store_tile(grad_key, place, dk * scaling.scale, C.dim)
+
+
+@triton.jit(do_not_specialize=Sizes._fields)
+def softfuse_attention_keys(
+    query: tl.tuple, key: tl.tuple, value: tl.tuple, grad: tl.tuple, mask: tl.tuple, spans: tl.tuple,
+    terms: tl.tuple, results: tl.tuple,
+    boundaries: tl.tuple, batch: int, heads: int, queries: int, keys: int, low: int, high: int, together: int,
+    scaling: tl.tuple, C: tl.tuple,
+) -> None:  # fmt: skip
+    results = results[0], results[1]  # See the package's docstring.
+    if C.ragged:
+        boundaries = boundaries[0], boundaries[1]
+    inputs = (query, key, value, grad, mask, spans, terms, scaling)
+    sizes, turns = count_turns(Sizes(batch, heads, queries, keys, low, high, together), boundaries, True, C)
+    for turn in tl.range(turns, num_stages=1, disable_licm=True):
+        sequence, key_head, first = locate(sizes, boundaries, None, turn, True, C)
+        if not C.ragged or first < sequence.keys:
+            _write_key_gradients((sequence, key_head, first), inputs, results, C)

@@ -8,7 +8,7 @@ from softfuse.triton.kernels.cache import find_pages, finish_state, gather, load
 from softfuse.triton.kernels.memory import load_block, load_tile, to_registers
 from softfuse.triton.kernels.ranges import in_band, nth, tile_count, tile_range
 from softfuse.triton.kernels.scores import apply_mask, scale_and_cap
-from softfuse.triton.kernels.sequences import locate
+from softfuse.triton.kernels.sequences import count_turns, locate
 from softfuse.triton.kernels.state import INF, store_results
 from softfuse.triton.kernels.step import absorb_values, initial_state, key_products, may_have_leaked, without_non_finite
 
@@ -56,23 +56,12 @@ def _attend(
     return state, bad_page
 
 
-@triton.jit(do_not_specialize=["pages", "few", *Sizes._fields])
-def softfuse_attention(
-    query: tl.tuple, key: tl.tuple, value: tl.tuple, mask: tl.tuple, spans: tl.tuple,
-    sinks: tl.tuple, results: tl.tuple, table: tl.tuple, lengths: tl.tuple, scales: tl.tuple, pages: int, few: int,
-    boundaries: tl.tuple, batch: int, heads: int, queries: int, keys: int, low: int, high: int, together: int,
-    scaling: tl.tuple, C: tl.tuple,
-) -> None:  # fmt: skip
-    """With a block `table`, the sequences that have at most `few` queries are left to the decode kernel."""
-    scales = scales[0], scales[1], scales[2]  # See the package's docstring.
-    sizes = Sizes(batch, heads, queries, keys, low, high, together)
-    sequence, head, first = locate(sizes, boundaries, lengths, False, C)
-    if C.ragged:
-        is_idle = first >= sequence.queries
-        if table is not None:
-            is_idle |= sequence.is_real & (sequence.queries <= few)
-        if is_idle:
-            return
+@triton.jit
+def _write_output(owned: tl.tuple, inputs: tl.tuple, cache: tl.tuple, results: tl.tuple, C: tl.tuple) -> None:
+    """Computes and stores the results of one tile of queries."""
+    sequence, head, first = owned
+    query, key, value, mask, spans, sinks, scaling = inputs
+    table, pages, scales = cache
     place, rows = (sequence.query_batch, head, first, sequence.queries), first + tl.arange(0, C.BLOCK_M)
     live, tiles = rows < sequence.queries, tile_range(place, (sequence.low, sequence.high), sequence.keys, spans, C)
     if table is None:
@@ -90,3 +79,26 @@ def softfuse_attention(
         state = finish_state(state, sequence.is_overlong | (tl.max(bad_page) > 0), scales, head // C.group, C)
     at = (place[0], head + 0 * rows, rows, live)
     store_results(results, state, sinks, at, scaling.unit, C.value_dim, sequence.is_real)
+
+
+@triton.jit(do_not_specialize=["pages", "few", *Sizes._fields])
+def softfuse_attention(
+    query: tl.tuple, key: tl.tuple, value: tl.tuple, mask: tl.tuple, spans: tl.tuple,
+    sinks: tl.tuple, results: tl.tuple, table: tl.tuple, lengths: tl.tuple, scales: tl.tuple, pages: int, few: int,
+    boundaries: tl.tuple, batch: int, heads: int, queries: int, keys: int, low: int, high: int, together: int,
+    scaling: tl.tuple, C: tl.tuple,
+) -> None:  # fmt: skip
+    """With a block `table`, the sequences that have at most `few` queries are left to the decode kernel."""
+    # See the package's docstring.
+    scales, results = (scales[0], scales[1], scales[2]), (results[0], results[1], results[2])
+    if C.ragged:
+        boundaries = boundaries[0], boundaries[1]
+    inputs = (query, key, value, mask, spans, sinks, scaling)
+    sizes, turns = count_turns(Sizes(batch, heads, queries, keys, low, high, together), boundaries, False, C)
+    for turn in tl.range(turns, num_stages=1, disable_licm=True):
+        sequence, head, first = locate(sizes, boundaries, lengths, turn, False, C)
+        has_work = first < sequence.queries if C.ragged else True
+        if C.ragged and table is not None:
+            has_work &= ~sequence.is_real | (sequence.queries > few)
+        if has_work:
+            _write_output((sequence, head, first), inputs, (table, pages, scales), results, C)

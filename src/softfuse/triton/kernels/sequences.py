@@ -11,12 +11,16 @@ search the boundaries for its slot without a prefix sum. Each sequence wastes at
     tokens     | 0 1 2 3 4 5 | 6 | 7 8 9 10 |
     sequence -1       0        1      2       3
     slots     0      1 2       3     4 5      6
+
+If the sequences far outnumber the tiles, the host caps the grid. Each program then drops the empty sequences at the end
+of the batch, so that the tokens after the last boundary take the next slots. It takes one of the remaining slots in
+each *turn*, a whole grid apart.
 """
 
 import triton
 import triton.language as tl
 
-from softfuse.triton.arguments import Sequence
+from softfuse.triton.arguments import Sequence, Sizes
 from softfuse.triton.kernels.memory import address
 from softfuse.triton.kernels.ranges import locate_program
 
@@ -38,31 +42,67 @@ def token_range(boundaries: tl.tuple, sequence: tl.tensor, batch: tl.tensor, tok
 
 
 @triton.jit
-def _sequence_of(slot: tl.tensor, boundaries: tl.tuple, batch: tl.tensor, tokens: tl.tensor, C: tl.tuple) -> tl.tensor:
-    """Each step narrows the candidates by a factor of PROBES, so the search ends even if the boundaries fall."""
+def _sequence_of(
+    target: tl.tensor, boundaries: tl.tuple, batch: tl.tensor, tokens: tl.tensor, IS_SLOT: tl.constexpr, C: tl.tuple
+) -> tl.tensor:
+    """Returns the last sequence that starts at or before `target`, which is a slot if IS_SLOT, and otherwise a token.
+
+    Each step narrows the candidates by a factor of PROBES, so the search ends even if the boundaries fall.
+    """
     sequence, candidates = -1, batch + 2
     while candidates > 1:
         step = tl.cdiv(candidates, PROBES)
         offsets = tl.arange(0, PROBES) * step
-        first_slots = _first_token(boundaries, sequence + offsets, batch, tokens) // C.BLOCK_M + sequence + offsets + 1
-        passed = tl.max(tl.where((offsets < candidates) & (first_slots <= slot), offsets, 0))
+        starts = _first_token(boundaries, sequence + offsets, batch, tokens)
+        if IS_SLOT:
+            starts = starts // C.BLOCK_M + sequence + offsets + 1
+        passed = tl.max(tl.where((offsets < candidates) & (starts <= target), offsets, 0))
         sequence, candidates = sequence + passed, tl.minimum(step, candidates - passed)
     return sequence
 
 
 @triton.jit
-def locate(sizes: tl.tuple, boundaries: tl.tuple, lengths: tl.tuple, BY_KEYS: tl.constexpr, C: tl.tuple) -> tl.tuple:
+def _owned(sizes: tl.tuple, BY_KEYS: tl.constexpr, C: tl.tuple) -> tl.tuple:
+    """Returns the numbers of heads and of rows that the programs divide among themselves."""
+    return sizes.heads // C.group if BY_KEYS else sizes.heads, sizes.keys if BY_KEYS else sizes.queries
+
+
+@triton.jit
+def count_turns(sizes: tl.tuple, boundaries: tl.tuple, BY_KEYS: tl.constexpr, C: tl.tuple) -> tl.tuple:
+    """Returns the sizes to give to `locate`, and the program's number of turns.
+
+    Unless the grid is capped, that number is the constant 1, and the compiler removes the loop over the turns.
+    """
+    turns = 1
+    if C.capped:
+        heads, rows = _owned(sizes, BY_KEYS, C)
+        own = boundaries[1] if BY_KEYS else boundaries[0]
+        last_token = _first_token(own, sizes.batch, sizes.batch, rows) - 1
+        batch = _sequence_of(last_token, own, sizes.batch, rows, False, C) + 1
+        sizes = Sizes(batch, sizes.heads, sizes.queries, sizes.keys, sizes.low, sizes.high, sizes.together)
+        stride = tl.num_programs(0) // heads
+        _batch, _head, slot = locate_program(1, heads, stride, sizes.together)
+        turns = tl.cdiv(rows // C.BLOCK_M + batch + 2 - slot, stride)
+    return sizes, turns
+
+
+@triton.jit
+def locate(
+    sizes: tl.tuple, boundaries: tl.tuple, lengths: tl.tuple, turn: tl.tensor, BY_KEYS: tl.constexpr, C: tl.tuple
+) -> tl.tuple:
     """Returns the program's `Sequence`, its head, and its first row. It owns keys if BY_KEYS, and otherwise queries.
 
-    A ragged batch's program has nothing to do if that row lies past the end of its sequence. With a causal mask, the
-    last queries and the first keys have the most work, so they start first.
+    A ragged batch's program has nothing to do in this turn if that row lies past the end of its sequence. With a causal
+    mask, the last queries and the first keys have the most work, so they start first.
     """
-    heads, rows = sizes.heads // C.group if BY_KEYS else sizes.heads, sizes.keys if BY_KEYS else sizes.queries
+    heads, rows = _owned(sizes, BY_KEYS, C)
     if C.ragged:
         slots = rows // C.BLOCK_M + sizes.batch + 2
-        _batch, head, slot = locate_program(1, heads, slots, sizes.together)
+        stride = tl.num_programs(0) // heads if C.capped else slots
+        _batch, head, slot = locate_program(1, heads, stride, sizes.together)
+        slot += turn * stride
         slot = slot if BY_KEYS else slots - 1 - slot
-        index = _sequence_of(slot, boundaries[1] if BY_KEYS else boundaries[0], sizes.batch, rows, C)
+        index = _sequence_of(slot, boundaries[1] if BY_KEYS else boundaries[0], sizes.batch, rows, True, C)
         sequence = _describe(index, sizes, boundaries, lengths, BY_KEYS, C)
         tile = slot - index - 1 - (sequence.key_batch if BY_KEYS else sequence.query_batch) // C.BLOCK_M
         first = tl.minimum(tile.to(tl.uint32), tl.cdiv(rows, C.BLOCK_M).to(tl.uint32)).to(tl.int32) * C.BLOCK_M
