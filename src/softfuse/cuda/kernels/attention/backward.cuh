@@ -223,6 +223,7 @@ template <class Pass> class Backward : public Consumer<Pass> {
 
   DEVICE void wait_for_qk_sum(Item& item, int lag) const {
     if constexpr (GIVES_QK) wait_for_products<0>(item.qk_sum, item.ds);
+    if constexpr (Base::Shared::COPIES_TERMS) sync_warp();  // This orders every lane's reads of the terms first.
     shared().qk_ring.release(qk_use - lag);
   }
 

@@ -96,7 +96,8 @@ template <class Pass, class Compute> DEVICE void run_pass(const Arguments& argum
     Shared& shared = Shared::of_block();
     shared.queue.ring.init(Shared::WARPS + FOLLOWING_PRODUCERS);
     shared.own_ring.init(Shared::WARPS);
-    shared.qk_ring.init(Shared::WARPS, WRITERS), shared.vo_ring.init(Shared::WARPS, WRITERS);
+    shared.qk_ring.init(Shared::WARPS, Shared::COPIES_TERMS ? WARP_THREADS : WRITERS);
+    shared.vo_ring.init(Shared::WARPS, WRITERS);
     if constexpr (CONVERTS) shared.qk_arrivals.init(1), shared.vo_arrivals.init(1);
     fence_async_proxy();
     if constexpr (RAGGED) prefetch_maps<Pass>(arguments);

@@ -21,7 +21,7 @@ template <class Pass> class Producer {
         load_pages<true>(shared().qk_ring, shared().qk_arrivals, [](u32 n) { return shared().qk(n); }, work);
       } else {
         each_streamed_tile(work, [&](int column, int head) {
-          if constexpr (RAGGED && Pass::OWNS_KEYS) return load_with_ragged_terms(work, column, head);
+          if constexpr (Shared::COPIES_TERMS) return load_with_ragged_terms(work, column, head);
           const u32 full = shared().qk_ring.full(n);
           const Coordinates at{0, work.streamed_origin + column, head, work.batch};
           load(shared().qk_ring, shared().qk(n), maps().streamed_qk, at, Shared::TERMS_BYTES);
@@ -133,8 +133,7 @@ template <class Pass> class Producer {
     if (leads_producer()) shared().qk(n).load(maps().streamed_qk, {0, token, head, 0}, shared().qk_ring.full(n));
     auto* target = reinterpret_cast<Bits<4>*>(shared().terms_bytes + shared().qk_ring.stage(n) * Shared::TERMS_BYTES);
     UNROLL for (int i = 0; i < ROUNDS; ++i) target[i * WARP_THREADS + lane_index()] = terms[i];
-    sync_warp();
-    if (leads_producer()) shared().qk_ring.expect(n, Shared::Qk::BYTES);
+    shared().qk_ring.expect(n, lane_index() ? 0 : Shared::Qk::BYTES);
   }
 };
 
