@@ -8,7 +8,7 @@ import sys
 import torch
 import torch.distributed as dist
 from support import release
-from support.calls import EXAMPLES, assert_agree, attend, prefill
+from support.calls import EXAMPLES, assert_agree, attend
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor, init_device_mesh
 
 import softfuse
@@ -52,9 +52,9 @@ if __name__ == "__main__":
             try:
                 check(example, dim, f"{name}, sharded along dim {dim}")
             except RuntimeError as error:
-                # An older DTensor refuses some views and gathers across a sharded dim that is not the first. In
-                # paged prefill it moves the sharding to such a dim by itself.
-                is_known = (dim or example.function is prefill) and release(torch.__version__) < (2, 13)
+                # An older DTensor refuses some views and gathers across a sharded dim that is not the first. The
+                # tokens of a call with boundaries end up in such a dim.
+                is_known = (dim or "varlen" in name or "boundaries" in name) and release(torch.__version__) < (2, 13)
                 if not (is_known and re.search("flatten|MaskBuffer", str(error))):
                     raise
     random_calls()

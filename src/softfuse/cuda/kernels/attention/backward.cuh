@@ -223,8 +223,8 @@ template <class Pass> class Backward : public Consumer<Pass> {
 
   DEVICE void wait_for_qk_sum(Item& item, int lag) const {
     if constexpr (GIVES_QK) wait_for_products<0>(item.qk_sum, item.ds);
-    if constexpr (Base::Shared::COPIES_TERMS) sync_warp();  // This orders every lane's reads of the terms first.
-    shared().qk_ring.release(qk_use - lag);
+    if constexpr (Base::Shared::COPIES_TERMS) shared().qk_ring.release_lane(qk_use - lag);
+    else shared().qk_ring.release(qk_use - lag);
   }
 
   DEVICE void advance(Item& item) {

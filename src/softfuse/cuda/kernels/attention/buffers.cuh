@@ -15,7 +15,7 @@ template <class Pass> struct Buffers {
   using WarpStaging = Staging<Element, Pass::STAGING_PANELS>;
   static constexpr int OWN_BYTES = OwnQk::BYTES + OwnVo::BYTES;
   static constexpr int TERMS_BYTES = Pass::OWNS_KEYS ? 2 * Pass::BLOCK_N * sizeof(float) : 0;
-  // Whether the lanes of a producer write the terms, in the place of TMA. Each lane then arrives on the qk ring.
+  // Whether the lanes of a producer write the terms, in the place of TMA. The qk ring then counts lanes, not warps.
   static constexpr bool COPIES_TERMS = RAGGED && Pass::OWNS_KEYS;
   // The queries pass needs its own rows of O once. They go through the vo ring, ahead of an item's values.
   static constexpr int OUTPUT_TILES = Pass::GIVES_QK && !Pass::OWNS_KEYS ? divide_up(Pass::BLOCK_M, Pass::BLOCK_N) : 0;

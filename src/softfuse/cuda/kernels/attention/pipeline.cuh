@@ -96,7 +96,8 @@ template <class Pass, class Compute> DEVICE void run_pass(const Arguments& argum
     Shared& shared = Shared::of_block();
     shared.queue.ring.init(Shared::WARPS + FOLLOWING_PRODUCERS);
     shared.own_ring.init(Shared::WARPS);
-    shared.qk_ring.init(Shared::WARPS, Shared::COPIES_TERMS ? WARP_THREADS : WRITERS);
+    if constexpr (Shared::COPIES_TERMS) shared.qk_ring.init(Shared::WARPS * WARP_THREADS, WARP_THREADS);
+    else shared.qk_ring.init(Shared::WARPS, WRITERS);
     shared.vo_ring.init(Shared::WARPS, WRITERS);
     if constexpr (CONVERTS) shared.qk_arrivals.init(1), shared.vo_arrivals.init(1);
     fence_async_proxy();

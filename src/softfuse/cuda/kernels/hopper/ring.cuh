@@ -20,8 +20,8 @@ template <int STAGES> class Ring {
   DEVICE u32 full(u32 n) const { return shared_address(barriers) + stage(n) * sizeof(barriers[0]); }
 
   // One thread calls this, and then `fence_async_proxy`, before a block barrier.
-  DEVICE void init(int reading_warps, int writers = 1) {
-    UNROLL for (int n = 0; n < STAGES; ++n) mbarrier_init(full(n), writers), mbarrier_init(empty(n), reading_warps);
+  DEVICE void init(int readers, int writers = 1) {
+    UNROLL for (int n = 0; n < STAGES; ++n) mbarrier_init(full(n), writers), mbarrier_init(empty(n), readers);
   }
 
   // The producer waits until the buffer has been released. Then it either starts TMA loads of the bytes that it says to
@@ -33,6 +33,9 @@ template <int STAGES> class Ring {
   // Lane 0 releases for its warp, so a `wgmma_wait` or a `sync_warp` must follow the warp's last read.
   DEVICE void wait_until_full(u32 n) const { mbarrier_wait(full(n), parity(n)); }
   DEVICE void release(u32 n, bool condition = true) { mbarrier_arrive_if(condition & (lane_index() == 0), empty(n)); }
+
+  // For a buffer that threads refill, and whose ring counts every reading lane. Racecheck accepts no less for that.
+  DEVICE void release_lane(u32 n) { mbarrier_arrive_if(true, empty(n)); }
 
   // For a buffer that both blocks of a cluster load into. Each block's ring then counts the reading warps of both.
   DEVICE void release_in_pair(u32 n, bool condition) {
