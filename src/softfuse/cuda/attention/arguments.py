@@ -112,7 +112,7 @@ class Packer:
             shape = (self._ragged_shape if self._plan.ragged else self._dense_shape)(call, n, layouts)
             numbers |= {f"shapes[{n}].{name}": value for name, value in shape._asdict().items()}
             maps += self._maps(each, layouts)
-        if self._plan.is_paged:
+        if self._plan.kernels.is_paged:
             table_strides = [stride * self._dtypes["table"].itemsize for stride in layouts["table"].strides]
             numbers |= zip(ragged.VARYING, (*table_strides, call.v_scale), strict=True)
             maps += self._page_maps()
@@ -145,9 +145,9 @@ class Packer:
         assert plan.ragged
         _, heads, rows, _ = layouts[each.roles.own_qk].shape
         columns = layouts["query" if each.owns_keys else "key"].shape[2]
-        columns *= layouts["table"].shape[1] if plan.is_paged else 1
+        columns *= layouts["table"].shape[1] if plan.kernels.is_paged else 1
         low = -UNBOUNDED if call.window is None else max(1 - call.window, -UNBOUNDED)
-        high = 0 if call.causal or plan.is_paged else UNBOUNDED
+        high = 0 if call.causal or plan.kernels.is_paged else UNBOUNDED
         if each.owns_keys:
             low, high = -high, -low
             heads, cached = heads * plan.splits, self._cached_columns() * plan.splits // self._group

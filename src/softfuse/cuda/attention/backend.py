@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from softfuse.core.attention import (
     SAVED,
@@ -60,14 +61,15 @@ def prepare(call: Attention | Merge, operands: Tensors, settings: Settings) -> P
         raise Unsupported("the saved state is not contiguous")
     chosen = plan(call, operands, runtime.device, settings.invariant)
     limits.check_size(chosen, operands)
-    if chosen.is_paged and not settings.backend:
+    if chosen.kernels.is_paged and not settings.backend:
         limits.check_page_size(operands["key"].shape[2])
     if not (call.wanted or settings.invariant or settings.backend):
         limits.check_worth(chosen, operands)
     copied = limits.unaddressable(chosen, operands)
     # Under `batch_invariant` a layout must not choose the backend, because the backends round differently. A paged
     # cache is too large to copy, but its layout does not change with the batch.
-    if refused := [role for role in copied if not settings.invariant or (chosen.is_paged and role in ("key", "value"))]:
+    caches = ("key", "value") if chosen.kernels.is_paged else ()
+    if refused := [role for role in copied if not settings.invariant or role in caches]:
         rule = f"its rows must be contiguous, and start at multiples of {tensor_maps.ALIGNMENT} bytes"
         raise Unsupported(f"TMA cannot address {refused[0]}: {rule}")
     copies = {role: described(given[role]).new_empty(given[role].shape) for role in copied}
@@ -79,7 +81,7 @@ def prepare(call: Attention | Merge, operands: Tensors, settings: Settings) -> P
     shapes, page_size = {role: operands[role].shape for role in growing}, operands["key"].shape[2]
 
     def bind(call: Attention, layouts: Layouts) -> Launch | None:
-        if chosen.is_paged:
+        if chosen.kernels.is_paged:
             resized = {role: Strided.of(*layout) for role, layout in zip(growing, layouts, strict=False)}
             fits = all(limits.table_fits(table, page_size) for table in resized.values())
         else:
@@ -87,22 +89,27 @@ def prepare(call: Attention | Merge, operands: Tensors, settings: Settings) -> P
             fits = limits.keys_fit(list(resized.values()), chosen.kernels.dtype)
         return launcher(*pack(call, resized)) if fits else None
 
-    epilogue = _complete_gradients if "sinks" in call.wanted or chosen.splits > 1 else None
-    if copies_output := "output" in copies and not call.wanted:
+    inputs, epilogue = list(copies), _complete_gradients if "sinks" in call.wanted or chosen.splits > 1 else None
+    if "output" in copies and not call.wanted:  # It is the caller's `out`. In a backward pass it is an input.
+        inputs.remove("output")
         epilogue = _copy_output
-    prologue = partial(_copy_inputs, [role for role in copies if role != "output" or not copies_output])
-    return Prepared(chosen, (*given, *scratch), bind, scratch, growing, epilogue, prologue if copies else None)
+    prologue = partial(_copy_inputs, inputs) if inputs else None
+    return Prepared(chosen, (*given, *scratch), bind, scratch, growing, epilogue, prologue)
+
+
+def _copy_of(role: str, tensors: Tensors) -> Tensor:
+    """An operand's aligned copy. A replay passes a paged `query` or `out` without the dim of size 1 that checks add."""
+    copy = tensors[f"{role}_copy"]
+    return copy.squeeze(2) if tensors[role].dim() == 3 and copy.dim() == 4 else copy
 
 
 def _copy_inputs(roles: Sequence[str], tensors: Tensors) -> None:
-    """A replay passes the caller's own tensors, and a paged `query` or `out` then lacks the dim of the one query."""
     for role in roles:
-        copy = tensors[f"{role}_copy"]
-        (copy.squeeze(2) if tensors[role].dim() == 3 and copy.dim() == 4 else copy).copy_(tensors[role])
+        _copy_of(role, tensors).copy_(tensors[role])
 
 
 def _copy_output(tensors: Tensors) -> None:
-    tensors["output"].copy_(tensors["output_copy"].view(tensors["output"].shape))
+    tensors["output"].copy_(_copy_of("output", tensors))
 
 
 def _complete_gradients(tensors: Tensors) -> None:
@@ -124,7 +131,7 @@ def _program(chosen: Plan, operands: Tensors, scratch: Tensors) -> Program:
     if "cu_seq_q" in places:
         places.setdefault("cu_seq_k", places["cu_seq_q"])
     mapped = [role for each in chosen.kernels.passes for role in chosen.mapped(each)]
-    mapped += [role if chosen.is_paged else None for role in PAGE_MAPS.values()]
+    mapped += [role if chosen.kernels.is_paged else None for role in PAGE_MAPS.values()]
     return Program(
         source.source(chosen.kernels),
         launches_of(chosen),

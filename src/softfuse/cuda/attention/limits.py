@@ -43,7 +43,7 @@ def check_size(chosen: Plan, operands: Tensors) -> None:
         items, limit = chosen.ragged.slots, min(ragged.MAX_SLOTS, MAX_ITEMS // operands["query"].shape[1])
     if items > limit:
         raise Unsupported(f"the kernels take up to {limit:,} tiles, not {items:,}")
-    if chosen.is_paged and (pages := operands["key"].shape[0]) > MAX_ITEMS:
+    if chosen.kernels.is_paged and (pages := operands["key"].shape[0]) > MAX_ITEMS:
         raise Unsupported(f"the kernels take up to {MAX_ITEMS:,} pages, not {pages:,}")
 
 
@@ -65,7 +65,7 @@ def check_page_size(page_size: int) -> None:
 def check_worth(chosen: Plan, operands: Tensors) -> None:
     """Passes on the forward calls in which Triton's kernels are faster."""
     queries = operands["query"].shape[2]
-    if "cu_seq_q" not in operands and (queries == 1 or chosen.is_paged):
+    if "cu_seq_q" not in operands and (queries == 1 or chosen.kernels.is_paged):
         raise Unsupported("a single query is faster in the decode kernel")
     batch = chosen.ragged
     if batch and chosen.kernels.float8 and queries * batch.pack <= tuning.FEW_FLOAT8_ROWS * batch.sequences:

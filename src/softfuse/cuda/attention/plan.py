@@ -70,6 +70,10 @@ class Kernels(NamedTuple):
         return self.keys is not Keys.DENSE
 
     @property
+    def is_paged(self) -> bool:
+        return self.keys is Keys.PAGED
+
+    @property
     def packs_heads(self) -> bool:
         return self.is_ragged and self.passes[0].name == "forward"
 
@@ -86,7 +90,9 @@ class Ragged(NamedTuple):
     tile_tokens: tuple[int, ...]
     """For each pass, the tokens in a tile of its own rows."""
     most_tiles: int
+    """The most tiles that a pass can have in each head, if the boundaries do not fall."""
     slots: int
+    """The room in a pass's agenda, which is that number and what split-KV can add to it."""
     part_rows: int
     """How many partial results split-KV may leave. It is 0 without split-KV."""
 
@@ -128,11 +134,7 @@ class Plan(NamedTuple):
         roles = self.roles(each)
         if self.ragged:
             roles = roles._replace(result_qk=None, result_vo=None, extra=None if each.owns_keys else roles.extra)
-        return Roles(roles.own_qk, None, None, None, None, None, None) if self.is_paged else roles
-
-    @property
-    def is_paged(self) -> bool:
-        return self.kernels.keys is Keys.PAGED
+        return Roles(roles.own_qk, None, None, None, None, None, None) if self.kernels.is_paged else roles
 
     @property
     def claims_items(self) -> bool:
@@ -190,11 +192,11 @@ def by_heads(call: Attention, tensors: Tensors) -> Tensors:
 
 
 def _ragged(call: Attention, kernels: Kernels, tensors: Tensors, device: Device, invariant: bool) -> Ragged:
-    (_, heads, tokens, _), is_paged = tensors["query"].shape, kernels.keys is Keys.PAGED
+    _, heads, tokens, _ = tensors["query"].shape
     is_decode = "cu_seq_q" not in tensors
     sequences = tokens if is_decode else tensors["cu_seq_q"].shape[0] - 1
     group, block_m = heads // tensors["key"].shape[1], kernels.passes[0].tiling.block_m
-    most = block_m if is_paged else tuning.MAX_PACKED_HEADS if kernels.packs_heads else 1
+    most = block_m if kernels.is_paged else tuning.MAX_PACKED_HEADS if kernels.packs_heads else 1
     pack = max(n for n in range(1, most + 1) if group % n == 0)
     rows = [tensors[each.roles.own_qk].shape[2] for each in kernels.passes]
     tile_tokens = tuple(each.tiling.block_m // pack for each in kernels.passes)
@@ -203,8 +205,10 @@ def _ragged(call: Attention, kernels: Kernels, tensors: Tensors, device: Device,
     # Each sequence may end in a partial tile, and so may the tokens before and after them all.
     most_tiles = max(count // each for count, each in zip(rows, tile_tokens, strict=True)) + sequences + 2
     unsplit = Ragged(sequences, is_decode, call.causal == "top_left", pack, tile_tokens, most_tiles, most_tiles, 0)
-    if invariant or not is_paged:
+    if invariant or not kernels.is_paged:
         return unsplit
+    # Split-KV adds at most `items` items, and at most as many again are split. The planner splits less if the parts of
+    # all those would not fit. The small constants allow for its rounding.
     items = tuning.ITEMS_PER_BLOCK * device.multiprocessors
     part_rows = min((2 * items + 8) * tile_tokens[0] * pack, tuning.PART_TILES * device.multiprocessors * block_m)
     return unsplit._replace(slots=most_tiles + items * pack // heads + 2, part_rows=part_rows)

@@ -14,7 +14,7 @@ from softfuse.cuda.runtime.structs import Field
 INDICES = {"cu_seq_q": "batch", "cu_seq_k": "batch", "lengths": "batch", "table": "cache"}
 """The roles that hold integers, each with the struct that has its layout."""
 MAX_STRIDE = 2**28
-"""Below this, a stride in bytes fits an int."""
+"""An index tensor's stride must be below this many elements, so that it fits an int in bytes."""
 MAX_SLOTS = 2**24
 """The planner counts tiles in float32, which is exact up to here."""
 SLOT_WORDS, MERGE_WORDS = 8, 4
@@ -79,7 +79,7 @@ def fixed_values(plan: Plan, operands: Tensors) -> dict[str, Any]:
         "planner_warps": ragged.planner_warps,
     }
     values |= {f"batch.{name}": numbers[name] for name in _BATCH}
-    if not plan.is_paged:
+    if not plan.kernels.is_paged:
         return values
     pages, _, page_size, _ = operands["key"].shape
     scales = [operands.get(role) for role in ("k_scale", "v_scale")]
@@ -92,10 +92,10 @@ def fixed_values(plan: Plan, operands: Tensors) -> dict[str, Any]:
 def scratch(plan: Plan) -> Tensors:
     if not (ragged := plan.ragged):
         return {}
-    shapes = {"agendas": (len(plan.items), 1 + ragged.slots, SLOT_WORDS)}
+    shapes: dict[str, tuple[int, ...]] = {"agendas": (len(plan.items), 1 + ragged.slots, SLOT_WORDS)}
     if ragged.part_rows:  # A row that is merged has two parts or more.
-        shapes["parts"] = (ragged.part_rows, 1, plan.kernels.value_dim + STATE_WORDS)
-        shapes["merges"] = (ragged.part_rows // 2, 1, MERGE_WORDS)
+        shapes["parts"] = (ragged.part_rows, plan.kernels.value_dim + STATE_WORDS)
+        shapes["merges"] = (ragged.part_rows // 2, MERGE_WORDS)
     return {role: torch.empty(shape, dtype=torch.int32, device="meta") for role, shape in shapes.items()}
 
 

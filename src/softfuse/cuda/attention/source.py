@@ -4,7 +4,6 @@ import functools
 
 import torch
 
-from softfuse.core.attention import Keys
 from softfuse.cuda import hopper
 from softfuse.cuda.attention import tuning
 from softfuse.cuda.attention.arguments import struct_of
@@ -38,12 +37,12 @@ def source(kernels: Kernels) -> Source:
         "GRAD_LSE": kernels.grad_lse,
         "SINKS": kernels.sinks is not None,
         "RAGGED": kernels.is_ragged,
-        "PAGED": kernels.keys is Keys.PAGED,
+        "PAGED": kernels.is_paged,
         "PACKS_HEADS": kernels.packs_heads,
         "KEY_SCALES": kernels.key_scales,
         **{name: getattr(tuning, name) for name in _TUNED},
     }
-    headers = [compute.lower(), *["planner"] * kernels.is_ragged, *["merge"] * (kernels.keys is Keys.PAGED)]
+    headers = [compute.lower(), *["planner"] * kernels.is_ragged, *["merge"] * kernels.is_paged]
     lines = [
         *hopper.wgmma_definitions(kernels.dtype, widths),
         f"using Element = {hopper.C_TYPES[kernels.dtype]};",

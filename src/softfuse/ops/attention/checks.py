@@ -67,8 +67,7 @@ def check_heads(name: str, query: Tensor, keys: tuple[str, Tensor], values: tupl
 def check_boundaries(name: str, argument: str, boundaries: Tensor, query: Tensor) -> Tensor:
     """Checks all but the values of cumulative sequence lengths, and returns them as int32 or int64."""
     checks.check_beside(name, argument, boundaries, "query", query)
-    if boundaries.dtype not in checks.INTEGERS:
-        raise TypeError(f"{name}: {argument} must hold integers, not {boundaries.dtype}")
+    checks.check_integers(name, argument, boundaries)
     if boundaries.dim() != 1 or boundaries.shape[0] == 0:
         raise RuntimeError(f"{name}: {argument} must have shape (sequences + 1,), not {tuple(boundaries.shape)}")
     return checks.as_indices(boundaries)

@@ -146,8 +146,7 @@ def check_paged(
         extras["cu_seq_q"] = shared.check_boundaries(NAME, "cu_seq_q", cu_seq_q, query)
     counter, batch = ("query", tokens) if cu_seq_q is None else ("cu_seq_q", cu_seq_q.shape[0] - 1)
     for role, (argument, tensor) in zip(("table", "lengths"), indices.items(), strict=True):
-        if tensor.dtype not in checks.INTEGERS:
-            raise TypeError(f"{NAME}: {argument} must hold integers, not {tensor.dtype}")
+        checks.check_integers(NAME, argument, tensor)
         if tensor.shape[0] != batch:
             counts = f"is for {tensor.shape[0]} sequences, but {counter} has {batch}"
             hint = "; several queries in a sequence need cu_seq_q" * (counter == "query" and batch > tensor.shape[0])

@@ -143,6 +143,11 @@ def check_logits(name: str, argument: str, logits: Tensor) -> torch.dtype:
     return torch.float64 if logits.dtype == torch.float64 else torch.float32
 
 
+def check_integers(name: str, argument: str, tensor: Tensor) -> None:
+    if tensor.dtype not in INTEGERS:
+        raise TypeError(f"{name}: {argument} must hold integers, not {tensor.dtype}")
+
+
 def as_indices(tensor: Tensor) -> Tensor:
     return tensor if tensor.dtype in (torch.int32, torch.int64) else tensor.int()
 

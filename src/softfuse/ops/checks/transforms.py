@@ -133,8 +133,7 @@ def _lengths(call: Call, input: Tensor, lengths: Tensor | int) -> Tensor:
         lengths = checks.check_varying_integer(name, "lengths", lengths)
         lengths = input.new_full((), lengths, dtype=torch.int64)
     checks.check_companion(name, "lengths", lengths, input)
-    if lengths.dtype not in checks.INTEGERS:
-        raise TypeError(f"{name}: lengths must hold integers, not {lengths.dtype}")
+    checks.check_integers(name, "lengths", lengths)
     return checks.as_indices(per_row(call, "lengths", lengths, input))
 
 

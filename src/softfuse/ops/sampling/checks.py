@@ -88,8 +88,7 @@ def _check_tensor(role: str, value: Tensor) -> Tensor:
     if role not in RANGES:
         if value.dtype in (torch.uint16, torch.uint32, torch.uint64):
             return value.long()
-        if value.dtype not in checks.INTEGERS:
-            raise TypeError(f"{NAME}: {role} must hold integers, not {value.dtype}")
+        checks.check_integers(NAME, role, value)
         return checks.as_indices(value)
     if value.dtype not in checks.FLOATS + checks.INTEGERS:
         raise TypeError(f"{NAME}: {role} must hold real numbers, not {value.dtype}")

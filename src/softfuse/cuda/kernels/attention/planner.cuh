@@ -10,8 +10,8 @@ class Planner {
  private:
   static constexpr int QUEUE_BUCKETS = WARP_THREADS, BUCKETS = 2 * QUEUE_BUCKETS;
 
-  // Sums over the sequences, in a fixed order, because the splits that follow from them change the last bit. A step is
-  // one tile of columns in one item.
+  // The totals over the sequences. They are summed in a fixed order, because they decide the splits, which change the
+  // last bit of a result. A step is one tile of columns in one item, and ROW_STEPS counts it once for each of its rows.
   enum { TILES, STEPS, NARROW_STEPS, ROW_STEPS, MOST_STEPS, TOTALS };
 
   struct Shared {
@@ -36,9 +36,11 @@ class Planner {
   const Batch& batch;
   Shared& shared = block_shared<Shared>();
   float totals[TOTALS] = {};
-  Entry first;  // This thread's first sequence. Few batches have more, and each visit computes those again.
-  int last;     // Its last sequence that may have rows. A captured graph's boundaries often end in many empty ones.
-  bool has_boundaries = true;
+  // A thread keeps its first sequence. Only a large batch gives it more, which `each_sequence` reads again each time.
+  Entry first;
+  // The thread's last sequence that may have rows. Later walks stop there, since boundaries often end in empty padding.
+  int last;
+  bool has_boundaries = true;  // If false, the boundaries are ignored, and every token lies outside the sequences.
   u32 split_steps = ~0u >> 1;  // A tile with more steps than this is split.
 
  public:
@@ -145,7 +147,7 @@ class Planner {
     const float one_each = ceilf(totals[STEPS] / fmaxf(blocks - items, 1.f));
     const float longest = ceilf(totals[MOST_STEPS] / ceilf(totals[MOST_STEPS] / one_each));
     const float steps = items <= blocks && longest <= 1.25f * fair + 1.f ? one_each : fair / ITEMS_PER_BLOCK;
-    // A split tile has fewer than 2 * steps / split_steps splits, which bounds the parts. The rest is for rounding.
+    // A split tile has fewer than 2 * steps / split_steps splits, which bounds the parts. 0.01 is for rounding.
     const float least = fmaxf(2.01f * totals[ROW_STEPS] / batch.part_rows, MIN_SPLIT_STEPS);
     return u32(fminf(ceilf(fmaxf(steps, least)), 0x1p30f));
   }

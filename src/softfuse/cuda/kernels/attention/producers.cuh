@@ -102,7 +102,7 @@ template <class Pass> class Producer {
     tile.load(map, at, ring.full(n));
   }
 
-  // The arrival comes last in the next two, so that it also publishes what the lanes have stored.
+  // The arrival on the barrier comes after the loads, so that it also publishes `is_spoilt` to the consumers.
   template <bool ARE_KEYS, class Barriers, class Arrivals, class TileOf, class PagedWork>
   DEVICE void load_pages(Barriers& ring, Arrivals& arrivals, TileOf tile_of, PagedWork& work) {
     using Rows = decltype(as_stored(tile_of(0)));

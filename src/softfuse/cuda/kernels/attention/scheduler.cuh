@@ -73,7 +73,7 @@ template <class Pass> class DenseItems {
 // The items that a block claims from the agenda of a ragged batch. Each sequence is ordered like a dense batch of one.
 template <class Pass> class RaggedItems {
   const Arguments& arguments;
-  u32 item, end;           // The item is valid if it lies before the end of its queue.
+  u32 item, end;           // The claimed item exists only if it lies before `end`, the end of its queue.
   int queue;               // the agenda's queue that the block claims from
   bool has_moved = false;  // whether the block has left the queue that it started in
 
