@@ -3,6 +3,7 @@
 import gc
 import os
 import re
+import zlib
 from dataclasses import replace
 from functools import partial
 
@@ -74,13 +75,13 @@ def _clean_slate():
 
 
 @pytest.fixture
-def emulate(builds, monkeypatch):
-    """Makes an emulator the runtime of CPU tensors, and returns it."""
+def emulate(builds, monkeypatch, request):
+    """Makes an emulator the runtime of CPU tensors, and returns it. The test's name is its seed."""
     if not COMPILER:
         pytest.skip("the emulator needs g++")
 
     def install(device=HOPPER, edit=None):
-        emulator = Emulator(builds, device, edit)
+        emulator = Emulator(builds, device, edit, seed=zlib.crc32(request.node.nodeid.encode()))
         monkeypatch.setitem(runtime.RUNTIMES, "cpu", lambda index: emulator)
         # CPU tensors now stand for a GPU's, which the CPU backend would not take.
         monkeypatch.setattr(cpu_backend, "serves", lambda device_type, forced: forced and device_type == "cpu")

@@ -51,7 +51,6 @@ _FLAGS = [
 _SHAPE = ("blocks", "threads", "cluster", "dynamic_bytes", "static_limit")
 _COUNTERS = ("loaded", "stored", "vector_loaded", "vector_stored", "prefetched", "block_barriers", "multiplied")
 _one_at_a_time = threading.Lock()
-_seeds = itertools.count()
 
 
 class Fault(AssertionError):
@@ -77,12 +76,15 @@ class _Launch(ctypes.Structure):
 
 
 class Emulator:
-    """A `softfuse.cuda.runtime.Runtime`. `edit` maps a header's name to (old, new) text, to plant a bug in it."""
+    """A `softfuse.cuda.runtime.Runtime`. `edit` maps a header's name to (old, new) text, to plant a bug in it.
 
-    def __init__(self, builds, device=HOPPER, edit=None):
+    `seed` fixes the order in which warps run and copies land, which differs from one launch to the next.
+    """
+
+    def __init__(self, builds, device=HOPPER, edit=None, seed=0):
         self.device = device
         self.traffic = collections.Counter()
-        self._builds, self._edit = Path(builds), edit or {}
+        self._builds, self._edit, self._seeds = Path(builds), edit or {}, itertools.count(seed)
 
     def compile(self, source):
         """The kernels are built by `load`, which knows their names."""
@@ -143,7 +145,7 @@ class Emulator:
             *(_Region(start, flags.size * size, flags.ctypes.data, size, *may) for start, flags, size, *may in regions)
         )
         buffer = ctypes.create_string_buffer(arguments)
-        record = _Launch(kernel, ctypes.addressof(buffer), table, len(table), *shape, is_dependent, next(_seeds))
+        record = _Launch(kernel, ctypes.addressof(buffer), table, len(table), *shape, is_dependent, next(self._seeds))
         with _one_at_a_time:
             failure = _machine(self._builds).emulate(ctypes.byref(record))
         if failure:

@@ -7,7 +7,7 @@ import torch
 from support.attention import assert_attends, inputs
 
 import softfuse
-from emulator import HOPPER
+from emulator import HOPPER, Fault
 
 FORWARD, BACKWARD, PIPELINE = (f"attention/{name}.cuh" for name in ("forward", "backward", "pipeline"))
 PRODUCERS = "attention/producers.cuh"
@@ -22,7 +22,8 @@ BUGS = {
     "a descriptor with the wrong slice": (TILE, "* 2 * CHUNK_BYTES)", "* CHUNK_BYTES)", WRONG),
     "an address without the swizzle": (TILE, " ^ row % SWIZZLE_ROWS", "", WRONG),
     "no wait for the keys": (FORWARD, "shared().qk_ring.wait_until_full(use);", "", "yet to deliver"),
-    "no wait for the queries": (PIPELINE, "shared().own_ring.wait_until_full(own_use);", "", "yet to deliver"),
+    # Consumers that do not wait may release the queries twice before the producer looks, and it then misses a phase.
+    "no wait for the queries": (PIPELINE, "shared().own_ring.wait_until_full(own_use);", "", "yet to deliver|deadlock"),
     "no wait for the scores": (
         FORWARD,
         "wait_for_products<FOLLOWS>",
@@ -63,3 +64,21 @@ def test_a_planted_bug_is_caught(emulate, bug):
         assert WRONG in str(caught.traceback[-1].statement)
     else:
         caught.match(complaint)
+
+
+def test_a_race_ends_alike_whatever_was_emulated_before(emulate):
+    header, old, new, complaint = BUGS["no wait for the scores"]
+    operands = inputs("cpu", 300, 500, 128, torch.bfloat16)
+
+    def fault():
+        with softfuse.use_backend("cuda"), pytest.raises(Fault, match=complaint) as caught:
+            softfuse.attention(*operands)
+        return str(caught.value)
+
+    def faults_of_a_new_emulator():
+        emulate(replace(HOPPER, multiprocessors=1), edit={header: (old, new)})
+        return [fault() for _ in range(40)]
+
+    first = faults_of_a_new_emulator()
+    assert len(set(first)) > 1, "the launches of one emulator should differ in their order"
+    assert faults_of_a_new_emulator() == first

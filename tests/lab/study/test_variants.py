@@ -84,7 +84,7 @@ def test_a_row_whose_tiles_cannot_all_be_resident_is_refused(kernel_device, make
 )
 def test_the_emulator_catches_a_broken_barrier(emulate, make, old, new, complaint):
     emulate(edit={"lab/retained.cuh": (old, new)})
-    x = logits(2, 4096)
+    x = logits(8, 4096)  # A lucky order of warps can hide a missing barrier in a row or two.
     with pytest.raises((Fault, AssertionError), match=complaint):
         assert_right("rms_softmax", make(x, SMALL)(), x)
 
