@@ -22,8 +22,8 @@ BUGS = {
     "a descriptor with the wrong slice": (TILE, "* 2 * CHUNK_BYTES)", "* CHUNK_BYTES)", WRONG),
     "an address without the swizzle": (TILE, " ^ row % SWIZZLE_ROWS", "", WRONG),
     "no wait for the keys": (FORWARD, "shared().qk_ring.wait_until_full(use);", "", "yet to deliver"),
-    # Consumers that do not wait may release the queries twice before the producer looks, and it then misses a phase.
-    "no wait for the queries": (PIPELINE, "shared().own_ring.wait_until_full(own_use);", "", "yet to deliver|deadlock"),
+    # Under about one seed in ten, this bug ends in a deadlock instead, because the producer misses a phase.
+    "no wait for the queries": (PIPELINE, "shared().own_ring.wait_until_full(own_use);", "", "yet to deliver"),
     "no wait for the scores": (
         FORWARD,
         "wait_for_products<FOLLOWS>",
