@@ -126,6 +126,12 @@ def any_kernels(request):
     yield from _forcing(request)
 
 
+@pytest.fixture(params=["cuda", "reference"])
+def served(request):
+    """The same, for a call that has no CPU kernel."""
+    yield from _forcing(request)
+
+
 @pytest.fixture
 def triton_device(monkeypatch):
     """A device with the Triton backend forced. Without a GPU, Triton's interpreter runs the kernels."""

@@ -8,11 +8,12 @@ from softfuse.ops.attention.dense import Attended, attention
 from softfuse.ops.attention.merge import merge_attention
 from softfuse.ops.attention.packed import varlen_attention
 from softfuse.ops.attention.paged import paged_attention
+from softfuse.ops.divergence.function import divergence
 from softfuse.ops.explain import Explanation, explain
 from softfuse.ops.lm_head.functions import LinearTokenLogprobs, linear_cross_entropy, linear_token_logprobs
 from softfuse.ops.rows.functions import log_softmax, logsumexp, rms_softmax, softmax
 from softfuse.ops.rows.losses import TokenLogprobs, cross_entropy, token_logprobs
-from softfuse.ops.sampling.function import Sampled, sample
+from softfuse.ops.sampling.function import Sampled, TopLogprobs, sample, sampling_probs, top_logprobs
 
 __version__ = "0.1.0"
 
@@ -22,9 +23,11 @@ __all__ = [
     "LinearTokenLogprobs",
     "Sampled",
     "TokenLogprobs",
+    "TopLogprobs",
     "attention",
     "batch_invariant",
     "cross_entropy",
+    "divergence",
     "explain",
     "hf",
     "linear_cross_entropy",
@@ -36,8 +39,10 @@ __all__ = [
     "paged_attention",
     "rms_softmax",
     "sample",
+    "sampling_probs",
     "softmax",
     "token_logprobs",
+    "top_logprobs",
     "use_backend",
     "varlen_attention",
 ]

@@ -3,14 +3,18 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from softfuse.core.call import NO_REQUEST, Options, Request
+from softfuse.core.call import NO_REQUEST, PER_TOKEN_ROLES, Options, Request
 
 OPTIONAL_ROWS = ("logits", "mask", "weight")
-OPTIONAL_SCALARS = ("lengths", "temperatures", "token_weight")
-NAMED_ROLES = (*OPTIONAL_ROWS, *OPTIONAL_SCALARS, "token", "record", "grad")
+OPTIONAL_SCALARS = ("lengths", "temperatures", "token_weight", "row_mask")
+NAMED_ROLES = (*OPTIONAL_ROWS, *OPTIONAL_SCALARS, "token", "record", "grad", "loss")
 """The roles that kernel source refers to by name."""
-SWITCHES = ("softcap", "signed", "causal", "ignores", "smooths")
-"""Compile-time flags. "signed" is a scale that is not positive, and "ignores" an `ignore_index`."""
+SWITCHES = ("softcap", "signed", "causal", "ignores", "smooths", "reverses", "mixes")
+"""Compile-time flags. "signed" is a scale that is not positive, and "ignores" an `ignore_index`. A divergence
+"reverses" at a beta of 1, and "mixes" between 0 and 1."""
+SAMPLERS = ("sample", "sampling_probs", "top_logprobs")
+SETTING_ROLES = (*Request._fields, "token")
+"""The sampler's optional tensors that have one value for each row."""
 
 
 @dataclass(frozen=True)
@@ -23,7 +27,8 @@ class Operation:
     scalars: tuple[str, ...] = ()
     """The inputs that have one value, or one record, for each row."""
     fields: int = 0
-    """How many values "output" has for each row, or 0 if it is a whole row."""
+    """How many values "output" has for each row, or 0 if it is a whole row. A sampler's kernel is given only
+    where each row of an output starts, so its outputs count as one value."""
     record_fields: int = 1
     """How many values the per-row inputs "record" and "grad" have for each row."""
     rounds: int = 1
@@ -60,12 +65,22 @@ class Operation:
     @property
     def samples(self) -> bool:
         """Whether its kernel takes a `Request` at each launch."""
-        return self.name == "sample"
+        return self.name in SAMPLERS
+
+    @property
+    def compares(self) -> bool:
+        """Whether it is a pass of a divergence."""
+        return "teacher" in self.rows
 
     @property
     def shortens(self) -> bool:
         """Whether causality or a length may end a row before its full width."""
         return "causal" in self.switches or "lengths" in self.scalars
+
+    @property
+    def skips(self) -> bool:
+        """Whether whole rows may be left unread."""
+        return "ignores" in self.switches or "row_mask" in self.scalars
 
     def fields_of(self, operand: int) -> int:
         """How many values an operand has for each row, or 0 if it runs along the row."""
@@ -86,8 +101,7 @@ class Operation:
     def given(self, roles: Collection[str], options: Options, request: Request = NO_REQUEST) -> "Operation":
         """The form of the operation that takes these inputs. It may depend only on what `Call.variant` holds."""
         if self.samples:
-            scalars = tuple(role for role in Request._fields if role in roles)
-            return replace(self, scalars=scalars, switches=("filters",) * request.filters(roles))
+            return self._sampler(roles, request)
         roles = [role for role in roles if role != "weight" or options.label_smoothing]
         rows = self.rows + tuple(role for role in OPTIONAL_ROWS if role in roles)
         scalars = self.scalars + tuple(role for role in OPTIONAL_SCALARS if role in roles)
@@ -97,14 +111,26 @@ class Operation:
             "causal": options.causal is not None,
             "ignores": options.ignore_index is not None,
             "smooths": options.label_smoothing != 0,
+            "reverses": options.beta == 1,
+            "mixes": 0 < options.beta < 1,
         }
-        transforms = rows + scalars != self.inputs or "token" in scalars or options.is_scaled or any(wanted.values())
+        always = "token" in scalars or self.compares
+        transforms = always or rows + scalars != self.inputs or options.is_scaled or any(wanted.values())
         switches = ("transformed", *(name for name, on in wanted.items() if on)) if transforms else ()
         state_bytes = 16 if wanted["smooths"] and self.rounds else self.state_bytes
         return replace(self, rows=rows, scalars=scalars, switches=switches, state_bytes=state_bytes)
 
+    def _sampler(self, roles: Collection[str], request: Request) -> "Operation":
+        """Only the plainest `sample` has a kernel without the search, which keeps the number of kernels small."""
+        adjusts = self.name != "top_logprobs" and request.adjusts(roles)
+        filters = self.name != "sample" or adjusts or request.filters(roles)
+        rows = self.rows + tuple(role for role in PER_TOKEN_ROLES if adjusts and role in roles)
+        scalars = tuple(role for role in SETTING_ROLES if role in roles)
+        return replace(self, rows=rows, scalars=scalars, switches=("filters",) * filters + ("adjusts",) * adjusts)
+
 
 _SAVED_AND_GRAD, _TOKEN, _RECORDED = ("input", "grad"), ("token",), ("token", "record", "grad")
+_PAIR = ("input", "teacher")
 OPERATIONS = {
     operation.name: operation
     for operation in (
@@ -124,5 +150,10 @@ OPERATIONS = {
         Operation("token_logprobs_shard", scalars=_TOKEN, fields=4, state_bytes=16),
         Operation("token_logprobs_backward", scalars=_RECORDED, record_fields=4, rounds=0),
         Operation("sample", fields=1, rounds=2, outputs=("drawn", "output")),
+        Operation("sampling_probs", fields=1, rounds=2),
+        Operation("top_logprobs", fields=1, rounds=2, outputs=("ids", "token_logprob", "rank", "output")),
+        Operation("divergence", _PAIR, fields=7, rounds=2, state_bytes=16, outputs=("loss", "output")),
+        Operation("divergence_backward", _PAIR, ("record", "grad"), record_fields=7, rounds=0),
+        Operation("divergence_teacher_backward", _PAIR, ("record", "grad"), record_fields=7, rounds=0),
     )
 }

@@ -54,7 +54,10 @@ def of_call(call: Call, tensors: Tensors, reads: int = 1) -> Traffic:
         diagonal = call.options.diagonal(queries, keys)
         kept = math.prod(batch) * (_kept_below(queries + diagonal, keys) - _kept_below(diagonal, keys))
         values_read |= {role: min(values_read.get(role, kept), kept) for role in operation.rows}
-    dtypes = {role: tensor.dtype for role, tensor in tensors.items()} | {"drawn": torch.int64, "output": call.dtype}
+    dtypes = {role: tensor.dtype for role, tensor in tensors.items()} | dict.fromkeys(("loss", "output"), call.dtype)
+    if operation.samples:
+        for role, (size, dtypes[role]) in call.sampler_outputs(shape).items():
+            values_read[role] = math.prod(size)
     return count(operation, shape, call.dim, [dtypes[role] for role in operation.roles], reads, values_read=values_read)
 
 

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from softfuse.core.call import PENALTIES, PER_TOKEN_ROLES
 from softfuse.reference import philox
 
 TOP_P_SLACK = 2e-7
+ADJUSTMENTS = ("softcap", *PENALTIES, *PER_TOKEN_ROLES)
 
 
 def formula(name: str, x: Tensor, dim: int = -1, eps: float = 1e-5) -> Tensor:
@@ -42,6 +44,20 @@ def token_logprobs(z: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
     return logprobs.gather(-1, tokens.long()[..., None]).squeeze(-1), entropy
 
 
+def divergence(student: Tensor, teacher: Tensor, beta: float = 0.0) -> Tensor:
+    """The textbook formula, in which 0 * log 0 is 0."""
+
+    def kl(log_a: Tensor, log_b: Tensor) -> Tensor:
+        has_mass = log_a.exp() > 0
+        return (log_a.exp() * (log_a.where(has_mass, 0.0) - log_b.where(has_mass, 0.0))).sum(-1)
+
+    log_q, log_p = formula("log_softmax", student), formula("log_softmax", teacher)
+    if beta in (0, 1):
+        return kl(log_q, log_p) if beta else kl(log_p, log_q)
+    log_m = torch.logaddexp(log_p.clamp(min=-1e300) + math.log(beta), log_q.clamp(min=-1e300) + math.log1p(-beta))
+    return beta * kl(log_p, log_m) + (1 - beta) * kl(log_q, log_m)
+
+
 def attention(
     query: Tensor,
     key: Tensor,
@@ -62,6 +78,27 @@ def attention(
     empty = z.isneginf().all(-1, keepdim=True)
     lse = formula("logsumexp", z.where(~empty, 0.0)).where(~empty[..., 0], -math.inf)
     return masked("softmax", z, ~z.isneginf())[..., :-1] @ value, lse
+
+
+def unpacked(mask: Tensor, width: int) -> Tensor:
+    """A boolean for each token, from booleans or from int32 words with a bit for each token."""
+    tokens = torch.arange(width, device=mask.device)
+    return mask if mask.dtype == torch.bool else (mask[..., tokens // 32] >> (tokens % 32)) % 2 == 1
+
+
+def adjusted(x: Tensor, dtype: torch.dtype = torch.float64, **settings: Any) -> Tensor:
+    """A matrix of logits after those of the sampler's `settings` that come before the temperature."""
+
+    def column(name: str, default: float) -> Tensor:
+        return torch.as_tensor(settings.get(name, default), dtype=dtype).to(x.device).reshape(-1, 1)
+
+    x, width, softcap = x.to(dtype), x.shape[-1], column("softcap", math.inf)
+    x = torch.where(softcap.isinf(), x, softcap * torch.tanh(x / softcap)) + settings.get("bias", 0.0)
+    counts, penalty = settings.get("counts", torch.zeros_like(x)).to(dtype), column("repetition_penalty", 1.0)
+    repeated = (counts > 0) | (unpacked(settings["in_prompt"], width) if "in_prompt" in settings else False)
+    x = torch.where(repeated, torch.where(x < 0, x * penalty, x / penalty), x)
+    x = x - (column("frequency_penalty", 0.0) * counts + column("presence_penalty", 0.0) * (counts > 0))
+    return x.where(unpacked(settings["allowed"], width), -math.inf) if "allowed" in settings else x
 
 
 def filtered(
@@ -92,7 +129,9 @@ def sampling_error(x: Tensor, tokens: Tensor, logprobs: Tensor, **settings: Any)
     kernels round weights to float32, so a cumulative sum within that rounding of top-p may keep one token more or
     fewer. Each row therefore counts its best match among three top-p values, `TOP_P_SLACK` apart.
     """
-    seed, position = (settings.pop(name, None) for name in ("seed", "position"))
+    seed, *counter = (settings.pop(name, None) for name in ("seed", "position", "draw"))
+    if early := {name: settings.pop(name) for name in ADJUSTMENTS if name in settings}:
+        x = adjusted(x, **early)
     top_p, errors = torch.as_tensor(settings.pop("top_p", 1.0), dtype=torch.float64).cpu(), []
     if not ((tokens >= 0) & (tokens < x.shape[-1])).all():
         return math.inf
@@ -102,9 +141,7 @@ def sampling_error(x: Tensor, tokens: Tensor, logprobs: Tensor, **settings: Any)
         wrong = ((logprobs - exact).abs() / exact.abs().clamp(min=1)).nan_to_num(math.inf, math.inf)
         if seed is not None:
             end = truth.exp().cumsum(-1).gather(-1, tokens[:, None])[:, 0]
-            uniform = philox.uniform(
-                *(torch.as_tensor(each).to(x.device) for each in (seed, 0 if position is None else position))
-            )
+            uniform = philox.uniform(*(torch.as_tensor(0 if n is None else n).to(x.device) for n in (seed, *counter)))
             wrong = wrong.maximum(uniform - end).maximum(end - exact.exp() - uniform)
         errors.append(wrong)
     return float(torch.stack(errors).amin(0).max())

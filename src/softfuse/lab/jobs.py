@@ -6,7 +6,7 @@ import torch
 
 from softfuse.core.call import Call, Options, Request, Tensors
 from softfuse.core.layout import lay_out_call
-from softfuse.core.operations import OPERATIONS, Operation
+from softfuse.core.operations import OPERATIONS, SAMPLERS, Operation
 from softfuse.cuda.rows.plan import Plan, plan
 from softfuse.cuda.rows.schedule import Device, Schedule
 
@@ -19,6 +19,9 @@ VARIANTS: dict[str, tuple[dict[str, torch.dtype | None], dict[str, Any]]] = {
     "softcap": ({}, {"softcap": 30.0}),
     "smooth": ({}, {"label_smoothing": 0.1}),
     "filters": ({}, {}),
+    "adjusts": ({"counts": torch.int32, "in_prompt": torch.bool, "allowed": torch.int32}, {}),
+    "reverse": ({}, {"beta": 1.0}),
+    "mixture": ({}, {"beta": 0.5}),
     "weight": ({"weight": torch.float32}, {}),
 }
 """The suffixes that a kernel's name may have, as in softmax+bool+causal.
@@ -41,17 +44,20 @@ class Job(NamedTuple):
         for variant in variants:
             options = options._replace(**VARIANTS[variant][1])
         request = Request(top_p=0.9) if "filters" in variants else Request()
-        if name == "sample":
-            dtypes |= {"drawn": torch.int64, "seed": torch.int64}
+        request = request._replace(repetition_penalty=1.1) if "adjusts" in variants else request
+        if name in SAMPLERS:
+            dtypes |= dict.fromkeys(("drawn", "ids", "rank", *["seed"] * (name == "sample")), torch.int64)
         if options.softcap and "grad" in OPERATIONS[name].rows:
             dtypes["logits"] = None
         operation = OPERATIONS[name].given(dtypes, options, request)
-        if "token" in operation.roles:
-            dtypes |= {"token": torch.int64, "record": torch.float32, "grad": torch.float32}
+        if "token" in operation.roles or operation.compares or operation.samples:
+            dtypes |= {"token": torch.int64} | dict.fromkeys(("record", "grad", "loss", "token_logprob"), torch.float32)
         dtypes["output"] = result = torch.float32 if operation.fields > 1 or operation.samples else self.dtype
         shapes = dict(zip(operation.roles, operation.shapes(self.shape, self.dim), strict=True))
         if "mask" in shapes and len(self.shape) > 2:
             shapes["mask"][1] = 1
+        if "allowed" in shapes:
+            shapes["allowed"][-1] = (self.shape[-1] + 31) // 32
         if "weight" in shapes:
             shapes["weight"] = [size if d == self.dim else 1 for d, size in enumerate(self.shape)]
         tensors = {

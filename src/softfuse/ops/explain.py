@@ -22,6 +22,8 @@ from softfuse.ops.attention import dense, merge, packed, paged
 from softfuse.ops.attention.family import ATTENTION, MERGE
 from softfuse.ops.checks import spellings
 from softfuse.ops.checks.out import check_out
+from softfuse.ops.divergence.family import DIVERGENCE
+from softfuse.ops.divergence.function import check_divergence, divergence
 from softfuse.ops.lm_head import checks as head_checks
 from softfuse.ops.lm_head import chunked
 from softfuse.ops.lm_head.backends import reference_plan
@@ -29,9 +31,9 @@ from softfuse.ops.lm_head.family import LM_HEAD
 from softfuse.ops.lm_head.functions import linear_cross_entropy, linear_token_logprobs
 from softfuse.ops.rows import functions, losses, shards
 from softfuse.ops.rows.family import ROWS
-from softfuse.ops.sampling.checks import check_sample
+from softfuse.ops.sampling.checks import check_sampling
 from softfuse.ops.sampling.family import SAMPLING
-from softfuse.ops.sampling.function import sample
+from softfuse.ops.sampling.function import sample, sampling_probs, top_logprobs
 from softfuse.triton import plan as tiled
 from softfuse.triton import traffic as tiled_traffic
 
@@ -63,6 +65,7 @@ _HEAD_CHECKS: dict[Callable[..., Any], Callable[..., head_checks.Checked | head_
     linear_cross_entropy: lambda options, **others: head_checks.check_loss(**others),
     linear_token_logprobs: head_checks.check_logprobs,
 }
+_SAMPLERS: tuple[Callable[..., Any], ...] = (sample, sampling_probs, top_logprobs)
 _ACCESS = {
     "aligned": "aligned vectors",
     "shifted": "vectors, realigned in registers",
@@ -135,7 +138,7 @@ class Explanation:
 
 def explain(op: Callable[..., Any] | str, *args: Any, **kwargs: Any) -> Explanation:
     """What `op(*args, **kwargs)` would run; print it. It raises what the call would, and may compile a kernel."""
-    known = (*_CHECKS, sample, *_ATTENTION_CHECKS, *_HEAD_CHECKS)
+    known = (*_CHECKS, divergence, *_SAMPLERS, *_ATTENTION_CHECKS, *_HEAD_CHECKS)
     function = next((function for function in known if op is function or op == function.__name__), None)
     if function is None:
         names = ", ".join(function.__name__ for function in known)
@@ -148,8 +151,10 @@ def explain(op: Callable[..., Any] | str, *args: Any, **kwargs: Any) -> Explanat
         return _explain_attention(function, bound.arguments)
     if function in _HEAD_CHECKS:
         return _explain_head(function, bound.arguments)
-    if function is sample:
-        return _explain_sample(bound.arguments)
+    if function in _SAMPLERS:
+        return _explain_sampling(function.__name__, bound.arguments)
+    if function is divergence:
+        return _explain_rows(DIVERGENCE, "divergence", *check_divergence(**bound.arguments), False)
     input, out = next(iter(bound.arguments.values())), bound.arguments.get("out")
     call, tensors = _CHECKS[function](**bound.arguments)
     if out is not None and call.name != "logsumexp" and check_out(call, tensors, input, out):
@@ -172,9 +177,9 @@ def _explain_rows(family: Family[Call], name: str, call: Call, tensors: Tensors,
     return _explanation(name, choice, moved, copies, plan=plan)
 
 
-def _explain_sample(arguments: dict[str, Any]) -> Explanation:
-    call, tensors = check_sample(**arguments)
-    if arguments["seed"] is None:
+def _explain_sampling(name: str, arguments: dict[str, Any]) -> Explanation:
+    call, tensors = check_sampling(name, arguments)
+    if name == "sample" and arguments["seed"] is None:
         logits = tensors["input"]
         tensors["seed"] = logits.new_empty((*logits.shape[:-1], 1), dtype=torch.int64)
     return _explain_rows(SAMPLING, call.name, call, tensors, False)

@@ -7,7 +7,7 @@ from support import CARDS, DTYPES, SCHEDULES, THOROUGH, assert_compiles_cleanly
 
 from softfuse.core.call import Call
 from softfuse.core.layout import lay_out_call
-from softfuse.core.operations import OPERATIONS
+from softfuse.core.operations import OPERATIONS, SAMPLERS
 from softfuse.cuda.rows import plan as planning
 from softfuse.cuda.rows.source import source
 from softfuse.lab.bench import cases, suites
@@ -19,6 +19,7 @@ FAMILIES = [
     *(name for name in OPERATIONS if name != "mean_loss"),
     *("softmax+causal", "softmax+bool", "log_softmax+additive+softcap", "softmax_backward+bool+softcap"),
     *("cross_entropy+smooth+weight", "cross_entropy_backward+smooth+softcap", "sample+filters"),
+    *("sample+adjusts", "sampling_probs+adjusts", "divergence+mixture+softcap", "divergence_backward+mixture"),
 ]
 # A shape and a dim for each way in which the planner lays out a row: from staged single values to a split column.
 SHAPES = [
@@ -74,7 +75,7 @@ def test_every_family_compiles_for_every_architecture(architecture, family):
 
     Spills are allowed, as most of these plans have not been tuned on their card.
     """
-    shapes = [(shape, dim) for shape, dim in SHAPES if dim == 1 or not family.startswith("sample")]
+    shapes = [(shape, dim) for shape, dim in SHAPES if dim == 1 or not family.startswith(SAMPLERS)]
     jobs = [Job(family, DTYPES[n % len(DTYPES)], *each) for n, each in enumerate(shapes, FAMILIES.index(family))]
     chosen = (FAMILIES.index(family) + 2 * list(CARDS).index(architecture)) % len(jobs)
     for plan in distinct_plans(jobs if THOROUGH else [jobs[chosen]], architecture):

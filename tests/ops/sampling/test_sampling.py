@@ -7,29 +7,12 @@ import pytest
 import torch
 from emulator import AMPERE
 from support import DTYPES, INF, NAN, logits, short
+from support.sampling import SCHEDULES, chi_square, every_setting, mixed, varied
 
 import softfuse
-from softfuse.cuda.rows.schedule import Schedule
 from softfuse.dispatch.settings import use_schedule
 from softfuse.lab import accuracy
 from softfuse.reference import philox
-
-SCHEDULES = {
-    "block": Schedule(64, 4, hold="shared"),
-    "cluster": Schedule(32, 2, 4, "shared"),
-    "stream": Schedule(64, 2, 2, "stream"),
-}
-
-
-def every_setting(x, **settings):
-    """Returns every setting as a per-row tensor, so that the tests share one kernel."""
-    defaults = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "seed": 7, "position": range(len(x))}
-    return {
-        name: torch.as_tensor(value, dtype=torch.int64 if name in ("top_k", "seed", "position") else torch.float32)
-        .to(x.device)
-        .expand(len(x))
-        for name, value in (defaults | settings).items()
-    }
 
 
 def draw(x, **settings):
@@ -42,28 +25,6 @@ def assert_draws(x, **settings):
     assert (found.tokens.dtype, found.logprobs.dtype) == (torch.int64, torch.float32)
     assert accuracy.sampling_error(x, *found, **settings) < 3e-6
     return found
-
-
-def mixed(rows, width, chance):
-    return {
-        "temperature": [chance.choice([0.0, 0.3, 1.0, 1.0, 5.0]) for _ in range(rows)],
-        "top_k": [chance.choice([0, -1, 1, 2, 50, chance.randint(1, width + 1)]) for _ in range(rows)],
-        "top_p": [chance.choice([1.0, 0.9, 0.999, 1e-9, chance.random()]) for _ in range(rows)],
-        "min_p": [chance.choice([0.0, 0.0, 1e-3, 0.2, 1.0]) for _ in range(rows)],
-        "seed": [chance.getrandbits(64) - 2**63 for _ in range(rows)],
-    }
-
-
-def varied(rows, width, chance):
-    """Rows that are peaked or flat, near zero or far from it, and some with ties or with masked-out entries."""
-    x = torch.randn(rows, width)
-    for row in x:
-        row.mul_(chance.choice([3.0, 1.0, 1e-3, 1e-42])).add_(chance.choice([0.0, 0.0, -100.0, 1e4]))
-        if chance.random() < 0.3:
-            row.round_(decimals=1)
-        if chance.random() < 0.3:
-            row[1:].masked_fill_(torch.rand(width - 1) < 0.9, chance.choice([-INF, -6e4]))
-    return x
 
 
 def test_philox_gives_its_published_answer():
@@ -203,14 +164,6 @@ def test_a_request_gets_the_same_token_in_any_batch_and_layout(any_backend):
         assert [y.item() for y in alone] == [y[row].item() for y in together]
 
 
-def chi_square(tokens, probabilities):
-    """The chi-square statistic of the tokens, in standard deviations from its mean."""
-    counts, expected = tokens.bincount(minlength=len(probabilities)).cpu(), probabilities * len(tokens)
-    assert not counts[expected == 0].any()
-    freedom = (expected > 0).sum() - 1
-    return (((counts - expected).square() / expected).nansum() - freedom) / (2 * freedom).sqrt()
-
-
 @pytest.mark.parametrize("source", ["seed", "position", "generator"])
 def test_frequencies_follow_the_distribution(any_backend, source):
     draws = 2**20 if any_backend.type == "cuda" else 3000
@@ -270,7 +223,7 @@ def test_the_generator_is_used_and_advances(any_backend):
 def test_a_repeated_call_is_one_launch_and_follows_its_numbers(any_kernels, launches, monkeypatch):
     x = torch.zeros(2, 1000, device=any_kernels)
     softfuse.sample(x, seed=0, position=0)
-    monkeypatch.delattr("softfuse.ops.sampling.function.check_sample")
+    monkeypatch.delattr("softfuse.ops.sampling.function.check_sampling")
     for seed, position in ((0, 1), (2**64 - 1, 2**40), (-1, 2**40), (3, -2)):
         expected = philox.uniform(torch.tensor(seed - 2**64 * (seed >= 2**63)), torch.tensor(position)) * 1000
         assert softfuse.sample(x, seed=seed, position=position).tokens.tolist() == [int(expected)] * 2

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
-from softfuse.core.call import Call, Options, Request
+from softfuse.core.call import Call, Options
+from softfuse.cuda.rows import sampler
 from softfuse.cuda.rows.plan import Kernel, Plan
 from softfuse.cuda.runtime.structs import Field, Struct
 
 _NUMBERS = tuple(f"numbers.{name}" for name in ("eps", "inner", "softcap", "factor", "smoothing", "z_loss"))
-_REQUEST = tuple(f"request.{name}" for name in Request._fields)
 
 
 def struct_of(kernel: Kernel) -> Struct:
@@ -25,10 +25,7 @@ def struct_of(kernel: Kernel) -> Struct:
     if "causal" in operation.switches or "ignores" in operation.switches:
         fields.append(Field("drops.query_stride", "i64", (dims,)))
         fields += [Field("drops.diagonal", "i64"), Field("drops.ignore_index", "i64")]
-    if not operation.samples:
-        return Struct("Arguments", fields)
-    request = map(Field, _REQUEST, ("u64", "u64", "i64", "float", "float", "float"))
-    return Struct("SampleArguments", [*request, *(field._replace(name=f"row.{field.name}") for field in fields)])
+    return sampler.struct_around(fields, dims) if operation.samples else Struct("Arguments", fields)
 
 
 def packer(plan: Plan, struct: Struct, options: Options) -> Callable[[Call], bytes]:
@@ -45,11 +42,10 @@ def packer(plan: Plan, struct: Struct, options: Options) -> Callable[[Call], byt
         "drops.query_stride": layout.query_strides,
         "drops.diagonal": options.diagonal(layout.queries, layout.width),
     }
-    if not plan.kernel.operation.samples:
-        pack = struct.packer(fixed)
-        return lambda call: pack(_numbers(call.options))
-    pack = struct.packer({f"row.{name}": value for name, value in (fixed | _numbers(options)).items()})
-    return lambda call: pack(_request(*call.request))
+    if plan.kernel.operation.samples:
+        return sampler.packer(struct, fixed | _numbers(options), dict(plan.optional))
+    pack, numbers = struct.packer(fixed), _divergence_numbers if plan.kernel.operation.compares else _numbers
+    return lambda call: pack(numbers(call.options))
 
 
 def _numbers(options: Options) -> dict[str, float]:
@@ -64,6 +60,6 @@ def _numbers(options: Options) -> dict[str, float]:
     }
 
 
-def _request(seed: int, position: int, *rest: float) -> dict[str, float]:
-    """The kernel takes the two's complement of a negative seed or position."""
-    return dict(zip(_REQUEST, (seed % 2**64, position % 2**64, *rest), strict=True))
+def _divergence_numbers(options: Options) -> dict[str, float]:
+    """The teacher's and the student's shares take the places of a loss's two numbers."""
+    return _numbers(options._replace(label_smoothing=options.beta, z_loss=1 - options.beta))

@@ -1,4 +1,4 @@
-"""The CUDA backend of the row operations, the losses and sampling: from a call to a program for the runtime."""
+"""The CUDA backend of the row operations, losses, divergences and sampling: from a call to a runtime's program."""
 
 import contextlib
 
@@ -9,7 +9,7 @@ from softfuse.core.call import Call, Tensors
 from softfuse.core.errors import Unsupported
 from softfuse.core.layout import lay_out_call
 from softfuse.core.tensors import described
-from softfuse.cuda.rows import arguments, source
+from softfuse.cuda.rows import arguments, sampler, source
 from softfuse.cuda.rows.plan import Plan, plan
 from softfuse.cuda.runtime import RUNTIMES, Runtime, runtime_of
 from softfuse.cuda.runtime.program import ClusterTooLarge, KernelLaunch, Operand, Program
@@ -22,10 +22,9 @@ def serves(device_type: str, forced: bool) -> bool:
 
 
 def unsupported_reason(call: Call, tensors: Tensors) -> str | None:
-    mask = tensors.get("mask")
-    additive = () if mask is None or mask.dtype == torch.bool else (mask.dtype,)
-    for dtype in (tensors["input"].dtype, *additive, call.dtype):
-        if dtype not in source.C_TYPES:
+    rows = [tensors[role].dtype for role in ("input", "mask", "teacher") if role in tensors]
+    for dtype in (*rows, call.dtype):
+        if dtype not in source.C_TYPES and dtype != torch.bool:
             return f"there are no kernels for {dtype}"
     return call.options.float64_reason
 
@@ -38,7 +37,7 @@ def prepare(call: Call, operands: Tensors, settings: Settings) -> Prepared[Call]
     while True:
         # The sampler cuts every row in the same places, so that no draw depends on a row's address.
         chosen = plan(operation, layout, runtime.device, settings.invariant or operation.samples, settings.schedule)
-        if not operands["output"].numel():
+        if not any(operands[role].numel() for role in operation.outputs):
             return Prepared(chosen, operation.roles, lambda call, layouts: lambda *addresses: None)
         with contextlib.suppress(ClusterTooLarge):  # The device now has a lower limit to plan with.
             return _load(runtime, chosen, call, operands)
@@ -48,15 +47,16 @@ def _load(runtime: Runtime, chosen: Plan, call: Call, operands: Tensors) -> Prep
     operation, size = chosen.kernel.operation, chosen.scratch_bytes
     # Each call takes its own scratch from torch's allocator, which knows about streams and graphs.
     scratch = {"partials": torch.empty(size, dtype=torch.uint8, device="meta")} if size else {}
-    memory = [
-        Operand("output" if role in operation.outputs else "input", described(operands[role]))
-        for role in operation.roles
-    ]
+    roles = (*dict(chosen.optional), *operation.roles)
+    memory = [Operand("output" if role in operation.outputs else "input", described(operands[role])) for role in roles]
     memory += [Operand("scratch", layout) for layout in scratch.values()]
     struct = arguments.struct_of(chosen.kernel)
-    launcher = runtime.load(Program(source.source(chosen.kernel), launches_of(chosen), struct, tuple(memory)))
+    roles = (*roles, *scratch)
+    fields = (*(sampler.ROLES if operation.samples else ()), *operation.roles, *scratch)
+    pointed = tuple(roles.index(role) if role in roles else None for role in fields)
+    launcher = runtime.load(Program(source.source(chosen.kernel), launches_of(chosen), struct, tuple(memory), pointed))
     pack = arguments.packer(chosen, struct, call.options)
-    return Prepared(chosen, (*operation.roles, *scratch), lambda call, layouts: launcher(pack(call)), scratch)
+    return Prepared(chosen, roles, lambda call, layouts: launcher(pack(call)), scratch, epilogue=sampler.epilogue(call))
 
 
 def launches_of(chosen: Plan) -> tuple[KernelLaunch, ...]:

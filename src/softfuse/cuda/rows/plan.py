@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import torch
@@ -82,6 +82,8 @@ class Plan:
     share: int
     """Chunks of a row per block."""
     shared_bytes: int
+    optional: tuple[tuple[str, Operand], ...] = ()
+    """The sampler's optional tensors, by role. They are launch arguments, so neither `kernel` nor `layout` has them."""
 
     @property
     def grids(self) -> tuple[int, ...]:
@@ -99,6 +101,8 @@ class Plan:
     @property
     def scratch_bytes(self) -> int:
         operation = self.kernel.operation
+        if "adjusts" in operation.switches and not self.shared_bytes:
+            return self.layout.rows * max(divide_up(self.layout.width, 4), 1) * VECTOR_BYTES
         slots = self.kernel.schedule.split * operation.rounds + bool(self.kernel.trail)
         return slots * self.layout.rows * self.parts * operation.state_bytes
 
@@ -106,6 +110,8 @@ class Plan:
     def passes(self) -> int:
         """How often each row is read, not counting that sampling rereads a streamed row in each round of a search."""
         operation, schedule = self.kernel.operation, self.kernel.schedule
+        if "adjusts" in operation.switches:
+            return 1
         return operation.rounds + (not operation.per_row_output) if schedule.hold == "stream" or schedule.split else 1
 
 
@@ -117,12 +123,19 @@ def plan(
     With `invariant`, every row is cut into chunks at the same positions, whatever its address. `schedule` overrides the
     tuned choice.
     """
+    optional: tuple[tuple[str, Operand], ...] = ()
+    if operation.samples:
+        operands = dict(zip(operation.roles, layout.operands, strict=True))
+        optional = tuple((role, operands[role]) for role in operation.inputs[1:])
+        operation = replace(operation, rows=operation.rows[:1], scalars=())
+        layout = replace(layout, operands=tuple(operands[role] for role in operation.roles))
     schedule = schedule or _choose(operation, layout, device, invariant)
     row = _cut(operation, layout, schedule.vector)
     parts = tuning.split_parts(row, schedule) if schedule.split else schedule.cluster
     share = schedule.tile if schedule.hold == "registers" else tuning.share_of(row, parts)
-    shared_bytes = max(share - schedule.tile * (schedule.hold == "both"), 0) * row.chunk_bytes * schedule.uses_shared
-    result = Plan(_kernel(row, layout, schedule, device, invariant), layout, parts, share, shared_bytes)
+    shared_bytes = tuning.bytes_held(row, max(share - schedule.tile * (schedule.hold == "both"), 0))
+    kernel = _kernel(row, layout, schedule, device, invariant)
+    result = Plan(kernel, layout, parts, share, shared_bytes * schedule.uses_shared, optional)
     _check_fits(result, row, device)
     return result
 
@@ -192,7 +205,7 @@ def _sure_chunks(operation: Operation, layout: Layout, schedule: Schedule) -> in
     can do no harm.
     """
     staged = schedule.stages and _all_dense(layout)
-    whole_rows = not (operation.shortens or "ignores" in operation.switches)
+    whole_rows = not (operation.shortens or operation.skips)
     sure = schedule.chunks - tuning.SHORT_STEP
     return sure if staged and whole_rows and 0 < sure * schedule.lanes <= layout.width else 0
 
@@ -224,7 +237,7 @@ def _access(operand: Operand, row: tuning.Row, layout: Layout, schedule: Schedul
     if operand.per_row:
         return "per_row"
     if operand.step != 1:
-        same_cut = not (head or row.operation.shortens or "ignores" in row.operation.switches)
+        same_cut = not (head or row.operation.shortens or row.operation.skips)
         paired = schedule.columns > 1 and schedule.vector and same_cut and _pairs(operand, layout)
         return "paired" if paired else "strided"
     if schedule.stages and _is_dense(operand, layout):

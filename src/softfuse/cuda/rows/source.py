@@ -4,8 +4,8 @@ import functools
 
 import torch
 
-from softfuse.core.call import Request
-from softfuse.core.operations import NAMED_ROLES, SWITCHES
+from softfuse.core.operations import NAMED_ROLES, SWITCHES, Operation
+from softfuse.cuda.rows import sampler
 from softfuse.cuda.rows.arguments import struct_of
 from softfuse.cuda.rows.plan import Kernel
 from softfuse.cuda.rows.tuning import MAX_SHARED_TILES, PARTS_CHECKED
@@ -17,6 +17,7 @@ keeps the kernels for different alignments in agreement to the last bit."""
 C_TYPES = {torch.float16: "Half", torch.bfloat16: "BFloat16", torch.float32: "float"}
 OTHER_TYPES = {torch.bool: "Bool", torch.int32: "int", torch.int64: "i64"}
 """The types of masks, lengths and tokens."""
+_SAMPLER_OUTPUTS = ("drawn", "ids", "token_logprob", "rank")
 
 
 def entry_points(kernel: Kernel) -> list[str]:
@@ -28,7 +29,7 @@ def entry_points(kernel: Kernel) -> list[str]:
 @functools.cache
 def source(kernel: Kernel) -> Source:
     operation, schedule = kernel.operation, kernel.schedule
-    roles, switches = (("drawn", *Request._fields), (*SWITCHES, "filters")) if operation.samples else ((), SWITCHES)
+    roles, switches = (_SAMPLER_OUTPUTS, (*SWITCHES, "filters", "adjusts")) if operation.samples else ((), SWITCHES)
     numbers = {
         "THREADS": schedule.threads,
         "LANES": schedule.lanes,
@@ -56,7 +57,6 @@ def source(kernel: Kernel) -> Source:
     formula = f"{operation.name}(row)"
     if "transformed" in operation.switches:
         formula = f"with_transform(row, [](auto& row, auto transform) {{ {operation.name}(row, transform); }})"
-    header = "sampling/sample" if operation.samples else "rows/trailing" if kernel.trail else "rows/kernel"
     define = "DEFINE_TRAILING_KERNEL" if kernel.trail else "DEFINE_KERNEL"
     lines = [
         f"#define SOFTFUSE_CLUSTER {schedule.cluster}",
@@ -71,10 +71,17 @@ def source(kernel: Kernel) -> Source:
         ),
         f"using RowInputs = Indices<{', '.join(map(str, range(operation.row_inputs)))}>;",
         f"using ReadAhead = Indices<{', '.join(map(str, kernel.read_ahead.inputs))}>;",
-        f'#include "{header}.cuh"',
+        *(sampler.DECLARATIONS if operation.samples else ()),
+        f'#include "{"rows/trailing" if kernel.trail else _header(operation)}.cuh"',
         *(
             f"{define}({name}, {launch}, {formula})"
             for name, launch in zip(entry_points(kernel), kernel.launches, strict=True)
         ),
     ]
     return Source("\n".join(lines) + "\n" + struct_of(kernel).checks(), OPTIONS)
+
+
+def _header(operation: Operation) -> str:
+    if operation.samples:
+        return "sampling/top_logprobs" if operation.name == "top_logprobs" else "sampling/sample"
+    return "rows/divergence" if operation.compares else "rows/kernel"

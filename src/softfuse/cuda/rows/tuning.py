@@ -64,6 +64,13 @@ def share_of(row: Row, parts: int) -> int:
     return divide_up(row.chunks, parts * 8) * 8
 
 
+def bytes_held(row: Row, chunks: int) -> int:
+    """The shared memory that holds these chunks. Adjusted logits are float32, and the row's tail lies with them."""
+    if "adjusts" in row.operation.switches:
+        return 4 * (chunks + 1) * row.chunk_values
+    return chunks * row.chunk_bytes
+
+
 def _bucket(count: int) -> int:
     """Rounds up to one of 1, 2, 3, 4, 6, 8, 12, ..., so that few kernels are compiled and none is over a third idle."""
     power = power_of_two(count)
@@ -149,6 +156,8 @@ def _on_chip(row: Row, device: Device) -> Iterator[Schedule]:
     Many small blocks beat a few large ones, because their load, reduce and store phases overlap.
     """
     operation, chunks, inputs = row.operation, row.chunks, row.inputs
+    if operation.compares and device.has_bulk_copy:
+        yield from _in_shared_memory(row, device)
     if "token" in operation.scalars and device.has_bulk_copy:
         # Operations with a token do more work per value and per row than logsumexp. TMA keeps loading meanwhile.
         yield from _in_shared_memory(row, device)
@@ -192,7 +201,7 @@ def for_sampling(row: Row, device: Device) -> Schedule:
     cluster = min(power_of_two(divide_up(row.chunks * row.chunk_values, SAMPLED_SHARE)), device.max_cluster)
     share = share_of(row, cluster)
     schedule = Schedule(64 if share <= 128 else 256, 16 // row.chunk_values, cluster, "shared")
-    if device.has_bulk_copy and share * row.chunk_bytes <= device.shared_bytes - STATIC_SHARED_BYTES:
+    if device.has_bulk_copy and bytes_held(row, share) <= device.shared_bytes - STATIC_SHARED_BYTES:
         return schedule
     return Schedule(256 if share <= 2048 else 512, 4, cluster, "stream")
 

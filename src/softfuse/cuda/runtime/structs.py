@@ -19,6 +19,8 @@ class Field(NamedTuple):
     """A pointer type, or one of int, u32, i64, u64, float and TensorMap."""
     shape: tuple[int, ...] = ()
     """The extents of an array."""
+    is_spaced: bool = False
+    """Whether it is declared `alignas(8)`."""
 
     @property
     def is_pointer(self) -> bool:
@@ -39,6 +41,7 @@ class Struct:
         codes = f"{len(maps) * MAP_BYTES}x"
         for field in self._packed:
             code = "Q" if field.is_pointer else _CODES[field.type]
+            codes += "0Q" * field.is_spaced
             self.offsets[field.name] = struct.calcsize(f"{codes}0{code}")
             codes += f"{math.prod(field.shape)}{code}"
         padding = -struct.calcsize(codes) % (_MAP_ALIGNMENT if maps else 8)
@@ -52,7 +55,7 @@ class Struct:
     def checks(self) -> str:
         """C++ that compiles only if the device's struct has exactly these names, types and offsets."""
         lines = ['#include "base/arguments.cuh"', f"CHECK_SIZE({self.name}, {self.size});"]
-        for name, element, shape in self.fields:
+        for name, element, shape, _ in self.fields:
             extents = "".join(f"[{extent}]" for extent in shape)
             lines.append(f"CHECK_FIELD({self.name}, {name}, {element}{extents}, {self.offsets[name]});")
         return "\n".join(lines) + "\n"

@@ -82,7 +82,7 @@ def masked(
             raise TypeError(f"{name}: mask must be boolean (True keeps) or floating (added), not {mask.dtype}")
         if not broadcasts(mask.shape, input.shape):
             raise RuntimeError(f"{name}: mask of shape {tuple(mask.shape)} does not broadcast to {tuple(input.shape)}")
-        tensors["mask"] = _with_rank(mask, input.dim())
+        tensors["mask"] = with_rank(mask, input.dim())
     if lengths is not None:
         tensors["lengths"] = _lengths(call, input, lengths)
     if not is_causal:
@@ -155,7 +155,7 @@ def per_row(call: Call, argument: str, value: Tensor, input: Tensor) -> Tensor:
     """
     rows = [size for d, size in enumerate(input.shape) if d != call.dim]
     if broadcasts(value.shape, rows):
-        return _with_rank(value, len(rows)).unsqueeze(call.dim) if input.dim() else value
+        return with_rank(value, len(rows)).unsqueeze(call.dim) if input.dim() else value
     if value.dim() == input.dim() and value.shape[call.dim] == 1 and broadcasts(value.shape, input.shape):
         return value
     raise RuntimeError(
@@ -169,5 +169,5 @@ def broadcasts(shape: Sequence[int], full: Sequence[int]) -> bool:
     return len(shape) <= len(full) and all(size == whole or size == 1 for size, whole in pairs)
 
 
-def _with_rank(tensor: Tensor, rank: int) -> Tensor:
+def with_rank(tensor: Tensor, rank: int) -> Tensor:
     return tensor if tensor.dim() == rank else tensor[(None,) * (rank - tensor.dim())]

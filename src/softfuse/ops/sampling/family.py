@@ -1,6 +1,7 @@
-"""The family of `sample`, which has two outputs and runs on the row backends."""
+"""The family of `sample`, `sampling_probs` and `top_logprobs`, which runs on the row backends."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,51 +12,65 @@ from softfuse.dispatch import operators
 from softfuse.dispatch.family import Family, Operator
 from softfuse.ops.rows.family import BACKENDS
 from softfuse.reference import sampling as reference
+from softfuse.reference.slabs import by_slabs
 
-NAME = "sample"
-SCHEMA = (
+_ARGUMENTS = (
     "(Tensor[] tensors, str roles, SymInt seed, SymInt position, SymInt top_k, float temperature, float top_p,"
-    " float min_p, str? backend) -> (Tensor, Tensor)"
+    " float min_p, str? backend, SymInt draw=0, float? softcap=None, float repetition_penalty=1.0,"
+    " float frequency_penalty=0.0, float presence_penalty=0.0)"
 )
+_BEFORE_BACKEND = 6
+"""How many fields of `Request` come before the backend in the schema. Saved programs rely on that order."""
+_RETURNS = {"sample": "(Tensor, Tensor)", "sampling_probs": "Tensor[]", "top_logprobs": "Tensor[]"}
+_FORMULAS = {
+    formula.__name__: formula for formula in (reference.sample, reference.sampling_probs, reference.top_logprobs)
+}
 
 
-def call_of(request: Request, tensors: Tensors) -> Call:
+def call_of(name: str, request: Request, tensors: Tensors) -> Call:
     logits = tensors["input"]
-    return Call(NAME, logits.dim() - 1, torch.promote_types(logits.dtype, torch.float32), PLAIN, request)
+    return Call(name, logits.dim() - 1, torch.promote_types(logits.dtype, torch.float32), PLAIN, request)
 
 
 def _outputs(call: Call, tensors: Tensors) -> Tensors:
-    """The tokens, and their log-probabilities."""
     logits = tensors["input"]
-    rows = logits.shape[:-1]
-    return {"drawn": logits.new_empty(rows, dtype=torch.int64), "output": logits.new_empty(rows, dtype=call.dtype)}
+    described = call.sampler_outputs(logits.shape)
+    return {role: logits.new_empty(shape, dtype=dtype) for role, (shape, dtype) in described.items()}
 
 
 def _reference(call: Call, tensors: Tensors, settings: Settings) -> Results:
-    tokens, logprobs = reference.sample(call.request, tensors)
-    return tokens.squeeze(-1).contiguous(), logprobs.squeeze(-1).contiguous()
+    outputs = tuple(_outputs(call, tensors).values())
+    by_slabs(partial(_FORMULAS[call.name], call), tensors, outputs)
+    return outputs
+
+
+def _formula(call: Call, tensors: Tensors, settings: Settings) -> Results:
+    return tuple(result.contiguous() for result in _FORMULAS[call.name](call, tensors))
 
 
 def _missing_gradient(call: Call, tensors: Tensors) -> str:
-    return "no kernel gives the gradient of a sampled token's log-probability; use torch.no_grad()"
+    return f"no kernel gives the gradient of {call.name}; use torch.no_grad()"
 
 
 def _pack(call: Call, tensors: Tensors, settings: Settings) -> Sequence[Any]:
-    return list(tensors.values()), " ".join(tensors), *call.request, settings.backend
+    before, after = call.request[:_BEFORE_BACKEND], call.request[_BEFORE_BACKEND:]
+    return list(tensors.values()), " ".join(tensors), *before, settings.backend, *after
 
 
 def _unpack(name: str, arguments: Sequence[Any]) -> tuple[Call, Tensors, Settings]:
-    inputs, roles, *request, backend = arguments
-    tensors = dict(zip(roles.split(), inputs, strict=True))
-    return call_of(Request(*request), tensors), tensors, Settings(backend)
+    """Torch leaves out the last arguments if they have their default values."""
+    inputs, roles, *request = arguments
+    tensors, backend = dict(zip(roles.split(), inputs, strict=True)), request.pop(_BEFORE_BACKEND)
+    return call_of(name, Request(*request), tensors), tensors, Settings(backend)
 
 
 SAMPLING: Family[Call] = Family(
     backends=BACKENDS,
     outputs=_outputs,
     reference=_reference,
-    formula=_reference,
-    operator=Operator(_pack, _unpack, tuple, _reference),
+    formula=_formula,
+    operator=Operator(_pack, _unpack, tuple, _formula),
     missing_gradient=_missing_gradient,
 )
-operators.define(SAMPLING, NAME, SCHEMA)
+for _name, _returns in _RETURNS.items():
+    operators.define(SAMPLING, _name, f"{_ARGUMENTS} -> {_returns}")

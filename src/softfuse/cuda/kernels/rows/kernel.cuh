@@ -70,7 +70,7 @@ template <int LAUNCH, bool SPECULATIVE = false> class Row {
   }
 
   DEVICE void fill_masked(float value) const {
-    if constexpr (WRITES && (CAUSAL || LENGTHS >= 0 || IGNORES)) {
+    if constexpr (WRITES && (CAUSAL || LENGTHS >= 0 || IGNORES || ROW_MASK >= 0)) {
       const Index team = Index(SPLIT ? arguments.parts : CLUSTER) * LANES;
       if (!gave_up) memory.fill_masked(value, Index(place.part) * LANES + place.lane, team);
     }
@@ -87,9 +87,9 @@ template <int LAUNCH, bool SPECULATIVE = false> class Row {
     return is_leader() && keeps(position) ? memory.load_float<0>(position) : 0.f;
   }
 
-  template <int N> DEVICE void store_record(const float (&fields)[N]) const {
+  template <int I = OUTPUT, int N> DEVICE void store_record(const float (&fields)[N]) const {
     if (!is_leader()) return;
-    UNROLL for (int i = 0; i < N; ++i) store_global(memory.value<OUTPUT>(i), Vector<Element<OUTPUT>, 1>::of({fields[i]}).bits);
+    UNROLL for (int i = 0; i < N; ++i) store_global(memory.value<I>(i), Vector<Element<I>, 1>::of({fields[i]}).bits);
   }
 
   // Returns a row in registers that has f(one value of each input) as an extra first input. Unused inputs take no

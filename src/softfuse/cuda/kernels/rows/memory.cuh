@@ -2,8 +2,8 @@
 //
 // A row is cut into a head, a body and a tail. The body is whole chunks, and starts where the first input reaches a
 // 16-byte boundary. The head and the tail (together, the edge) move one value at a time, so no access falls outside the
-// row. If causality, a length or an ignored token masks out the end of a row, only the `kept` values before that are
-// cut up and read, and `fill_masked` writes the rest of the output.
+// row. Causality or a length may mask out the end of a row, and an ignored token or a row mask all of it. Only the
+// `kept` values are then cut up and read, and `fill_masked` writes the rest of the output.
 #pragma once
 #include "rows/dense.cuh"
 #include "rows/tile.cuh"
@@ -216,11 +216,12 @@ class RowMemory {
  private:
   template <int I> DEVICE Element<I>* data() const { return reinterpret_cast<Element<I>*>(arguments.data[I]); }
 
-  template <int L = LENGTHS, int T = TOKEN> DEVICE Index count_kept(i64 query) const {
+  template <int L = LENGTHS, int T = TOKEN, int M = ROW_MASK> DEVICE Index count_kept(i64 query) const {
     i64 count = arguments.width;
     if constexpr (CAUSAL) count = lesser(count, query + arguments.drops.diagonal);
     if constexpr (L >= 0) count = lesser(count, load_integer<L>());
     if constexpr (IGNORES && T >= 0) count = load_integer<T>() == arguments.drops.ignore_index ? 0 : count;
+    if constexpr (M >= 0) count = load_float<M>() == 0.f ? 0 : count;
     return CAUSAL || L >= 0 ? greater<i64>(count, 0) : count;
   }
 

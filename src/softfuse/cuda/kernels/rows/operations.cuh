@@ -4,8 +4,8 @@
 //   row.reduce(f, rate)     f(tile) gives a state; returns the merge of all the row's states, in every thread
 //   row.store(f)            writes f(one value of each row input) at every position that is kept
 //   row.store_marked(i, f)  like `store`, but f's first argument says whether the position is i
-//   row.fill_masked(v)      writes v past the end that causality, a length or an ignored token gives the row
-//   row.store_record({v})   writes the per-row output
+//   row.fill_masked(v)      writes v past the end of a row that is shortened or skipped
+//   row.store_record({v})   writes the per-row output; store_record<I> writes output I
 //   row.upstream()          reads the per-row upstream gradient
 //   row.scalar<I>(), row.integer<I>()   read per-row input I
 #pragma once

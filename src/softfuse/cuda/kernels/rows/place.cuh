@@ -5,7 +5,9 @@
 struct Numbers {
   float eps;
   float inner, softcap, factor;  // see transform.cuh
-  float smoothing, z_loss;
+  // A loss and a divergence share these two places, which keeps the arguments small.
+  union { float smoothing, teacher_share; };
+  union { float z_loss, student_share; };
 };
 
 // The parameters of causal masking and of ignored tokens. The row of query q keeps its first q + `diagonal` values,

@@ -7,6 +7,8 @@ constexpr int COMPUTED = -1;
 template <int I> struct Input { using Type = typename Operand<I>::Type; };
 template <> struct Input<COMPUTED> { using Type = float; };
 
+template <int FIRST, int... REST> DEVICE constexpr int first_of(Indices<FIRST, REST...>) { return FIRST; }
+
 template <int I, int COUNT, int N> struct Chunks { Vector<typename Input<I>::Type, N> chunk[COUNT]; };
 
 // Up to COUNT chunks of N values from each row input. Only the first `filled` chunks exist, so there is no padding
@@ -14,7 +16,7 @@ template <int I, int COUNT, int N> struct Chunks { Vector<typename Input<I>::Typ
 template <int COUNT, int N, class = RowInputs> struct Tile;
 
 template <int COUNT, int N, int... I> struct Tile<COUNT, N, Indices<I...>> : Chunks<I, COUNT, N>... {
-  static constexpr int CHUNK_COUNT = COUNT, FIRST = ((I == COMPUTED) || ...) ? COMPUTED : 0;
+  static constexpr int CHUNK_COUNT = COUNT, FIRST = first_of(Indices<I...>{});
   int filled;
   int sure = 0;  // this many leading chunks need no bounds check; a compile-time constant after inlining
 
@@ -77,6 +79,14 @@ template <int COUNT, int N, int... I> struct Tile<COUNT, N, Indices<I...>> : Chu
     Tile<COUNT, N, Indices<COMPUTED>> tile;
     tile.filled = filled, tile.sure = sure;
     UNROLL for (int j = 0; j < COUNT; ++j) tile.template chunks<COMPUTED>()[j] = map<float>(j, f);
+    return tile;
+  }
+
+  // Returns a tile of the same size that has only input INPUT.
+  template <int INPUT> DEVICE auto only() const {
+    Tile<COUNT, N, Indices<INPUT>> tile;
+    tile.filled = filled, tile.sure = sure;
+    UNROLL for (int j = 0; j < COUNT; ++j) tile.template chunks<INPUT>()[j] = chunks<INPUT>()[j];
     return tile;
   }
 

@@ -1,6 +1,7 @@
 // `Exchange`: repeated all-gathers of a few values among the blocks of a row. A team (rows/teams.cuh) has a number of
 // rounds that the plan fixes; here the number of rounds depends on the data.
 #pragma once
+#include "base/ptx.cuh"
 #include "rows/place.cuh"
 
 // Each block posts up to BYTES in a round. Rounds alternate between two sets of slots, so a block must finish reading
@@ -46,10 +47,13 @@ template <int BYTES, int MAX_ROUNDS> class Exchange {
   }
 
   // Waits for a round in which every block sent COUNT values to this one. Returns a function from slot index to value.
-  template <int COUNT, class T> DEVICE auto collect() {
+  template <int COUNT, class T> DEVICE auto collect() { return receive<T>(CLUSTER * COUNT); }
+
+  // The same for a round in which the blocks together sent `count` values to this one.
+  template <class T> DEVICE auto receive(int count) {
     if constexpr (CLUSTER > 1) {
       Barrier& full = block_shared<Mailbox>().full[round];
-      if (thread_index() == 0) barrier_expect(full, CLUSTER * COUNT * sizeof(T));
+      if (thread_index() == 0) barrier_expect(full, count * sizeof(T));
       barrier_wait_for_peers(full);
     } else {
       sync_block();

@@ -12,7 +12,7 @@ constexpr int MAX_SEARCH_EXCHANGES = 2 * (1 + 32 / BIN_BITS);
 DEVICE u32 key_of(float x) { return as_bits(x) >> 31 ? 0x80000000u - as_bits(x) : as_bits(x); }
 DEVICE float float_of(u32 key) { return as_float(key >> 31 ? 0x80000000u - key : key); }
 
-// The values from `low` to `high`, both finite and both included.
+// The values from `low` to `high`, both included. `high` is below +inf.
 struct Bracket {
   float low, high;
 
@@ -20,7 +20,7 @@ struct Bracket {
   DEVICE u32 span() const { return key_of(high) - key_of(low); }
 
   // Whether the bracket is too narrow to hold two distinct values of the row's dtype.
-  DEVICE bool is_point() const { return span() < (sizeof(Element<0>) == 2 ? 1u << 13 : 1u); }
+  DEVICE bool is_point() const { return span() < (sizeof(Operand<0>::Type) == 2 && !ADJUSTS ? 1u << 13 : 1u); }
 };
 
 // Bins that each cover equally many representable floats. This is a radix select, so it always terminates.
@@ -147,13 +147,15 @@ template <class Sums> DEVICE int last_to_reach(u64 own, Sums sums, u64& need) {
   return lane;
 }
 
-// Returns the threshold that keeps the fewest largest values whose `amount`s add up to `need_of(the bracket's total)`,
-// together with their ties. If the bracket's total is less than that, it returns the bracket's low end.
+// Finds the fewest largest values whose `amount`s add up to `need_of(the bracket's total)`. It returns a bracket whose
+// low end is the threshold that keeps them and their ties. Either all of that bracket's values are needed, or they are
+// all equal. If the total is less than the need, it returns the initial bracket.
 //
-// `amount` must be non-decreasing in the value, and 0 for -inf. `is_wide` hints that the bracket holds much of the row,
-// and affects only speed. `whole` caches the values of the initial bracket, so a later search within it can reuse them.
+// `amount` must be non-decreasing in the value, and 0 for -inf unless the bracket holds that. `is_wide` hints that the
+// bracket holds much of the row, and affects only speed. `whole` caches the values of the initial bracket, so a later
+// search within it can reuse them.
 template <class Row, class Amount, class Need>
-DEVICE float search(Row& row, Bracket bracket, bool is_wide, BracketCache& whole, Amount amount, Need need_of) {
+DEVICE Bracket search(Row& row, Bracket bracket, bool is_wide, BracketCache& whole, Amount amount, Need need_of) {
   constexpr int GROUP = BINS / 32;
   u64 need = 0;
   BracketCache found = whole;
@@ -180,5 +182,5 @@ DEVICE float search(Row& row, Bracket bracket, bool is_wide, BracketCache& whole
     // Stop if all of the bin is needed, or if it holds a single value.
     if (inside == need || 2 * inside < 3 * amount(bracket.low)) break;
   }
-  return bracket.low;
+  return bracket;
 }

@@ -1,0 +1,1 @@
+"""The divergence between a student and a teacher."""
