@@ -86,19 +86,21 @@ def unpacked(mask: Tensor, width: int) -> Tensor:
     return mask if mask.dtype == torch.bool else (mask[..., tokens // 32] >> (tokens % 32)) % 2 == 1
 
 
-def adjusted(x: Tensor, dtype: torch.dtype = torch.float64, **settings: Any) -> Tensor:
+def adjusted(x: Tensor, **settings: Any) -> Tensor:
     """A matrix of logits after those of the sampler's `settings` that come before the temperature."""
 
     def column(name: str, default: float) -> Tensor:
-        return torch.as_tensor(settings.get(name, default), dtype=dtype).to(x.device).reshape(-1, 1)
+        return torch.as_tensor(settings.get(name, default), dtype=torch.float64).to(x.device).reshape(-1, 1)
 
-    x, width, softcap = x.to(dtype), x.shape[-1], column("softcap", math.inf)
+    x, width, softcap = x.double(), x.shape[-1], column("softcap", math.inf)
     x = torch.where(softcap.isinf(), x, softcap * torch.tanh(x / softcap)) + settings.get("bias", 0.0)
-    counts, penalty = settings.get("counts", torch.zeros_like(x)).to(dtype), column("repetition_penalty", 1.0)
+    counts, penalty = settings.get("counts", torch.zeros_like(x)).double(), column("repetition_penalty", 1.0)
     repeated = (counts > 0) | (unpacked(settings["in_prompt"], width) if "in_prompt" in settings else False)
     x = torch.where(repeated, torch.where(x < 0, x * penalty, x / penalty), x)
     x = x - (column("frequency_penalty", 0.0) * counts + column("presence_penalty", 0.0) * (counts > 0))
-    return x.where(unpacked(settings["allowed"], width), -math.inf) if "allowed" in settings else x
+    if "allowed" in settings:
+        x = x.where(unpacked(settings["allowed"], width), -math.inf)
+    return x
 
 
 def filtered(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from softfuse.lab import accuracy
-from softfuse.lab.bench.cases import LOSSES, MASKED, Case
+from softfuse.lab.bench.cases import AVERAGED, BETAS, LOSSES, MASKED, Case
 from softfuse.lab.jobs import SCALE
 
 SLAB_VALUES = 2**24
@@ -55,29 +55,27 @@ def errors(case: Case, inputs: Sequence[Tensor], upstream: Sequence[Tensor], fou
         (values, *extra_inputs), dy, ours = ([tensor[first : first + step] for tensor in group] for group in groups)
         leaf = values.double().requires_grad_(case.backward)
         exact = _exact(case, leaf, *extra_inputs)
-        if case.operation in LOSSES:
+        if case.operation in AVERAGED:
             loss += exact[0].detach().sum()
         else:
             worst[0] = max(worst[0], *(accuracy.error(judged_as, *pair) for pair in zip(ours, exact, strict=False)))
         if case.backward:
             (grad,) = torch.autograd.grad(exact, leaf, [each.double() for each in dy])
             worst[1] = max(worst[1], accuracy.gradient_error(ours[-1], grad))
-    if case.operation in LOSSES:
+    if case.operation in AVERAGED:
         worst[0] = accuracy.error("log_softmax", found[0], loss)
     return worst
 
 
-def _exact(case: Case, x: Tensor, mask_or_tokens: Tensor | None = None) -> tuple[Tensor, ...]:
-    """The float64 results for a slab of rows, given their mask or tokens. A loss gives each row's share of the mean."""
-    if mask_or_tokens is None:
+def _exact(case: Case, x: Tensor, second: Tensor | None = None) -> tuple[Tensor, ...]:
+    """The float64 results for a slab of rows, given the call's second input. A mean gives each row's share."""
+    if second is None:
         return (accuracy.formula(case.operation, x),)
     if case.operation in MASKED:
-        return (
-            accuracy.masked(
-                "softmax", x * SCALE, mask_or_tokens if mask_or_tokens.dtype == torch.bool else mask_or_tokens == 0
-            ),
-        )
-    logprobs, entropy = accuracy.token_logprobs(x, mask_or_tokens)
+        return (accuracy.masked("softmax", x * SCALE, second if second.dtype == torch.bool else second == 0),)
+    if case.operation in BETAS:
+        return (accuracy.divergence(x, second, BETAS[case.operation]) / math.prod(case.shape[:-1]),)
+    logprobs, entropy = accuracy.token_logprobs(x, second)
     return (-logprobs / math.prod(case.shape[:-1]),) if case.operation in LOSSES else (logprobs, entropy)
 
 

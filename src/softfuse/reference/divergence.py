@@ -59,7 +59,8 @@ def _dropped(x: Tensor, tensors: Tensors) -> Tensor:
 def _side(call: Call, tensors: Tensors, role: str) -> _Side:
     u = transform.capped(call, _dropped(tensors[role].double(), tensors))
     if not u.shape[-1]:
-        return _Side(*[u.detach().sum(-1, keepdim=True)] * 2, u)
+        zeros = u.detach().sum(-1, keepdim=True)
+        return _Side(zeros, zeros, u)
     top = u.detach().amax(-1, keepdim=True)
     z = times(u - top, transform.factor(call, tensors, u))
     log_sum = z.exp().sum(-1, keepdim=True).log()

@@ -163,9 +163,9 @@ def test_sampling_is_checked_and_timed(device, monkeypatch, operation):
     if device.type == "cpu":
         monkeypatch.setattr(timing, "wall_times", lambda calls: dict.fromkeys(calls, 1.0))
     peers = [peer for peer in PEERS if peer.name in ("torch", "topk")]
-    uniform = Contender("uniform", lambda _: lambda x, given: sampling.by_sorting(0 * x, {}))
+    uniform = Contender("uniform", lambda case: lambda x, given: sampling.by_torch(case, 0 * x, given))
     result = measured(Case(operation, (3, 500), "float32"), device, *peers, uniform)
     assert result.backend == "cuda"
     assert result.measurements.pop("uniform").note.startswith("wrong")
     assert all(measurement.microseconds for measurement in result.measurements.values())
-    assert ("topk" in result.measurements) == ("top_k" in operation)
+    assert ("topk" in result.measurements) == ("top_k" in SAMPLING[operation])

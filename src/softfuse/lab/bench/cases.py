@@ -16,8 +16,12 @@ MASKED = {
     "additive_masked_softmax": "softmax+additive",
 }
 LOSSES = {"cross_entropy": "cross_entropy", "inplace_cross_entropy": "cross_entropy"}
-FUSED = MASKED | LOSSES | {"token_logprobs": "token_logprobs"}
-"""The operations with a mask or tokens, mapped to the name of their `Job`. They run along the last dim."""
+DIVERGENCES = {"forward_kl": "divergence", "jensen_shannon": "divergence+mixture", "reverse_kl": "divergence+reverse"}
+BETAS = dict(zip(DIVERGENCES, (0.0, 0.5, 1.0), strict=True))
+AVERAGED = LOSSES | DIVERGENCES
+"""The operations whose result is a mean over the rows."""
+FUSED = MASKED | AVERAGED | {"token_logprobs": "token_logprobs"}
+"""The operations with a mask, tokens or a teacher, mapped to the name of their `Job`. They run along the last dim."""
 PREFILL = ("attention", "causal_attention", "grouped_attention", "padded_attention", "windowed_attention")
 DECODE = ("paged_attention", "uneven_paged_attention")
 ATTENTION = PREFILL + DECODE
@@ -39,11 +43,16 @@ WITH_QUERIES = (*PAGED_PREFILL, MIXED, DRAFT)
 FP8 = (FP8_PREFILL, FP8_DECODE)
 SERVING = (PACKED, *WITH_QUERIES, FP8_DECODE)
 """Causal attention with grouped queries, on packed sequences or a paged cache. `FP8_DECODE` has `DECODE`'s shape."""
+PENALISED = "penalised_top_k_top_p"
+"""Sampling with all three penalties and a grammar mask."""
+TOP_LOGPROBS = {f"top_{n}_logprobs": n for n in (5, 20)}
 SAMPLING: dict[str, dict[str, float]] = {
     "sample": {},
     "unseeded_sample": {},
     **{f"{kind}top_k_top_p": {"top_k": 50, "top_p": 0.9} for kind in ("", "flat_")},
     **{f"{kind}top_p": {"top_p": 0.9} for kind in ("", "flat_")},
+    **{operation: {"top_k": 50, "top_p": 0.9} for operation in (PENALISED, "sampling_probs")},
+    **{operation: {} for operation in TOP_LOGPROBS},
 }
 """The sampling operations, mapped to their filters."""
 BOUNDED, IGNORING, FROZEN = (f"{kind}_linear_cross_entropy" for kind in ("bounded", "ignoring", "frozen"))
@@ -200,12 +209,20 @@ class Case:
         return 2 * heads * scores * dim * (7 if self.backward else 2)
 
     @property
+    def sampler(self) -> str:
+        """The name of softfuse's function, in a sampling case."""
+        if self.operation in TOP_LOGPROBS:
+            return "top_logprobs"
+        return self.operation if self.operation == "sampling_probs" else "sample"
+
+    @property
     def jobs(self) -> list[Job]:
         """The row kernels that are timed."""
         if self.operation in (*ATTENTION, *SERVING, *HEAD):
             return []
         if self.operation in SAMPLING:
-            return [Job("sample+filters" if SAMPLING[self.operation] else "sample", DTYPES[self.dtype], self.shape, 1)]
+            variant = "+adjusts" if self.operation == PENALISED else "+filters" * bool(SAMPLING[self.operation])
+            return [Job(self.sampler + variant, DTYPES[self.dtype], self.shape, 1)]
         name, plus, variant = FUSED.get(self.operation, self.operation).partition("+")
         names = [name, f"{name}_backward"][: 1 + self.backward]
         return [

@@ -15,6 +15,7 @@ import softfuse
 from softfuse.lab.bench import attention, fused, head_peers, lm_head, sampling, serving, serving_peers
 from softfuse.lab.bench.cases import (
     ATTENTION,
+    BETAS,
     BOUNDED,
     DRAFT,
     DTYPES,
@@ -34,7 +35,7 @@ from softfuse.lab.bench.cases import (
 )
 
 Function = Callable[..., Any]
-"""Takes the input and any mask or tokens, and returns one or two results.
+"""Takes the input and any mask, tokens or teacher, and returns one or two results.
 
 Attention, sampling and the LM head have other signatures: see `by_softfuse` in their modules.
 """
@@ -77,7 +78,7 @@ def _softfuse(case: Case) -> Function:
     if case.operation in (*ATTENTION, *SERVING):
         return attention.by_softfuse
     if case.operation in SAMPLING:
-        return sampling.by_softfuse
+        return partial(sampling.by_softfuse, case)
     if case.operation in HEAD:
         return partial(lm_head.by_softfuse, case)
     if case.operation not in FUSED:
@@ -85,7 +86,8 @@ def _softfuse(case: Case) -> Function:
 
     def call(*inputs: Tensor) -> Any:
         function, args, kwargs = fused.arguments(case, *inputs)
-        return function(*args, **kwargs)
+        result = function(*args, **kwargs)
+        return result.mean() if case.operation in BETAS else result
 
     return call
 
@@ -112,7 +114,7 @@ def _torch(case: Case) -> Function:
     if case.operation in ATTENTION:
         return partial(attention.by_torch, None)
     if case.operation in SAMPLING:
-        return sampling.by_sorting
+        return partial(sampling.by_torch, case)
     if case.operation in FUSED:
         return fused.IN_TORCH[case.operation]
     if case.operation != "rms_softmax":
@@ -173,7 +175,7 @@ def _scipy(case: Case) -> Function:
 def _topk(case: Case) -> Function:
     if "top_k" not in SAMPLING.get(case.operation, ()):
         raise NotOffered
-    return sampling.by_topk
+    return partial(sampling.by_torch, case, sorts=False)
 
 
 def compiled(case: Case) -> Function:
@@ -208,6 +210,9 @@ def _liger(case: Case) -> Function:
     if case.operation in HEAD_LOSSES:
         return head_peers.liger()
     module = "liger_kernel.transformers.functional"
+    if case.operation in BETAS:  # It takes log-probabilities, and is fastest if they keep the logits' dtype.
+        jsd = partial(importlib.import_module(module).liger_jsd, beta=BETAS[case.operation])
+        return lambda *sides: jsd(*(x.flatten(0, -2).log_softmax(-1) for x in sides))
     if case.operation not in LOSSES:
         return _last_dim_softmax(module, "liger_softmax", case)
     loss = importlib.import_module(module).liger_cross_entropy
@@ -225,7 +230,7 @@ PEERS = (
     Contender("torch", _torch, holds_logits=True),
     Contender("compile", compiled, compiles_slowly=True, holds_logits=True),
     Contender("quack", _quack, "quack", compiles_slowly=True),
-    Contender("liger", _liger, "liger_kernel", compiles_slowly=True, uncaptured=tuple(LOSSES)),
+    Contender("liger", _liger, "liger_kernel", compiles_slowly=True, uncaptured=(*LOSSES, *BETAS)),
     Contender("liger_token", _liger_per_token, "liger_kernel"),
     Contender("scipy", _scipy, "scipy", device_type="cpu"),
     Contender("topk", _topk),

@@ -12,7 +12,19 @@ from torch import Tensor
 import softfuse
 from softfuse.lab import accuracy, timing, verify
 from softfuse.lab.bench import attention, eager, fused, lm_head, sampling, serving
-from softfuse.lab.bench.cases import ATTENTION, DTYPES, FUSED, HEAD, IGNORING, LOSSES, SAMPLING, SERVING, Case
+from softfuse.lab.bench.cases import (
+    ATTENTION,
+    AVERAGED,
+    DTYPES,
+    FUSED,
+    HEAD,
+    IGNORING,
+    LOSSES,
+    PENALISED,
+    SAMPLING,
+    SERVING,
+    Case,
+)
 from softfuse.lab.bench.contenders import SOFTFUSE, Contender, Function, NotOffered
 from softfuse.lab.bench.runs import ALTERNATIVES, OWN, Measurement, Result
 
@@ -143,25 +155,25 @@ def _measure_attention(
 def _measure_sampling(
     case: Case, generator: torch.Generator, timer: _Timer, peers: Sequence[Contender], skip_reason: SkipReason
 ) -> Result:
-    x, given = sampling.logits(case, generator), sampling.settings(case, generator.device)
+    x, given = sampling.logits(case, generator), sampling.settings(case, generator)
 
     def check_then_time(contender: Contender) -> Measurement:
         call = partial(contender.build(case), x, given)
         call()
-        (tokens, logprobs), extra_bytes, peak_bytes = verify.run_with_peak_memory(call, x)
+        found, extra_bytes, peak_bytes = verify.run_with_peak_memory(call, x)
         # Peers get a looser check: they use their own random numbers, sum in float32, and may split ties at a cutoff.
-        known, limit = (
-            (given, verify.FLOAT32_LIMIT) if contender is SOFTFUSE else (SAMPLING[case.operation], PEER_SAMPLING_LIMIT)
-        )
-        error = accuracy.sampling_error(x, tokens, logprobs, **known)
-        if error > limit:
+        error = sampling.error(case, x, given if contender is SOFTFUSE else sampling.without_seeds(given), found)
+        if error > (verify.FLOAT32_LIMIT if contender is SOFTFUSE else PEER_SAMPLING_LIMIT):
             return Measurement(error=verify.finite(error), note=verify.wrong(error))
         return timer.enter(contender.name, call, Measurement(None, error, extra_bytes, peak_bytes=peak_bytes))
 
     measurements = _check_each(peers, skip_reason, check_then_time)
     for name, softmax in (("softfuse.softmax", softfuse.softmax), ("torch.softmax", torch.softmax)):
         measurements[name] = timer.enter(name, partial(softmax, x, -1))
-    return _result(case, softfuse.explain(softfuse.sample, x, **given), timer.complete(measurements))
+    if case.operation == PENALISED:
+        plain = {name: value for name, value in given.items() if name not in accuracy.ADJUSTMENTS}
+        measurements["unpenalised"] = timer.enter("unpenalised", partial(softfuse.sample, x, **plain))
+    return _result(case, softfuse.explain(case.sampler, x, **given), timer.complete(measurements))
 
 
 def _can_hold_logits(case: Case) -> bool:
@@ -262,7 +274,7 @@ def _step(function: Function, inputs: Sequence[Tensor], upstream: Sequence[Tenso
 
 def _upstream(case: Case, x: Tensor, generator: torch.Generator) -> tuple[Tensor, ...]:
     """The upstream gradient of each result. For a loss it is 1, as in `loss.backward()`."""
-    if case.operation in LOSSES:
+    if case.operation in AVERAGED:
         return (x.new_ones((), dtype=torch.float32),)
     if case.operation == "token_logprobs":
         return torch.randn((2, *x.shape[:-1]), generator=generator, device=x.device).unbind()

@@ -18,11 +18,12 @@ from softfuse.lab.tables import text
 LEGEND = "Times are µs per call. In brackets, softfuse's speed-up: below 1 it loses."
 ERROR_YARDSTICKS = {"torch": "torch", "cudnn": "cuDNN"}
 """The peers whose error softfuse's is compared with, mapped to their names in a sentence."""
-SERVING_LEGEND = {
+COLUMN_LEGEND = {
     "dense": "`dense` is softfuse's `attention` on a contiguous copy.",
     "apart": "`apart` is one call of softfuse for the chunk, and one for the decodes.",
     "unquantized": "`unquantized` is softfuse on the same values, in the queries' dtype. No peer takes an fp8 cache.",
     "fa4_tma": "`fa4_tma` gets the same keys in pages of 128, which it loads by TMA.",
+    "unpenalised": "`unpenalised` is softfuse with the same filters, but with no penalty and no grammar mask.",
 }
 """What a contender's column holds, where its name does not say."""
 
@@ -187,7 +188,7 @@ def _footer(run: Run) -> Iterator[str]:
     if any(result.case.operation in DECODE for result in run.results):
         yield "In decoding, torch's backends read an unpaged copy of the cache, with one call for each distinct length."
     names = {name for result in run.results for name in result.measurements}
-    yield from (sentence for name, sentence in SERVING_LEGEND.items() if name in names)
+    yield from (sentence for name, sentence in COLUMN_LEGEND.items() if name in names)
     if any(result.case.operation == "windowed_attention" for result in run.results):
         yield "Torch's backends get the sliding window as a dense boolean mask, as they have no argument for one."
     if any(result.case.operation in HEAD for result in run.results):

@@ -7,7 +7,7 @@ from softfuse.lab import store
 from softfuse.lab.bench.cases import Case
 
 HEAD_YARDSTICKS = ("products", "none_ignored")
-YARDSTICKS = ("copy", "softfuse.softmax", "torch.softmax", *HEAD_YARDSTICKS)
+YARDSTICKS = ("copy", "softfuse.softmax", "torch.softmax", "unpenalised", *HEAD_YARDSTICKS)
 """Measurements that are shown for scale. They are not peers, as they do different work from the contenders."""
 OWN = ("softfuse", "chunked")
 """The contenders that are softfuse itself. The second is the path that its LM head takes without the fused kernels."""

@@ -10,6 +10,7 @@ from softfuse.lab.bench.cases import (
     BOUNDED,
     CPU_VALUES,
     DECODE,
+    DIVERGENCES,
     DRAFT,
     DTYPES,
     FP8_DECODE,
@@ -217,6 +218,7 @@ def by_name(values: int, room: float = math.inf) -> dict[str, list[Case]]:
             *(Case(loss, (tokens, width), "bfloat16", backward=True) for loss in LOSSES for width in (50257, 128256)),
             Case("token_logprobs", (tokens, 151936), "bfloat16"),
         ],
+        "divergence": [Case(name, (max(tokens // 2, 1), 151936), "bfloat16", backward=True) for name in DIVERGENCES],
         "attention": _prefill(values),
         "decode": _decode(values, room),
         "sampling": [
