@@ -33,6 +33,8 @@ FORMULAS: dict[str, Callable[[Call, Tensors], Tensor]] = {
     "token_logprobs": logits.forward,
     "token_logprobs_shard": logits.state,
     "token_logprobs_backward": logits.backward,
+    "token_logprobs_multi": logits.forward,
+    "token_logprobs_multi_backward": logits.backward,
 }
 
 
@@ -58,7 +60,7 @@ def run_row_by_row(call: Call, tensors: Tensors) -> Tensor:
     alone = call._replace(dim=0, options=call.options._replace(causal=None))
     results = [
         run(alone, {role: part.clone() for role, part in zip(tensors, row, strict=True)})
-        for row in zip(*[tensor.reshape(-1, tensor.shape[-1]).unbind() for tensor in moved], strict=True)
+        for row in zip(*[tensor.reshape(batch.numel(), tensor.shape[-1]).unbind() for tensor in moved], strict=True)
     ]
     return torch.stack(results).view(*batch, -1).movedim(-1, call.dim).contiguous()
 

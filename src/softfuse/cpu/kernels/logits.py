@@ -194,8 +194,9 @@ def cross_entropy(row: Row, slot: int, fill: float) -> None:
 def token_logprobs(row: Row, slot: int, fill: float) -> None:
     scale = scale_of(row)
     top, sum, token_logit, moment = _entropy_state(row, scale)
-    record, log_sum = buffer(row, OUTPUT), log(nan_unless_finite(top, sum))
-    record[0], record[1] = ((token_logit - top) * scale - log_sum) * _validity(row), log_sum - moment / sum
+    record, validity, log_sum = buffer(row, OUTPUT), _validity(row), log(nan_unless_finite(top, sum))
+    logprob, entropy = ((token_logit - top) * scale - log_sum) * validity, log_sum - moment / sum
+    record[0], record[1] = where(validity == 0.0, 0.0, logprob), where(validity == 0.0, 0.0, entropy)
     record[2], record[3] = top, log_sum
     store_record(row, 1)
 

@@ -13,14 +13,16 @@ from softfuse.cpu import backend as cpu
 from softfuse.cuda.rows import backend as cuda
 from softfuse.dispatch import backends, operators, routes
 from softfuse.dispatch.family import Family, Operator, Route, first_output
-from softfuse.ops.rows import gradient, shards, signatures
+from softfuse.ops.rows import gradient, multi_token, shards, signatures
 
 BACKENDS = (cuda, cpu)
 
 
 def _outputs(call: Call, tensors: Tensors) -> Tensors:
     input, dim = tensors["input"], call.dim
-    shape = OPERATIONS[call.name].shapes(input.shape, dim)[-1]
+    shape = OPERATIONS[multi_token.one_token_name(call.name)].shapes(input.shape, dim)[-1]
+    if call.name == multi_token.NAME:
+        shape[dim] += tensors["token"].shape[dim] - 1
     if _exchanges(call):
         shape[dim] += shards.START_FIELDS
     elif call.name == "token_logprobs":  # Each field is contiguous, so that it can be returned without a copy.
@@ -35,7 +37,7 @@ def _reference(call: Call, tensors: Tensors, settings: Settings) -> Results:
 
 def _formula(call: Call, tensors: Tensors, settings: Settings) -> Results:
     if call.options.group:  # Whatever looks inside would miss what the other ranks hold.
-        name = call.name.removesuffix("_backward")
+        name = multi_token.one_token_name(call.name).removesuffix("_backward")
         raise NotImplementedError(
             f"{name}: group= supports plain tensors, and the first gradient of the logits in reverse mode only"
         )
@@ -69,7 +71,9 @@ def _missing_gradient(call: Call, tensors: Tensors) -> str | None:
 
 
 def _own_route(call: Call) -> Route[Call] | None:
-    return _sharded if _exchanges(call) else None
+    if _exchanges(call):
+        return _sharded
+    return _on_several_tokens if call.name.startswith(multi_token.NAME) else None
 
 
 def _exchanges(call: Call) -> bool:
@@ -78,7 +82,17 @@ def _exchanges(call: Call) -> bool:
 
 
 def _sharded(call: Call, tensors: Tensors, settings: Settings) -> Results:
-    return (shards.forward(call, tensors, partial(routes.compute, ROWS, settings=settings)),)
+    route = _on_several_tokens if call.name == multi_token.NAME else partial(routes.compute, ROWS)
+    call = call._replace(name=multi_token.one_token_name(call.name))
+    return (shards.forward(call, tensors, partial(route, settings=settings)),)
+
+
+def _on_several_tokens(call: Call, tensors: Tensors, settings: Settings) -> Results:
+    name = multi_token.one_token_name(call.name)
+    if reason := backends.unsupported_reason(BACKENDS, call, tensors, settings):
+        backends.fall_back(name, reason, settings)
+        return _reference(call, tensors, settings)
+    return (multi_token.PASSES[name](call, tensors, partial(routes.compute, ROWS, settings=settings)),)
 
 
 ROWS: Family[Call] = Family(

@@ -1,5 +1,6 @@
 """cross_entropy and token_logprobs."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from softfuse.dispatch.sites import Site, ValueCheck
 from softfuse.ops import checks
 from softfuse.ops.checks import transforms
 from softfuse.ops.checks.spellings import as_float, as_int, current_reduction
-from softfuse.ops.rows import functions, shards, sums
+from softfuse.ops.rows import functions, multi_token, shards, sums
 from softfuse.ops.rows.family import ROWS
 from softfuse.ops.rows.reduction import Reduction
 from softfuse.reference import transform
@@ -61,15 +62,17 @@ def token_logprobs(
     *,
     temperature: float | Tensor = 1.0,
     softcap: float | None = None,
+    ignore_index: int | None = None,
     group: "torch.distributed.ProcessGroup | None" = None,
     vocab_start: int | None = None,
 ) -> TokenLogprobs:
-    """The log-probability of each of `tokens` (...) under `logits` (..., V), and each row's entropy, from one read.
+    """The log-probabilities of `tokens`, (...) or (..., K), under `logits` (..., V), and each row's entropy.
 
-    Both are in nats, differentiable, and float32 for 16-bit logits. The options are those of `softmax` and
-    `cross_entropy`.
+    Both are in nats, differentiable, and float32 for 16-bit logits, which are read once. A token equal to
+    `ignore_index` gives 0. A row whose tokens are all ignored has an entropy of 0 and a gradient of zeros, whatever it
+    holds. The other options are those of `softmax` and `cross_entropy`.
     """
-    both = _token_logprobs(logits, tokens, temperature, softcap, group, vocab_start)
+    both = _token_logprobs(logits, tokens, temperature, softcap, group, vocab_start, ignore_index)
     return TokenLogprobs(both[0], both[1])
 
 
@@ -116,9 +119,7 @@ def check_cross_entropy(
         dtype = torch.promote_types(dtype, target.dtype)
         dtype = torch.float64 if isinstance(weight, Tensor) and weight.dtype == torch.float64 else dtype
     else:
-        target = _check_tokens(
-            name, "target", target.squeeze(0) if input.dim() == target.dim() == 1 else target, input, dim
-        )
+        target = _check_target(name, target.squeeze(0) if input.dim() == target.dim() == 1 else target, input, dim)
     # If the classes are contiguous, as in logits.transpose(1, 2), moving them last makes them so in the gradient too.
     # Ranks must agree on the layout of their states, whatever their strides.
     if input.dim() > 2 and (group is not None or input.stride(1) == 1):
@@ -155,15 +156,25 @@ def check_token_logprobs(
     tokens: Tensor,
     temperature: float | Tensor,
     softcap: float | None,
+    ignore_index: int | None,
     group: object,
     vocab_start: int | None,
 ) -> tuple[Call, Tensors]:
+    """The tokens come back with shape (..., K)."""
     name = "token_logprobs"
     dtype = checks.check_logits(name, "logits", logits)
     checks.check_companion(name, "tokens", tokens, logits)
     call, tensors = transforms.scaled(Call(name, logits.dim() - 1, dtype), logits, 1.0, softcap, temperature)
-    call = call._replace(options=call.options._replace(**check_group(name, group, vocab_start)))
-    tensors["token"] = _check_tokens(name, "tokens", tokens, logits, call.dim)
+    options = {"ignore_index": check_ignore_index(name, ignore_index), **check_group(name, group, vocab_start)}
+    call = call._replace(options=call.options._replace(**options))
+    check_token_dtype(name, "tokens", tokens, "")
+    rows, has_k = tuple(logits.shape[:-1]), tokens.dim() == logits.dim()
+    if tuple(tokens.shape[:-1] if has_k else tokens.shape) != rows:
+        raise ValueError(
+            f"{name}: tokens must have shape {rows}, with or without a last dim for K tokens,"
+            f" for logits of shape {tuple(logits.shape)}, not {tuple(tokens.shape)}"
+        )
+    tensors["token"] = checks.as_indices(tokens if has_k else tokens.unsqueeze(call.dim))
     return call, with_classes(call, tensors, None)
 
 
@@ -194,20 +205,50 @@ def _with_loss_numbers(call: Call, ignore_index: int, smoothing: float, z_loss: 
 
 
 @torch.fx.wrap
-def _token_logprobs(logits: Tensor, tokens: Tensor, temperature: float | Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    softcap, *sharding = rest
+def _token_logprobs(
+    logits: Tensor,
+    tokens: Tensor,
+    temperature: float | Tensor,
+    softcap: float | None,
+    group: object,
+    vocab_start: int | None,
+    ignore_index: int | None = None,  # Released `torch.fx` graphs do not pass it.
+) -> tuple[Tensor, Tensor]:
     given: tuple[Any, ...] = (logits, tokens)
     roles: tuple[str, ...] = ("input", "token")
-    numbers: tuple[Any, ...] = (1.0, softcap, temperature)
+    numbers: tuple[Any, ...] = (ignore_index, softcap, temperature)
     if isinstance(temperature, Tensor):
-        given, roles, numbers = (*given, temperature), (*roles, "temperatures"), (1.0, softcap, None)
-    key = key_of(("token_logprobs", roles), tuple(sharding), numbers)
+        given, roles, numbers = (*given, temperature), (*roles, "temperatures"), (ignore_index, softcap, None)
+    key = key_of(("token_logprobs", roles), (group, vocab_start), numbers)
     if (result := replay(key, given, numbers)) is not None:
         return result  # type: ignore[no-any-return]
-    call, tensors = check_token_logprobs(logits, tokens, temperature, *rest)
-    value_checks = transforms.value_checks(roles, tensors) + _token_checks(call, tensors)
-    site = Site(key, roles, given, numbers, transforms.with_scaling, value_checks)
-    return routes.forward(ROWS, call, tensors, current.settings, _first_two_fields, site)  # type: ignore[no-any-return]
+
+    call, tensors = check_token_logprobs(logits, tokens, temperature, softcap, ignore_index, group, vocab_start)
+    count = tensors["token"].shape[-1]
+    finish = partial(_logprobs_and_entropy, count) if tokens.dim() == logits.dim() else _first_two_fields
+    if count != 1:
+        call, site = call._replace(name=multi_token.NAME), None
+    else:
+        value_checks = transforms.value_checks(roles, tensors) + _token_checks(call, tensors)
+        site = Site(key, roles, given, numbers, _with_logprob_numbers, value_checks)
+    return routes.forward(ROWS, call, tensors, current.settings, finish, site)  # type: ignore[no-any-return]
+
+
+def _with_logprob_numbers(
+    call: Call, ignore_index: int | None, softcap: float | None, temperature: float | None
+) -> Call | None:
+    scaled = transforms.with_scaling(call, 1.0, softcap, temperature)
+    if scaled is None or ignore_index is None:
+        return scaled
+    return scaled._replace(options=scaled.options._replace(ignore_index=check_ignore_index(call.name, ignore_index)))
+
+
+def _logprobs_and_entropy(count: int, results: Results) -> tuple[Tensor, Tensor]:
+    """Like `_first_two_fields`, for tokens that have a last dim of `count`."""
+    (record,) = results
+    dim, contiguous = record.dim() - 1, torch.contiguous_format
+    logprobs, entropy = record.narrow(dim, 0, count), record.select(dim, count)
+    return logprobs.clone(memory_format=contiguous), entropy.clone(memory_format=contiguous)
 
 
 def _first_two_fields(results: Results) -> tuple[Tensor, Tensor]:
@@ -249,17 +290,20 @@ def check_token_dtype(name: str, argument: str, tokens: Tensor, alternative: str
         raise RuntimeError(f"{name}: {argument} must be int64 or int32 class indices{alternative}, not {tokens.dtype}")
 
 
-def _check_tokens(name: str, argument: str, tokens: Tensor, logits: Tensor, dim: int) -> Tensor:
-    """Returns the tokens with a dim of size 1 at `dim`."""
-    hint = ", or probabilities of the input's shape" if name == "cross_entropy" else ""
-    check_token_dtype(name, argument, tokens, hint)
+def check_ignore_index(name: str, ignore_index: int | None) -> int | None:
+    return None if ignore_index is None else checks.check_integer(name, "ignore_index", ignore_index)
+
+
+def _check_target(name: str, target: Tensor, logits: Tensor, dim: int) -> Tensor:
+    """Returns the target with a dim of size 1 at `dim`."""
+    check_token_dtype(name, "target", target, ", or probabilities of the input's shape")
     rows = tuple(size for d, size in enumerate(logits.shape) if d != dim)
-    if tuple(tokens.shape) != rows:
+    if tuple(target.shape) != rows:
         raise ValueError(
-            f"{name}: {argument} must have shape {rows} for logits of shape {tuple(logits.shape)},"
-            f" whose classes are dim {dim}, not {tuple(tokens.shape)}"
+            f"{name}: target must have shape {rows} for logits of shape {tuple(logits.shape)},"
+            f" whose classes are dim {dim}, not {tuple(target.shape)}"
         )
-    return checks.as_indices(tokens).unsqueeze(dim)
+    return checks.as_indices(target).unsqueeze(dim)
 
 
 def _check_weight(call: Call, weight: Tensor, input: Tensor) -> Tensor:

@@ -19,7 +19,6 @@ from torch import Tensor
 
 from softfuse.core import private
 from softfuse.core.call import IGNORED, IN_EARLIER_SLICE, Call, Results, Tensors
-from softfuse.core.operations import OPERATIONS
 from softfuse.ops import checks
 from softfuse.reference import logits, transform
 
@@ -91,7 +90,7 @@ def whole_state(call: Call, tensors: Tensors, compute: _State) -> tuple[Tensor, 
 
 def for_backward(call: Call, tensors: Tensors) -> tuple[Call, Tensors]:
     """The backward pass as a call on this rank's slice alone. The record holds all that it needs from other ranks."""
-    sizes = [OPERATIONS[call.name].record_fields, 1, 1]
+    sizes = [tensors["record"].shape[call.dim] - START_FIELDS, 1, 1]
     (record, *digits), grad = tensors["record"].split(sizes, call.dim), tensors["grad"].narrow(call.dim, 0, sizes[0])
     high, low = (digit.flatten()[:1].long().sum() for digit in digits)
     return local(call, {**tensors, "record": record, "grad": grad}, high * START_BASE + low)

@@ -51,7 +51,8 @@ template <class Row, class Transform> DEVICE void token_logprobs(Row& row, Trans
   const EntropyState state = row_state<EntropyState>(row, transform);
   const float max = state.softmax.max, sum = state.softmax.nan_unless_finite().sum, log_sum = logf(sum);
   const float logprob = (picked.u_or(INF - INF, transform) - max) * transform.scale - log_sum;
-  row.store_record({logprob, log_sum - state.moment * LN_2 / sum, max, log_sum});
+  const bool ignored = row.is_ignored(picked.token);
+  row.store_record({ignored ? 0.f : logprob, ignored ? 0.f : log_sum - state.moment * LN_2 / sum, max, log_sum});
 }
 
 // The row inputs here are a batch's losses and their weights. Stores the weighted mean and its denominator.
