@@ -35,6 +35,14 @@ def check(example, dim, label):
     assert_agree([x.full_tensor() for x in found if x is not None], [x for x in exact if x is not None], label)
 
 
+def several_tokens():
+    x, tokens = torch.randn(4, 30).requires_grad_(), torch.tensor([[3, 3, 9], [-100] * 3, [0, -100, 0], [29, 1, 2]])
+    parts = [distribute_tensor(each, MESH, [Shard(0)]) for each in (x, tokens)]
+    found, whole = (softfuse.token_logprobs(*each, ignore_index=-100) for each in (parts, (x, tokens)))
+    found, whole = [*found, *gradients(found, parts[:1])], [*whole, *gradients(whole, [x])]
+    assert_agree([each.full_tensor() for each in found], whole, "several tokens")
+
+
 def random_calls():
     query, key, value = (distribute_tensor(x, MESH, [Shard(0)]) for x in EXAMPLES["attention"].inputs())
     dropped = attend(query, key, torch.ones_like(value), dropout_p=0.5, softcap=5.0).full_tensor()
@@ -57,6 +65,7 @@ if __name__ == "__main__":
                 is_known = (dim or "varlen" in name or "boundaries" in name) and release(torch.__version__) < (2, 13)
                 if not (is_known and re.search("flatten|MaskBuffer", str(error))):
                     raise
+    several_tokens()
     random_calls()
     dist.destroy_process_group()
     print("all passed", flush=True)

@@ -12,7 +12,8 @@ import torch
 import torch.distributed as dist
 from capturing import captured
 from emulator import Emulator
-from support import INF, assert_matches, exact_logprobs, exact_loss, logits
+from support import INF, NAN, assert_matches, exact_logprobs, exact_loss, logits
+from support.lm_head import exact_linear_logprobs
 
 import softfuse
 from softfuse.cuda.runtime import RUNTIMES
@@ -96,6 +97,20 @@ def a_local_token_is_never_taken_for_the_ignored_one():
         check(softfuse.cross_entropy, exact_loss, sizes, x, tokens, ignore_index=ignore_index)
 
 
+def exact_with_ignored_tokens(x, tokens, **options):
+    return exact_linear_logprobs(x, torch.eye(x.shape[-1], device=DEVICE), tokens, **options)[:2]
+
+
+def ignored_and_several_tokens():
+    for sizes, ignore_index in (([128, 64, 64], -100), ([0, 64, 96], 5)):
+        x, tokens = draw(sizes := sizes[:SIZE])
+        several = torch.stack([tokens, tokens.flip(0), tokens, tokens.roll(1), tokens * 0 + 28], 1)
+        x[3], several[3], several[::2, 1] = NAN, ignore_index, ignore_index
+        options = {"ignore_index": ignore_index, "softcap": 40.0, "temperature": torch.rand(9).add(0.5).to(DEVICE)}
+        for each in (several, several[:, 1], several[:, 1:2], several[:, :0]):
+            check(softfuse.token_logprobs, exact_with_ignored_tokens, sizes, x, each, **options)
+
+
 def one_collective_forward_and_none_backward():
     x, tokens = draw(sizes := [96, 128, 64][:SIZE])
     own = x.split(sizes, -1)[RANK].clone().requires_grad_()
@@ -103,6 +118,7 @@ def one_collective_forward_and_none_backward():
         (3, partial(softfuse.cross_entropy, own, tokens)),
         (5, partial(softfuse.cross_entropy, own, tokens, label_smoothing=0.1)),
         (4, lambda **options: sum(softfuse.token_logprobs(own, tokens, **options)).sum()),
+        (6, lambda **options: softfuse.token_logprobs(own, tokens[:, None].expand(-1, 3), **options).logprobs.sum()),
     ]
     for floats, call in calls:
         for how in ("given", "cached"):
@@ -127,6 +143,9 @@ def compiled():
         z_loss=1e-3,
         softcap=40.0,
     )
+    function = torch.compile(softfuse.token_logprobs, fullgraph=True, backend="aot_eager")
+    several = torch.stack([tokens, tokens.flip(0), tokens], 1)
+    check(function, exact_with_ignored_tokens, sizes, x, several, ignore_index=95)
 
 
 def where_the_headers_cannot_be_read_a_stale_start_is_never_quietly_wrong():
@@ -156,6 +175,12 @@ def refusals():
     with pytest.raises(NotImplementedError, match="first gradient"):
         torch.autograd.grad(loss(x.requires_grad_(), tokens), x, create_graph=True)
     assert sharded(partial(softfuse.explain, "cross_entropy"), sizes)(x, tokens).backend == BACKEND
+    logprobs, several = sharded(softfuse.token_logprobs, sizes), torch.stack([tokens, tokens], 1)
+    with pytest.raises(IndexError, match="token_logprobs: tokens") if DEVICE == "cpu" else contextlib.nullcontext():
+        assert logprobs(x, several + 64 * SIZE).logprobs.isnan().all()
+    with pytest.raises(NotImplementedError, match=r"token_logprobs: group= .* first gradient"):
+        torch.autograd.grad(logprobs(x, several).logprobs.sum(), x, create_graph=True)
+    assert sharded(partial(softfuse.explain, "token_logprobs"), sizes)(x, several).backend == BACKEND
 
 
 def captured_with_nccl():
@@ -179,6 +204,7 @@ SCENARIOS = [
     a_real_vocabulary,
     a_slice_of_minus_infinity_and_values_far_from_zero,
     a_local_token_is_never_taken_for_the_ignored_one,
+    ignored_and_several_tokens,
     one_collective_forward_and_none_backward,
     *[compiled] * (SIZE == 2),  # It is slow, and the same for any number of ranks.
     where_the_headers_cannot_be_read_a_stale_start_is_never_quietly_wrong,
