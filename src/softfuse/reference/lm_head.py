@@ -19,7 +19,7 @@ def products(input: Tensor, weight: Tensor, bias: Tensor | None, logit_scale: fl
 
 def forward(call: Head, tensors: Tensors) -> Tensors:
     """The outputs that `results` gives."""
-    rows, is_skipped = call.on_logits, is_ignored(call, tensors["token"]).all(1, keepdim=True)
+    rows, is_skipped = call.on_logits, logits.is_ignored(call.on_logits, tensors["token"]).all(1, keepdim=True)
     input = tensors["input"].flatten(0, 1).masked_fill(is_skipped, 0.0)
     tensors = {
         **tensors,
@@ -50,17 +50,11 @@ def results(call: Head, tensors: Tensors, state: Tensor, classes: int | Tensor) 
     saved = {"record": record, "token_logits": state.narrow(1, 2, tokens)}
     if call.on_logits.is_loss:
         return {"value": value, "counts": second.detach()} | saved
-    ignored = is_ignored(call, tensors["token"])
+    ignored = logits.is_ignored(call.on_logits, tensors["token"])
     is_top1 = (saved["token_logits"] >= state.narrow(1, 0, 1)) & ~(ignored | value.isnan())
-    value, entropy = value.masked_fill(ignored, 0.0), second.masked_fill(ignored.all(1), 0.0)
-    return {"value": value, "entropy": entropy, "is_top1": is_top1} | saved
+    return {"value": value, "entropy": second, "is_top1": is_top1} | saved
 
 
 def write_results(call: Head, tensors: Tensors, state: Tensor, classes: int | Tensor) -> None:
     for role, result in results(call, tensors, state, classes).items():
         tensors[role].copy_(result)
-
-
-def is_ignored(call: Head, token: Tensor) -> Tensor:
-    ignore_index = call.on_logits.options.ignore_index
-    return torch.zeros_like(token, dtype=torch.bool) if ignore_index is None else token == ignore_index

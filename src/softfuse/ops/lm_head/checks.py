@@ -102,9 +102,7 @@ def check_logprobs(
     name = "linear_token_logprobs"
     head = _check_head(name, input, linear_weight, linear_bias, may_have_more_dims=False)
     checks.check_beside(name, "tokens", tokens, "input", input)
-    options = {
-        "ignore_index": None if ignore_index is None else checks.check_integer(name, "ignore_index", ignore_index)
-    }
+    options = {"ignore_index": losses.check_ignore_index(name, ignore_index)}
     call, per_row = _check_call(
         name, head["input"], temperature, logit_scale, softcap, max_memory, group, vocab_start, options
     )
