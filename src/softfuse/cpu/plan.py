@@ -29,6 +29,8 @@ KEPT_TERMS = 2**19
 VALUES_PER_THREAD = 16384
 """The least work for a thread. Fewer values take less time than waking the thread does."""
 TASKS_PER_THREAD = 4
+PACKED_OPERATIONS = ("softmax", "log_softmax", "softmax_backward", "log_softmax_backward")
+"""The operations that are also compiled for packed tiles, once for each 16-bit dtype."""
 
 
 class Step(NamedTuple):
@@ -92,8 +94,15 @@ class Plan:
         """The dtype of the arithmetic."""
         return torch.promote_types(self.layout.operands[-1].dtype, torch.float32)
 
+    @property
+    def can_pack(self) -> bool:
+        """Whether the call can work on packed tiles: it has only contiguous rows, all of one 16-bit dtype."""
+        dtype = self.layout.operands[-1].dtype
+        alike = all(operand.per_row or (operand.dtype, operand.step) == (dtype, 1) for operand in self.layout.operands)
+        return alike and dtype.itemsize == 2 and not self.columns and self.operation.name in PACKED_OPERATIONS
+
     def is_direct(self, operand: Operand) -> bool:
-        """Whether the operand's whole vectors are accessed in place, without conversion through a buffer."""
+        """Whether the operand's whole vectors are accessed in place, with no conversion."""
         return not self.columns and not operand.per_row and operand.step == 1 and operand.dtype == self.compute_dtype
 
     @property

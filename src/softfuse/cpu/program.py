@@ -70,6 +70,10 @@ def _with_numbers(table: np.ndarray, options: Options) -> tuple[int, np.ndarray]
     return table.ctypes.data, table
 
 
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 class _Tables:
     """The Row struct that every worker starts from, the structs of its operands, and the table of batch dims."""
 
@@ -77,8 +81,11 @@ class _Tables:
         operation, layout = plan.operation, plan.layout
         self._plan, self._options = plan, options
         self._given = dict(zip(operation.roles, layout.operands, strict=True))
-        self._compute_dtype = str(plan.compute_dtype).removeprefix("torch.")
+        self._compute_dtype = _name(plan.compute_dtype)
         self._vector_bytes = LANES * plan.compute_dtype.itemsize
+        # The routines that rewrite a tile leave it in the dtype of the arithmetic, so their tiles cannot be packed.
+        self._packs = plan.can_pack and not self._helpers() & {"transform", "transform_backward", "mask_gradient"}
+        self._suffix = f" on packed {_name(layout.operands[-1].dtype)}" if self._packs else ""
 
         self.memory = np.zeros(structs.PLAN_BYTES, np.uint8)
         self._batch = np.zeros((len(layout.batch), structs.QUERY + 2), np.int64)
@@ -98,16 +105,17 @@ class _Tables:
     def _describe_operands(self, operands: np.ndarray) -> None:
         columns, layout = self._plan.columns, self._plan.layout
         for role, operand in self._given.items():
-            slot, size, dtype = SLOTS.index(role), operand.dtype.itemsize, str(operand.dtype).removeprefix("torch.")
+            slot, size = SLOTS.index(role), operand.dtype.itemsize
             self._batch[:, slot] = [stride * size for stride in operand.strides]
             step, stride = operand.step * size, operand.strides[0] * size
             vector_stride, lane_stride = (
                 (step, stride) if columns else (step, 0) if operand.per_row else (LANES * step, step)
             )
-            mover = f"{'write' if role == 'output' else 'read'} {dtype}"
+            verb, is_packed = "write" if role == "output" else "read", self._packs and not operand.per_row
+            mover = f"{verb}_packed{self._suffix}" if is_packed else f"{verb} {_name(operand.dtype)}"
             is_index = operand.per_row and not operand.dtype.is_floating_point
             move = 0 if is_index else routines.address(mover, self._compute_dtype)
-            direct = self._plan.is_direct(operand)
+            direct = is_packed or self._plan.is_direct(operand)
             transposes = self._plan.transposes and not operand.per_row and step == size
             transpose = routines.address(f"{mover} transposed", self._compute_dtype) if transposes else 0
             strides = (step, stride, vector_stride, lane_stride)
@@ -159,6 +167,11 @@ class _Tables:
 
     def _routines(self) -> dict[str, int]:
         """The address of each routine that the call will run. The others are never compiled."""
+        names = {"formula": self._plan.operation.name + self._suffix} | {name: name for name in self._helpers()}
+        return {field: routines.address(name, self._compute_dtype) for field, name in names.items()}
+
+    def _helpers(self) -> set[str]:
+        """The routines that the call needs besides its formula and those that move its operands."""
         operation, mask = self._plan.operation, self._given.get("mask")
         is_backward, from_result = operation.name.endswith("_backward"), "grad" in operation.rows
         changes_values = mask is not None or "softcap" in operation.switches or "signed" in operation.switches
@@ -172,5 +185,4 @@ class _Tables:
             "mask_gradient": from_result and mask is not None,
             "search": "filters" in operation.switches,
         }
-        names = {"formula": operation.name} | {name: name for name, is_needed in needed.items() if is_needed}
-        return {field: routines.address(name, self._compute_dtype) for field, name in names.items()}
+        return {name for name, is_needed in needed.items() if is_needed}

@@ -12,10 +12,14 @@ from softfuse.cpu.kernels.compiler import routine
 
 
 def build(name: str, compute_dtype: str) -> tuple[str, str]:
-    """Returns the LLVM IR of a module, and the routine's symbol in it."""
+    """Returns the LLVM IR of a module, and the routine's symbol in it.
+
+    A name that ends in "on packed <dtype>" asks for the routine's version for packed tiles of that dtype.
+    """
     if name == "drive":
         return routine(driver.drive, types.int64, types.int64, driver.LAUNCH)
-    row = numba.from_dtype(structs.row_struct(getattr(np, compute_dtype)))
+    name, _, packed = name.partition(" on packed ")
+    row = numba.from_dtype(structs.row_struct(getattr(np, compute_dtype), packed))
     return routine(_function(name), row, types.int64, types.float64)
 
 
@@ -28,4 +32,4 @@ def _function(name: str) -> Any:
     return next(getattr(module, name) for module in _MODULES if hasattr(module, name))
 
 
-_MODULES = (driver, rows, logits, transform, selection, sampling)
+_MODULES = (driver, formats, rows, logits, transform, selection, sampling)

@@ -3,13 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
 from softfuse.cpu.kernels.compiler import inline
 from softfuse.cpu.kernels.simd import (
-    I32,
     VectorType,
     address_of,
     first_lane,
@@ -17,49 +15,21 @@ from softfuse.cpu.kernels.simd import (
     lesser,
     load,
     offset_by,
-    splat,
     store,
     vector_of,
 )
-from softfuse.cpu.kernels.tiles import Row, buffer, call_routine, fill_past_end, operand_of
+from softfuse.cpu.kernels.storage import BYTES, STORAGE_TYPES, narrow, widen
+from softfuse.cpu.kernels.tiles import (
+    Row,
+    buffer,
+    call_routine,
+    fill_past_end,
+    fill_past_row_end,
+    operand_of,
+    tile_address,
+    tile_buffer,
+)
 from softfuse.cpu.structs import LANES
-
-STORAGE_TYPES = {
-    "float32": ir.FloatType(),
-    "float64": ir.DoubleType(),
-    **{name: ir.IntType(16) for name in ("float16", "bfloat16")},
-    **{f"{sign}int{bits}": ir.IntType(bits) for sign in ("", "u") for bits in (8, 16, 32, 64)},
-    "bool": ir.IntType(8),
-}
-BYTES = {name: getattr(word, "width", 32 if name == "float32" else 64) // 8 for name, word in STORAGE_TYPES.items()}
-
-
-def widen(builder: Any, name: str, words: Any, wide: Any) -> Any:
-    if name == "bool":
-        return builder.select(builder.icmp_unsigned("!=", words, words.type(None)), wide([1] * LANES), wide(None))
-    if "int" in name:
-        return (builder.uitofp if name.startswith("u") else builder.sitofp)(words, wide)
-    if name == "bfloat16":
-        shifted = builder.shl(builder.zext(words, vector_of(I32)), splat(builder, I32(16)))
-        words = builder.bitcast(shifted, vector_of(ir.FloatType()))
-    elif name == "float16":
-        words = builder.bitcast(words, vector_of(ir.HalfType()))
-    return builder.fpext(words, wide)
-
-
-def narrow(builder: Any, name: str, values: Any) -> Any:
-    """Converts a vector to the storage type of the dtype `name`, rounding to nearest even."""
-    words = vector_of(STORAGE_TYPES[name])
-    if name == "float16":
-        return builder.bitcast(builder.fptrunc(values, vector_of(ir.HalfType())), words)
-    if name != "bfloat16":
-        return values
-    one, sixteen, half, nan = (splat(builder, I32(number)) for number in (1, 16, 0x7FFF, 0x7FC0))
-    bits = builder.bitcast(values, vector_of(I32))
-    rounded = builder.lshr(
-        builder.add(builder.add(bits, half), builder.and_(builder.lshr(bits, sixteen), one)), sixteen
-    )
-    return builder.trunc(builder.select(builder.fcmp_unordered("uno", values, values), nan, rounded), words)
 
 
 def _copier(word: Any) -> Any:
@@ -162,3 +132,33 @@ def writer(name: str) -> Callable[[Row, int, float], None]:
                 copy(packed + lane * size, address + i * vector_stride + lane * lane_stride)
 
     return write
+
+
+_WORD = STORAGE_TYPES["bfloat16"]
+_WORD_BYTES, _copy_word, _copy_words = BYTES["bfloat16"], _copier(_WORD), _copier(vector_of(_WORD))
+
+
+@inline
+def _copy_packed(source: int, target: int, count: int) -> None:
+    """Copies `count` contiguous 16-bit values, and touches no memory past them."""
+    for i in range(count // LANES):
+        _copy_words(source + i * LANES * _WORD_BYTES, target + i * LANES * _WORD_BYTES)
+    if count >= LANES:
+        _copy_words(source + (count - LANES) * _WORD_BYTES, target + (count - LANES) * _WORD_BYTES)
+        return
+    for i in range(count):
+        _copy_word(source + i * _WORD_BYTES, target + i * _WORD_BYTES)
+
+
+def read_packed(row: Row, slot: int, fill: float) -> None:
+    """Copies a packed tile that ends within a vector to its buffer, where that vector can be filled up."""
+    operand = operand_of(row, slot)
+    if operand.held_stamp != row.stamp:
+        operand.held_stamp = row.stamp
+        _copy_packed(tile_address(row, slot), address_of(buffer(row, slot)), row.kept)
+    fill_past_row_end(row, tile_buffer(row, slot), fill)
+
+
+def write_packed(row: Row, slot: int, fill: float) -> None:
+    """Copies a packed tile that ends within a vector from its buffer to the result."""
+    _copy_packed(address_of(buffer(row, slot)), tile_address(row, slot), row.size)

@@ -3,7 +3,7 @@
 A tile is accessed in place if possible. Otherwise a routine converts it into a buffer that stays in the cache. A
 per-row value, such as a maximum, is also a vector: each lane holds the value for the row that the lane works on.
 
-cpu/structs.py defines group, position, phase and routine, and transform.py defines x, u and z.
+cpu/structs.py defines group, position, phase, routine and packed, and transform.py defines x, u and z.
 """
 
 from typing import Any, TypeAlias
@@ -33,6 +33,7 @@ from softfuse.cpu.kernels.simd import (
     vectors_at,
     where,
 )
+from softfuse.cpu.kernels.storage import is_packed, tile_at
 from softfuse.cpu.structs import ALL_PHASES, GRAD, INPUT, LANES, LENGTHS, OUTPUT, ROW_BYTES, SCALES, TOKEN, TRANSFORMED
 
 Row: TypeAlias = Any
@@ -89,13 +90,19 @@ def group_address(row: Row, slot: int) -> int:
 
 
 @inline
-def _tile_address(row: Row, slot: int) -> int:
+def tile_address(row: Row, slot: int) -> int:
     return group_address(row, slot) + row.start * operand_of(row, slot).step
 
 
 @inline
 def buffer(row: Row, slot: int) -> Vectors:
     return vectors_at(row, address_of(row) + operand_of(row, slot).buffer)
+
+
+@inline
+def tile_buffer(row: Row, slot: int) -> Vectors:
+    """The buffer of a slot, as the holder of a tile that may be packed."""
+    return tile_at(row, address_of(row) + operand_of(row, slot).buffer)
 
 
 @inline
@@ -145,13 +152,19 @@ def enter_tile(row: Row, tile: int) -> int:
 
 
 @inline
+def fill_past_row_end(row: Row, values: Vectors, fill: float) -> None:
+    """`fill_past_end` under the row schedule, for a tile that is not whole. The tile may be packed."""
+    last = row.kept // LANES
+    values[last] = where(lane_numbers(row) < row.kept % LANES, values[last], fill)
+
+
+@inline
 def fill_past_end(row: Row, values: Vectors, fill: float) -> None:
     """Writes `fill` to the lanes that lie past the end of their row, in the vectors that `enter_tile` counted."""
     if row.whole:
         return
     if not row.columns:
-        last = row.kept // LANES
-        values[last] = where(lane_numbers(row) < row.kept % LANES, values[last], fill)
+        fill_past_row_end(row, values, fill)
         return
     entries, lengths = scalars(values), integers_at(address_of(buffer(row, LENGTHS)))
     for lane in range(row.count):
@@ -164,9 +177,9 @@ def fetch(row: Row, slot: int, fill: float) -> Vectors:
     """The current tile of an input, with `fill` past the end of each row. The result may be the caller's own memory."""
     operand = operand_of(row, slot)
     if operand.direct & row.whole:
-        return vectors_at(row, _tile_address(row, slot))
+        return tile_at(row, tile_address(row, slot))
     call_routine(operand.move, row, slot, fill)
-    return vectors_at(row, address_of(row) + operand.buffer)
+    return tile_buffer(row, slot)
 
 
 @inline
@@ -189,7 +202,7 @@ def logits(row: Row) -> Vectors:
     if not row.transform:
         return fetch(row, INPUT, -INF)
     call_routine(row.transform, row, 0, 0.0)
-    return buffer(row, TRANSFORMED)
+    return tile_buffer(row, TRANSFORMED)
 
 
 @inline
@@ -203,7 +216,7 @@ def upstream(row: Row) -> Vectors:
     if not row.mask_gradient:
         return fetch(row, GRAD, 0.0)
     call_routine(row.mask_gradient, row, 0, 0.0)
-    return buffer(row, GRAD)
+    return tile_buffer(row, GRAD)
 
 
 @inline
@@ -223,7 +236,7 @@ def conversion_prefetch(row: Row, slot: int) -> tuple[int, int]:
     which disables that, under the column schedule and for an operand that is accessed in place, which gains nothing.
     """
     operand = operand_of(row, slot)
-    start = _tile_address(row, slot) if slot == OUTPUT else prefetch_target(row, slot)[0]
+    start = tile_address(row, slot) if slot == OUTPUT else prefetch_target(row, slot)[0]
     return start, 0 if operand.direct | row.columns else operand.vector_stride
 
 
@@ -236,22 +249,34 @@ def writes_directly(row: Row) -> bool:
 def destination(row: Row) -> Vectors:
     """Where to compute the current tile of the result: the output itself, or a buffer that `store_tile` writes out."""
     if writes_directly(row):
-        return vectors_at(row, _tile_address(row, OUTPUT))
-    return buffer(row, OUTPUT)
+        return tile_at(row, tile_address(row, OUTPUT))
+    return tile_buffer(row, OUTPUT)
+
+
+@inline
+def _output_holds_terms(row: Row) -> bool:
+    """Whether the output can hold the current tile's exponentials. A packed one would round them twice."""
+    return writes_directly(row) & (not is_packed(row))
 
 
 @inline
 def keeps_terms(row: Row) -> bool:
     """Whether the exponentials that one round writes to `terms_buffer` are still there in the next round."""
-    return (row.tiles == 1) | (row.terms != 0) | writes_directly(row)
+    return (row.tiles == 1) | (row.terms != 0) | _output_holds_terms(row)
 
 
 @inline
 def terms_buffer(row: Row) -> Vectors:
-    """Where the current tile's exponentials go: the output itself, scratch, or else the output's buffer."""
-    if row.terms and not writes_directly(row):
+    """Where the current tile's exponentials go: the output itself, scratch, or else the output's buffer.
+
+    A packed `destination` may be that same buffer. Its vectors are half as long, so a loop that runs forwards
+    overwrites only the exponentials that it has already read.
+    """
+    if _output_holds_terms(row):
+        return vectors_at(row, tile_address(row, OUTPUT))
+    if row.terms:
         return offset_by(vectors_at(row, row.states + row.terms), row.start * (LANES if row.columns else 1))
-    return destination(row)
+    return buffer(row, OUTPUT)
 
 
 @inline

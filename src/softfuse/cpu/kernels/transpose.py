@@ -9,7 +9,6 @@ from typing import Any
 from numba import types
 from numba.extending import intrinsic
 
-from softfuse.cpu.kernels.formats import BYTES, STORAGE_TYPES, narrow, widen
 from softfuse.cpu.kernels.simd import (
     I64,
     VectorType,
@@ -22,6 +21,7 @@ from softfuse.cpu.kernels.simd import (
     store,
     vector_of,
 )
+from softfuse.cpu.kernels.storage import BYTES, STORAGE_TYPES, narrow, widen
 from softfuse.cpu.kernels.tiles import Row, buffer, group_address, operand_of
 from softfuse.cpu.structs import BLOCK, LANES
 
