@@ -29,8 +29,8 @@ KEPT_TERMS = 2**19
 VALUES_PER_THREAD = 16384
 """The least work for a thread. Fewer values take less time than waking the thread does."""
 TASKS_PER_THREAD = 4
-PACKED_OPERATIONS = ("softmax", "log_softmax", "softmax_backward", "log_softmax_backward")
-"""The operations that are also compiled for packed tiles, once for each 16-bit dtype."""
+DIRECT_OPERATIONS = ("softmax", "log_softmax", "softmax_backward", "log_softmax_backward")
+"""The operations that have direct routines. Each costs one more compilation for every dtype in use."""
 
 
 class Step(NamedTuple):
@@ -95,14 +95,14 @@ class Plan:
         return torch.promote_types(self.layout.operands[-1].dtype, torch.float32)
 
     @property
-    def can_pack(self) -> bool:
-        """Whether the call can work on packed tiles: it has only contiguous rows, all of one 16-bit dtype."""
+    def suits_direct_routine(self) -> bool:
+        """Whether the operation has direct routines, and the call's rows are all contiguous and of one dtype."""
         dtype = self.layout.operands[-1].dtype
         alike = all(operand.per_row or (operand.dtype, operand.step) == (dtype, 1) for operand in self.layout.operands)
-        return alike and dtype.itemsize == 2 and not self.columns and self.operation.name in PACKED_OPERATIONS
+        return alike and not self.columns and self.operation.name in DIRECT_OPERATIONS
 
     def is_direct(self, operand: Operand) -> bool:
-        """Whether the operand's whole vectors are accessed in place, with no conversion."""
+        """Whether the operand's whole vectors need no conversion, so that any routine accesses them in place."""
         return not self.columns and not operand.per_row and operand.step == 1 and operand.dtype == self.compute_dtype
 
     @property

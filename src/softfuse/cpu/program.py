@@ -83,9 +83,9 @@ class _Tables:
         self._given = dict(zip(operation.roles, layout.operands, strict=True))
         self._compute_dtype = _name(plan.compute_dtype)
         self._vector_bytes = LANES * plan.compute_dtype.itemsize
-        # The routines that rewrite a tile leave it in the dtype of the arithmetic, so their tiles cannot be packed.
-        self._packs = plan.can_pack and not self._helpers() & {"transform", "transform_backward", "mask_gradient"}
-        self._suffix = f" on packed {_name(layout.operands[-1].dtype)}" if self._packs else ""
+        # These routines work on tiles in buffers, so a direct routine cannot call them.
+        rewrites = self._helpers() & {"transform", "transform_backward", "mask_gradient"}
+        self._is_direct = plan.suits_direct_routine and not rewrites
 
         self.memory = np.zeros(structs.PLAN_BYTES, np.uint8)
         self._batch = np.zeros((len(layout.batch), structs.QUERY + 2), np.int64)
@@ -111,11 +111,10 @@ class _Tables:
             vector_stride, lane_stride = (
                 (step, stride) if columns else (step, 0) if operand.per_row else (LANES * step, step)
             )
-            verb, is_packed = "write" if role == "output" else "read", self._packs and not operand.per_row
-            mover = f"{verb}_packed{self._suffix}" if is_packed else f"{verb} {_name(operand.dtype)}"
-            is_index = operand.per_row and not operand.dtype.is_floating_point
-            move = 0 if is_index else routines.address(mover, self._compute_dtype)
-            direct = is_packed or self._plan.is_direct(operand)
+            mover = f"{'write' if role == 'output' else 'read'} {_name(operand.dtype)}"
+            moves = operand.dtype.is_floating_point if operand.per_row else not self._is_direct
+            move = routines.address(mover, self._compute_dtype) if moves else 0
+            direct = self._plan.is_direct(operand)
             transposes = self._plan.transposes and not operand.per_row and step == size
             transpose = routines.address(f"{mover} transposed", self._compute_dtype) if transposes else 0
             strides = (step, stride, vector_stride, lane_stride)
@@ -167,7 +166,8 @@ class _Tables:
 
     def _routines(self) -> dict[str, int]:
         """The address of each routine that the call will run. The others are never compiled."""
-        names = {"formula": self._plan.operation.name + self._suffix} | {name: name for name in self._helpers()}
+        suffix = f" direct {_name(self._given['output'].dtype)}" if self._is_direct else ""
+        names = {"formula": self._plan.operation.name + suffix} | {name: name for name in self._helpers()}
         return {field: routines.address(name, self._compute_dtype) for field, name in names.items()}
 
     def _helpers(self) -> set[str]:

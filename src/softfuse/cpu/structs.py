@@ -7,8 +7,8 @@
 - A run is the rows along the innermost batch dim. A group never spans two runs.
 - A phase is one launch of a call whose rows are split among threads. Phase n runs pass n over the tiles.
 - A routine is a separately compiled function, which other routines call through a pointer.
-- A packed tile stays in its 16-bit dtype, and is converted in registers by each load and store. Any other tile is in
-  the dtype of the arithmetic.
+- A direct routine is an operation compiled for contiguous rows of one dtype. It accesses them in place, and converts in
+  registers as it loads and stores. The general routine of the same operation gives the same bits.
 """
 
 import numpy as np
@@ -77,13 +77,10 @@ LAUNCH = np.dtype(
 """The arguments of one launch, shared by all threads. The address of each of ROLES follows it in memory."""
 
 
-PACKED_PREFIX = "packed_"
-
-
-def row_struct(real: type, packed: str = "") -> np.dtype:
+def row_struct(real: type) -> np.dtype:
     """The struct `Row`: a worker thread's copy of the plan, and its current task, group and tile.
 
-    An OPERAND for each of SLOTS follows it in memory. `packed` names the dtype of the tiles if they are packed.
+    An OPERAND for each of SLOTS follows it in memory.
     """
     return np.dtype(
         [
@@ -112,7 +109,6 @@ def row_struct(real: type, packed: str = "") -> np.dtype:
             *_integers("start size"),  # The tile's first position, and its number of positions.
             *_integers("kept"),  # How many of those positions lie before `max_length`.
             *_integers("whole"),  # Whether the vectors of the kept positions have no lane past the end of a row.
-            *_integers(PACKED_PREFIX + packed),  # Only this field's name is used.
             ("real", real),  # Only this field's type is used: it is the dtype of the arithmetic.
         ],
         align=True,

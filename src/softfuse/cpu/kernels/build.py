@@ -9,18 +9,19 @@ from numba import types
 from softfuse.cpu import structs
 from softfuse.cpu.kernels import driver, formats, logits, rows, sampling, selection, transform, transpose
 from softfuse.cpu.kernels.compiler import routine
+from softfuse.cpu.kernels.storage import DirectRowType
 
 
 def build(name: str, compute_dtype: str) -> tuple[str, str]:
     """Returns the LLVM IR of a module, and the routine's symbol in it.
 
-    A name that ends in "on packed <dtype>" asks for the routine's version for packed tiles of that dtype.
+    The name of a direct routine is "<operation> direct <dtype>".
     """
     if name == "drive":
         return routine(driver.drive, types.int64, types.int64, driver.LAUNCH)
-    name, _, packed = name.partition(" on packed ")
-    row = numba.from_dtype(structs.row_struct(getattr(np, compute_dtype), packed))
-    return routine(_function(name), row, types.int64, types.float64)
+    name, _, stored = name.partition(" direct ")
+    row = numba.from_dtype(structs.row_struct(getattr(np, compute_dtype)))
+    return routine(_function(name), DirectRowType(row, stored) if stored else row, types.int64, types.float64)
 
 
 def _function(name: str) -> Any:
@@ -32,4 +33,4 @@ def _function(name: str) -> Any:
     return next(getattr(module, name) for module in _MODULES if hasattr(module, name))
 
 
-_MODULES = (driver, formats, rows, logits, transform, selection, sampling)
+_MODULES = (driver, rows, logits, transform, selection, sampling)

@@ -24,10 +24,7 @@ from softfuse.cpu.kernels.tiles import (
     buffer,
     call_routine,
     fill_past_end,
-    fill_past_row_end,
     operand_of,
-    tile_address,
-    tile_buffer,
 )
 from softfuse.cpu.structs import LANES
 
@@ -132,33 +129,3 @@ def writer(name: str) -> Callable[[Row, int, float], None]:
                 copy(packed + lane * size, address + i * vector_stride + lane * lane_stride)
 
     return write
-
-
-_WORD = STORAGE_TYPES["bfloat16"]
-_WORD_BYTES, _copy_word, _copy_words = BYTES["bfloat16"], _copier(_WORD), _copier(vector_of(_WORD))
-
-
-@inline
-def _copy_packed(source: int, target: int, count: int) -> None:
-    """Copies `count` contiguous 16-bit values, and touches no memory past them."""
-    for i in range(count // LANES):
-        _copy_words(source + i * LANES * _WORD_BYTES, target + i * LANES * _WORD_BYTES)
-    if count >= LANES:
-        _copy_words(source + (count - LANES) * _WORD_BYTES, target + (count - LANES) * _WORD_BYTES)
-        return
-    for i in range(count):
-        _copy_word(source + i * _WORD_BYTES, target + i * _WORD_BYTES)
-
-
-def read_packed(row: Row, slot: int, fill: float) -> None:
-    """Copies a packed tile that ends within a vector to its buffer, where that vector can be filled up."""
-    operand = operand_of(row, slot)
-    if operand.held_stamp != row.stamp:
-        operand.held_stamp = row.stamp
-        _copy_packed(tile_address(row, slot), address_of(buffer(row, slot)), row.kept)
-    fill_past_row_end(row, tile_buffer(row, slot), fill)
-
-
-def write_packed(row: Row, slot: int, fill: float) -> None:
-    """Copies a packed tile that ends within a vector from its buffer to the result."""
-    _copy_packed(address_of(buffer(row, slot)), tile_address(row, slot), row.size)

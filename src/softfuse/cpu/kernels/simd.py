@@ -273,7 +273,9 @@ def vectors_at(typing: Any, row: Any, address: Any) -> Any:
 @intrinsic
 def address_of(typing: Any, target: Any) -> Any:
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return values[0] if values[0].type == I64 else builder.ptrtoint(values[0], I64)
+        if isinstance(values[0].type, ir.ArrayType):  # It is a `storage.DirectTileType`.
+            return builder.extract_value(values[0], 0)
+        return values[0] if isinstance(target, VectorsType) else builder.ptrtoint(values[0], I64)
 
     return types.int64(target), lower
 

@@ -3,7 +3,7 @@
 A tile is accessed in place if possible. Otherwise a routine converts it into a buffer that stays in the cache. A
 per-row value, such as a maximum, is also a vector: each lane holds the value for the row that the lane works on.
 
-cpu/structs.py defines group, position, phase, routine and packed, and transform.py defines x, u and z.
+cpu/structs.py defines group, position, phase and routine, and transform.py defines x, u and z.
 """
 
 from typing import Any, TypeAlias
@@ -33,7 +33,7 @@ from softfuse.cpu.kernels.simd import (
     vectors_at,
     where,
 )
-from softfuse.cpu.kernels.storage import is_packed, tile_at
+from softfuse.cpu.kernels.storage import copy_partial, is_direct, tile_at
 from softfuse.cpu.structs import ALL_PHASES, GRAD, INPUT, LANES, LENGTHS, OUTPUT, ROW_BYTES, SCALES, TOKEN, TRANSFORMED
 
 Row: TypeAlias = Any
@@ -90,7 +90,7 @@ def group_address(row: Row, slot: int) -> int:
 
 
 @inline
-def tile_address(row: Row, slot: int) -> int:
+def _tile_address(row: Row, slot: int) -> int:
     return group_address(row, slot) + row.start * operand_of(row, slot).step
 
 
@@ -100,9 +100,10 @@ def buffer(row: Row, slot: int) -> Vectors:
 
 
 @inline
-def tile_buffer(row: Row, slot: int) -> Vectors:
-    """The buffer of a slot, as the holder of a tile that may be packed."""
-    return tile_at(row, address_of(row) + operand_of(row, slot).buffer)
+def _buffered_tile(row: Row, slot: int) -> Vectors:
+    """The same memory as `buffer`, with the type that `fetch` returns."""
+    address = address_of(buffer(row, slot))
+    return tile_at(row, address, address, 0)
 
 
 @inline
@@ -152,19 +153,13 @@ def enter_tile(row: Row, tile: int) -> int:
 
 
 @inline
-def fill_past_row_end(row: Row, values: Vectors, fill: float) -> None:
-    """`fill_past_end` under the row schedule, for a tile that is not whole. The tile may be packed."""
-    last = row.kept // LANES
-    values[last] = where(lane_numbers(row) < row.kept % LANES, values[last], fill)
-
-
-@inline
 def fill_past_end(row: Row, values: Vectors, fill: float) -> None:
     """Writes `fill` to the lanes that lie past the end of their row, in the vectors that `enter_tile` counted."""
     if row.whole:
         return
     if not row.columns:
-        fill_past_row_end(row, values, fill)
+        last = row.kept // LANES
+        values[last] = where(lane_numbers(row) < row.kept % LANES, values[last], fill)
         return
     entries, lengths = scalars(values), integers_at(address_of(buffer(row, LENGTHS)))
     for lane in range(row.count):
@@ -176,10 +171,15 @@ def fill_past_end(row: Row, values: Vectors, fill: float) -> None:
 def fetch(row: Row, slot: int, fill: float) -> Vectors:
     """The current tile of an input, with `fill` past the end of each row. The result may be the caller's own memory."""
     operand = operand_of(row, slot)
-    if operand.direct & row.whole:
-        return tile_at(row, tile_address(row, slot))
-    call_routine(operand.move, row, slot, fill)
-    return tile_buffer(row, slot)
+    address, spare, partial = _tile_address(row, slot), address_of(buffer(row, slot)), row.kept // LANES
+    if is_direct(row):
+        if not row.whole:
+            _buffered_tile(row, slot)[partial] = full(row, fill)
+            copy_partial(row, address, spare, row.kept)
+    elif not operand.direct & row.whole:
+        call_routine(operand.move, row, slot, fill)
+        address = spare
+    return tile_at(row, address, spare, partial)
 
 
 @inline
@@ -202,7 +202,7 @@ def logits(row: Row) -> Vectors:
     if not row.transform:
         return fetch(row, INPUT, -INF)
     call_routine(row.transform, row, 0, 0.0)
-    return tile_buffer(row, TRANSFORMED)
+    return _buffered_tile(row, TRANSFORMED)
 
 
 @inline
@@ -216,7 +216,7 @@ def upstream(row: Row) -> Vectors:
     if not row.mask_gradient:
         return fetch(row, GRAD, 0.0)
     call_routine(row.mask_gradient, row, 0, 0.0)
-    return tile_buffer(row, GRAD)
+    return _buffered_tile(row, GRAD)
 
 
 @inline
@@ -236,44 +236,39 @@ def conversion_prefetch(row: Row, slot: int) -> tuple[int, int]:
     which disables that, under the column schedule and for an operand that is accessed in place, which gains nothing.
     """
     operand = operand_of(row, slot)
-    start = tile_address(row, slot) if slot == OUTPUT else prefetch_target(row, slot)[0]
+    start = _tile_address(row, slot) if slot == OUTPUT else prefetch_target(row, slot)[0]
     return start, 0 if operand.direct | row.columns else operand.vector_stride
 
 
 @inline
 def writes_directly(row: Row) -> bool:
+    """Whether the current tile of the output is whole vectors in the dtype of the arithmetic."""
     return (operand_of(row, OUTPUT).direct != 0) & (row.size % LANES == 0)
 
 
 @inline
 def destination(row: Row) -> Vectors:
     """Where to compute the current tile of the result: the output itself, or a buffer that `store_tile` writes out."""
-    if writes_directly(row):
-        return tile_at(row, tile_address(row, OUTPUT))
-    return tile_buffer(row, OUTPUT)
-
-
-@inline
-def _output_holds_terms(row: Row) -> bool:
-    """Whether the output can hold the current tile's exponentials. A packed one would round them twice."""
-    return writes_directly(row) & (not is_packed(row))
+    spare = address_of(buffer(row, OUTPUT))
+    address = _tile_address(row, OUTPUT) if is_direct(row) | writes_directly(row) else spare
+    return tile_at(row, address, spare, row.size // LANES)
 
 
 @inline
 def keeps_terms(row: Row) -> bool:
     """Whether the exponentials that one round writes to `terms_buffer` are still there in the next round."""
-    return (row.tiles == 1) | (row.terms != 0) | _output_holds_terms(row)
+    return (row.tiles == 1) | (row.terms != 0) | writes_directly(row)
 
 
 @inline
 def terms_buffer(row: Row) -> Vectors:
     """Where the current tile's exponentials go: the output itself, scratch, or else the output's buffer.
 
-    A packed `destination` may be that same buffer. Its vectors are half as long, so a loop that runs forwards
-    overwrites only the exponentials that it has already read.
+    The partial vector of a direct routine's `destination` is in that buffer too. In 16 bits it lies on top of an
+    earlier vector of exponentials, so a loop from these to the result must run forwards.
     """
-    if _output_holds_terms(row):
-        return vectors_at(row, tile_address(row, OUTPUT))
+    if writes_directly(row):
+        return vectors_at(row, _tile_address(row, OUTPUT))
     if row.terms:
         return offset_by(vectors_at(row, row.states + row.terms), row.start * (LANES if row.columns else 1))
     return buffer(row, OUTPUT)
@@ -284,7 +279,10 @@ def store_tile(row: Row, values: Vectors, fill: Vector) -> None:
     """Writes the current tile of the result. Vectors that lie wholly past `row.max_length` are set to `fill`."""
     for i in range(vectors_for(row, row.kept), vectors_for(row, row.size)):
         values[i] = fill
-    if not writes_directly(row):
+    if is_direct(row):
+        if row.size % LANES:
+            copy_partial(row, address_of(buffer(row, OUTPUT)), _tile_address(row, OUTPUT), row.size)
+    elif not writes_directly(row):
         call_routine(operand_of(row, OUTPUT).move, row, OUTPUT, 0.0)
 
 
