@@ -41,12 +41,13 @@ def narrow(builder: Any, name: str, values: Any) -> Any:
         return builder.bitcast(builder.fptrunc(values, vector_of(ir.HalfType())), words)
     if name != "bfloat16":
         return values
-    one, sixteen, half, nan = (splat(builder, I32(number)) for number in (1, 16, 0x7FFF, 0x7FC0))
-    bits = builder.bitcast(values, vector_of(I32))
+    one, sixteen, half, nan = (splat(builder, I32(number)) for number in (1, 16, 0x7FFF, 0x7FC00000))
+    # Rounding could carry a NaN's payload into its sign. Replacing it first spares x86 packing the mask to 16 bits.
+    bits = builder.select(builder.fcmp_unordered("uno", values, values), nan, builder.bitcast(values, vector_of(I32)))
     rounded = builder.lshr(
         builder.add(builder.add(bits, half), builder.and_(builder.lshr(bits, sixteen), one)), sixteen
     )
-    return builder.trunc(builder.select(builder.fcmp_unordered("uno", values, values), nan, rounded), words)
+    return builder.trunc(rounded, words)
 
 
 class DirectRowType(types.Record):  # type: ignore[misc]
