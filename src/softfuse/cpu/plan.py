@@ -96,10 +96,11 @@ class Plan:
 
     @property
     def suits_direct_routine(self) -> bool:
-        """Whether the operation has direct routines, and the call's rows are all contiguous and of one dtype."""
+        """Whether the rows are contiguous and of one dtype, and the general routine would copy them to buffers."""
         dtype = self.layout.operands[-1].dtype
         alike = all(operand.per_row or (operand.dtype, operand.step) == (dtype, 1) for operand in self.layout.operands)
-        return alike and not self.columns and self.operation.name in DIRECT_OPERATIONS
+        buffered = dtype != self.compute_dtype or self.layout.width % LANES != 0 or self.operation.shortens
+        return alike and buffered and not self.columns and self.operation.name in DIRECT_OPERATIONS
 
     def is_direct(self, operand: Operand) -> bool:
         """Whether the operand's whole vectors need no conversion, so that any routine accesses them in place."""
