@@ -107,9 +107,10 @@ def test_a_fork_waits_for_a_compilation(cold, monkeypatch):
 
 def test_only_what_is_called_is_loaded(monkeypatch):
     monkeypatch.setattr(routines, "_loaded", {})
-    for width in (3, 64, 50257):
+    for width in (3, 64, 197, 50257):
         softfuse.softmax(logits(2, width))
-    assert {name for name, _ in routines._loaded} == {"drive", "softmax", "read float32", "write float32"}
+    general = {"drive", "softmax", "read float32", "write float32"}
+    assert {name for name, _ in routines._loaded} == {*general, "softmax direct float32"}
 
 
 def test_the_cache_is_used_and_mends_itself(cold, tmp_path, monkeypatch):
