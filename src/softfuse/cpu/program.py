@@ -83,7 +83,7 @@ class _Tables:
         self._given = dict(zip(operation.roles, layout.operands, strict=True))
         self._compute_dtype = _name(plan.compute_dtype)
         self._vector_bytes = LANES * plan.compute_dtype.itemsize
-        # These routines work on tiles in buffers, so a direct routine cannot call them.
+        # These routines work on tiles in buffers, so a direct routine cannot call them. See DirectRowType.
         rewrites = self._helpers() & {"transform", "transform_backward", "mask_gradient"}
         self._is_direct = plan.suits_direct_routine and not rewrites
 

@@ -55,7 +55,7 @@ OPERAND = np.dtype(
         *_integers("step stride"),  # The strides between positions, and between the rows of a run.
         *_integers("vector_stride lane_stride"),  # The strides between vectors, and between a vector's lanes.
         *_integers("move"),  # The routine that reads the operand into its buffer, or writes it from there.
-        *_integers("direct"),  # Whether whole vectors are accessed in place, without `move`.
+        *_integers("direct"),  # Whether whole vectors need no conversion, and so are accessed without `move`.
         *_integers("transpose"),  # A faster routine that transposes a full group of short rows, or 0.
         *_integers("buffer"),  # The offset of the operand's buffer from the worker's Row.
         *_integers("held_stamp"),  # The `stamp` of the tile that the buffer holds now.

@@ -3,7 +3,9 @@
 A tile is accessed in place if possible. Otherwise a routine converts it into a buffer that stays in the cache. A
 per-row value, such as a maximum, is also a vector: each lane holds the value for the row that the lane works on.
 
-cpu/structs.py defines group, position, phase and routine, and transform.py defines x, u and z.
+In a direct routine, `fetch` and `destination` return a `storage.DirectTileType`, which can only be indexed.
+
+cpu/structs.py defines group, position, phase, routine and direct routine, and transform.py defines x, u and z.
 """
 
 from typing import Any, TypeAlias
@@ -176,7 +178,7 @@ def fetch(row: Row, slot: int, fill: float) -> Vectors:
         if not row.whole:
             _buffered_tile(row, slot)[partial] = full(row, fill)
             copy_partial(row, address, spare, row.kept)
-    elif not operand.direct & row.whole:
+    elif not (operand.direct & row.whole):
         call_routine(operand.move, row, slot, fill)
         address = spare
     return tile_at(row, address, spare, partial)
@@ -232,8 +234,8 @@ def prefetch_target(row: Row, slot: int) -> tuple[int, int]:
 def conversion_prefetch(row: Row, slot: int) -> tuple[int, int]:
     """Like `prefetch_target`, for the tile that is converted next: an input's next tile, or the output's current one.
 
-    A conversion has no arithmetic to hide its memory latency behind, so the loop before it prefetches. The stride is 0,
-    which disables that, under the column schedule and for an operand that is accessed in place, which gains nothing.
+    A conversion has little arithmetic to hide its memory latency behind, so the loop before it prefetches. The stride
+    is 0, which disables that, under the column schedule and for an operand with no conversion, which gains nothing.
     """
     operand = operand_of(row, slot)
     start = _tile_address(row, slot) if slot == OUTPUT else prefetch_target(row, slot)[0]
