@@ -29,6 +29,8 @@ KEPT_TERMS = 2**19
 VALUES_PER_THREAD = 16384
 """The least work for a thread. Fewer values take less time than waking the thread does."""
 TASKS_PER_THREAD = 4
+DIRECT_OPERATIONS = ("softmax", "log_softmax", "softmax_backward", "log_softmax_backward")
+"""The operations that have direct routines. Each costs one more compilation for every dtype in use."""
 
 
 class Step(NamedTuple):
@@ -92,8 +94,16 @@ class Plan:
         """The dtype of the arithmetic."""
         return torch.promote_types(self.layout.operands[-1].dtype, torch.float32)
 
+    @property
+    def suits_direct_routine(self) -> bool:
+        """Whether the rows are contiguous and of one dtype, and the general routine would copy them to buffers."""
+        dtype = self.layout.operands[-1].dtype
+        alike = all(operand.per_row or (operand.dtype, operand.step) == (dtype, 1) for operand in self.layout.operands)
+        buffered = dtype != self.compute_dtype or self.layout.width % LANES != 0 or self.operation.shortens
+        return alike and buffered and not self.columns and self.operation.name in DIRECT_OPERATIONS
+
     def is_direct(self, operand: Operand) -> bool:
-        """Whether the operand's whole vectors are accessed in place, without conversion through a buffer."""
+        """Whether the operand's whole vectors need no conversion, so that any routine accesses them in place."""
         return not self.columns and not operand.per_row and operand.step == 1 and operand.dtype == self.compute_dtype
 
     @property

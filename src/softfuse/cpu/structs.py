@@ -7,6 +7,8 @@
 - A run is the rows along the innermost batch dim. A group never spans two runs.
 - A phase is one launch of a call whose rows are split among threads. Phase n runs pass n over the tiles.
 - A routine is a separately compiled function, which other routines call through a pointer.
+- A direct routine is an operation compiled for contiguous rows of one dtype. It accesses them in place, and converts in
+  registers as it loads and stores. The general routine of the same operation gives the same bits.
 """
 
 import numpy as np
@@ -53,7 +55,7 @@ OPERAND = np.dtype(
         *_integers("step stride"),  # The strides between positions, and between the rows of a run.
         *_integers("vector_stride lane_stride"),  # The strides between vectors, and between a vector's lanes.
         *_integers("move"),  # The routine that reads the operand into its buffer, or writes it from there.
-        *_integers("direct"),  # Whether whole vectors are accessed in place, without `move`.
+        *_integers("direct"),  # Whether whole vectors need no conversion, and so are accessed without `move`.
         *_integers("transpose"),  # A faster routine that transposes a full group of short rows, or 0.
         *_integers("buffer"),  # The offset of the operand's buffer from the worker's Row.
         *_integers("held_stamp"),  # The `stamp` of the tile that the buffer holds now.

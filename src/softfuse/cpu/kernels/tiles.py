@@ -3,7 +3,9 @@
 A tile is accessed in place if possible. Otherwise a routine converts it into a buffer that stays in the cache. A
 per-row value, such as a maximum, is also a vector: each lane holds the value for the row that the lane works on.
 
-cpu/structs.py defines group, position, phase and routine, and transform.py defines x, u and z.
+In a direct routine, `fetch` and `destination` return a `storage.DirectTileType`, which can only be indexed.
+
+cpu/structs.py defines group, position, phase, routine and direct routine, and transform.py defines x, u and z.
 """
 
 from typing import Any, TypeAlias
@@ -33,6 +35,7 @@ from softfuse.cpu.kernels.simd import (
     vectors_at,
     where,
 )
+from softfuse.cpu.kernels.storage import copy_partial, is_direct, tile_at
 from softfuse.cpu.structs import ALL_PHASES, GRAD, INPUT, LANES, LENGTHS, OUTPUT, ROW_BYTES, SCALES, TOKEN, TRANSFORMED
 
 Row: TypeAlias = Any
@@ -96,6 +99,13 @@ def _tile_address(row: Row, slot: int) -> int:
 @inline
 def buffer(row: Row, slot: int) -> Vectors:
     return vectors_at(row, address_of(row) + operand_of(row, slot).buffer)
+
+
+@inline
+def _buffered_tile(row: Row, slot: int) -> Vectors:
+    """The same memory as `buffer`, with the type that `fetch` returns."""
+    address = address_of(buffer(row, slot))
+    return tile_at(row, address, address, 0)
 
 
 @inline
@@ -163,10 +173,15 @@ def fill_past_end(row: Row, values: Vectors, fill: float) -> None:
 def fetch(row: Row, slot: int, fill: float) -> Vectors:
     """The current tile of an input, with `fill` past the end of each row. The result may be the caller's own memory."""
     operand = operand_of(row, slot)
-    if operand.direct & row.whole:
-        return vectors_at(row, _tile_address(row, slot))
-    call_routine(operand.move, row, slot, fill)
-    return vectors_at(row, address_of(row) + operand.buffer)
+    address, spare, partial = _tile_address(row, slot), address_of(buffer(row, slot)), row.kept // LANES
+    if is_direct(row):
+        if not row.whole:
+            _buffered_tile(row, slot)[partial] = full(row, fill)
+            copy_partial(row, address, spare, row.kept)
+    elif not (operand.direct & row.whole):
+        call_routine(operand.move, row, slot, fill)
+        address = spare
+    return tile_at(row, address, spare, partial)
 
 
 @inline
@@ -189,7 +204,7 @@ def logits(row: Row) -> Vectors:
     if not row.transform:
         return fetch(row, INPUT, -INF)
     call_routine(row.transform, row, 0, 0.0)
-    return buffer(row, TRANSFORMED)
+    return _buffered_tile(row, TRANSFORMED)
 
 
 @inline
@@ -203,7 +218,7 @@ def upstream(row: Row) -> Vectors:
     if not row.mask_gradient:
         return fetch(row, GRAD, 0.0)
     call_routine(row.mask_gradient, row, 0, 0.0)
-    return buffer(row, GRAD)
+    return _buffered_tile(row, GRAD)
 
 
 @inline
@@ -219,8 +234,8 @@ def prefetch_target(row: Row, slot: int) -> tuple[int, int]:
 def conversion_prefetch(row: Row, slot: int) -> tuple[int, int]:
     """Like `prefetch_target`, for the tile that is converted next: an input's next tile, or the output's current one.
 
-    A conversion has no arithmetic to hide its memory latency behind, so the loop before it prefetches. The stride is 0,
-    which disables that, under the column schedule and for an operand that is accessed in place, which gains nothing.
+    A conversion has little arithmetic to hide its memory latency behind, so the loop before it prefetches. The stride
+    is 0, which disables that, under the column schedule and for an operand with no conversion, which gains nothing.
     """
     operand = operand_of(row, slot)
     start = _tile_address(row, slot) if slot == OUTPUT else prefetch_target(row, slot)[0]
@@ -229,15 +244,16 @@ def conversion_prefetch(row: Row, slot: int) -> tuple[int, int]:
 
 @inline
 def writes_directly(row: Row) -> bool:
+    """Whether the current tile of the output is whole vectors in the dtype of the arithmetic."""
     return (operand_of(row, OUTPUT).direct != 0) & (row.size % LANES == 0)
 
 
 @inline
 def destination(row: Row) -> Vectors:
     """Where to compute the current tile of the result: the output itself, or a buffer that `store_tile` writes out."""
-    if writes_directly(row):
-        return vectors_at(row, _tile_address(row, OUTPUT))
-    return buffer(row, OUTPUT)
+    spare = address_of(buffer(row, OUTPUT))
+    address = _tile_address(row, OUTPUT) if is_direct(row) | writes_directly(row) else spare
+    return tile_at(row, address, spare, row.size // LANES)
 
 
 @inline
@@ -248,10 +264,16 @@ def keeps_terms(row: Row) -> bool:
 
 @inline
 def terms_buffer(row: Row) -> Vectors:
-    """Where the current tile's exponentials go: the output itself, scratch, or else the output's buffer."""
-    if row.terms and not writes_directly(row):
+    """Where the current tile's exponentials go: the output itself, scratch, or else the output's buffer.
+
+    The partial vector of a direct routine's `destination` is in that buffer too. In 16 bits it lies on top of an
+    earlier vector of exponentials, so a loop from these to the result must run forwards.
+    """
+    if writes_directly(row):
+        return vectors_at(row, _tile_address(row, OUTPUT))
+    if row.terms:
         return offset_by(vectors_at(row, row.states + row.terms), row.start * (LANES if row.columns else 1))
-    return destination(row)
+    return buffer(row, OUTPUT)
 
 
 @inline
@@ -259,7 +281,10 @@ def store_tile(row: Row, values: Vectors, fill: Vector) -> None:
     """Writes the current tile of the result. Vectors that lie wholly past `row.max_length` are set to `fill`."""
     for i in range(vectors_for(row, row.kept), vectors_for(row, row.size)):
         values[i] = fill
-    if not writes_directly(row):
+    if is_direct(row):
+        if row.size % LANES:
+            copy_partial(row, address_of(buffer(row, OUTPUT)), _tile_address(row, OUTPUT), row.size)
+    elif not writes_directly(row):
         call_routine(operand_of(row, OUTPUT).move, row, OUTPUT, 0.0)
 
 
