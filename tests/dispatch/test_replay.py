@@ -8,12 +8,13 @@ import pytest
 import torch
 from support import INF, assert_matches, assert_right, exact_logprobs, exact_loss, exact_masked, logits, tolerance
 from support.attention import assert_attends, assert_close, assert_decodes, exact, inputs, paged
-from support.calls import EXAMPLES, assert_agree
+from support.calls import EXAMPLES, WITHOUT_CPU_KERNELS, assert_agree
 from torch.utils.checkpoint import checkpoint
 
 import softfuse
 from softfuse.core import memo
 from softfuse.dispatch import backends, replay, routes
+from softfuse.dispatch.settings import current
 from softfuse.lab import accuracy
 
 # These are checked every time: they derive a tensor from their arguments, are several calls, or take a sequence.
@@ -73,6 +74,8 @@ def assert_replays(example, label, device, counts, with_gradient):
 def test_a_second_call_on_new_tensors_is_replayed(any_kernels, counts, label, with_gradient):
     if with_gradient and "positive" in EXAMPLES[label].roles:
         pytest.skip("no kernel gives the gradient of a temperature")
+    if label in WITHOUT_CPU_KERNELS and current.settings.backend == "cpu":
+        pytest.skip("the reference serves on a CPU")
     checked = assert_replays(EXAMPLES[label], label, any_kernels, counts, with_gradient)
     has_views = with_gradient and "loss" in label  # Autograd has to record that the checks move the classes last.
     if label not in CHECKED_EVERY_TIME:

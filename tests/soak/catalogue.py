@@ -1,5 +1,6 @@
 """Calls that between them reach every family of kernels, on the tuned schedules."""
 
+import random
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -8,6 +9,7 @@ import torch
 from support import INF, NAN
 from support import attention as attending
 from support.lm_head import head
+from support.sampling import adjustments
 from torch import bfloat16, float16, float32
 
 import softfuse
@@ -135,6 +137,25 @@ def _sample(dtype, rows, width, **options):
     return Entry("logits", partial(softfuse.sample, position=3, **options), make)
 
 
+def _adjusted(function, dtype, rows, width, **options):
+    def make():
+        return {"logits": _values(dtype, rows, width)} | adjustments(rows, width, random.Random(width), "cpu")
+
+    return Entry("logits", partial(function, top_k=50, **options), make)
+
+
+def _top(dtype, rows, width, n):
+    return _logprobs(dtype, rows, width)._replace(function=partial(softfuse.top_logprobs, n=n))
+
+
+def _divergence(dtype, rows, width, beta):
+    def make():
+        sides = {side: _values(dtype, rows, width) for side in ("student", "teacher")}
+        return sides | {"mask": torch.arange(rows) != 1}
+
+    return Entry("logits", partial(softfuse.divergence, beta=beta), make, 2)
+
+
 def _attention(group, queries, keys, backward=False, padded=False, **options):
     def make():
         arguments = dict(zip(("query", "key", "value"), attending.inputs("cpu", queries, keys, 64), strict=True))
@@ -225,6 +246,11 @@ CATALOGUE = {
     "token_logprobs": _logprobs(bfloat16, 3, 151936),
     "sample-1003": _sample(float32, 16, 1003, temperature=0.8, min_p=0.01),
     "sample-151936": _sample(bfloat16, 3, 151936, top_k=50, top_p=0.9),
+    "sample-adjusted": _adjusted(softfuse.sample, float32, 3, 32000, seed=5, top_p=0.9),
+    "sampling_probs": _adjusted(softfuse.sampling_probs, float16, 3, 13003),
+    "top_logprobs": _top(bfloat16, 3, 50257, 20),
+    "divergence-151936": _divergence(bfloat16, 3, 151936, 0.0),
+    "divergence-1003": _divergence(float32, 9, 1003, 0.5),
     "attention-causal": _attention("prefill", 150, 150, backward=True, is_causal=True),
     "attention-padded": _attention("decode", 512, 512, padded=True),
     "packed-causal": _packed("prefill", 64, float16, [150, 0, 3, 70], is_causal=True),

@@ -24,7 +24,8 @@ def with_backward(*names):
 
 FAMILIES = {
     "rows": with_backward("softmax", "log_softmax", "logsumexp", "rms_softmax"),
-    "logits": with_backward("softmax", "log_softmax", "cross_entropy", "token_logprobs") | {"sample", "mean_loss"},
+    "logits": with_backward("softmax", "log_softmax", "cross_entropy", "token_logprobs", "divergence")
+    | {"sample", "sampling_probs", "top_logprobs", "mean_loss", "divergence_teacher_backward"},
     "prefill": {"attention", "attention_queries", "attention_keys"},
     "decode": {"attention", "mask_spans", "decode", "decode_merge", "merge_attention"},
     "hopper": {f"attention_{name}" for name in ("reset", "plan", "merge", "forward", "dq", "dkv", "dk", "dv")},

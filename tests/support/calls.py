@@ -35,6 +35,8 @@ def made(role, batch, tokens, width):
         "logits": lambda: torch.randn(*rows, width),
         "bias": lambda: torch.randn(*rows, width).index_fill(2, torch.tensor(1), -INF),
         "keep": lambda: torch.rand(*rows, width) < 0.7,
+        "counts": lambda: torch.randint(3, (*rows, width)),
+        "packed": lambda: torch.randint(-(2**31), 2**31, (*rows, (width + 31) // 32)).int() | 1,
         "soft_targets": lambda: torch.randn(*rows, width).softmax(-1),
         "tokens": lambda: torch.randint(1, width, rows),
         "positive": lambda: torch.rand(rows) + 0.5,
@@ -58,6 +60,11 @@ def made(role, batch, tokens, width):
 def loss(logits, target, *weight, **options):
     target = target.transpose(1, 2) if target.dim() == 3 else target
     return softfuse.cross_entropy(logits.transpose(1, 2), target, *weight, **options)
+
+
+def adjusted_sample(logits, bias, counts, allowed, seed, penalty):
+    settings = {"bias": bias.detach(), "counts": counts, "frequency_penalty": penalty.detach(), "draw": seed}
+    return softfuse.sample(logits.detach(), seed=seed, allowed=allowed, **settings)
 
 
 def attend(*tensors, **options):
@@ -90,6 +97,16 @@ EXAMPLES = {
     "token_logprobs": Example(lambda x, y, t: softfuse.token_logprobs(x, y, temperature=t), "logits tokens positive"),
     "sample": Example(lambda x, seed: softfuse.sample(x.detach(), seed=seed, top_k=9, top_p=0.9), "logits tokens"),
     "greedy sample": Example(lambda x: softfuse.sample(x.detach(), temperature=0), "logits"),
+    "adjusted sample": Example(adjusted_sample, "logits bias counts packed tokens positive"),
+    "sampling_probs": Example(
+        lambda x, keep: softfuse.sampling_probs(x.detach(), in_prompt=keep, repetition_penalty=1.5, top_k=9),
+        "logits keep",
+    ),
+    "top_logprobs": Example(lambda x, y: softfuse.top_logprobs(x.detach(), 3, y, softcap=9.0), "logits tokens"),
+    "divergence": Example(lambda s, t, keep: softfuse.divergence(s, t, mask=keep[..., 0]), "logits logits keep"),
+    "mixed divergence": Example(
+        lambda s, t, heat: softfuse.divergence(s, t, beta=0.3, temperature=heat), "logits bias positive"
+    ),
     "attention": Example(lambda *qkv: attend(*qkv, return_lse=True), QKV),
     "causal attention": Example(lambda *qkv: attend(*qkv, is_causal=True), QKV),
     "windowed attention": Example(lambda *qkv: attend(*qkv, window=3, align="bottom_right", softcap=2.0), QKV),
@@ -102,6 +119,9 @@ EXAMPLES = {
     "paged_attention with boundaries": Example(prefill, "packed_query cache cache table lengths boundaries scales"),
     "varlen_attention": Example(lambda *all: softfuse.varlen_attention(*all, window=3), PACKED),
 }
+
+
+WITHOUT_CPU_KERNELS = ("adjusted sample", "sampling_probs", "top_logprobs", "divergence", "mixed divergence")
 
 
 def assert_agree(found, exact, label=""):

@@ -23,7 +23,7 @@ def unsupported_reason(call: Call, tensors: Tensors) -> str | None:
     input, mask = tensors["input"], tensors.get("mask")
     if call.name in ("sampling_probs", "top_logprobs") or "teacher" in tensors:
         return f"there is no CPU kernel for {call.name}"
-    if call.name == "sample" and (call.request.adjusts(tensors) or "draw" in tensors or call.request.draw):
+    if call.name == "sample" and call.request.adjusts(tensors):
         return "the CPU kernel takes no softcap, bias, penalty or allowed"
     if input.dtype not in DTYPES or (input.dtype == torch.float64 and call.name == "sample"):
         return f"there are no kernels for {input.dtype}"
@@ -40,7 +40,7 @@ def prepare(call: Call, operands: Tensors, settings: Settings) -> Prepared[Call]
     wants_huge_pages = operands["output"].is_meta and size >= memory.HUGE_RESULT
 
     def bind(call: Call, layouts: Layouts) -> Launch:
-        run = program.bind(call.options, call.request[:6])
+        run = program.bind(call.options, call.request)
 
         def on_huge_pages(*addresses: int) -> None:
             memory.ask_for_huge_pages(addresses[-1], size)

@@ -26,7 +26,7 @@ class Program:
         self._tables = _Tables(plan, options)
         self._first_table = _with_numbers(self._tables.memory, options)
         self._launch = threads.launcher(routines.address("drive", "float32"))
-        self._pack = struct.Struct("10q3d" + "".join("Q" if role in self.roles else "8x" for role in ROLES)).pack_into
+        self._pack = struct.Struct("10q3dq" + "".join("Q" if role in self.roles else "8x" for role in ROLES)).pack_into
         self._by_threads: dict[int, tuple[list[Step], int, int]] = {}
 
     def bind(self, options: Options, request: Request = NO_REQUEST) -> Launch:
@@ -39,7 +39,8 @@ class Program:
         steps, states, size = self._by_threads.get(count) or self._by_threads.setdefault(count, self._arrange(count))
         scratch = memory.borrow(size)
         base, view = scratch.address, scratch.view
-        self._pack(view, 0, 0, 0, 0, 0, table[0], base + _WORKERS, base + states, *request, *addresses)
+        numbers = request[: structs.REQUEST_FIELDS]
+        self._pack(view, 0, 0, 0, 0, 0, table[0], base + _WORKERS, base + states, *numbers, *addresses)
         for workers, tasks, parts, phase in steps:
             _STEP.pack_into(view, 0, 0, tasks, parts, phase)
             self._launch(workers, base)

@@ -26,7 +26,7 @@ SHORTLIST, BINS = 4096, 2048
 
 ROLES = (
     *("input", "grad", "logits", "mask", "weight", "lengths", "temperatures", "token", "token_weight", "record"),
-    *("drawn", "seed", "position", "top_k", "temperature", "top_p", "min_p", "output"),
+    *("drawn", "seed", "position", "top_k", "temperature", "top_p", "min_p", "draw", "output"),
 )
 SLOTS = (*ROLES, "query", "transformed", "tanh", "scales", "shortlist", "histogram")
 """Each slot has an OPERAND, and the constants below are indices into SLOTS.
@@ -36,8 +36,8 @@ SLOTS = (*ROLES, "query", "transformed", "tanh", "scales", "shortlist", "histogr
 kernels/tiles.py lists. "shortlist" (LISTED) and "histogram" serve sampling.
 """
 INPUT, GRAD, LOGITS, MASK, WEIGHT, LENGTHS, TEMPERATURES, TOKEN, TOKEN_WEIGHT, RECORD = range(10)
-DRAWN, SEED, POSITION, TOP_K, TEMPERATURE, TOP_P, MIN_P, OUTPUT = range(10, 18)
-QUERY, TRANSFORMED, TANH, SCALES, LISTED, HISTOGRAM = range(18, 24)
+DRAWN, SEED, POSITION, TOP_K, TEMPERATURE, TOP_P, MIN_P, DRAW, OUTPUT = range(10, 19)
+QUERY, TRANSFORMED, TANH, SCALES, LISTED, HISTOGRAM = range(19, 25)
 
 
 def _integers(names: str) -> list[tuple[str, type]]:
@@ -63,7 +63,9 @@ OPERAND = np.dtype(
     ]
 )
 
-_REQUEST = [*_integers("seed position top_k"), *_reals("temperature top_p min_p")]
+_REQUEST = [*_integers("seed position top_k"), *_reals("temperature top_p min_p"), *_integers("draw")]
+REQUEST_FIELDS = len(_REQUEST)
+"""How many of the leading fields of a `Request` the kernels take."""
 
 LAUNCH = np.dtype(
     [

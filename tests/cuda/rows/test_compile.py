@@ -59,7 +59,10 @@ def test_trailing_writers_do_not_spill(architecture):
     assert_plan_compiles(plan, architecture)
 
 
-@pytest.mark.parametrize("operation", [*cases.ROW_OPERATIONS, *cases.FUSED, "sample", "top_p"])
+@pytest.mark.parametrize(
+    "operation",
+    [*cases.ROW_OPERATIONS, *cases.FUSED, "sample", "top_p", cases.PENALISED, "sampling_probs", "top_5_logprobs"],
+)
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "sm_100"])
 def test_no_benchmarked_plan_spills(architecture, operation):
     jobs = [job for case in suites.by_name(cases.GPU_VALUES)["all"] if case.operation == operation for job in case.jobs]

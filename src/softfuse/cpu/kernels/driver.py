@@ -102,7 +102,7 @@ def drive(worker: int, end: int, launch: Any) -> None:
     for i in range(PLAN_BYTES // 8):
         integers_at(address_of(row))[i] = integers_at(launch.plan)[i]
     row.seed, row.position, row.top_k, row.phase = launch.seed, launch.position, launch.top_k, launch.phase
-    row.temperature, row.top_p, row.min_p = launch.temperature, launch.top_p, launch.min_p
+    row.temperature, row.top_p, row.min_p, row.draw = launch.temperature, launch.top_p, launch.min_p, launch.draw
     mode, lanes = _swap_fp_mode(_IEEE_MODE), LANES if row.columns else 1
     groups_in_run = (row.run + lanes - 1) // lanes
     while True:

@@ -44,6 +44,7 @@ from softfuse.cpu.kernels.tiles import (
 )
 from softfuse.cpu.structs import (
     ALL_PHASES,
+    DRAW,
     DRAWN,
     HISTOGRAM,
     INPUT,
@@ -63,10 +64,11 @@ WORD, HALF = np.uint64(0xFFFFFFFF), np.uint64(32)
 
 
 @inline
-def _uniform(seed: int, position: int) -> float:
+def _uniform(seed: int, position: int, draw: int) -> float:
     """A Philox4x32-10 random number in [0, 1), equal to `uniform` in reference/philox.py."""
     k0, k1 = np.uint64(seed) & WORD, np.uint64(seed) >> HALF
-    c0, c1, c2, c3 = np.uint64(position) & WORD, np.uint64(position) >> HALF, np.uint64(0), np.uint64(0)
+    c0, c1 = np.uint64(position) & WORD, np.uint64(position) >> HALF
+    c2, c3 = np.uint64(draw) & WORD, np.uint64(draw) >> HALF
     for _ in range(10):
         a, b = c0 * np.uint64(0xD2511F53), c2 * np.uint64(0xCD9E8D57)
         c0, c1, c2, c3 = (b >> HALF ^ c1 ^ k0) & WORD, b & WORD, (a >> HALF ^ c3 ^ k1) & WORD, a & WORD
@@ -173,7 +175,8 @@ def sample(row: Row, slot: int, fill: float) -> None:
     if row.phase < 3:
         return
 
-    uniform = _uniform(_integer_setting(row, SEED, row.seed), _integer_setting(row, POSITION, row.position))
+    seed, position = _integer_setting(row, SEED, row.seed), _integer_setting(row, POSITION, row.position)
+    uniform = _uniform(seed, position, _integer_setting(row, DRAW, row.draw))
     tile, fraction, sum = _invert_cdf(sums, row.tiles, uniform if row.temperature else 0.0)
     token, logprob, params = -1, full(row, NAN), scalars(field(row, PARAMS))
     if tile >= 0:

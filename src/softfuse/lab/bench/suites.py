@@ -180,8 +180,15 @@ def _for_a_cpu() -> list[Case]:
         *(Case("softmax", shape, "float32") for shape in ((65536, 8), (16384, 50), (4096, 128))),
         Case("softmax", (4096, 4096), "float32", 0),
         *(Case("softmax", (16, 131072), dtype) for dtype in ("bfloat16", "float16")),
-        *(Case(operation, (16, 131072), "float32") for operation in ("log_softmax", "logsumexp", "flat_top_p")),
-        *(Case(operation, (16, 131072), "float32", backward=True) for operation in ("softmax", "cross_entropy")),
+        *(Case(operation, (16, 131072), "float32") for operation in ("logsumexp", "flat_top_p")),
+        Case("cross_entropy", (16, 131072), "float32", backward=True),
+        *(
+            Case(operation, shape, dtype, backward=backward)
+            for operation in ("softmax", "log_softmax")
+            for backward in (False, True)
+            for dtype in ("bfloat16", "float32")
+            for shape in ((32, 128256), (1024, 4096), (32, 4096), (1024, 128))
+        ),
     ]
 
 

@@ -130,7 +130,7 @@ def check_beside(name: str, argument: str, value: Tensor, other: str, model: Ten
 
 def check_companion(name: str, argument: str, value: Tensor, input: Tensor) -> None:
     """Checks that `value` is a tensor on the same device as the operation's input."""
-    check_beside(name, argument, value, "logits" if name in ("token_logprobs", "sample") else "input", input)
+    check_beside(name, argument, value, {"token_logprobs": "logits", "divergence": "student"}.get(name, "input"), input)
 
 
 def check_logits(name: str, argument: str, logits: Tensor) -> torch.dtype:
