@@ -16,7 +16,7 @@ import softfuse
 from softfuse.lab import accuracy
 
 IS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
-GROUPS = ("rows", "logits", "prefill", "decode", *(("hopper", "head") if IS_HOPPER else ()))
+GROUPS = ("rows", "logits", "serving", "distilling", "prefill", "decode", *(("hopper", "head") if IS_HOPPER else ()))
 TRAILING_ROWS = 20 if torch.cuda.is_available() else 1
 """Enough rows on a GPU to outgrow a Hopper's L2 cache, so that the launch is a trailing one."""
 TOLERANCE = {float16: 4e-3, bfloat16: 3e-2, float32: 2e-5}
@@ -141,11 +141,13 @@ def _adjusted(function, dtype, rows, width, **options):
     def make():
         return {"logits": _values(dtype, rows, width)} | adjustments(rows, width, random.Random(width), "cpu")
 
-    return Entry("logits", partial(function, top_k=50, **options), make)
+    return Entry("serving", partial(function, top_k=50, **options), make)
 
 
 def _top(dtype, rows, width, n):
-    return _logprobs(dtype, rows, width)._replace(function=partial(softfuse.top_logprobs, n=n))
+    return _logprobs(dtype, rows, width)._replace(
+        group="serving", differentiated=0, function=partial(softfuse.top_logprobs, n=n)
+    )
 
 
 def _divergence(dtype, rows, width, beta):
@@ -153,7 +155,7 @@ def _divergence(dtype, rows, width, beta):
         sides = {side: _values(dtype, rows, width) for side in ("student", "teacher")}
         return sides | {"mask": torch.arange(rows) != 1}
 
-    return Entry("logits", partial(softfuse.divergence, beta=beta), make, 2)
+    return Entry("distilling", partial(softfuse.divergence, beta=beta), make, 2)
 
 
 def _attention(group, queries, keys, backward=False, padded=False, **options):

@@ -24,8 +24,9 @@ def with_backward(*names):
 
 FAMILIES = {
     "rows": with_backward("softmax", "log_softmax", "logsumexp", "rms_softmax"),
-    "logits": with_backward("softmax", "log_softmax", "cross_entropy", "token_logprobs", "divergence")
-    | {"sample", "sampling_probs", "top_logprobs", "mean_loss", "divergence_teacher_backward"},
+    "logits": with_backward("softmax", "log_softmax", "cross_entropy", "token_logprobs") | {"sample", "mean_loss"},
+    "serving": {"sample", "sampling_probs", "top_logprobs"},
+    "distilling": with_backward("divergence") | {"divergence_teacher_backward"},
     "prefill": {"attention", "attention_queries", "attention_keys"},
     "decode": {"attention", "mask_spans", "decode", "decode_merge", "merge_attention"},
     "hopper": {f"attention_{name}" for name in ("reset", "plan", "merge", "forward", "dq", "dkv", "dk", "dv")},

@@ -40,7 +40,7 @@ def _outputs(call: Call, tensors: Tensors) -> Tensors:
 
 def _reference(call: Call, tensors: Tensors, settings: Settings) -> Results:
     outputs = tuple(_outputs(call, tensors).values())
-    by_slabs(partial(_FORMULAS[call.name], call), tensors, outputs)
+    by_slabs(partial(_FORMULAS[call.name], call), tensors, outputs, settings.invariant)
     return outputs
 
 

@@ -17,8 +17,10 @@ template <class Row> DEVICE float floor_of(Row& row, Extremes extremes, const We
   if (has_top_k) floor = kth_largest(row, top_k, extremes, floor, found).low;
   if (has_top_p) {
     const auto mass = [&](float x) { return u64(fast_exp2(weights.power(x)) * weights.one); };
-    const u64 share = top_p * 0x1p64f;
-    const auto need = [&](u64 total) { return greater<u64>(high_product(total, share) + (total * share != 0), 1); };
+    const auto need = [&](u64 total) {
+      const u64 share = top_p * 0x1p64f;
+      return greater<u64>(high_product(total, share) + (total * share != 0), 1);
+    };
     floor = search(row, {floor, extremes.max}, !has_top_k || top_k > row.width / 8, found, mass, need).low;
   }
   return floor;

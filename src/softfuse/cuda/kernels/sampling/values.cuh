@@ -64,8 +64,8 @@ class AdjustedValues {
   }
 
   template <class F> DEVICE void for_each_tile(const RowMemory&, F f) const {
-    const int end = divide_up(stop, N);
-    for (int first = start / N; first < end; first += TILE_VECTORS * LANES) {
+    const int end = divide_up<u32>(stop, N);
+    for (int first = u32(start) / N; first < end; first += TILE_VECTORS * LANES) {
       Tile<TILE_VECTORS, N, Indices<COMPUTED>> tile;
       tile.filled = count_below(end, first + lane, TILE_VECTORS);
       UNROLL for (int j = 0; j < TILE_VECTORS; ++j) {
