@@ -38,12 +38,14 @@ def verify(
     # The last position has no draft. With q = 0 there, its correction is a draw from p.
     q, drafts = torch.nn.functional.pad(draft_probs, (0, 0, 0, 1)), torch.nn.functional.pad(drafts, (0, 1))
 
-    chance = (p.gather(-1, drafts[..., None]) / q.gather(-1, drafts[..., None])).clamp(max=1)
+    # A draft of -1 comes with a q of NaN. The coin is then -1 too, which rejects that draft.
+    index = drafts.clamp(min=0)[..., None]
+    chance = (p.gather(-1, index) / q.gather(-1, index)).clamp(max=1)
     coin = softfuse.sample(torch.cat([chance, 1 - chance], -1).log(), draw=ACCEPT, **randomness).tokens
     accepted = ((coin == 0) & (steps < steps[-1])).cumprod(-1).sum(-1, keepdim=True)
 
     excess = (p - q).clamp(min=0)
-    excess = excess.where(excess.any(-1, keepdim=True), p)  # Rounding can reject a draft although p equals q.
+    excess = excess.where((excess > 0).any(-1, keepdim=True), p)  # Rounding can reject a draft where p equals q.
     corrections = softfuse.sample(excess.log(), draw=CORRECT, **randomness).tokens
     return drafts.where(steps < accepted, corrections).masked_fill(steps > accepted, -1)
 

@@ -53,3 +53,9 @@ def test_a_greedy_target_keeps_exactly_the_drafts_that_it_agrees_with(served):
     drafts, seed = torch.tensor([[3, 1], [3, 0], [2, 1]], device=served), torch.arange(3, device=served)
     tokens = verify(target, drafts, torch.eye(5, device=served)[drafts], seed, seed, temperature=0)
     assert tokens.tolist() == [[3, 1, 4], [3, 1, -1], [3, -1, -1]]
+
+
+def test_the_target_replaces_a_draft_that_had_no_distribution(served):
+    target, seed = torch.eye(3, device=served)[None, [2, 1]].log(), torch.zeros(1, dtype=torch.int64, device=served)
+    drafts, probabilities = propose(torch.full((1, 3), -torch.inf, device=served), seed, seed)
+    assert verify(target, drafts[:, None], probabilities[:, None], seed, seed).tolist() == [[2, -1]]

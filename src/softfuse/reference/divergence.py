@@ -49,7 +49,7 @@ def backward(call: Call, tensors: Tensors) -> tuple[Tensor]:
         slope = share * probabilities * (ratios - (probabilities * ratios).sum(-1, keepdim=True))
     slope = slope.masked_fill((teacher.log_sum - student.log_sum).isnan(), math.nan) * tensors["grad"]
     gradient = transform.backward(call, tensors, tensors[role].double(), slope, tensors.get("row_mask"))
-    return (gradient.to(call.dtype),)
+    return (gradient.masked_fill((tensors["grad"] == 0) & gradient.isnan(), 0.0).to(call.dtype),)
 
 
 def _dropped(x: Tensor, tensors: Tensors) -> Tensor:

@@ -46,14 +46,23 @@ def top_logprobs(call: Call, tensors: Tensors) -> Results:
     x = x.where(is_valid, 0.0)
     z = _tempered(_capped(x, softcap) if _is_capped(request, tensors) else x, temperature.where(is_valid, 1.0))
     logprobs = (z - z.exp().sum(-1, keepdim=True).log()).where(is_valid, math.nan).to(call.dtype)
-    ids = (x.detach() + 0.0).argsort(dim=-1, descending=True, stable=True)[..., : request.top_k]
+    ids = _largest(x.detach(), request.top_k)
 
     token = tensors["token"].long() if "token" in tensors else torch.full_like(temperature, -1, dtype=torch.int64)
     has_token = is_valid & (token >= 0) & (token < width)
     token = token.where(has_token, 0)
-    of_token = logprobs.gather(-1, token).where(has_token, math.nan)
+    of_token = logprobs.gather(-1, token).where(has_token, math.nan if "token" in tensors else 0.0)
     rank = ((x > x.gather(-1, token)).sum(-1, keepdim=True) + 1).where(has_token, -1)
     return ids.where(is_valid, -1), of_token.squeeze(-1), rank.squeeze(-1), logprobs.gather(-1, ids)
+
+
+def _largest(x: Tensor, n: int) -> Tensor:
+    """The positions of the n largest values, descending. `topk` alone would break ties in any order."""
+    last = x.topk(torch.sym_max(n, 1)).values[..., -1:]
+    earliness = (x.shape[-1] - factories.arange(x, x.shape[-1])).where(x >= last, 0)
+    winners = (earliness + (x > last) * x.shape[-1]).topk(n).indices
+    # Tied winners are in token order now. Adding zero makes -0 tie with +0.
+    return winners.gather(-1, (x.gather(-1, winners) + 0.0).argsort(dim=-1, descending=True, stable=True))
 
 
 def _setting(request: Request, tensors: Tensors, role: str, dtype: torch.dtype = torch.float64) -> Tensor:

@@ -114,6 +114,13 @@ inline int warp_max(int value) {
   return value;
 }
 
+inline u32 warp_sum(u32 value) {
+  const u32* words = machine::exchange(value);
+  u32 sum = 0;
+  for (int lane = 0; lane < 32; ++lane) sum += words[lane];
+  return sum;
+}
+
 template <class T> T& block_shared() {
   static char tag;
   return *static_cast<T*>(machine::static_shared(&tag, sizeof(T)));

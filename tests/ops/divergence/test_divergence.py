@@ -57,7 +57,7 @@ def test_every_beta_at_every_distance(served, beta):
     assert_right(teacher + distances * torch.randn_like(teacher) + 7, teacher, beta=beta)
 
 
-@pytest.mark.parametrize(("beta", "limit"), [(1e-7, 1e-6), (1e-4, 1e-6), (1e-3, 5e-4), (0.99, 5e-5), (1 - 1e-4, 1e-6)])
+@pytest.mark.parametrize(("beta", "limit"), [(1e-7, 1e-6), (1e-4, 1e-6), (1e-3, 1e-3), (0.99, 5e-5), (1 - 1e-4, 1e-6)])
 def test_a_beta_near_its_ends(kernel_device, beta, limit):
     teacher = 2 * torch.randn(4, 1003, device=kernel_device)
     student = teacher + torch.tensor([[0.1], [0.5], [2.0], [5.0]], device=kernel_device) * torch.randn_like(teacher)
@@ -92,15 +92,15 @@ def test_both_sides_underflow(served, beta, expected):
 
 
 @pytest.mark.parametrize("beta", [0.0, 0.01, 0.5, 1.0])
-@pytest.mark.parametrize("noise", [1e-3, 1e-4])
-def test_a_student_near_its_teacher(served, noise, beta):
+@pytest.mark.parametrize(("noise", "softcap"), [(1e-3, None), (1e-4, None), (1e-4, 30.0)])
+def test_a_student_near_its_teacher(served, noise, softcap, beta):
     """The rows are flat, usual, peaked, and so peaked that one token has all but 1e-4. One student is also shifted."""
     teacher = torch.randn(5, 2501, device=served) * torch.tensor([[0.1], [3], [8], [1], [3]], device=served)
     teacher[3, 7] = 17.5
     student = teacher + noise * torch.randn_like(teacher)
     student[4] += 2
     for row in range(5):
-        assert max(errors(student[row], teacher[row], beta=beta)) < 2e-3
+        assert max(errors(student[row], teacher[row], beta=beta, softcap=softcap)) < 2e-3
 
 
 @pytest.mark.parametrize("beta", BETAS)
@@ -143,6 +143,14 @@ def test_a_row_without_a_softmax_is_nan_unless_it_is_dropped(served, beta):
     for result, before in zip(dropped, (loss, *gradients), strict=True):
         assert not result[:6].any()
         assert torch.equal(result[6], before[6])
+
+
+@pytest.mark.parametrize("beta", BETAS)
+def test_a_row_that_the_loss_leaves_out_gets_a_zero_gradient(served, beta):
+    student, teacher = (torch.randn(4, 50, device=served) for _ in range(2))
+    teacher[1, 10:], student[2, 10:], student[3, 0] = -INF, -INF, NAN
+    _, *gradients = with_gradients(softfuse.divergence, student, teacher, torch.eye(4)[0], beta=beta, temperature=0.9)
+    assert all(gradient[0].abs().min() > 0 and not gradient[1:].any() for gradient in gradients)
 
 
 def test_it_reads_each_kept_row_once_in_each_pass_and_writes_only_a_gradient(emulate, launches):

@@ -205,6 +205,11 @@ def test_a_repeated_call_is_one_launch_and_follows_its_numbers(device, launches,
         softfuse.sample(x, presence_penalty=1.0, temperature=0.0, seed=0)
 
 
+def test_a_tiny_softcap_makes_every_token_as_likely(served):
+    x = torch.tensor([-1.0, 0.0, 2.0, 5.0], device=served)
+    assert softfuse.sampling_probs(x, softcap=x.new_tensor(1e-42)).tolist() == pytest.approx([0.25] * 4)
+
+
 def test_hard_rows(served):
     x = torch.tensor([[NAN, 1.0, INF], [0.0, 1.0, 2.0], [NAN, 1.0, 2.0], [0.0, 0.0, -1.0]], device=served)
     allowed = torch.tensor([[0b010], [0], [0b011], [0b111]], dtype=torch.int32, device=served)

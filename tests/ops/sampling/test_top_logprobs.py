@@ -89,6 +89,12 @@ def test_what_cannot_be_checked_on_a_gpu_gives_minus_one(served, values_unseen, 
     assert found.token_logprobs.isnan().tolist() == [True] * 7 + [False]
 
 
+def test_it_takes_the_minus_one_of_sample(served):
+    x = torch.tensor([[0.0, 1.0], [-INF, -INF]], device=served)
+    for _ in range(2):
+        assert softfuse.top_logprobs(x, 1, softfuse.sample(x, temperature=0).tokens).ranks.tolist() == [1, -1]
+
+
 def test_empty_inputs(served):
     x = torch.zeros(2, 5, device=served)
     assert softfuse.top_logprobs(x[:0], 3).ids.shape == (0, 3)
@@ -106,9 +112,10 @@ def test_a_repeated_call_is_one_launch_and_follows_n(device, launches):
 def test_it_compiles_and_has_a_gradient(served):
     x, tokens = logits(3, 70, device=served), torch.tensor([0, 5, 69], device=served)
     torch.compiler.reset()
-    compiled = torch.compile(softfuse.top_logprobs, fullgraph=True, backend="aot_eager")
-    for n in (4, 5):
-        assert all(map(torch.equal, compiled(x, n, tokens), softfuse.top_logprobs(x, n, tokens)))
+    compiled = torch.compile(softfuse.top_logprobs, fullgraph=True, backend="aot_eager", dynamic=True)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for n in (4, 5, 20):
+            assert all(map(torch.equal, compiled(x, n, tokens), softfuse.top_logprobs(x, n, tokens)))
     with softfuse.use_backend("reference"):
         leaf = x.double().requires_grad_()
         assert torch.autograd.gradcheck(lambda x: softfuse.top_logprobs(x, 4, tokens, softcap=30.0)[1:3], leaf)

@@ -51,13 +51,15 @@ def packer(struct: Struct, row: Mapping[str, Any], optional: Mapping[str, Operan
         "step": [x.step * x.dtype.itemsize for x in operands[len(SETTING_ROLES) :]],
         "format": [_format(role, optional[role].dtype) if role in optional else 0 for role in ROLES],
     }
-    pack = struct.packer(fixed | {f"row.{name}": value for name, value in row.items()})
+    request = struct.leading(_REQUEST[-1])
+    others = struct.packer(fixed | {f"row.{name}": value for name, value in row.items()})(dict.fromkeys(_REQUEST, 0))
+    pack, others = request.pack, others[request.size :]
 
     def packed(call: Call) -> bytes:
-        """The kernel takes the two's complement of a negative seed, position or draw."""
+        """The kernel takes the two's complement of a negative seed, position or draw. A token of -1 is absent."""
         seed, position, top_k, temperature, top_p, min_p, draw, softcap, *penalties = call.request
         numbers = (seed % 2**64, position % 2**64, top_k, temperature, top_p, min_p, draw % 2**64, softcap or inf)
-        return pack(dict(zip(_REQUEST, (*numbers, *penalties, -1), strict=True)))
+        return pack(*numbers, *penalties, -1) + others
 
     return packed
 

@@ -39,11 +39,13 @@ class Struct:
         self.offsets = {field.name: n * MAP_BYTES for n, field in enumerate(maps)}
         self._packed = self.fields[len(maps) :]
         codes = f"{len(maps) * MAP_BYTES}x"
+        self._codes_through: dict[str, str] = {}
         for field in self._packed:
             code = "Q" if field.is_pointer else _CODES[field.type]
             codes += "0Q" * field.is_spaced
             self.offsets[field.name] = struct.calcsize(f"{codes}0{code}")
             codes += f"{math.prod(field.shape)}{code}"
+            self._codes_through[field.name] = codes
         padding = -struct.calcsize(codes) % (_MAP_ALIGNMENT if maps else 8)
         self._layout = struct.Struct(f"{codes}{padding}x")
         self.size = self._layout.size
@@ -59,6 +61,10 @@ class Struct:
             extents = "".join(f"[{extent}]" for extent in shape)
             lines.append(f"CHECK_FIELD({self.name}, {name}, {element}{extents}, {self.offsets[name]});")
         return "\n".join(lines) + "\n"
+
+    def leading(self, last: str) -> struct.Struct:
+        """The layout of the fields up to and including `last`."""
+        return struct.Struct(self._codes_through[last])
 
     def packer(self, fixed: Mapping[str, Any]) -> Callable[[Mapping[str, float]], bytes]:
         """Packs the struct from the `fixed` values, where an array is a flat sequence, and from the remaining scalars.

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from softfuse.core.call import NO_REQUEST, PENALTIES, PER_TOKEN_ROLES, TINY, Call, Request, Tensors
+from softfuse.core.call import NO_REQUEST, PENALTIES, PER_TOKEN_ROLES, TINY, Call, Options, Request, Tensors
 from softfuse.dispatch import modes
 from softfuse.dispatch.sites import ValueCheck
 from softfuse.ops import checks
@@ -92,7 +92,7 @@ def value_checks(roles: Sequence[str | None], tensors: Tensors) -> tuple[ValueCh
 
 def _check_given(role: str, place: int, call: Call, given: Sequence[Tensor]) -> None:
     if role == "token":
-        checks.check_within(call, given[place], given[0].shape[-1])
+        _check_within(call, given[place], given[0])
     else:
         _check_range(call.name, role, given[place])
 
@@ -150,11 +150,11 @@ def _check_per_token(name: str, role: str, value: Tensor, logits: Tensor) -> Ten
     return transforms.with_rank(value, logits.dim())
 
 
-def _check_n(n: Any, width: int) -> int:
-    n = checks.check_integer("top_logprobs", "n", n)
+def _check_n(n: int, width: int) -> int:
+    n = checks.check_varying_integer("top_logprobs", "n", n)
     if not 0 <= n <= width:
         raise ValueError(f"top_logprobs: n must be from 0 to the {width} tokens of a row, not {n}")
-    return int(n)
+    return n
 
 
 def _check_tokens(call: Call, tokens: Tensor, logits: Tensor) -> Tensor:
@@ -164,8 +164,13 @@ def _check_tokens(call: Call, tokens: Tensor, logits: Tensor) -> Tensor:
         rows = tuple(logits.shape[:-1])
         raise ValueError(f"{call.name}: tokens must have shape {rows}, one for each row, not {tuple(tokens.shape)}")
     if modes.can_read_values(tokens):
-        checks.check_within(call, tokens, logits.shape[-1])
+        _check_within(call, tokens, logits)
     return checks.as_indices(tokens).unsqueeze(-1)
+
+
+def _check_within(call: Call, tokens: Tensor, logits: Tensor) -> None:
+    """A token of -1 is allowed, because `sample` gives it for a row that has no distribution."""
+    checks.check_within(call._replace(options=Options(ignore_index=-1)), tokens, logits.shape[-1])
 
 
 def _check_per_row(name: str, role: str, value: Tensor) -> Tensor:

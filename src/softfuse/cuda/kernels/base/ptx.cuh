@@ -206,6 +206,7 @@ DEVICE u32 load_acquire(const u32* counter) {
 DEVICE u32 shuffle_xor(u32 word, int mask) { return __shfl_xor_sync(~0u, word, mask); }
 DEVICE u32 shuffle_from_next(u32 word) { return __shfl_down_sync(~0u, word, 1); }
 DEVICE int warp_max(int value) { return __reduce_max_sync(~0u, value); }
+DEVICE u32 warp_sum(u32 value) { return __reduce_add_sync(~0u, value); }
 DEVICE void sync_block() { __syncthreads(); }
 
 // Returns the block's single, uninitialised instance of T in static shared memory.

@@ -43,70 +43,94 @@ struct Token {
 // From a value of each of two rows, A and B, to their token.
 template <class Transform> class Comparison {
   Transform transform;
-  float max_a, max_b, shift_a, shift_b, offset;
+  float inner, max_a, max_b, shift_a, shift_b, offset;
 
  public:
   // `offset` is a.log_sum - b.log_sum, known more accurately than that difference.
-  DEVICE Comparison(Transform transform, Side a, Side b, float offset)
-      : transform(transform), max_a(a.max), max_b(b.max), shift_a(-a.log_sum * LOG2_E), shift_b(-b.log_sum * LOG2_E), offset(offset) {}
+  DEVICE Comparison(Transform transform, const Numbers& numbers, Side a, Side b, float offset)
+      : transform(transform),
+        inner(numbers.inner),
+        max_a(a.max),
+        max_b(b.max),
+        shift_a(-a.log_sum * LOG2_E),
+        shift_b(-b.log_sum * LOG2_E),
+        offset(offset) {}
 
   DEVICE Token operator()(float a, float b) const {
-    const float u = transform(a) - max_a, v = transform(b) - max_b, rate = transform.scale * LOG2_E;
-    return {fmaf(u, rate, shift_a), fmaf(v, rate, shift_b), fmaf(v - u, transform.scale, offset)};
+    const float of_a = transform(a), of_b = transform(b), u = of_a - max_a, v = of_b - max_b, rate = transform.scale * LOG2_E;
+    float difference = v - u;
+    if constexpr (SOFTCAP) {
+      // Two rounded tanh values would lose a small difference, so tanh b - tanh a = tanh(b - a) * (1 - tanh a * tanh b).
+      const float step = b - a, square = (step * inner) * (step * inner), slope = fmaf(-of_a * inner, of_b * inner, 1.f);
+      if (square < 0x1p-6f) difference = fmaf(step * fmaf(fmaf(2.f / 15, square, -1.f / 3), square, 1.f), slope, max_a - max_b);
+    }
+    return {fmaf(u, rate, shift_a), fmaf(v, rate, shift_b), fmaf(difference, transform.scale, offset)};
   }
 };
 
-// A token's term of KL(A || B), and a * gap. Their sum is b - a, accurate even if the two are close.
+// The parts of a token's term of KL(A || B), which is b - a - a * gap.
 struct KlTerm {
-  float term, first_order, difference;
+  bool is_near;
+  float first_order;     // a * gap
+  float near_ratio;      // the term divided by `first_order`, for a token that is near
+  float far_difference;  // b - a
 
-  DEVICE explicit KlTerm(Token token) {
-    const float a = fast_exp2(token.log2_a), gap = token.has_a() ? token.gap : 0.f;
-    const bool is_near = fabsf(token.gap) < NEAR;
-    first_order = a * gap, difference = fast_exp2(token.log2_b) - a;
-    term = is_near ? first_order * (gap * exp_remainder(gap)) : difference - first_order;
-    difference = is_near ? first_order + term : difference;
+  DEVICE explicit KlTerm(Token token) : is_near(fabsf(token.gap) < NEAR), near_ratio(token.gap * exp_remainder(token.gap)) {
+    const float a = fast_exp2(token.log2_a);
+    first_order = token.has_a() ? a * token.gap : 0.f, far_difference = fast_exp2(token.log2_b) - a;
   }
 };
 
-// A token under A, B and their mixture M. All its quantities are relative to the larger of a and b, so no logarithm is
-// taken of a probability that has underflowed. With the ratio r = smaller / larger = e^-distance:
+// Adds the product of two factors if `is_near`, and `far` otherwise.
+DEVICE void accumulate(float& sum, bool is_near, float first, float second, float far) {
+  sum = is_near ? fmaf(first, second, sum) : sum + far;
+}
+
+// With M = (1 - w) A + w B, a token's term of KL(A || M) is a * (m / a - 1 - log(m / a)). As a function of the gap,
+// m / a - 1 has the series w * sum(gap^n / n!). That of log(m / a) has the cumulants of a coin of bias w in place of w.
+// This is the difference of the two series, divided by gap^2. The economised term of gap^7 is folded into the others.
+class MixtureSeries {
+  float coefficient[5];
+
+ public:
+  DEVICE explicit MixtureSeries(float w) {
+    // (w - cumulant n) / w^2 is a polynomial in w, so nothing cancels if w is small.
+    const float square = w * w, fifth = fmaf(fmaf(fmaf(fmaf(fmaf(-720.f, w, 2520.f), w, -3360.f), w, 2100.f), w, -602.f), w, 63.f) / 5040;
+    coefficient[0] = square / 2;
+    coefficient[1] = square * fmaf(fifth, -5.f / 256, fmaf(-2.f / 6, w, 3.f / 6));
+    coefficient[2] = square * fmaf(fmaf(6.f / 24, w, -12.f / 24), w, 7.f / 24);
+    coefficient[3] = square * fmaf(fifth, 5.f / 16, fmaf(fmaf(fmaf(-24.f / 120, w, 60.f / 120), w, -50.f / 120), w, 15.f / 120));
+    coefficient[4] = square * fmaf(fmaf(fmaf(fmaf(120.f / 720, w, -360.f / 720), w, 390.f / 720), w, -180.f / 720), w, 31.f / 720);
+  }
+
+  DEVICE float operator()(float gap) const {
+    float sum = coefficient[4];
+    UNROLL for (int n = 3; n >= 0; --n) sum = fmaf(sum, gap, coefficient[n]);
+    return sum;
+  }
+};
+
+// A token under A, B and their mixture M. The logarithms are bounded, so that a probability of zero gives no NaN.
 struct MixedToken {
-  bool b_is_larger;
-  float larger, distance, ratio;
-  float excess;     // 1 - r - r * distance
-  float shortfall;  // 1 - r
-  float drop;       // 1 - m / larger
-  float curvature;  // -log(1 - drop) - drop
+  float gap, log2_a, log2_b, a, b, m, log2_m;
+  bool is_near;
 
-  // The shares are A's and B's weights in M.
   DEVICE MixedToken(Token token, float share_a, float share_b)
-      : b_is_larger(token.gap > 0.f),
-        larger(fast_exp2(fmaxf(token.log2_a, token.log2_b))),
-        distance(fminf(fabsf(token.gap), 0x1p100f)),
-        ratio(fast_exp2(distance * -LOG2_E)) {
-    const float product = ratio * distance;
-    excess = distance < NEAR ? product * (distance * exp_remainder(distance)) : 1.f - ratio - product;
-    shortfall = excess + product;
-    const float of_smaller = b_is_larger ? share_a : share_b, of_larger = b_is_larger ? share_b : share_a;
-    drop = of_smaller * shortfall;
-    const float far = fmaf(fast_log2(fmaf(of_smaller, ratio, of_larger)), -1.f / LOG2_E, -drop);
-    curvature = drop < 0.25f ? drop * drop * log_remainder(drop) : far;
-  }
+      : gap(token.gap),
+        log2_a(fmaxf(token.log2_a, -256.f)),
+        log2_b(fmaxf(token.log2_b, -256.f)),
+        a(fast_exp2(log2_a)),
+        b(fast_exp2(log2_b)),
+        m(fmaf(share_a, a, fmaf(share_b, b, 0x1p-126f))),
+        log2_m(fast_log2(m)),
+        is_near(fabsf(gap) < NEAR) {}
 
-  // The terms of KL(A || M) and KL(B || M).
-  DEVICE float term_of(bool b) const {
-    return larger * (b == b_is_larger ? curvature : fmaf(ratio, curvature, fmaf(-drop, shortfall, excess)));
-  }
+  // The terms of KL(A || M) and KL(B || M), for a token that is not near.
+  DEVICE float far_term_a() const { return fmaf(a, fmaf(log2_a - log2_m, LN_2, -1.f), m); }
+  DEVICE float far_term_b() const { return fmaf(b, fmaf(log2_b - log2_m, LN_2, -1.f), m); }
 
-  DEVICE float log_a_over_m() const { return drop + curvature - (b_is_larger ? distance : 0.f); }
-  DEVICE float b_minus_a() const { return (b_is_larger ? larger : -larger) * shortfall; }
-
- private:
-  // (-log(1 - x) - x) / x^2 for x from 0 to 1/4, to a relative 1e-6.
-  DEVICE static float log_remainder(float x) {
-    return fmaf(fmaf(fmaf(fmaf(0.29692373f, x, 0.16918041f), x, 0.25269977f), x, 0.33326172f), x, 0.5f);
-  }
+  // (b - a) / (b + a), which is tanh(gap / 2), for a token that is near.
+  DEVICE float near_contrast() const { return gap * fmaf(fmaf(0.0040357f, gap * gap, -0.04165763f), gap * gap, 0.5f); }
 };
 
 template <class Row, class Transform> DEVICE void divergence(Row& row, Transform transform) {
@@ -115,30 +139,36 @@ template <class Row, class Transform> DEVICE void divergence(Row& row, Transform
       [&](const auto& tile) { return PairState{state_of(tile.template only<0>()), state_of(tile.template only<1>())}; },
       transform.scale * LOG2_E);
   const float student_sum = state.student.nan_unless_finite().sum, teacher_sum = state.teacher.nan_unless_finite().sum;
-  Side student{state.student.max, logf(student_sum), 0.f}, teacher{state.teacher.max, logf(teacher_sum), 0.f};
-  const float offset = logf(teacher_sum / student_sum), beta = row.numbers().teacher_share, rest = row.numbers().student_share;
+  Side student{state.student.max, LN_2 * fast_log2(student_sum), 0.f}, teacher{state.teacher.max, LN_2 * fast_log2(teacher_sum), 0.f};
+  const float offset = LN_2 * fast_log2(teacher_sum / student_sum), beta = row.numbers().teacher_share, rest = row.numbers().student_share;
 
   // The residual is the sum of q - p, which would be zero but for the rounding error of `offset`.
   float residual;
   if constexpr (MIXES) {
-    const Comparison<Transform> compare(transform, teacher, student, offset);
+    const Comparison<Transform> compare(transform, row.numbers(), teacher, student, offset);
+    const MixtureSeries of_teacher(rest), of_student(beta);
     const auto total = row_sums<3>(row, [&](float* sum, float s, float t) {
       const MixedToken token(compare(t, s), beta, rest);
-      sum[0] += token.term_of(false), sum[1] += token.term_of(true), sum[2] += token.b_minus_a();
+      const float square = token.gap * token.gap;
+      accumulate(sum[0], token.is_near, token.a * square, of_teacher(token.gap), token.far_term_a());
+      accumulate(sum[1], token.is_near, token.b * square, of_student(-token.gap), token.far_term_b());
+      accumulate(sum[2], token.is_near, token.a + token.b, token.near_contrast(), token.b - token.a);
     });
     teacher.part = total.sum[0], student.part = total.sum[1], residual = total.sum[2];
   } else {
-    const Comparison<Transform> compare(transform, REVERSES ? student : teacher, REVERSES ? teacher : student, REVERSES ? -offset : offset);
+    const Comparison<Transform> compare(transform, row.numbers(), REVERSES ? student : teacher, REVERSES ? teacher : student,
+                                        REVERSES ? -offset : offset);
     const auto total = row_sums<2>(row, [&](float* sum, float s, float t) {
       const KlTerm token(REVERSES ? compare(s, t) : compare(t, s));
-      sum[0] += token.term, sum[1] += token.first_order;
+      accumulate(sum[0], token.is_near, token.first_order, token.near_ratio, token.far_difference - token.first_order);
+      sum[1] += token.first_order;
     });
     // With both normalisers finite, a NaN is an infinite gap times a probability that underflowed.
     (REVERSES ? student : teacher).part = total.sum[0] == total.sum[0] ? total.sum[0] : INF;
     residual = (REVERSES ? -1.f : 1.f) * (total.sum[0] + total.sum[1]);
   }
   // Far from convergence the residual is no more than the rounding error of its own sum.
-  if (!(teacher.part + student.part < 0x1p-7f)) residual = 0.f;
+  if (!(teacher.part + student.part < 0x1p-10f)) residual = 0.f;
   const auto remove_error = [](float& part, float error) { part = fmaxf(fmaf(-0.5f * error, error, part), 0.f); };
   remove_error(teacher.part, rest * residual), remove_error(student.part, beta * residual);
 
@@ -156,16 +186,25 @@ template <bool OF_TEACHER, class Row, class Transform> DEVICE void store_diverge
   const float offset = OF_TEACHER ? field(OFFSET) : -field(OFFSET);
   const float beta = row.numbers().teacher_share, rest = row.numbers().student_share;
   const float share = OF_TEACHER ? beta : rest, other_share = OF_TEACHER ? rest : beta;
-  // A row that has no softmax on either side gets a gradient of NaN.
-  const float grad = row.upstream() * (MIXES ? share : 1.f) + (offset - offset);
-  const Comparison<Transform> compare(transform, own, other, offset);
+  // A row that has no softmax on one side gets a gradient of NaN. But an upstream gradient of zero always gives zeros.
+  const float upstream = row.upstream(), grad = upstream * (MIXES ? share : 1.f) + (offset - offset);
+  const Comparison<Transform> compare(transform, row.numbers(), own, other, offset);
+  const MixtureSeries series(other_share);
   row.store([&](float s, float t) {
     const Token token = OF_TEACHER ? compare(t, s) : compare(s, t);
     float slope;
-    if constexpr (MIXES) slope = fast_exp2(token.log2_a) * (MixedToken(token, share, other_share).log_a_over_m() - own.part);
-    else if constexpr (OF_TEACHER == REVERSES) slope = -KlTerm(token).difference;
-    else slope = token.has_a() ? fast_exp2(token.log2_a) * (-token.gap - own.part) : 0.f;
-    return transform.backward(grad * slope, OF_TEACHER ? t : s);
+    if constexpr (MIXES) {
+      // a * log(a / m) is the token's term of KL(A || M), less m - a.
+      const MixedToken mixed(token, share, other_share);
+      const float near = fmaf(mixed.a * mixed.gap * mixed.gap, series(mixed.gap), -other_share * (mixed.a + mixed.b) * mixed.near_contrast());
+      slope = fmaf(-mixed.a, own.part, mixed.is_near ? near : mixed.a * LN_2 * (mixed.log2_a - mixed.log2_m));
+    } else if constexpr (OF_TEACHER == REVERSES) {
+      const KlTerm term(token);
+      slope = -(term.is_near ? fmaf(term.first_order, term.near_ratio, term.first_order) : term.far_difference);
+    } else {
+      slope = token.has_a() ? fast_exp2(token.log2_a) * (-token.gap - own.part) : 0.f;
+    }
+    return upstream == 0.f ? 0.f : transform.backward(grad * slope, OF_TEACHER ? t : s);
   });
   row.fill_masked(0.f);
 }

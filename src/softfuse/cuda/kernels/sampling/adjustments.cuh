@@ -41,7 +41,7 @@ struct Span {
     } else {
       constexpr int EACH = lesser(N, 2);
       UNROLL for (int first = 0; first < N * DEPTH; first += EACH) {
-        const auto wide = load_global<8 * EACH>(address<N, 8>(groups.start[first / N]) + first % N * 8);
+        const auto wide = load_once<8 * EACH>(address<N, 8>(groups.start[first / N]) + first % N * 8);
         UNROLL for (int i = 0; i < EACH; ++i) x[first + i] = i64(u64(wide.word[2 * i + 1]) << 32 | wide.word[2 * i]);
       }
     }
@@ -49,8 +49,12 @@ struct Span {
 
   // Flags are decoded in a later step, so that their loads are in flight together with the others.
   template <int N, int DEPTH> DEVICE void load_flags(u32 (&raw)[DEPTH], Groups<N, DEPTH> groups) const {
-    if (format == PACKED) UNROLL for (int j = 0; j < DEPTH; ++j) raw[j] = load_global<4>(address<N, 4>(groups.start[j] / 32)).word[0];
-    else UNROLL for (int j = 0; j < DEPTH; ++j) raw[j] = load_global<N>(address<N, 1>(groups.start[j])).word[0];
+    const bool is_packed = format == PACKED;
+    UNROLL for (int j = 0; j < DEPTH; ++j) {
+      const u32 position = groups.start[j];
+      if constexpr (N == 4) raw[j] = load_global<4>(start + (position >> 3 * is_packed & ~3u)).word[0];
+      else raw[j] = is_packed ? load_global<4>(start + position / 32 * step).word[0] : load_global<1>(start + position * step).word[0];
+    }
   }
 
   // Gives each group a word whose byte i is nonzero if flag i is set. The product moves four bits to four bytes.
@@ -61,10 +65,16 @@ struct Span {
  private:
   template <int N, int BYTES> DEVICE const char* address(u32 index) const { return start + index * (N > 1 ? BYTES : step); }
 
+  // These tensors are as large as the logits, and should not push them out of the L2 cache.
+  template <int BYTES> DEVICE static Bits<BYTES> load_once(const char* from) {
+    if constexpr (BYTES == 16) return load_evict_first(from);
+    else return load_global<BYTES>(from);
+  }
+
   // Sets each value to decode(the words of its group, its place in that group).
   template <int BYTES, int N, int DEPTH, class F> DEVICE void load(float (&x)[N * DEPTH], Groups<N, DEPTH> groups, F decode) const {
     Bits<N * BYTES> raw[DEPTH];
-    UNROLL for (int j = 0; j < DEPTH; ++j) raw[j] = load_global<N * BYTES>(address<N, BYTES>(groups.start[j]));
+    UNROLL for (int j = 0; j < DEPTH; ++j) raw[j] = load_once<N * BYTES>(address<N, BYTES>(groups.start[j]));
     UNROLL for (int i = 0; i < N * DEPTH; ++i) x[i] = decode(raw[i / N].word, i % N);
   }
 };
@@ -83,9 +93,7 @@ struct Penalties {
 class Adjustments {
   const Request& request;
   const Span bias, counts, in_prompt, allowed;
-  const float inverse;
-  // A row whose penalties are off does not read their tensors.
-  const bool penalises, reads_counts, reads_prompt;
+  const float inverse;  // of the repetition penalty, or 0 if all the row's penalties are off
   float least_count = 0.f;
 
  public:
@@ -95,16 +103,11 @@ class Adjustments {
         counts(arguments, role::counts, row),
         in_prompt(arguments, role::in_prompt, row),
         allowed(arguments, role::allowed, row),
-        inverse(1.f / request.repetition_penalty),
-        penalises(request.repetition_penalty != 1.f || request.frequency_penalty != 0.f || request.presence_penalty != 0.f),
-        reads_counts(penalises && counts.format != ABSENT),
-        reads_prompt(request.repetition_penalty != 1.f && in_prompt.format != ABSENT) {}
+        inverse(request.repetition_penalty != 1.f || request.frequency_penalty != 0.f || request.presence_penalty != 0.f
+                    ? 1.f / request.repetition_penalty
+                    : 0.f) {}
 
-  // Whether the settings, and the counts that this thread has met, are in range.
-  DEVICE bool are_in_range() const {
-    const bool are_finite = request.repetition_penalty < INF && fabsf(request.frequency_penalty) < INF && fabsf(request.presence_penalty) < INF;
-    return are_finite && request.softcap > 0.f && request.repetition_penalty > 0.f && least_count >= 0.f;
-  }
+  DEVICE bool has_met_a_negative_count() const { return least_count < 0.f; }
 
   DEVICE bool have_vectors(const RowMemory& memory) const {
     const bool of_logits = memory.step_of<0>() == 1 && to_boundary<4>(memory.value<0>(0)) == 0;
@@ -113,14 +116,15 @@ class Adjustments {
 
   template <int N, int DEPTH> DEVICE void load(const RowMemory& memory, Groups<N, DEPTH> groups, float (&x)[N * DEPTH]) {
     constexpr int COUNT = N * DEPTH;
+    const bool penalises = inverse != 0.f;
     Vector<Element<0>, N> logits[DEPTH];
     u32 prompted[DEPTH] = {}, kept[DEPTH] = {};
     float count[COUNT] = {};
     const auto is_set = [](const u32* flags, int i) { return (flags[i / N] & 0xffu << i % N * 8) != 0; };
     UNROLL for (int j = 0; j < DEPTH; ++j) logits[j].bits = load_global<N * sizeof(Element<0>)>(memory.value<0>(groups.start[j]));
-    if (reads_prompt) in_prompt.load_flags(prompted, groups);
+    if (penalises && in_prompt.format != ABSENT) in_prompt.load_flags(prompted, groups);
     if (allowed.format != ABSENT) allowed.load_flags(kept, groups);
-    if (reads_counts) counts.load_integers(count, groups);
+    if (penalises && counts.format != ABSENT) counts.load_integers(count, groups);
 
     UNROLL for (int i = 0; i < COUNT; ++i) x[i] = logits[i / N][i % N];
     if (request.softcap != INF) {

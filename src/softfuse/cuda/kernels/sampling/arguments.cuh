@@ -3,7 +3,6 @@
 // cuda/rows/sampler.py.
 #pragma once
 #include "sampling/exchange.cuh"
-#include "sampling/philox.cuh"
 
 // Mirrors `Request` in core/call.py, and adds the token of `top_logprobs`. A softcap of infinity is off. Field i has
 // role i, and takes the i-th eight bytes.
@@ -49,36 +48,44 @@ struct Settings {
     Request request;
     u64 field[PER_ROW_ROLES];
   };
-  u64 random_bits;
-  float scale;  // the reciprocal of the temperature
+  float scale, least_power;  // the reciprocal of the temperature, and the base-2 logarithm of min-p
 
   // The block's last warp loads the settings, one to a lane, so all of them cost one trip to memory. A block barrier
-  // must separate this from any read.
-  DEVICE static void load(const SampleArguments& arguments, i64 row) {
-    if (thread_index() < THREADS - 32) return;
+  // must separate this from any read. A thread returns false if its setting is out of range.
+  DEVICE static bool load(const SampleArguments& arguments, i64 row) {
+    if (thread_index() < THREADS - 32) return true;
     const int which = lesser(warp_lane(), PER_ROW_ROLES - 1), format = arguments.format[which];
     const char* from = arguments.start_of(which, row);
-    u64 own = reinterpret_cast<const u64*>(&arguments.request)[which];
-    Bits<8> bits{{u32(own), u32(own >> 32)}};
+    const u64 number = reinterpret_cast<const u64*>(&arguments.request)[which];
+    Bits<8> bits{{u32(number), u32(number >> 32)}};
     if (bytes_of(format) == 8) bits = load_global<8>(from);
     if (bytes_of(format) == 4) bits.word[0] = load_global<4>(from).word[0];
     if (bytes_of(format) == 2) bits.word[0] = load_global<2>(from).word[0];
     const u32 low = bits.word[0], widened = as_bits(format == FLOAT16 ? unpack(Half{}, low, 0) : unpack(BFloat16{}, low, 0));
-    own = u64(format == INT32 ? int(low) >> 31 : bits.word[1]) << 32 | (bytes_of(format) == 2 ? widened : low);
+    const u64 own = u64(format == INT32 ? int(low) >> 31 : bits.word[1]) << 32 | (bytes_of(format) == 2 ? widened : low);
 
     Settings& settings = block_shared<Settings>();
     if (warp_lane() == which) settings.field[which] = own;
-    if (which == role::temperature) settings.scale = lesser(greater(1.f / fabsf(as_float(own)), 0x1p-120f), 0x1p120f);
-    if constexpr (DRAWN >= 0) {
-      const u64 random_bits = philox(from_lane(own, role::seed), from_lane(own, role::position), from_lane(own, role::draw));
-      if (warp_lane() == 0) settings.random_bits = random_bits;
-    }
+    const float x = as_float(own), scale = lesser(greater(1.f / fabsf(x), 0x1p-120f), 0x1p120f), power = log2f(x);
+    if (which == role::temperature) settings.scale = scale;
+    if (which == role::min_p) settings.least_power = power;
+    return is_in_range(which, x);
+  }
+
+ private:
+  // `top_logprobs`, which has the output IDS, takes no temperature of 0. Any integer is in range.
+  DEVICE static bool is_in_range(int which, float x) {
+    const bool is_finite = fabsf(x) < INF;
+    const auto holds = [&](int first, int last, bool condition) { return (which < first) | (which > last) | condition; };
+    return holds(role::temperature, role::temperature, is_finite & (IDS < 0 ? x >= 0.f : x > 0.f)) &
+           holds(role::top_p, role::min_p, (x >= 0.f) & (x <= 1.f)) & holds(role::softcap, role::repetition_penalty, x > 0.f) &
+           holds(role::repetition_penalty, role::presence_penalty, is_finite);
   }
 };
 
 struct Softcap {
   float cap, inverse;
 
-  DEVICE explicit Softcap(float cap) : cap(cap), inverse(1.f / cap) {}
+  DEVICE explicit Softcap(float cap) : cap(cap), inverse(1.f / fmaxf(cap, 0x1p-126f)) {}
   DEVICE float operator()(float x) const { return cap * tanhf(x * inverse); }
 };

@@ -76,6 +76,12 @@ DEVICE u64 shuffle_xor_wide(u64 value, int mask) { return u64(shuffle_xor(value 
 DEVICE u64 from_lane(u64 value, int lane) { return shuffle_xor_wide(value, warp_lane() ^ lane); }
 DEVICE int last_lane_where(bool condition) { return warp_max(condition ? warp_lane() : -1); }
 
+// The warp sums three pieces of each value, none of which can overflow a word.
+DEVICE u64 warp_sum_wide(u64 value) {
+  const auto piece = [&](int shift) { return u64(warp_sum(value >> shift & 0x3fffff)) << shift; };
+  return piece(0) + piece(22) + piece(44);
+}
+
 // A scan over each group of GROUP lanes: `before` is the exclusive prefix sum, and `total` is the group's sum.
 template <int GROUP = 32> struct Prefix {
   u64 before = 0, total;

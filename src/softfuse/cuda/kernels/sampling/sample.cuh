@@ -1,6 +1,7 @@
 // `sample` and `sampling_probs`. Both find the row's maximum, and then the threshold that the filters set. A draw
 // inverts the cumulative distribution of the remaining tokens, in token order.
 #pragma once
+#include "sampling/philox.cuh"
 #include "sampling/weights.cuh"
 
 constexpr float LARGEST = 0x1.fffffep127f;
@@ -26,26 +27,19 @@ template <class Row> DEVICE float floor_of(Row& row, Extremes extremes, const We
   return floor;
 }
 
-DEVICE bool has_a_distribution(const SampledRow& row, Extremes extremes) {
-  const Request& r = row.settings.request;
-  const bool are_fractions = r.top_p >= 0.f && r.top_p <= 1.f && r.min_p >= 0.f && r.min_p <= 1.f;
-  return extremes.have_a_softmax() && r.temperature >= 0.f && r.temperature < INF && are_fractions;
-}
-
 // The distribution that is left after the filters.
 struct Distribution {
   Weights weights;
   u64 own;  // the weight of this thread's run
   RowPrefix sums;
 
-  // `floor_of` explains `depth`.
-  template <class Row> DEVICE Distribution(Row& row, Extremes extremes, float depth) : weights(row, extremes.max) {
-    const Request& request = row.settings.request;
-    if (request.temperature == 0.f) weights.floor = extremes.max;
+  // `floor_of` explains `depth`, and `SampledRow::scan` explains `meanwhile`.
+  template <class Row, class F> DEVICE Distribution(Row& row, Extremes extremes, float depth, F meanwhile) : weights(row, extremes.max) {
+    if (row.settings.request.temperature == 0.f) weights.floor = extremes.max;
     else if constexpr (FILTERS) weights.floor = floor_of(row, extremes, weights, depth);
-    if (request.min_p > 0.f) weights.least_power = log2f(request.min_p);
+    weights.least_power = row.settings.least_power;
     own = row.sum_over(row.run_of(thread_index()), [&](float x) { return weights.relative(x); }) * weights.one;
-    sums = row.scan(own);
+    sums = row.scan(own, meanwhile);
   }
 
   // One thread of the row returns the token at the quantile `bits` / 2^64, and the others return -1. The quantile
@@ -78,11 +72,16 @@ struct Distribution {
 template <class Row> DEVICE void sample(Row& row) {
   const auto store = [&](i64 token, float logprob) { row.template store<DRAWN>(0, token), row.template store<OUTPUT>(0, logprob); };
   const Extremes extremes = Extremes::of(row);
-  if (!has_a_distribution(row, extremes)) return row.is_leader() ? store(-1, INF - INF) : void();
-  const Distribution distribution(row, extremes, 48.f);  // A weight below 2^-48 cannot be drawn, or change a sum.
-  const bool is_greedy = row.settings.request.temperature == 0.f;
-  const Index token = distribution.token_at(row, is_greedy ? 0 : row.settings.random_bits);
-  if (token >= 0) store(token, is_greedy ? 0.f : distribution.weights.log_probability(row, row[token], distribution.sums.total));
+  if (!extremes.are_valid()) return row.is_leader() ? store(-1, INF - INF) : void();
+  const Request& request = row.settings.request;
+  u32 high, low;
+  // A weight below 2^-48 cannot be drawn, or change a sum.
+  const Distribution distribution(row, extremes, 48.f, [&] {
+    const u64 bits = request.temperature == 0.f ? 0 : philox(request.seed, request.position, request.draw);
+    high = bits >> 32, low = bits, make_opaque(high), make_opaque(low);
+  });
+  const Index token = distribution.token_at(row, u64(high) << 32 | low);
+  if (token >= 0) store(token, request.temperature == 0.f ? 0.f : distribution.weights.log_probability(row, row[token], distribution.sums.total));
 }
 
 template <class Row> DEVICE void sampling_probs(Row& row) {
@@ -92,8 +91,8 @@ template <class Row> DEVICE void sampling_probs(Row& row) {
       row.template store<OUTPUT>(position, probability_at(position));
   };
   const Extremes extremes = Extremes::of(row);
-  if (!has_a_distribution(row, extremes)) return store_all([](Index) { return INF - INF; });
-  const Distribution distribution(row, extremes, 127.f);  // A weight below 2^-126 is flushed to zero.
+  if (!extremes.are_valid()) return store_all([](Index) { return INF - INF; });
+  const Distribution distribution(row, extremes, 127.f, [] {});  // A weight below 2^-126 is flushed to zero.
   const bool is_greedy = row.settings.request.temperature == 0.f;
   const float normaliser = is_greedy ? 0.f : distribution.weights.one / distribution.sums.total;
   store_all([&](Index position) { return distribution.weights.relative(row[position]) * normaliser; });

@@ -27,21 +27,22 @@ class SampledRow {
         width(arguments.row.width),
         body(width & -GRANULE),
         values(arguments.row, place, memory, run_of_block()) {
-    Settings::load(arguments, place.row);
     static_assert(THREADS == LANES && !HEAD && (HOLD == Hold::shared || HOLD == Hold::stream));
   }
 
   DEVICE bool is_leader() const { return place.part == 0 && place.lane == 0; }
 
-  // Like `for_each_chunk`, but it has to come first. Returns whether the row's adjustments are in range.
-  template <class F, class Kind = Values> DEVICE bool first_pass(F f) {
+  // Like `for_each_chunk`, but it has to come first. A setting or a count out of range adds a value of +inf.
+  template <class F, class Kind = Values> DEVICE void first_pass(F f) {
+    const float out_of_range[] = {INF};
+    if (!Settings::load(arguments, place.row)) f(out_of_range);
     if constexpr (IS_SAME<Kind, AdjustedValues>) {
       sync_block();
       Adjustments adjustments(arguments, settings.request, place.row);
       static_cast<Kind&>(values).fill(memory, adjustments, f);
-      return adjustments.are_in_range();
+      if (adjustments.has_met_a_negative_count()) f(out_of_range);
     } else {
-      return for_each_chunk(f), true;
+      for_each_chunk(f);
     }
   }
 
@@ -99,11 +100,14 @@ class SampledRow {
     return wide;
   }
 
-  // Takes one exchange.
-  DEVICE RowPrefix scan(u64 own) {
+  DEVICE RowPrefix scan(u64 own) { return scan(own, [] {}); }
+
+  // Takes one exchange, and calls meanwhile() while the blocks' messages travel.
+  template <class F> DEVICE RowPrefix scan(u64 own, F meanwhile) {
     const Prefix<> in_warp(own);
     const int warp = thread_index() / 32u, row_warp = place.part * WARPS + warp;
     exchange.post<WARPS, 32>(warp, in_warp.total);
+    meanwhile();
     const auto posted = exchange.collect<WARPS, u64>();
     u64 all = 0, earlier = 0;
     UNROLL for (int first = 0; first < ROW_WARPS; first += 32) {
@@ -111,7 +115,7 @@ class SampledRow {
       const u64 amount = other < ROW_WARPS ? posted(other) : 0;
       all += amount, earlier += other < row_warp ? amount : 0;
     }
-    return {Prefix<>(earlier).total + in_warp.before, Prefix<>(all).total};
+    return {warp_sum_wide(earlier) + in_warp.before, warp_sum_wide(all)};
   }
 
   // Each output is contiguous along a row.

@@ -15,6 +15,7 @@ static_assert(MAX_ORDERED * sizeof(Winner) <= BINS * 8, "the winners take the sl
 template <class Row> DEVICE void top_logprobs(Row& row) {
   const int n = row.arguments.request.top_k;
   const auto store_token = [&](float logprob, i64 rank) {
+    if (row.arguments.format[role::token] == ABSENT) logprob = 0.f;
     if (row.is_leader()) row.template store<TOKEN_LOGPROB>(0, logprob), row.template store<RANK>(0, rank);
   };
   const auto store_winner = [&](int slot, i64 id, float logprob) {
@@ -23,7 +24,7 @@ template <class Row> DEVICE void top_logprobs(Row& row) {
 
   const Extremes extremes = Extremes::of(row);
   const Request& request = row.settings.request;
-  if (!(extremes.have_a_softmax() && request.temperature > 0.f && request.temperature < INF && request.softcap > 0.f)) {
+  if (!extremes.are_valid()) {
     for (int slot = row.place.part * THREADS + thread_index(); slot < n; slot += CLUSTER * THREADS) store_winner(slot, -1, INF - INF);
     return store_token(INF - INF, -1);
   }

@@ -4,7 +4,7 @@
 #include "sampling/sampled_row.cuh"
 
 struct alignas(16) Extremes {
-  float max;  // infinite if the row holds a NaN, or if an adjustment is out of range
+  float max;  // infinite if the row holds a NaN, or if a setting is out of range
   float min;
   float common;  // the smallest of the warps' maxima, so at least ROW_WARPS values are this large
 
@@ -17,10 +17,10 @@ struct alignas(16) Extremes {
   DEVICE static Extremes of(SampledRow& row) {
     if constexpr (FILTERS) Histogram::clear();
     float max = -INF, min = INF;
-    const bool is_in_range = row.first_pass([&](const auto& chunk) {
+    row.first_pass([&](const auto& chunk) {
       UNROLL for (float x : chunk) max = max_or_nan(max, x), min = fminf(min, x);
     });
-    Extremes all = Extremes{max == max && is_in_range ? max : INF, min, INF}.across_warp();
+    Extremes all = Extremes{max == max ? max : INF, min, INF}.across_warp();
     row.exchange.open();
     row.exchange.post<WARPS, 32>(thread_index() / 32u, all);
     if constexpr (CLUSTER > 1) sync_block();
@@ -32,7 +32,7 @@ struct alignas(16) Extremes {
     return all.across_warp();
   }
 
-  DEVICE bool have_a_softmax() const { return fabsf(max) != INF; }
+  DEVICE bool are_valid() const { return fabsf(max) != INF; }
 };
 
 // Unnormalised probabilities. `relative` is 1 at the row's maximum, and 0 for a token that `floor` (top-k and top-p) or
