@@ -93,7 +93,7 @@ def adjusted(x: Tensor, **settings: Any) -> Tensor:
         return torch.as_tensor(settings.get(name, default), dtype=torch.float64).to(x.device).reshape(-1, 1)
 
     x, width, softcap = x.double(), x.shape[-1], column("softcap", math.inf)
-    x = torch.where(softcap.isinf(), x, softcap * torch.tanh(x / softcap)) + settings.get("bias", 0.0)
+    x = torch.where(softcap.isinf(), x, softcap * torch.tanh(x / softcap)).add(settings.get("bias", 0.0))
     counts, penalty = settings.get("counts", torch.zeros_like(x)).double(), column("repetition_penalty", 1.0)
     repeated = (counts > 0) | (unpacked(settings["in_prompt"], width) if "in_prompt" in settings else False)
     x = torch.where(repeated, torch.where(x < 0, x * penalty, x / penalty), x)

@@ -25,10 +25,18 @@ struct PairState {
   }
 };
 
-// (e^x - 1 - x) / x^2 for |x| < NEAR, to a relative 1e-6.
+// Horner's rule, for the coefficients of x^0, x^1 and so on.
+template <class... Higher> DEVICE float polynomial(float x, float lowest, Higher... higher) {
+  if constexpr (sizeof...(higher) == 0) return lowest;
+  else return fmaf(polynomial(x, higher...), x, lowest);
+}
+
+// A token whose two log-probabilities differ by less than this is near, and polynomials give its terms.
 constexpr float NEAR = 0.5f;
+
+// (e^x - 1 - x) / x^2 for |x| < NEAR, to a relative 1e-6.
 DEVICE float exp_remainder(float x) {
-  return fmaf(fmaf(fmaf(fmaf(0.0013966609f, x, 0.0083955526f), x, 0.04166618f), x, 0.16666277f), x, 0.5f);
+  return polynomial(x, 0.5f, 0.16666277f, 0.04166618f, 0.0083955526f, 0.0013966609f);
 }
 
 // One token under two distributions, A and B.
@@ -57,13 +65,15 @@ template <class Transform> class Comparison {
         offset(offset) {}
 
   DEVICE Token operator()(float a, float b) const {
-    const float of_a = transform(a), of_b = transform(b), u = of_a - max_a, v = of_b - max_b, rate = transform.scale * LOG2_E;
+    const float of_a = transform(a), of_b = transform(b), u = of_a - max_a, v = of_b - max_b;
     float difference = v - u;
     if constexpr (SOFTCAP) {
-      // Two rounded tanh values would lose a small difference, so tanh b - tanh a = tanh(b - a) * (1 - tanh a * tanh b).
-      const float step = b - a, square = (step * inner) * (step * inner), slope = fmaf(-of_a * inner, of_b * inner, 1.f);
-      if (square < 0x1p-6f) difference = fmaf(step * fmaf(fmaf(2.f / 15, square, -1.f / 3), square, 1.f), slope, max_a - max_b);
+      // Two rounded values would lose a small difference, so this uses tanh b - tanh a = tanh(b - a) * slope.
+      const float slope = fmaf(-of_a * inner, of_b * inner, 1.f), step = (b - a) * inner, square = step * step;
+      const float capped_step = (b - a) * polynomial(square, 1.f, -1.f / 3, 2.f / 15);
+      if (square < 0x1p-6f) difference = fmaf(capped_step, slope, max_a - max_b);
     }
+    const float rate = transform.scale * LOG2_E;
     return {fmaf(u, rate, shift_a), fmaf(v, rate, shift_b), fmaf(difference, transform.scale, offset)};
   }
 };
@@ -75,7 +85,8 @@ struct KlTerm {
   float near_ratio;      // the term divided by `first_order`, for a token that is near
   float far_difference;  // b - a
 
-  DEVICE explicit KlTerm(Token token) : is_near(fabsf(token.gap) < NEAR), near_ratio(token.gap * exp_remainder(token.gap)) {
+  DEVICE explicit KlTerm(Token token)
+      : is_near(fabsf(token.gap) < NEAR), near_ratio(token.gap * exp_remainder(token.gap)) {
     const float a = fast_exp2(token.log2_a);
     first_order = token.has_a() ? a * token.gap : 0.f, far_difference = fast_exp2(token.log2_b) - a;
   }
@@ -88,26 +99,23 @@ DEVICE void accumulate(float& sum, bool is_near, float first, float second, floa
 
 // With M = (1 - w) A + w B, a token's term of KL(A || M) is a * (m / a - 1 - log(m / a)). As a function of the gap,
 // m / a - 1 has the series w * sum(gap^n / n!). That of log(m / a) has the cumulants of a coin of bias w in place of w.
-// This is the difference of the two series, divided by gap^2. The economised term of gap^7 is folded into the others.
+// This is the difference of the two series, divided by gap^2. Each (w - cumulant) / w^2 is a polynomial in w, so
+// nothing cancels if w is small.
 class MixtureSeries {
-  float coefficient[5];
+  float c[5];
 
  public:
   DEVICE explicit MixtureSeries(float w) {
-    // (w - cumulant n) / w^2 is a polynomial in w, so nothing cancels if w is small.
-    const float square = w * w, fifth = fmaf(fmaf(fmaf(fmaf(fmaf(-720.f, w, 2520.f), w, -3360.f), w, 2100.f), w, -602.f), w, 63.f) / 5040;
-    coefficient[0] = square / 2;
-    coefficient[1] = square * fmaf(fifth, -5.f / 256, fmaf(-2.f / 6, w, 3.f / 6));
-    coefficient[2] = square * fmaf(fmaf(6.f / 24, w, -12.f / 24), w, 7.f / 24);
-    coefficient[3] = square * fmaf(fifth, 5.f / 16, fmaf(fmaf(fmaf(-24.f / 120, w, 60.f / 120), w, -50.f / 120), w, 15.f / 120));
-    coefficient[4] = square * fmaf(fmaf(fmaf(fmaf(120.f / 720, w, -360.f / 720), w, 390.f / 720), w, -180.f / 720), w, 31.f / 720);
+    // For |gap| < NEAR, the nearest cubic to gap^5 is 5/16 gap^3 - 5/256 gap, which saves a coefficient.
+    const float fifth = polynomial(w, 63, -602, 2100, -3360, 2520, -720) * (1.f / 5040), square = w * w;
+    c[0] = square * 0.5f;
+    c[1] = square * fmaf(fifth, -5.f / 256, polynomial(w, 3, -2) * (1.f / 6));
+    c[2] = square * polynomial(w, 7, -12, 6) * (1.f / 24);
+    c[3] = square * fmaf(fifth, 5.f / 16, polynomial(w, 15, -50, 60, -24) * (1.f / 120));
+    c[4] = square * polynomial(w, 31, -180, 390, -360, 120) * (1.f / 720);
   }
 
-  DEVICE float operator()(float gap) const {
-    float sum = coefficient[4];
-    UNROLL for (int n = 3; n >= 0; --n) sum = fmaf(sum, gap, coefficient[n]);
-    return sum;
-  }
+  DEVICE float operator()(float gap) const { return polynomial(gap, c[0], c[1], c[2], c[3], c[4]); }
 };
 
 // A token under A, B and their mixture M. The logarithms are bounded, so that a probability of zero gives no NaN.
@@ -130,7 +138,7 @@ struct MixedToken {
   DEVICE float far_term_b() const { return fmaf(b, fmaf(log2_b - log2_m, LN_2, -1.f), m); }
 
   // (b - a) / (b + a), which is tanh(gap / 2), for a token that is near.
-  DEVICE float near_contrast() const { return gap * fmaf(fmaf(0.0040357f, gap * gap, -0.04165763f), gap * gap, 0.5f); }
+  DEVICE float near_contrast() const { return gap * polynomial(gap * gap, 0.5f, -0.04165763f, 0.0040357f); }
 };
 
 template <class Row, class Transform> DEVICE void divergence(Row& row, Transform transform) {
@@ -139,8 +147,10 @@ template <class Row, class Transform> DEVICE void divergence(Row& row, Transform
       [&](const auto& tile) { return PairState{state_of(tile.template only<0>()), state_of(tile.template only<1>())}; },
       transform.scale * LOG2_E);
   const float student_sum = state.student.nan_unless_finite().sum, teacher_sum = state.teacher.nan_unless_finite().sum;
-  Side student{state.student.max, LN_2 * fast_log2(student_sum), 0.f}, teacher{state.teacher.max, LN_2 * fast_log2(teacher_sum), 0.f};
-  const float offset = LN_2 * fast_log2(teacher_sum / student_sum), beta = row.numbers().teacher_share, rest = row.numbers().student_share;
+  Side student{state.student.max, LN_2 * fast_log2(student_sum), 0.f};
+  Side teacher{state.teacher.max, LN_2 * fast_log2(teacher_sum), 0.f};
+  const float offset = LN_2 * fast_log2(teacher_sum / student_sum);
+  const float beta = row.numbers().teacher_share, rest = row.numbers().student_share;
 
   // The residual is the sum of q - p, which would be zero but for the rounding error of `offset`.
   float residual;
@@ -156,8 +166,8 @@ template <class Row, class Transform> DEVICE void divergence(Row& row, Transform
     });
     teacher.part = total.sum[0], student.part = total.sum[1], residual = total.sum[2];
   } else {
-    const Comparison<Transform> compare(transform, row.numbers(), REVERSES ? student : teacher, REVERSES ? teacher : student,
-                                        REVERSES ? -offset : offset);
+    const Comparison<Transform> compare(transform, row.numbers(), REVERSES ? student : teacher,
+                                        REVERSES ? teacher : student, REVERSES ? -offset : offset);
     const auto total = row_sums<2>(row, [&](float* sum, float s, float t) {
       const KlTerm token(REVERSES ? compare(s, t) : compare(t, s));
       accumulate(sum[0], token.is_near, token.first_order, token.near_ratio, token.far_difference - token.first_order);
@@ -174,12 +184,14 @@ template <class Row, class Transform> DEVICE void divergence(Row& row, Transform
 
   const float loss = MIXES ? beta * teacher.part + rest * student.part : teacher.part + student.part;
   row.template store_record<LOSS>({!row.keeps(0) ? 0.f : offset == offset ? loss : offset});
-  row.store_record({student.max, student.log_sum, student.part, teacher.max, teacher.log_sum, teacher.part, offset - residual});
+  row.store_record(
+      {student.max, student.log_sum, student.part, teacher.max, teacher.log_sum, teacher.part, offset - residual});
 }
 
 // The gradient of one side's logits. Call that side A. Where the loss holds w * KL(A || X), the gradient is
 // w * a * (log(a / x) - KL(A || X)), whether X is the mixture or the other side. For KL(B || A) it is a - b.
-template <bool OF_TEACHER, class Row, class Transform> DEVICE void store_divergence_gradient(Row& row, Transform transform) {
+template <bool OF_TEACHER, class Row, class Transform>
+DEVICE void store_divergence_gradient(Row& row, Transform transform) {
   const auto field = [&](int i) { return row.template scalar<RECORD>(i); };
   const auto side = [&](int first) { return Side{field(first), field(first + 1), field(first + 2)}; };
   const Side own = side(OF_TEACHER ? TEACHER : STUDENT), other = side(OF_TEACHER ? STUDENT : TEACHER);
@@ -196,7 +208,8 @@ template <bool OF_TEACHER, class Row, class Transform> DEVICE void store_diverge
     if constexpr (MIXES) {
       // a * log(a / m) is the token's term of KL(A || M), less m - a.
       const MixedToken mixed(token, share, other_share);
-      const float near = fmaf(mixed.a * mixed.gap * mixed.gap, series(mixed.gap), -other_share * (mixed.a + mixed.b) * mixed.near_contrast());
+      const float near = fmaf(mixed.a * mixed.gap * mixed.gap, series(mixed.gap),
+                              -other_share * (mixed.a + mixed.b) * mixed.near_contrast());
       slope = fmaf(-mixed.a, own.part, mixed.is_near ? near : mixed.a * LN_2 * (mixed.log2_a - mixed.log2_m));
     } else if constexpr (OF_TEACHER == REVERSES) {
       const KlTerm term(token);

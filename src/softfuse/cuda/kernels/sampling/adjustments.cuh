@@ -15,7 +15,9 @@ struct Span {
   int format;
 
   DEVICE Span(const SampleArguments& arguments, int which, i64 row)
-      : start(arguments.start_of(which, row)), step(arguments.step[which - PER_ROW_ROLES]), format(arguments.format[which]) {}
+      : start(arguments.start_of(which, row)),
+        step(arguments.step[which - PER_ROW_ROLES]),
+        format(arguments.format[which]) {}
 
   DEVICE bool has_vectors() const {
     const int bytes = bytes_of(format);
@@ -26,7 +28,8 @@ struct Span {
   // This and `load_integers` wait for their loads.
   template <int N, int DEPTH> DEVICE void load_floats(float (&x)[N * DEPTH], Groups<N, DEPTH> groups) const {
     if (format == FLOAT32) load<4>(x, groups, [](const u32* word, int i) { return as_float(word[i]); });
-    else if (format == FLOAT16) load<2>(x, groups, [](const u32* word, int i) { return unpack(Half{}, word[i / 2], i % 2); });
+    else if (format == FLOAT16)
+      load<2>(x, groups, [](const u32* word, int i) { return unpack(Half{}, word[i / 2], i % 2); });
     else load<2>(x, groups, [](const u32* word, int i) { return unpack(BFloat16{}, word[i / 2], i % 2); });
   }
 
@@ -53,17 +56,22 @@ struct Span {
     UNROLL for (int j = 0; j < DEPTH; ++j) {
       const u32 position = groups.start[j];
       if constexpr (N == 4) raw[j] = load_global<4>(start + (position >> 3 * is_packed & ~3u)).word[0];
-      else raw[j] = is_packed ? load_global<4>(start + position / 32 * step).word[0] : load_global<1>(start + position * step).word[0];
+      else
+        raw[j] = is_packed ? load_global<4>(start + position / 32 * step).word[0]
+                           : load_global<1>(start + position * step).word[0];
     }
   }
 
   // Gives each group a word whose byte i is nonzero if flag i is set. The product moves four bits to four bytes.
   template <int N, int DEPTH> DEVICE void decode_flags(u32 (&raw)[DEPTH], Groups<N, DEPTH> groups) const {
-    if (format == PACKED) UNROLL for (int j = 0; j < DEPTH; ++j) raw[j] = (raw[j] >> groups.start[j] % 32 & 15) * 0x00204081 & 0x01010101;
+    if (format == PACKED)
+      UNROLL for (int j = 0; j < DEPTH; ++j) raw[j] = (raw[j] >> groups.start[j] % 32 & 15) * 0x00204081 & 0x01010101;
   }
 
  private:
-  template <int N, int BYTES> DEVICE const char* address(u32 index) const { return start + index * (N > 1 ? BYTES : step); }
+  template <int N, int BYTES> DEVICE const char* address(u32 index) const {
+    return start + index * (N > 1 ? BYTES : step);
+  }
 
   // These tensors are as large as the logits, and should not push them out of the L2 cache.
   template <int BYTES> DEVICE static Bits<BYTES> load_once(const char* from) {
@@ -72,7 +80,8 @@ struct Span {
   }
 
   // Sets each value to decode(the words of its group, its place in that group).
-  template <int BYTES, int N, int DEPTH, class F> DEVICE void load(float (&x)[N * DEPTH], Groups<N, DEPTH> groups, F decode) const {
+  template <int BYTES, int N, int DEPTH, class F>
+  DEVICE void load(float (&x)[N * DEPTH], Groups<N, DEPTH> groups, F decode) const {
     Bits<N * BYTES> raw[DEPTH];
     UNROLL for (int j = 0; j < DEPTH; ++j) raw[j] = load_once<N * BYTES>(address<N, BYTES>(groups.start[j]));
     UNROLL for (int i = 0; i < N * DEPTH; ++i) x[i] = decode(raw[i / N].word, i % N);
@@ -114,14 +123,16 @@ class Adjustments {
     return of_logits && bias.has_vectors() && counts.has_vectors() && in_prompt.has_vectors() && allowed.has_vectors();
   }
 
-  template <int N, int DEPTH> DEVICE void load(const RowMemory& memory, Groups<N, DEPTH> groups, float (&x)[N * DEPTH]) {
+  template <int N, int DEPTH>
+  DEVICE void load(const RowMemory& memory, Groups<N, DEPTH> groups, float (&x)[N * DEPTH]) {
     constexpr int COUNT = N * DEPTH;
     const bool penalises = inverse != 0.f;
     Vector<Element<0>, N> logits[DEPTH];
     u32 prompted[DEPTH] = {}, kept[DEPTH] = {};
     float count[COUNT] = {};
     const auto is_set = [](const u32* flags, int i) { return (flags[i / N] & 0xffu << i % N * 8) != 0; };
-    UNROLL for (int j = 0; j < DEPTH; ++j) logits[j].bits = load_global<N * sizeof(Element<0>)>(memory.value<0>(groups.start[j]));
+    UNROLL for (int j = 0; j < DEPTH; ++j)
+      logits[j].bits = load_global<N * sizeof(Element<0>)>(memory.value<0>(groups.start[j]));
     if (penalises && in_prompt.format != ABSENT) in_prompt.load_flags(prompted, groups);
     if (allowed.format != ABSENT) allowed.load_flags(kept, groups);
     if (penalises && counts.format != ABSENT) counts.load_integers(count, groups);
@@ -138,8 +149,10 @@ class Adjustments {
     }
     if (penalises) {
       in_prompt.decode_flags(prompted, groups);
-      const Penalties penalties{request.repetition_penalty, inverse, request.frequency_penalty, request.presence_penalty};
-      UNROLL for (int i = 0; i < COUNT; ++i) x[i] = penalties(x[i], count[i], is_set(prompted, i)), least_count = fminf(least_count, count[i]);
+      const Penalties penalties{request.repetition_penalty, inverse, request.frequency_penalty,
+                                request.presence_penalty};
+      UNROLL for (int i = 0; i < COUNT; ++i) x[i] = penalties(x[i], count[i], is_set(prompted, i));
+      UNROLL for (const float each : count) least_count = fminf(least_count, each);
     }
     if (allowed.format != ABSENT) {
       allowed.decode_flags(kept, groups);

@@ -61,8 +61,10 @@ struct Settings {
     if (bytes_of(format) == 8) bits = load_global<8>(from);
     if (bytes_of(format) == 4) bits.word[0] = load_global<4>(from).word[0];
     if (bytes_of(format) == 2) bits.word[0] = load_global<2>(from).word[0];
-    const u32 low = bits.word[0], widened = as_bits(format == FLOAT16 ? unpack(Half{}, low, 0) : unpack(BFloat16{}, low, 0));
-    const u64 own = u64(format == INT32 ? int(low) >> 31 : bits.word[1]) << 32 | (bytes_of(format) == 2 ? widened : low);
+    const u32 low = bits.word[0];
+    const u32 widened = as_bits(format == FLOAT16 ? unpack(Half{}, low, 0) : unpack(BFloat16{}, low, 0));
+    const u64 own =
+        u64(format == INT32 ? int(low) >> 31 : bits.word[1]) << 32 | (bytes_of(format) == 2 ? widened : low);
 
     Settings& settings = block_shared<Settings>();
     if (warp_lane() == which) settings.field[which] = own;
@@ -76,9 +78,12 @@ struct Settings {
   // `top_logprobs`, which has the output IDS, takes no temperature of 0. Any integer is in range.
   DEVICE static bool is_in_range(int which, float x) {
     const bool is_finite = fabsf(x) < INF;
-    const auto holds = [&](int first, int last, bool condition) { return (which < first) | (which > last) | condition; };
+    const auto holds = [&](int first, int last, bool condition) {
+      return (which < first) | (which > last) | condition;
+    };
     return holds(role::temperature, role::temperature, is_finite & (IDS < 0 ? x >= 0.f : x > 0.f)) &
-           holds(role::top_p, role::min_p, (x >= 0.f) & (x <= 1.f)) & holds(role::softcap, role::repetition_penalty, x > 0.f) &
+           holds(role::top_p, role::min_p, (x >= 0.f) & (x <= 1.f)) &
+           holds(role::softcap, role::repetition_penalty, x > 0.f) &
            holds(role::repetition_penalty, role::presence_penalty, is_finite);
   }
 };

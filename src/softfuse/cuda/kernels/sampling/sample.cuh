@@ -34,7 +34,8 @@ struct Distribution {
   RowPrefix sums;
 
   // `floor_of` explains `depth`, and `SampledRow::scan` explains `meanwhile`.
-  template <class Row, class F> DEVICE Distribution(Row& row, Extremes extremes, float depth, F meanwhile) : weights(row, extremes.max) {
+  template <class Row, class F>
+  DEVICE Distribution(Row& row, Extremes extremes, float depth, F meanwhile) : weights(row, extremes.max) {
     if (row.settings.request.temperature == 0.f) weights.floor = extremes.max;
     else if constexpr (FILTERS) weights.floor = floor_of(row, extremes, weights, depth);
     weights.least_power = row.settings.least_power;
@@ -70,7 +71,9 @@ struct Distribution {
 };
 
 template <class Row> DEVICE void sample(Row& row) {
-  const auto store = [&](i64 token, float logprob) { row.template store<DRAWN>(0, token), row.template store<OUTPUT>(0, logprob); };
+  const auto store = [&](i64 token, float logprob) {
+    row.template store<DRAWN>(0, token), row.template store<OUTPUT>(0, logprob);
+  };
   const Extremes extremes = Extremes::of(row);
   if (!extremes.are_valid()) return row.is_leader() ? store(-1, INF - INF) : void();
   const Request& request = row.settings.request;
@@ -81,7 +84,9 @@ template <class Row> DEVICE void sample(Row& row) {
     high = bits >> 32, low = bits, make_opaque(high), make_opaque(low);
   });
   const Index token = distribution.token_at(row, u64(high) << 32 | low);
-  if (token >= 0) store(token, request.temperature == 0.f ? 0.f : distribution.weights.log_probability(row, row[token], distribution.sums.total));
+  if (token < 0) return;
+  const float logprob = distribution.weights.log_probability(row, row[token], distribution.sums.total);
+  store(token, request.temperature == 0.f ? 0.f : logprob);
 }
 
 template <class Row> DEVICE void sampling_probs(Row& row) {

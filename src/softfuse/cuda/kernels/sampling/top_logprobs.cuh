@@ -25,7 +25,8 @@ template <class Row> DEVICE void top_logprobs(Row& row) {
   const Extremes extremes = Extremes::of(row);
   const Request& request = row.settings.request;
   if (!extremes.are_valid()) {
-    for (int slot = row.place.part * THREADS + thread_index(); slot < n; slot += CLUSTER * THREADS) store_winner(slot, -1, INF - INF);
+    for (int slot = row.place.part * THREADS + thread_index(); slot < n; slot += CLUSTER * THREADS)
+      store_winner(slot, -1, INF - INF);
     return store_token(INF - INF, -1);
   }
   const float picked = row.memory.keeps(request.token) ? row.memory.template load_float<0>(request.token) : INF - INF;

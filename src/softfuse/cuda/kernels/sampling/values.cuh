@@ -52,8 +52,9 @@ class AdjustedValues {
       : lane(place.lane),
         start(own.start),
         stop(own.stop),
-        held(HOLD == Hold::shared ? reinterpret_cast<float*>(dynamic_shared())
-                                  : reinterpret_cast<float*>(arguments.partials) + place.row * (arguments.width + N - 1 & -N) + start) {}
+        held(HOLD == Hold::shared
+                 ? reinterpret_cast<float*>(dynamic_shared())
+                 : reinterpret_cast<float*>(arguments.partials) + place.row * (arguments.width + N - 1 & -N) + start) {}
 
   // The first pass, which calls f(an array of values) as it computes them. A block barrier must follow it.
   template <class F> DEVICE void fill(const RowMemory& memory, Adjustments& adjustments, F f) {
@@ -69,7 +70,8 @@ class AdjustedValues {
       Tile<TILE_VECTORS, N, Indices<COMPUTED>> tile;
       tile.filled = count_below(end, first + lane, TILE_VECTORS);
       UNROLL for (int j = 0; j < TILE_VECTORS; ++j) {
-        tile.template chunks<COMPUTED>()[j] = tile.has(j) ? read<N>((first + lane + j * LANES) * N) : Vector<float, N>{};
+        tile.template chunks<COMPUTED>()[j] =
+            tile.has(j) ? read<N>((first + lane + j * LANES) * N) : Vector<float, N>{};
       }
       f(tile, first);
     }
@@ -80,7 +82,8 @@ class AdjustedValues {
   DEVICE float in_tail(const RowMemory&, int position) const { return read<1>(position)[0]; }
 
  private:
-  template <int COUNT, int DEPTH, class F> DEVICE void fill_range(const RowMemory& memory, Adjustments& adjustments, int from, int to, F f) {
+  template <int COUNT, int DEPTH, class F>
+  DEVICE void fill_range(const RowMemory& memory, Adjustments& adjustments, int from, int to, F f) {
     constexpr int SPAN = COUNT * LANES;
     NO_UNROLL for (int first = from + lane * COUNT; first < to; first += DEPTH * SPAN) {
       Groups<COUNT, DEPTH> groups;  // A group past the end loads the first one again, which saves a branch.

@@ -10,7 +10,8 @@ struct alignas(16) Extremes {
 
   DEVICE Extremes across_warp() const {
     using Warp = Lanes<1, 32>;
-    return FILTERS ? Extremes{Warp::max(max), -Warp::max(-min), -Warp::max(-common)} : Extremes{Warp::max(max), 0.f, 0.f};
+    return FILTERS ? Extremes{Warp::max(max), -Warp::max(-min), -Warp::max(-common)}
+                   : Extremes{Warp::max(max), 0.f, 0.f};
   }
 
   // Makes the first pass over the row, and then a block barrier.
