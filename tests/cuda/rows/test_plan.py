@@ -59,7 +59,7 @@ def test_a_hopper_reads_every_vocabulary_once_whatever_the_batch(name):
         for width in WIDTHS:
             plans = [Job(name, dtype, (rows, width), 1).plan(HOPPER) for rows in (1, 7, 10**6)]
             # Sampling cuts every row in the same places, so a batch of odd-width rows is realigned, unlike one row.
-            kernels = {plan.kernel.schedule if name == "sample" else plan.kernel for plan in plans}
+            kernels = {plan.kernel.schedule if OPERATIONS[name].samples else plan.kernel for plan in plans}
             spreads = not OPERATIONS[name].rounds and plans[-1].kernel.schedule.lanes < 128
             assert len(kernels) == 1 + (plans[0].kernel.compact or spreads)  # The next test covers these two.
             assert (plans[0].passes, plans[0].scratch_bytes) == (1, 0)

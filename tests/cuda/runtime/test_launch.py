@@ -70,7 +70,7 @@ def test_the_samplers_numbers_come_before_its_pointers(fake):
     layout = struct_of(softfuse.explain("sample", x, seed=0, top_k=5).plan.kernel)
     for seed in (-1, 7):
         tokens, logprobs = softfuse.sample(x, seed=seed, position=3, top_k=5, temperature=0.5)
-        assert fake.launched[-1].field(layout, "request.seed", "3q3f") == (seed, 3, 5, 0.5, 1.0, 0.0)
+        assert fake.launched[-1].field(layout, "request.seed", "3qf4xf4xf") == (seed, 3, 5, 0.5, 1.0, 0.0)
         assert fake.launched[-1].field(layout, "row.data", "3Q") == tuple(
             map(torch.Tensor.data_ptr, (x, tokens, logprobs))
         )

@@ -188,7 +188,7 @@ def _kernel(row: tuning.Row, layout: Layout, schedule: Schedule, device: Device,
         partial_warp, many_values = schedule.lanes < WARP, values > 24
         registers += 8 * (operation.shortens and (partial_warp or many_values))
         registers += 8 * (partial_warp and many_values and (tail or operation.per_row_output))
-    resident = tuning.resident_blocks(row.operation, schedule, registers)
+    resident = tuning.resident_blocks(row.operation, schedule, registers, device)
 
     sure = _sure_chunks(operation, layout, schedule)
     compact = layout.width > 0 and tuning.is_small(row, schedule, layout.rows, device) and _all_dense(layout)

@@ -313,10 +313,12 @@ def split_parts(row: Row, schedule: Schedule) -> int:
     return max(1, min(divide_up(chunks, per_block), math.isqrt(chunks // 4), MAX_PARTS))
 
 
-def resident_blocks(operation: Operation, schedule: Schedule, held_registers: int) -> int:
+def resident_blocks(operation: Operation, schedule: Schedule, held_registers: int, device: Device) -> int:
     """The blocks per SM to ask for in `__launch_bounds__`, which caps the registers of each thread."""
     if operation.samples:
-        registers = 128 if schedule.hold == "stream" else 48
+        # With 48, five blocks share an SM. The adjustments fit in that only as they compile for Hopper.
+        is_tight = "adjusts" in operation.switches and device.capability != (9, 0)
+        registers = 128 if schedule.hold == "stream" else 64 if is_tight else 48
         return max(1, min(65536 // (registers * schedule.threads), 8))
     working = 28 + 2 * (operation.state_bytes - 8) + 8 * (schedule.hold == "stream")
     working += 8 * sum(name in operation.switches + operation.rows for name in ("softcap", "mask", "smooths"))
