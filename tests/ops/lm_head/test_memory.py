@@ -25,11 +25,14 @@ BOTH = ("input", "linear_weight")
 def peak_bytes(run, device):
     """The most memory that `run` holds at once."""
     if device.type == "cuda":
-        run()  # cuBLAS takes its workspace on a first call.
+        # Autograd's own thread would drop this run's gradients at some later time.
+        with torch.autograd.set_multithreading_enabled(False):
+            run()  # cuBLAS takes its workspace on a first call.
         gc.collect()  # Memory that is freed during the run would hide as much.
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-        run()
+        with torch.autograd.set_multithreading_enabled(False):
+            run()
         return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
         run()

@@ -108,8 +108,8 @@ def for_vectors(row: Row, device: Device) -> Schedule:
         has_set_up = "mask" in operation.rows or operation.shortens or "record" in operation.scalars
         return _in_registers(chunks, 4 if has_set_up else 3, 128)
     if not operation.rounds:
-        each = 8 // row.inputs if operation.compares else 8
-        return _in_registers(chunks, 4, 256) if chunks <= 1024 else Schedule(128, each, hold="stream", split=True)
+        split = Schedule(128, 4, split=True) if operation.compares else Schedule(128, 8, hold="stream", split=True)
+        return _in_registers(chunks, 4, 256) if chunks <= 1024 else split
     if row.inputs == 1 and _reads_then_writes(operation) and device.max_cluster > 1:
         in_one_block = 1024  # Two blocks of 256 threads beat one of 512, in a batch of any size.
     else:
@@ -192,6 +192,9 @@ def _in_shared_memory(row: Row, device: Device) -> Iterator[Schedule]:
         yield Schedule(256, 4, cluster, "both" if row.chunk_bytes == 4 * row.chunk_values else "shared")
     elif share_bytes <= device.shared_bytes - STATIC_SHARED_BYTES:
         if row.operation.compares:
+            # A divergence is bound by instruction issue. Larger tiles save instructions if enough warps remain.
+            if 64 * KIB < share_bytes <= 80 * KIB and "mixes" not in row.operation.switches:
+                yield Schedule(160, 4, cluster, "both")
             yield Schedule(256 if share_bytes <= 80 * KIB else 512, 2, cluster, "both")
         yield Schedule((256 if share_bytes <= 80 * KIB else 512) // inputs, 4, cluster, "both")
 
@@ -279,8 +282,6 @@ def read_ahead(row: Row, schedule: Schedule, device: Device, has_edge: bool) -> 
         return 0
     if schedule.hold == "stream" or schedule.split or schedule.direct or schedule.columns > 1:
         return 0
-    if operation.compares and schedule.uses_shared:
-        return footprint  # Its blocks compute for long, while memory would be idle.
     if schedule.stages:
         return footprint if "token" in operation.scalars or not operation.per_row_output else 0
     if operation.per_row_output or operation.row_inputs > 1 or operation.shortens or "token" in operation.scalars:

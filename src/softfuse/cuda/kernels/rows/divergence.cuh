@@ -92,11 +92,6 @@ struct KlTerm {
   }
 };
 
-// Adds the product of two factors if `is_near`, and `far` otherwise.
-DEVICE void accumulate(float& sum, bool is_near, float first, float second, float far) {
-  sum = is_near ? fmaf(first, second, sum) : sum + far;
-}
-
 // With M = (1 - w) A + w B, a token's term of KL(A || M) is a * (m / a - 1 - log(m / a)). As a function of the gap,
 // m / a - 1 has the series w * sum(gap^n / n!). That of log(m / a) has the cumulants of a coin of bias w in place of w.
 // This is the difference of the two series, divided by gap^2. Each (w - cumulant) / w^2 is a polynomial in w, so
@@ -120,7 +115,7 @@ class MixtureSeries {
 
 // A token under A, B and their mixture M. The logarithms are bounded, so that a probability of zero gives no NaN.
 struct MixedToken {
-  float gap, log2_a, log2_b, a, b, m, log2_m;
+  float gap, log2_a, log2_b, a, b, log2_m;
   bool is_near;
 
   DEVICE MixedToken(Token token, float share_a, float share_b)
@@ -129,16 +124,36 @@ struct MixedToken {
         log2_b(fmaxf(token.log2_b, -256.f)),
         a(fast_exp2(log2_a)),
         b(fast_exp2(log2_b)),
-        m(fmaf(share_a, a, fmaf(share_b, b, 0x1p-126f))),
-        log2_m(fast_log2(m)),
+        log2_m(fast_log2(fmaf(share_a, a, fmaf(share_b, b, 0x1p-126f)))),
         is_near(fabsf(gap) < NEAR) {}
-
-  // The terms of KL(A || M) and KL(B || M), for a token that is not near.
-  DEVICE float far_term_a() const { return fmaf(a, fmaf(log2_a - log2_m, LN_2, -1.f), m); }
-  DEVICE float far_term_b() const { return fmaf(b, fmaf(log2_b - log2_m, LN_2, -1.f), m); }
 
   // (b - a) / (b + a), which is tanh(gap / 2), for a token that is near.
   DEVICE float near_contrast() const { return gap * polynomial(gap * gap, 0.5f, -0.04165763f, 0.0040357f); }
+};
+
+// A tile's share of KL(A || M) and KL(B || M), and of the sum of b - a. The tokens that are not near have sums of their
+// own for each part of their terms, which takes fewer instructions than forming each term.
+struct MixtureSums {
+  float near_a, near_b, near_difference, far_a, far_b, far_logs_a, far_logs_b;
+
+  DEVICE void add(const MixedToken& token, const MixtureSeries& of_a, const MixtureSeries& of_b) {
+    const float square = token.gap * token.gap;
+    const auto add_if = [](bool condition, float& sum, float x, float y) { sum = condition ? fmaf(x, y, sum) : sum; };
+    add_if(token.is_near, near_a, token.a * square, of_a(token.gap));
+    add_if(token.is_near, near_b, token.b * square, of_b(-token.gap));
+    add_if(token.is_near, near_difference, token.a + token.b, token.near_contrast());
+    add_if(!token.is_near, far_a, token.a, 1.f);
+    add_if(!token.is_near, far_b, token.b, 1.f);
+    add_if(!token.is_near, far_logs_a, token.a, token.log2_a - token.log2_m);
+    add_if(!token.is_near, far_logs_b, token.b, token.log2_b - token.log2_m);
+  }
+
+  // m - a is share_b * (b - a), and m - b is share_a * (a - b).
+  DEVICE Sums<3> total(float share_a, float share_b) const {
+    const float difference = far_b - far_a;
+    return {near_a + fmaf(far_logs_a, LN_2, share_b * difference), near_b + fmaf(far_logs_b, LN_2, -share_a * difference),
+            near_difference + difference};
+  }
 };
 
 template <class Row, class Transform> DEVICE void divergence(Row& row, Transform transform) {
@@ -157,12 +172,11 @@ template <class Row, class Transform> DEVICE void divergence(Row& row, Transform
   if constexpr (MIXES) {
     const Comparison<Transform> compare(transform, row.numbers(), teacher, student, offset);
     const MixtureSeries of_teacher(rest), of_student(beta);
-    const auto total = row_sums<3>(row, [&](float* sum, float s, float t) {
-      const MixedToken token(compare(t, s), beta, rest);
-      const float square = token.gap * token.gap;
-      accumulate(sum[0], token.is_near, token.a * square, of_teacher(token.gap), token.far_term_a());
-      accumulate(sum[1], token.is_near, token.b * square, of_student(-token.gap), token.far_term_b());
-      accumulate(sum[2], token.is_near, token.a + token.b, token.near_contrast(), token.b - token.a);
+    const auto total = row.reduce([&](const auto& tile) {
+      const auto add = [&](MixtureSums& sums, float s, float t) {
+        sums.add(MixedToken(compare(t, s), beta, rest), of_teacher, of_student);
+      };
+      return tile.fold(MixtureSums{}, add).total(beta, rest);
     });
     teacher.part = total.sum[0], student.part = total.sum[1], residual = total.sum[2];
   } else {
@@ -170,7 +184,8 @@ template <class Row, class Transform> DEVICE void divergence(Row& row, Transform
                                         REVERSES ? teacher : student, REVERSES ? -offset : offset);
     const auto total = row_sums<2>(row, [&](float* sum, float s, float t) {
       const KlTerm token(REVERSES ? compare(s, t) : compare(t, s));
-      accumulate(sum[0], token.is_near, token.first_order, token.near_ratio, token.far_difference - token.first_order);
+      const float far = token.far_difference - token.first_order;
+      sum[0] = token.is_near ? fmaf(token.first_order, token.near_ratio, sum[0]) : sum[0] + far;
       sum[1] += token.first_order;
     });
     // With both normalisers finite, a NaN is an infinite gap times a probability that underflowed.

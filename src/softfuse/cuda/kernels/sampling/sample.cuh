@@ -9,8 +9,8 @@ constexpr float LARGEST = 0x1.fffffep127f;
 // Returns the threshold that top-k and then top-p set: only logits at or above it can be drawn. If either is on,
 // weights below 2^-depth may be dropped as well.
 template <class Row> DEVICE float floor_of(Row& row, Extremes extremes, const Weights& weights, float depth) {
-  const i64& top_k = row.settings.request.top_k;
-  const float& top_p = row.settings.request.top_p;
+  const i64 top_k = row.settings.request.top_k;
+  const float top_p = row.settings.request.top_p;
   const bool has_top_k = top_k > 0 && top_k < row.width, has_top_p = top_p < 1.f;
   if (!has_top_k && !has_top_p) return -INF;
   float floor = fmaxf(fmaxf(extremes.min, -LARGEST), extremes.max - depth / weights.rate);
@@ -77,16 +77,17 @@ template <class Row> DEVICE void sample(Row& row) {
   const Extremes extremes = Extremes::of(row);
   if (!extremes.are_valid()) return row.is_leader() ? store(-1, INF - INF) : void();
   const Request& request = row.settings.request;
-  u32 high, low;
+  const auto is_greedy = [&] { return request.temperature == 0.f; };
+  u64& bits = block_shared<u64>();
   // A weight below 2^-48 cannot be drawn, or change a sum.
   const Distribution distribution(row, extremes, 48.f, [&] {
-    const u64 bits = request.temperature == 0.f ? 0 : philox(request.seed, request.position, request.draw);
-    high = bits >> 32, low = bits, make_opaque(high), make_opaque(low);
+    if (thread_index() == 0) bits = is_greedy() ? 0 : philox(request.seed, request.position, request.draw);
+    sync_block();
   });
-  const Index token = distribution.token_at(row, u64(high) << 32 | low);
+  const Index token = distribution.token_at(row, bits);
   if (token < 0) return;
   const float logprob = distribution.weights.log_probability(row, row[token], distribution.sums.total);
-  store(token, request.temperature == 0.f ? 0.f : logprob);
+  store(token, is_greedy() ? 0.f : logprob);
 }
 
 template <class Row> DEVICE void sampling_probs(Row& row) {
