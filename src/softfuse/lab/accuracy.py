@@ -94,7 +94,8 @@ def adjusted(x: Tensor, **settings: Any) -> Tensor:
 
     x, width, softcap = x.double(), x.shape[-1], column("softcap", math.inf)
     x = torch.where(softcap.isinf(), x, softcap * torch.tanh(x / softcap)).add(settings.get("bias", 0.0))
-    counts, penalty = settings.get("counts", torch.zeros_like(x)).double(), column("repetition_penalty", 1.0)
+    counts: Tensor = settings.get("counts", torch.zeros_like(x)).double()
+    penalty = column("repetition_penalty", 1.0)
     repeated = (counts > 0) | (unpacked(settings["in_prompt"], width) if "in_prompt" in settings else False)
     x = torch.where(repeated, torch.where(x < 0, x * penalty, x / penalty), x)
     x = x - (column("frequency_penalty", 0.0) * counts + column("presence_penalty", 0.0) * (counts > 0))

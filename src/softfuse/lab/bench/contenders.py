@@ -210,9 +210,11 @@ def _liger(case: Case) -> Function:
     if case.operation in HEAD_LOSSES:
         return head_peers.liger()
     module = "liger_kernel.transformers.functional"
-    if case.operation in BETAS:  # It takes log-probabilities, and is fastest if they keep the logits' dtype.
+    if case.operation in BETAS:
+        # It takes log-probabilities. They are fastest in the logits' dtype, but a mixture needs float32 to be right.
+        dtype = torch.float32 if 0 < BETAS[case.operation] < 1 else None
         jsd = partial(importlib.import_module(module).liger_jsd, beta=BETAS[case.operation])
-        return lambda *sides: jsd(*(x.flatten(0, -2).log_softmax(-1) for x in sides))
+        return lambda *sides: jsd(*(x.flatten(0, -2).log_softmax(-1, dtype) for x in sides))
     if case.operation not in LOSSES:
         return _last_dim_softmax(module, "liger_softmax", case)
     loss = importlib.import_module(module).liger_cross_entropy
