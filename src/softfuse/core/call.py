@@ -25,6 +25,7 @@ also need the original "logits" or the forward pass's "record". An "output" amon
 divergence, "input" is the student, "teacher" has its shape, and "row_mask" has a boolean for each row.
 """
 
+SAMPLERS = ("sample", "sampling_probs", "top_logprobs")
 PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty")
 PER_TOKEN_ROLES = ("bias", "counts", "in_prompt", "allowed")
 """The sampler's optional tensors that run along the row. The last two may be packed, 32 tokens to an int32."""
@@ -152,7 +153,7 @@ class Call(NamedTuple):
     @property
     def variant(self) -> Hashable:
         request = self.request
-        if request is NO_REQUEST:
+        if self.name not in SAMPLERS:
             return self.name, self.dim, self.dtype, self.options.variant
         n = request.top_k if self.name == "top_logprobs" else None
         return self.name, self.dim, self.dtype, request.filters(), request.adjusts(), n

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from softfuse.core.call import NO_REQUEST, PER_TOKEN_ROLES, Options, Request
+from softfuse.core.call import NO_REQUEST, PER_TOKEN_ROLES, SAMPLERS, Options, Request
 
 OPTIONAL_ROWS = ("logits", "mask", "weight")
 OPTIONAL_SCALARS = ("lengths", "temperatures", "token_weight", "row_mask")
@@ -12,7 +12,6 @@ NAMED_ROLES = (*OPTIONAL_ROWS, *OPTIONAL_SCALARS, "token", "record", "grad", "lo
 SWITCHES = ("softcap", "signed", "causal", "ignores", "smooths", "reverses", "mixes")
 """Compile-time flags. "signed" is a scale that is not positive, and "ignores" an `ignore_index`. A divergence
 "reverses" at a beta of 1, and "mixes" between 0 and 1."""
-SAMPLERS = ("sample", "sampling_probs", "top_logprobs")
 SETTING_ROLES = (*Request._fields, "token")
 """The sampler's optional tensors that have one value for each row."""
 

@@ -56,8 +56,8 @@ def of_call(call: Call, tensors: Tensors, reads: int = 1) -> Traffic:
         values_read |= {role: min(values_read.get(role, kept), kept) for role in operation.rows}
     dtypes = {role: tensor.dtype for role, tensor in tensors.items()} | dict.fromkeys(("loss", "output"), call.dtype)
     if operation.samples:
-        for role, (size, dtypes[role]) in call.sampler_outputs(shape).items():
-            values_read[role] = math.prod(size)
+        for role, (size, dtype) in call.sampler_outputs(shape).items():
+            values_read[role], dtypes[role] = math.prod(size), dtype
     return count(operation, shape, call.dim, [dtypes[role] for role in operation.roles], reads, values_read=values_read)
 
 

@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from softfuse.core.call import Call, Options, Request, Tensors
+from softfuse.core.call import SAMPLERS, Call, Options, Request, Tensors
 from softfuse.core.layout import lay_out_call
-from softfuse.core.operations import OPERATIONS, SAMPLERS, Operation
+from softfuse.core.operations import OPERATIONS, Operation
 from softfuse.cuda.rows.plan import Plan, plan
 from softfuse.cuda.rows.schedule import Device, Schedule
 

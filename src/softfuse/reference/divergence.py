@@ -41,7 +41,7 @@ def backward(call: Call, tensors: Tensors) -> tuple[Tensor]:
     student, teacher = (_side(call, tensors, role) for role in ("input", "teacher"))
     own, other, role = (teacher, student, "teacher") if of_teacher else (student, teacher, "input")
     probabilities = own.logs.exp()
-    if beta == of_teacher:
+    if beta == (1 if of_teacher else 0):  # The loss is KL(other || own).
         slope = probabilities - other.logs.exp()
     else:
         ratios = -_gaps(own.logs, _mixture(beta, student, teacher))

@@ -4,21 +4,33 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from softfuse.core.call import Tensors
+from softfuse.core.backend import Settings
+from softfuse.core.call import Call, Results, Tensors
 
 CPU_SLAB_VALUES, GPU_SLAB_VALUES = 2**17, 2**23
 """The most values in a slab, unless one row has more. A CPU's slab fits its caches, and a GPU's keeps it busy."""
 
 
-def by_slabs(
-    formula: Callable[[Tensors], Sequence[Tensor]], tensors: Tensors, outputs: Sequence[Tensor], alone: bool = False
-) -> None:
-    """Fills `outputs`. Rows run along the last dim of "input", and the other tensors may broadcast over the rows.
+def in_slabs(
+    formula: Callable[[Call, Tensors, Settings], Results],
+    outputs_of: Callable[[Call, Tensors], Tensors],
+    call: Call,
+    tensors: Tensors,
+    settings: Settings,
+) -> Results:
+    """Allocates a call's outputs, and fills them with the formula's results for one slab of rows at a time.
 
-    With `alone`, each row is a slab, because torch's order of summation depends on the shape.
+    Rows run along the last dim of "input", and the other tensors may broadcast over the rows. Under batch invariance
+    each row is a slab, because torch's order of summation depends on the shape.
     """
+    outputs = tuple(outputs_of(call, tensors).values())
+    limit = 0 if settings.invariant else CPU_SLAB_VALUES if tensors["input"].is_cpu else GPU_SLAB_VALUES
+    _fill(lambda slab: formula(call, slab, settings), tensors, outputs, limit)
+    return outputs
+
+
+def _fill(formula: Callable[[Tensors], Results], tensors: Tensors, outputs: Sequence[Tensor], limit: int) -> None:
     input = tensors["input"]
-    limit = 0 if alone else CPU_SLAB_VALUES if input.is_cpu else GPU_SLAB_VALUES
     dim = next((d for d, size in enumerate(input.shape[:-1]) if size > 1), None)
     if dim is None or input.numel() <= limit:
         for output, result in zip(outputs, formula(tensors), strict=True):
@@ -29,4 +41,4 @@ def by_slabs(
     for start in range(0, size, step):
         rows = (*[slice(None)] * dim, slice(start, start + step))
         slab = {role: tensor[rows] if tensor.shape[dim] > 1 else tensor for role, tensor in tensors.items()}
-        by_slabs(formula, slab, [output[rows] for output in outputs], alone)
+        _fill(formula, slab, [output[rows] for output in outputs], limit)

@@ -5,9 +5,9 @@ import torch
 from emulator import HOPPER
 from support import CARDS, DTYPES, SCHEDULES, THOROUGH, assert_compiles_cleanly
 
-from softfuse.core.call import Call
+from softfuse.core.call import SAMPLERS, Call
 from softfuse.core.layout import lay_out_call
-from softfuse.core.operations import OPERATIONS, SAMPLERS
+from softfuse.core.operations import OPERATIONS
 from softfuse.cuda.rows import plan as planning
 from softfuse.cuda.rows.source import source
 from softfuse.lab.bench import cases, suites

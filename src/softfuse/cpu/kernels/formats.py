@@ -19,13 +19,7 @@ from softfuse.cpu.kernels.simd import (
     vector_of,
 )
 from softfuse.cpu.kernels.storage import BYTES, STORAGE_TYPES, narrow, widen
-from softfuse.cpu.kernels.tiles import (
-    Row,
-    buffer,
-    call_routine,
-    fill_past_end,
-    operand_of,
-)
+from softfuse.cpu.kernels.tiles import Row, buffer, call_routine, fill_past_end, operand_of
 from softfuse.cpu.structs import LANES
 
 

@@ -157,10 +157,8 @@ def _on_chip(row: Row, device: Device) -> Iterator[Schedule]:
     Many small blocks beat a few large ones, because their load, reduce and store phases overlap.
     """
     operation, chunks, inputs = row.operation, row.chunks, row.inputs
-    if operation.compares and device.has_bulk_copy:
-        yield from _in_shared_memory(row, device)
-    if "token" in operation.scalars and device.has_bulk_copy:
-        # Operations with a token do more work per value and per row than logsumexp. TMA keeps loading meanwhile.
+    if ("token" in operation.scalars or operation.compares) and device.has_bulk_copy:
+        # Losses and divergences do more work per value and per row than logsumexp. TMA keeps loading meanwhile.
         yield from _in_shared_memory(row, device)
     if _reads_then_writes(operation):
         # Four chunks per thread beat eight at any batch size, unless they leave a cluster of 16 partly idle.
@@ -191,12 +189,14 @@ def _in_shared_memory(row: Row, device: Device) -> Iterator[Schedule]:
         # Keeping a float32 tile in registers saves a shared-memory read in each pass, and it needs no unpacking.
         yield Schedule(256, 4, cluster, "both" if row.chunk_bytes == 4 * row.chunk_values else "shared")
     elif share_bytes <= device.shared_bytes - STATIC_SHARED_BYTES:
-        if row.operation.compares:
-            # A divergence is bound by instruction issue. Larger tiles save instructions if enough warps remain.
-            if 64 * KIB < share_bytes <= 80 * KIB and "mixes" not in row.operation.switches:
-                yield Schedule(160, 4, cluster, "both")
-            yield Schedule(256 if share_bytes <= 80 * KIB else 512, 2, cluster, "both")
-        yield Schedule((256 if share_bytes <= 80 * KIB else 512) // inputs, 4, cluster, "both")
+        lanes = 256 if share_bytes <= 80 * KIB else 512
+        if not row.operation.compares:
+            yield Schedule(lanes // inputs, 4, cluster, "both")
+        elif 64 * KIB < share_bytes <= 80 * KIB and "mixes" not in row.operation.switches:
+            # A divergence is bound by instruction issue. Larger tiles save instructions, and here enough warps remain.
+            yield Schedule(160, 4, cluster, "both")
+        else:
+            yield Schedule(lanes, 2, cluster, "both")
 
 
 def for_sampling(row: Row, device: Device) -> Schedule:
@@ -317,9 +317,9 @@ def split_parts(row: Row, schedule: Schedule) -> int:
 def resident_blocks(operation: Operation, schedule: Schedule, held_registers: int, device: Device) -> int:
     """The blocks per SM to ask for in `__launch_bounds__`, which caps the registers of each thread."""
     if operation.samples:
-        # With 48, five blocks share an SM. The adjustments fit in that only as they compile for Hopper.
-        is_tight = "adjusts" in operation.switches and device.capability != (9, 0)
-        registers = 128 if schedule.hold == "stream" else 64 if is_tight else 48
+        # With 48 registers, five blocks share an SM. The kernel with adjustments is tuned to fit them only on Hopper.
+        may_spill = "adjusts" in operation.switches and device.capability != (9, 0)
+        registers = 128 if schedule.hold == "stream" else 64 if may_spill else 48
         return max(1, min(65536 // (registers * schedule.threads), 8))
     working = 28 + 2 * (operation.state_bytes - 8) + 8 * (schedule.hold == "stream")
     working += 8 * sum(name in operation.switches + operation.rows for name in ("softcap", "mask", "smooths"))

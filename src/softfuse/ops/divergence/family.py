@@ -12,9 +12,9 @@ from softfuse.core.call import Call, Options, Results, Tensors
 from softfuse.core.operations import OPERATIONS
 from softfuse.dispatch import operators, routes
 from softfuse.dispatch.family import Family, Finish, Inputs, Operator, Run, unwrapped_apply
-from softfuse.ops.rows.family import BACKENDS
+from softfuse.ops.rows.family import BACKENDS, missing_gradient
 from softfuse.reference import divergence as reference
-from softfuse.reference.slabs import by_slabs
+from softfuse.reference.slabs import in_slabs
 
 NAME = "divergence"
 _BACKWARD = {"input": "divergence_backward", "teacher": "divergence_teacher_backward"}
@@ -34,18 +34,6 @@ def _outputs(call: Call, tensors: Tensors) -> Tensors:
 
 def _formula(call: Call, tensors: Tensors, settings: Settings) -> Results:
     return reference.forward(call, tensors) if call.name == NAME else reference.backward(call, tensors)
-
-
-def _reference(call: Call, tensors: Tensors, settings: Settings) -> Results:
-    outputs = tuple(_outputs(call, tensors).values())
-    by_slabs(partial(_formula, call, settings=settings), tensors, outputs, settings.invariant)
-    return outputs
-
-
-def _missing_gradient(call: Call, tensors: Tensors) -> str | None:
-    if "temperatures" in tensors and tensors["temperatures"].requires_grad:
-        return "no kernel gives the gradient of a temperature"
-    return None if call.name == NAME else "no kernel gives a second derivative"
 
 
 def _differentiate(
@@ -100,10 +88,10 @@ def _unpack(name: str, arguments: Sequence[Any]) -> tuple[Call, Tensors, Setting
 DIVERGENCE: Family[Call] = Family(
     backends=BACKENDS,
     outputs=_outputs,
-    reference=_reference,
+    reference=partial(in_slabs, _formula, _outputs),
     formula=_formula,
     operator=Operator(_pack, _unpack, list, _formula),
-    missing_gradient=_missing_gradient,
+    missing_gradient=missing_gradient,
     differentiate=_differentiate,
 )
 for _name in (NAME, *_BACKWARD.values()):

@@ -64,7 +64,7 @@ def _prefers_formula(call: Call, tensors: Tensors, settings: Settings) -> str | 
     return backends.unsupported_reason(BACKENDS, call, tensors, settings)
 
 
-def _missing_gradient(call: Call, tensors: Tensors) -> str | None:
+def missing_gradient(call: Call, tensors: Tensors) -> str | None:
     if "temperatures" in tensors and tensors["temperatures"].requires_grad:
         return "no kernel gives the gradient of a temperature"
     return "no kernel gives a second derivative" if "grad" in tensors else None
@@ -101,7 +101,7 @@ ROWS: Family[Call] = Family(
     reference=_reference,
     formula=_formula,
     operator=Operator(signatures.pack, signatures.unpack, first_output, _formula),
-    missing_gradient=_missing_gradient,
+    missing_gradient=missing_gradient,
     differentiate=gradient.differentiate,
     prefers_formula=_prefers_formula,
     own_route=_own_route,

@@ -12,7 +12,7 @@ from softfuse.dispatch import operators
 from softfuse.dispatch.family import Family, Operator
 from softfuse.ops.rows.family import BACKENDS
 from softfuse.reference import sampling as reference
-from softfuse.reference.slabs import by_slabs
+from softfuse.reference.slabs import in_slabs
 
 _ARGUMENTS = (
     "(Tensor[] tensors, str roles, SymInt seed, SymInt position, SymInt top_k, float temperature, float top_p,"
@@ -38,12 +38,6 @@ def _outputs(call: Call, tensors: Tensors) -> Tensors:
     return {role: logits.new_empty(shape, dtype=dtype) for role, (shape, dtype) in described.items()}
 
 
-def _reference(call: Call, tensors: Tensors, settings: Settings) -> Results:
-    outputs = tuple(_outputs(call, tensors).values())
-    by_slabs(partial(_FORMULAS[call.name], call), tensors, outputs, settings.invariant)
-    return outputs
-
-
 def _formula(call: Call, tensors: Tensors, settings: Settings) -> Results:
     return tuple(result.contiguous() for result in _FORMULAS[call.name](call, tensors))
 
@@ -67,7 +61,7 @@ def _unpack(name: str, arguments: Sequence[Any]) -> tuple[Call, Tensors, Setting
 SAMPLING: Family[Call] = Family(
     backends=BACKENDS,
     outputs=_outputs,
-    reference=_reference,
+    reference=partial(in_slabs, _formula, _outputs),
     formula=_formula,
     operator=Operator(_pack, _unpack, tuple, _formula),
     missing_gradient=_missing_gradient,

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from softfuse.core.call import PER_TOKEN_ROLES, Request, Results
+from softfuse.core.call import PENALTIES, PER_TOKEN_ROLES, Request, Results
 from softfuse.dispatch import routes
 from softfuse.dispatch.family import Finish, first_output
 from softfuse.dispatch.replay import replay
@@ -23,7 +23,7 @@ SEEDS = 2**62
 MAX_FORMS = 1024
 """The most combinations of argument types whose `_Form` is cached."""
 
-_SETTINGS = ("top_k", "temperature", "top_p", "min_p", *Request._fields[-4:], *PER_TOKEN_ROLES)
+_SETTINGS = ("top_k", "temperature", "top_p", "min_p", "softcap", *PENALTIES, *PER_TOKEN_ROLES)
 _ARGUMENTS = {
     "sample": ("logits", *_SETTINGS, "seed", "position", "draw", "generator"),
     "sampling_probs": ("logits", *_SETTINGS),

@@ -48,7 +48,7 @@ struct Token {
   DEVICE bool has_a() const { return log2_a > -1074.f; }
 };
 
-// From a value of each of two rows, A and B, to their token.
+// Turns a token's stored logits in two rows, A and B, into its log-probabilities under both, and their gap.
 template <class Transform> class Comparison {
   Transform transform;
   float inner, max_a, max_b, shift_a, shift_b, offset;
@@ -78,7 +78,7 @@ template <class Transform> class Comparison {
   }
 };
 
-// The parts of a token's term of KL(A || B), which is b - a - a * gap.
+// The pieces of a token's term of KL(A || B), which is b - a - a * gap.
 struct KlTerm {
   bool is_near;
   float first_order;     // a * gap
@@ -132,7 +132,7 @@ struct MixedToken {
 };
 
 // A tile's share of KL(A || M) and KL(B || M), and of the sum of b - a. The tokens that are not near have sums of their
-// own for each part of their terms, which takes fewer instructions than forming each term.
+// own for each piece of their terms, which takes fewer instructions than forming each term.
 struct MixtureSums {
   float near_a, near_b, near_difference, far_a, far_b, far_logs_a, far_logs_b;
 

@@ -25,7 +25,7 @@ struct Span {
     return format == ABSENT || (step == bytes && is_aligned);
   }
 
-  // This and `load_integers` wait for their loads.
+  // `load_floats` and `load_integers` convert at once, so a thread stalls in them until its loads arrive.
   template <int N, int DEPTH> DEVICE void load_floats(float (&x)[N * DEPTH], Groups<N, DEPTH> groups) const {
     if (format == FLOAT32) load<4>(x, groups, [](const u32* word, int i) { return as_float(word[i]); });
     else if (format == FLOAT16)
@@ -73,7 +73,7 @@ struct Span {
     return start + index * (N > 1 ? BYTES : step);
   }
 
-  // These tensors are as large as the logits, and should not push them out of the L2 cache.
+  // A bias or counts can be as large as the logits, and should not push the logits out of the L2 cache.
   template <int BYTES> DEVICE static Bits<BYTES> load_once(const char* from) {
     if constexpr (BYTES == 16) return load_evict_first(from);
     else return load_global<BYTES>(from);

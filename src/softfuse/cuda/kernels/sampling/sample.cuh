@@ -10,7 +10,7 @@ constexpr float LARGEST = 0x1.fffffep127f;
 // weights below 2^-depth may be dropped as well.
 template <class Row> DEVICE float floor_of(Row& row, Extremes extremes, const Weights& weights, float depth) {
   const i64 top_k = row.settings.request.top_k;
-  const float& top_p = row.settings.request.top_p;  // It stays in shared memory, as the search has no register to spare.
+  const float& top_p = row.settings.request.top_p;  // A copy would take a register, and the search would spill.
   const bool has_top_k = top_k > 0 && top_k < row.width, has_top_p = top_p < 1.f;
   if (!has_top_k && !has_top_p) return -INF;
   float floor = fmaxf(fmaxf(extremes.min, -LARGEST), extremes.max - depth / weights.rate);

@@ -15,7 +15,7 @@ static_assert(MAX_ORDERED * sizeof(Winner) <= BINS * 8, "the winners take the sl
 template <class Row> DEVICE void top_logprobs(Row& row) {
   const int n = row.arguments.request.top_k;
   const auto store_token = [&](float logprob, i64 rank) {
-    if (row.arguments.format[role::token] == ABSENT) logprob = 0.f;
+    if (row.arguments.format[role::token] == ABSENT) logprob = 0.f;  // This unused output must not be NaN.
     if (row.is_leader()) row.template store<TOKEN_LOGPROB>(0, logprob), row.template store<RANK>(0, rank);
   };
   const auto store_winner = [&](int slot, i64 id, float logprob) {
@@ -59,7 +59,7 @@ template <class Row> DEVICE void top_logprobs(Row& row) {
   for (Index position = run.start; slot < end; ++position) {
     const float x = row[position];
     if (x < last.low || (x <= last.high && ties-- <= 0)) continue;
-    // The host sorts a longer list.
+    // More than MAX_ORDERED winners are stored in token order, and cuda/rows/sampler.py has torch sort them.
     if (n > MAX_ORDERED) store_winner(slot++, position, logprob_of(x));
     else row.exchange.post_to(0, slot++, Winner{x, int(position)});
   }
