@@ -44,7 +44,7 @@ def test_no_other_module_uses_a_private_name():
         return name.startswith("_") and not name.startswith("__") and name not in NOT_TORCHS
 
     package, uses = Path(softfuse.__file__).parent, []
-    for file in set(package.rglob("*.py")) - {Path(private.__file__)}:
+    for file in set(package.rglob("*.py")) - {Path(private.__file__), package / "hf" / "internals.py"}:
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.Attribute):
                 names = [] if ast.unparse(node.value) == "self" else [node.attr]

@@ -134,6 +134,11 @@ disable_dynamo = _find("torch:_disable_dynamo", torch.compiler.disable)
 without_subclass_functions = _find("torch._C:DisableTorchFunctionSubclass")
 tree_map_only = _find("torch.utils._pytree:tree_map_only")
 legacy_reduction: Callable[[bool | None, bool | None], str] = _find("torch.nn._reduction:legacy_get_string")
+assert_async: Callable[[Tensor, str], None] = _find("torch:_assert_async")
+"""Fails if the tensor's one value is zero, without waiting for its device."""
+REPLICATE = "_replicate_for_data_parallel"
+"""The method with which `DataParallel` copies a module."""
+_find(f"torch.nn:Module.{REPLICATE}")
 process_group_named = _find("torch.distributed.distributed_c10d:_resolve_process_group")
 
 

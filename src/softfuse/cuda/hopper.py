@@ -4,7 +4,9 @@ from collections.abc import Iterable, Mapping
 
 import torch
 
+from softfuse.core import private
 from softfuse.core.errors import Unsupported
+from softfuse.cuda.runtime import RUNTIMES, runtime_of
 from softfuse.cuda.runtime.device import Device
 
 TARGET, CAPABILITY = "sm_90a", (9, 0)
@@ -20,6 +22,14 @@ SHARED_BYTES = 227 * 1024
 """All the shared memory that a block may have. The kernels run one block on each SM."""
 
 _PTX_TYPES = {torch.float16: "f16", torch.bfloat16: "bf16"}
+
+
+@private.constant_to_dynamo
+def is_hopper(device: torch.device) -> bool:
+    try:
+        return device.type in RUNTIMES and runtime_of(device).device.capability == CAPABILITY
+    except Unsupported:
+        return False
 
 
 def check_device(device: Device) -> None:

@@ -29,6 +29,7 @@ HARMLESS = {
 An argument that is in neither this set nor `OPTIONS` raises an error unless it is None.
 """
 OPTIONS = frozenset(("softcap", "s_aux", "position_bias", "output_attentions", "cu_seq_lens_q", "cu_seq_lens_k"))
+OPTIONS |= {"dropout", "scaling", "is_causal", "sliding_window"}
 """The keyword arguments that softfuse acts on."""
 
 
@@ -71,7 +72,7 @@ def like_eager(
 def replacing_eager(eager: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
     """Calls `like_eager` for a layer whose eager function is known, but refuses options that `eager` would ignore."""
     for option in ("softcap", "position_bias"):
-        if kwargs.get(option) is not None and not _uses_argument(eager, option):
+        if kwargs.get(option) is not None and not uses_argument(eager, option):
             raise NotImplementedError(f"{NAME} was given {option}, which this model's eager attention does not take")
     return like_eager(*args, **kwargs)
 
@@ -132,9 +133,7 @@ def _attend(
     output_attentions: bool | None = None,
     **harmless: Any,
 ) -> tuple[Tensor, None]:
-    if output_attentions is None:
-        output_attentions = getattr(getattr(module, "config", None), "output_attentions", False)
-    if output_attentions:
+    if wants_weights(module, output_attentions):
         raise NotImplementedError(
             f'{NAME} does not support output_attentions, as it never materialises the attention weights; use "eager"'
         )
@@ -194,14 +193,26 @@ def _can_flatten(query: Tensor, key: Tensor, value: Tensor) -> bool:
     return query.shape[0] == key.shape[0] and key.shape[:2] == value.shape[:2]
 
 
-def _refuse_unknown(module: torch.nn.Module, arguments: dict[str, Any]) -> None:
+def wants_weights(module: torch.nn.Module, output_attentions: bool | None) -> bool:
+    if output_attentions is None:
+        return bool(getattr(getattr(module, "config", None), "output_attentions", False))
+    return output_attentions
+
+
+def unknown_argument(arguments: dict[str, Any]) -> str | None:
     for name, given in arguments.items():
         if given is not None and name not in HARMLESS and name not in OPTIONS:
-            raise NotImplementedError(
-                f"{NAME} does not know the argument {name}, which {type(module).__name__} passes and which may"
-                f" change the result. If it has no effect on attention, say so with register(harmless=[{name!r}]);"
-                " otherwise use another implementation for this model"
-            )
+            return name
+    return None
+
+
+def _refuse_unknown(module: torch.nn.Module, arguments: dict[str, Any]) -> None:
+    if name := unknown_argument(arguments):
+        raise NotImplementedError(
+            f"{NAME} does not know the argument {name}, which {type(module).__name__} passes and which may"
+            f" change the result. If it has no effect on attention, say so with register(harmless=[{name!r}]);"
+            " otherwise use another implementation for this model"
+        )
 
 
 def _split_mask(mask: Tensor | None, rows: int, queries: int, keys: int) -> tuple[Pattern, Tensor | None]:
@@ -221,7 +232,7 @@ def _split_mask(mask: Tensor | None, rows: int, queries: int, keys: int) -> tupl
     return (Pattern(), mask) if mask.is_floating_point() else (Pattern(mask), None)
 
 
-def _uses_argument(function: Callable[..., Any], name: str) -> bool:
+def uses_argument(function: Callable[..., Any], name: str) -> bool:
     """Whether `function` has a parameter, or a local variable, called `name`.
 
     Every layer calls this in every step, so the code object is checked first. The slow `inspect.signature` is needed

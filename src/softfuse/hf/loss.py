@@ -6,7 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from softfuse.core.tensors import without_autocast
+from softfuse.hf.logits import LazyLogits
 from softfuse.ops.checks import check_tensor
+from softfuse.ops.lm_head.functions import linear_cross_entropy
 from softfuse.ops.rows.losses import cross_entropy
 
 
@@ -26,6 +29,7 @@ def causal_lm_loss(
     inplace_backward: bool = False,
     group: "torch.distributed.ProcessGroup | None" = None,
     vocab_start: int | None = None,
+    max_memory: int | None = None,
     **kwargs: Any,
 ) -> Tensor:
     """Transformers' next-token loss, without a float32 copy of the logits: `model.loss_function = causal_lm_loss`.
@@ -34,9 +38,14 @@ def causal_lm_loss(
     over the labels that are not ignored or, with `num_items_in_batch`, their sum divided by that number. The
     keyword-only options are those of `cross_entropy`; bind them with `functools.partial`. Models forward their own
     keyword arguments to the loss, and like transformers' loss this function ignores the ones that it does not know.
+
+    Under `apply`, the model passes a stand-in for its logits. The loss is then `linear_cross_entropy`, with `max_memory`.
     """
     name = "causal_lm_loss"
-    check_tensor(name, "logits", logits)
+    if not isinstance(logits, LazyLogits):
+        check_tensor(name, "logits", logits)
+    elif logits.product.values or softcap is not None:
+        logits = logits.materialized()
     argument, targets = ("labels", labels) if shift_labels is None else ("shift_labels", shift_labels)
     check_tensor(name, argument, targets)
     assert targets is not None
@@ -55,19 +64,19 @@ def causal_lm_loss(
 
     if reduction is None:
         reduction = "mean" if num_items_in_batch is None else "sum"
-    loss = cross_entropy(
-        logits.movedim(-1, 1),
-        targets,
-        weight,
-        ignore_index=ignore_index,
-        reduction=reduction,
-        label_smoothing=label_smoothing,
-        z_loss=z_loss,
-        softcap=softcap,
-        inplace_backward=inplace_backward,
-        group=group,
-        vocab_start=vocab_start,
-    )
+    options: dict[str, Any] = {"weight": weight, "ignore_index": ignore_index, "reduction": reduction}
+    options |= {"label_smoothing": label_smoothing, "z_loss": z_loss, "group": group, "vocab_start": vocab_start}
+    if isinstance(logits, LazyLogits):
+        head, options = logits.product, options | logits.formula.options()
+        with without_autocast(logits.device):
+            loss = linear_cross_entropy(
+                head.input, head.weight, targets, linear_bias=head.bias, max_memory=max_memory, **options
+            )
+        head.is_fused = True
+    else:
+        loss = cross_entropy(
+            logits.movedim(-1, 1), targets, softcap=softcap, inplace_backward=inplace_backward, **options
+        )
     if num_items_in_batch is None:
         return loss
     return loss / (num_items_in_batch.to(loss.device) if isinstance(num_items_in_batch, Tensor) else num_items_in_batch)

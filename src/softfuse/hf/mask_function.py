@@ -8,9 +8,9 @@ from torch import Tensor
 from transformers import masking_utils as stock
 from transformers.utils.import_utils import is_tracing
 
-from softfuse.core import private
 from softfuse.hf import sequences
 from softfuse.hf.formulas import Rule, rule_of
+from softfuse.hf.lazy import can_stand_in
 from softfuse.hf.masks import LazyMask, Pattern
 
 MIN_QUERIES_TO_UNPAD = 512
@@ -31,14 +31,9 @@ def create_mask(
     """Transformers' `eager_mask`, as a `LazyMask`. Returns None exactly when `eager_mask` does: nothing is masked."""
     options |= {"batch_size": batch_size, "q_length": q_length, "kv_length": kv_length, "mask_function": mask_function}
     options |= {"dtype": dtype, "device": device}
-    if not _allows_subclasses():
+    if not can_stand_in():
         return stock.eager_mask(**options)  # type: ignore[no-any-return]
-    rule, pattern = _rule(options), None
-    if rule is not None and rule.sequence_ids is not None:
-        pattern = _packed_pattern(rule, rule.sequence_ids, options)
-    elif rule is not None and rule.is_causal:
-        pattern = _causal_pattern(rule.window, options)
-    if pattern is None:
+    if (pattern := described_pattern(options)) is None:
         # A bidirectional mask is the same for every query, so one row of it is enough.
         rows = 1 if mask_function is stock.bidirectional_mask_function else q_length
         keep = stock.sdpa_mask(**options | {"q_length": rows, "allow_is_causal_skip": False})
@@ -46,6 +41,14 @@ def create_mask(
             return None
         pattern = Pattern(keep)
     return LazyMask.of(pattern, (batch_size, 1, q_length, kv_length), dtype, torch.device(device))
+
+
+def described_pattern(options: dict[str, Any]) -> Pattern | None:
+    """The pattern of a causal or packed mask, from the arguments of a mask function. None for any other mask."""
+    rule = _rule(options)
+    if rule is not None and rule.sequence_ids is not None:
+        return _packed_pattern(rule, rule.sequence_ids, options)
+    return _causal_pattern(rule.window, options) if rule is not None and rule.is_causal else None
 
 
 def _rule(options: dict[str, Any]) -> Rule | None:
@@ -107,10 +110,3 @@ def _fits_one_window(options: dict[str, Any]) -> bool:
 
 def _is_scalar(offset: Tensor | int) -> bool:
     return not isinstance(offset, Tensor) or offset.numel() == 1
-
-
-def _allows_subclasses() -> bool:
-    """Whether a `LazyMask` can be used. Export, tracing and torch.func substitute tensor types of their own."""
-    if torch.compiler.is_dynamo_compiling():
-        return not private.is_exporting()
-    return not (private.is_jit_tracing() or private.functorch_is_active()) and type(torch.empty(0)) is Tensor

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from softfuse.core import private
+from softfuse.hf.lazy import Lazy
 from softfuse.hf.sequences import Sequences
 
 
@@ -41,7 +41,7 @@ class Pattern(NamedTuple):
         return Pattern(keep, self.diagonal, self.window, packed, unpadded)
 
 
-class LazyMask(Tensor):
+class LazyMask(Lazy):
     """The additive (batch, 1, queries, keys) mask of eager attention: 0 where `pattern` keeps a key, else `finfo.min`.
 
     A model can use it like that tensor. Reading its shape, slicing its queries or keys, and moving it to another device
@@ -59,8 +59,7 @@ class LazyMask(Tensor):
 
     @staticmethod
     def of(pattern: Pattern, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> "LazyMask":
-        # The storage is a single NaN, so code that bypasses `__torch_function__` cannot give a plausible result.
-        mask = torch.full((), torch.nan, dtype=dtype, device=device).expand(shape).as_subclass(LazyMask)
+        mask = LazyMask.blank(shape, dtype, device)
         mask.pattern, mask.origin, mask.built, mask.separated = pattern, None, None, None
         return mask
 
@@ -83,34 +82,21 @@ class LazyMask(Tensor):
             self.built = torch.where(keep, zeros, torch.finfo(self.dtype).min)
         return self.built
 
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func in _METADATA or _is_compiler_inspecting():
-            with private.without_subclass_functions():
-                return func(*args, **kwargs)
-        if func in _DERIVATIONS and isinstance(args[0], LazyMask) and args[0].is_described():
-            mask, *rest = args
-            derived = _DERIVATIONS[func](mask, *rest, **kwargs)
-            if derived is not None:
-                if derived is not mask:
-                    # A slice is a view, which shares later edits with its mask. A move is a copy, which does not.
-                    source = mask if func is Tensor.__getitem__ else _unedited_copy(mask)
-                    derived.origin = (source, lambda values: func(values, *rest, **kwargs))
-                return derived
-        args, kwargs = private.tree_map_only(LazyMask, LazyMask.materialized, (args, kwargs))
-        return func(*args, **kwargs)
+    def shortcut(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+        if func not in _DERIVATIONS or not self.is_described():
+            return None
+        derived = _DERIVATIONS[func](self, *args, **kwargs)
+        if derived is not None and derived is not self:
+            # A slice is a view, which shares later edits with its mask. A move is a copy, which does not.
+            source = self if func is Tensor.__getitem__ else _unedited_copy(self)
+            derived.origin = (source, lambda values: func(values, *args, **kwargs))
+        return derived
 
 
 def _can_synchronize(values: Tensor) -> bool:
     if torch.compiler.is_compiling() or values.is_meta:
         return False
     return not (values.is_cuda and torch.cuda.is_current_stream_capturing())
-
-
-def _is_compiler_inspecting() -> bool:
-    """Whether torch.compile is inspecting its own input, as opposed to tracing the model's use of it."""
-    return not torch.compiler.is_dynamo_compiling() and private.compile_context() is not None
 
 
 def _sliced(mask: LazyMask, index: Any) -> LazyMask | None:
@@ -167,9 +153,3 @@ _DERIVATIONS: dict[Any, Callable[..., LazyMask | None]] = {
     Tensor.detach: lambda mask: mask,
 }
 """The operations that can keep a mask lazy. A handler returns None if its arguments need the values after all."""
-_PROPERTIES = ("shape", "ndim", "dtype", "device", "layout", "requires_grad", "is_cpu", "is_cuda", "is_meta")
-_METADATA = {
-    *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
-    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.get_device, Tensor.is_floating_point, torch.is_floating_point),
-    Tensor.requires_grad.__set__,  # type: ignore[attr-defined]  # Reentrant checkpointing sets it on every input.
-}

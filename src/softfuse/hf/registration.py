@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from softfuse.hf import auto
 from softfuse.hf.attention import HARMLESS, NAME, like_eager, replacing_eager
 
 
@@ -26,6 +27,10 @@ def register(*, harmless: Iterable[str] = ()) -> None:
     HARMLESS.update(names)
     AttentionInterface.register("softfuse", like_eager)
     AttentionMaskInterface.register("softfuse", create_mask)
+    for stock, name in auto.NAMES.items():
+        AttentionMaskInterface.register(name, functools.partial(auto.create_mask, AttentionMaskInterface()[stock]))
+    AttentionInterface.register(auto.NAMES["sdpa"], functools.partial(auto.or_sdpa, AttentionInterface()["sdpa"]))
+    AttentionInterface.register(auto.NAMES["eager"], like_eager)
     _wrap(AttentionInterface, "get_interface", _with_eager_function)
     _wrap(PreTrainedModel, "get_correct_attn_implementation", _with_refusals)
 
@@ -44,7 +49,11 @@ def _with_eager_function(look_up: Callable[..., Any]) -> Callable[..., Any]:
 
     def found(table: Any, attn_implementation: str, default: Callable[..., Any] | None) -> Any:
         function = look_up(table, attn_implementation, default)
-        return functools.partial(replacing_eager, default) if function is like_eager and default else function
+        if function is not like_eager or not default:
+            return function
+        return functools.partial(
+            auto.or_eager if attn_implementation == auto.NAMES["eager"] else replacing_eager, default
+        )
 
     return found
 

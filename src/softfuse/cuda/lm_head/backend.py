@@ -3,10 +3,8 @@
 from collections.abc import Callable
 from functools import partial
 
-import torch
 from torch import Tensor
 
-from softfuse.core import private
 from softfuse.core.backend import Settings
 from softfuse.core.call import Tensors
 from softfuse.core.errors import Unsupported
@@ -16,7 +14,7 @@ from softfuse.cuda.lm_head import arguments, source
 from softfuse.cuda.lm_head.launches import Launches
 from softfuse.cuda.lm_head.passes import Fused
 from softfuse.cuda.lm_head.plan import Plan, plan, slopes_fit
-from softfuse.cuda.runtime import RUNTIMES, runtime_of, tensor_maps
+from softfuse.cuda.runtime import runtime_of, tensor_maps
 
 FEATURES_MULTIPLE = 8
 MAX_SIZE = 2**30
@@ -45,20 +43,12 @@ def keeps_slopes(call: Head, tensors: Tensors, ranks: int) -> bool:
     options = call.on_logits.options
     # Smoothing adds a term to every slope. Under a softcap that term needs the logits, which are gone by then.
     has_slopes = tensors["token"].shape[1] == 1 and not (options.label_smoothing and options.softcap)
-    is_served = _is_hopper(tensors["input"].device) and not _unsupported_reason(tensors)
+    is_served = hopper.is_hopper(tensors["input"].device) and not _unsupported_reason(tensors)
     return has_slopes and is_served and slopes_fit(call, tensors, ranks)
 
 
 def is_aligned(tensor: Tensor) -> bool:
     return tensor.data_ptr() % tensor_maps.ALIGNMENT == 0
-
-
-@private.constant_to_dynamo
-def _is_hopper(device: torch.device) -> bool:
-    try:
-        return device.type in RUNTIMES and runtime_of(device).device.capability == hopper.CAPABILITY
-    except Unsupported:
-        return False
 
 
 def _unsupported_reason(tensors: Tensors) -> str | None:

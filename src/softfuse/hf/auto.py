@@ -1,0 +1,87 @@
+"""The attention of `apply(attention="auto")`: softfuse's in the calls where it is faster, and otherwise the model's own.
+
+The mask function makes the first choice, for a whole forward pass. It gives a `LazyMask` only to a long causal batch
+in 16 bits on Hopper, and the stock mask to any other. The attention function then takes only such masks.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from softfuse.cuda import hopper
+from softfuse.cuda.attention import limits, tuning
+from softfuse.hf import attention as hook
+from softfuse.hf.lazy import can_stand_in
+from softfuse.hf.masks import LazyMask
+
+NAMES = {"sdpa": "softfuse_or_sdpa", "eager": "softfuse_or_eager"}
+"""For each stock implementation, the name of the one that falls back to it."""
+MIN_TOKENS = 2048
+"""A batch of fewer tokens keeps the host busier than the GPU, and softfuse's attention takes more host time."""
+_BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k")
+
+
+def is_16_bit(dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether attention will run in 16 bits, in a model of this dtype."""
+    return dtype in hopper.C_TYPES or (dtype == torch.float32 and torch.is_autocast_enabled(device.type))
+
+
+def create_mask(stock: Callable[..., Tensor | None], /, **options: Any) -> Tensor | None:
+    from softfuse.hf.mask_function import described_pattern
+
+    rows, queries, device = options["batch_size"], options.get("q_length"), options.get("device")
+    is_long = queries is not None and queries > tuning.FEW_QUERIES and rows * queries >= MIN_TOKENS
+    if is_long and "mask_function" in options and "dtype" in options and isinstance(device, torch.device):
+        is_served = is_16_bit(options["dtype"], device) and hopper.is_hopper(device) and can_stand_in()
+        if is_served and (pattern := described_pattern(options)) is not None:
+            return LazyMask.of(pattern, (rows, 1, queries, options["kv_length"]), options["dtype"], device)
+    return stock(**options)
+
+
+def or_sdpa(
+    sdpa: Callable[..., Any], /, module: Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    mask, rest = (args[0], args[1:]) if args else (kwargs.pop("attention_mask", None), ())
+    if not isinstance(mask, LazyMask):
+        return sdpa(module, query, key, value, mask, *rest, **kwargs)
+    has_options = kwargs.get("softcap") is not None or kwargs.get("s_aux") is not None  # sdpa applies neither.
+    if not has_options and not rest and _is_faster(module, query, key, value, mask, kwargs):
+        return hook.like_eager(module, query, key, value, mask, **_without_boundaries(kwargs))
+    if not mask.is_described():
+        return sdpa(module, query, key, value, mask.materialized(), *rest, **kwargs)
+    (queries, keys), (keep, diagonal, window, packed, _) = mask.shape[2:], mask.pattern
+    if keep is None and packed is None and window is None and diagonal == 0 and queries == keys and not rest:
+        return sdpa(module, query, key, value, None, **kwargs | {"is_causal": True})
+    return sdpa(module, query, key, value, mask.pattern.dense(queries, keys, mask.device), *rest, **kwargs)
+
+
+def or_eager(
+    eager: Callable[..., Any], /, module: Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    mask, rest = (args[0], args[1:]) if args else (kwargs.pop("attention_mask", None), ())
+    if isinstance(mask, LazyMask) and not rest and _is_faster(module, query, key, value, mask, kwargs):
+        if kwargs.get("softcap") is None or hook.uses_argument(eager, "softcap"):
+            return hook.like_eager(module, query, key, value, mask, **_without_boundaries(kwargs))
+    return eager(module, query, key, value, mask, *rest, **kwargs)
+
+
+def _is_faster(
+    module: Module, query: Tensor, key: Tensor, value: Tensor, mask: LazyMask, kwargs: dict[str, Any]
+) -> bool:
+    """Whether the Hopper kernels take the layer's call, and softfuse knows all its arguments."""
+    if kwargs.get("dropout") or kwargs.get("position_bias") is not None or hook.unknown_argument(kwargs):
+        return False
+    if hook.wants_weights(module, kwargs.get("output_attentions")) or not query.dim() == key.dim() == value.dim() == 4:
+        return False
+    if any(dim > tuning.MAX_DIM or dim % limits.DIM_MULTIPLE for dim in (query.shape[3], value.shape[3])):
+        return False
+    fits = mask.shape[2] == query.shape[2] and mask.shape[3] == key.shape[2] and mask.is_described()
+    return fits and is_16_bit(query.dtype, query.device) and hopper.is_hopper(query.device)
+
+
+def _without_boundaries(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """sdpa and eager attention ignore `cu_seq_lens_q`, and the result must not depend on who serves the call."""
+    return {name: given for name, given in kwargs.items() if name not in _BOUNDARIES}
