@@ -1,10 +1,17 @@
+import re
 import subprocess
 import sys
 
+import pytest
 import torch
 
 from softfuse import cli
+from softfuse.core.errors import Unavailable
 from softfuse.lab import info
+
+
+def missing():
+    raise Unavailable("the NVRTC compiler cannot be loaded")
 
 
 def test_info_says_what_works_and_why_not(capsys):
@@ -15,8 +22,25 @@ def test_info_says_what_works_and_why_not(capsys):
     if torch.cuda.is_available():
         assert lines["cuda:0"].endswith("works") == (torch.cuda.get_device_capability(0) >= (8, 0))
         assert lines["hopper"].endswith("works") == (torch.cuda.get_device_capability(0) == (9, 0))
-    else:
-        assert lines["cuda"].startswith("unavailable: ")
+
+
+@pytest.mark.parametrize(("cuda", "reason"), [(None, "a CPU build of torch"), ("13.0", "torch sees only the CPU")])
+def test_an_install_without_a_gpu_or_its_compiler_reads_as_healthy(command, monkeypatch, cuda, reason):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.setattr(info.nvrtc, "version", missing)
+    printed = command("info")
+    assert printed.index("works") < printed.index("cuda optional") < printed.index(reason)
+    assert not re.search("unavailable|cannot|broken|no CUDA|no GPU", printed)
+
+
+def test_a_gpu_without_its_compiler_is_reported(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda gpu: "a card")
+    monkeypatch.setattr(info, "trial", lambda *arguments, **options: "unavailable")
+    monkeypatch.setattr(info.nvrtc, "version", missing)
+    lines = dict(info.describe())
+    assert (lines["compiler"], "cuda" in lines) == ("the NVRTC compiler cannot be loaded", False)
 
 
 def test_a_trial_of_attention_runs_the_hopper_kernels(hopper_device):

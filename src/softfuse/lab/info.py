@@ -53,15 +53,15 @@ def describe() -> Iterator[tuple[str, str]]:
         yield str(gpu), f"{torch.cuda.get_device_name(gpu)}: {trial('cuda', gpu)}"
         yield "hopper", f"attention on {gpu}: {trial('cuda', gpu, of_attention=True)}"
         yield "triton", f"attention on {gpu}: {trial('triton', gpu, of_attention=True)}"
-    if not gpus:
-        built = torch.version.cuda is not None
-        yield "cuda", f"unavailable: {'torch finds no GPU' if built else 'this build of torch has no CUDA support'}"
     yield "cpu", f"{_processor()}: {trial('cpu', torch.device('cpu'))}"
     yield "reference", f"{trial('reference', torch.device('cpu'))}; serves whatever has no kernel"
-    try:
-        yield "compiler", f"NVRTC {nvrtc.version()}"
-    except Unavailable as error:
-        yield "compiler", str(error)
+    if gpus:
+        try:
+            yield "compiler", f"NVRTC {nvrtc.version()}"
+        except Unavailable as error:
+            yield "compiler", str(error)
+    else:
+        yield "cuda", f"optional; {'torch sees only the CPU' if torch.version.cuda else 'this is a CPU build of torch'}"
     yield "cache", str(cache.directory() or "none: set SOFTFUSE_CACHE_DIR")
     peers = [peer.name for peer in PEERS if peer.runs_on(gpus[0] if gpus else torch.device("cpu"))]
     yield "peers", f"{', '.join(peers)} (for `softfuse bench`)"
