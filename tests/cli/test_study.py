@@ -2,6 +2,7 @@ import collections
 import contextlib
 import csv
 import json
+import re
 import shutil
 import statistics
 import types
@@ -13,7 +14,8 @@ from support import thorough
 
 from softfuse.lab import info, occupancy, timing
 from softfuse.lab.bench import contenders
-from softfuse.lab.study import VARIANTS, Ready, cudnn, measure, runs
+from softfuse.lab.study import VARIANTS, Ready, cudnn, measure, report, runs
+from softfuse.lab.study.compare import Contest
 from softfuse.lab.study.tiled import DoesNotFit
 from softfuse.lab.study.variants import Variant
 
@@ -111,7 +113,9 @@ def test_a_run_with_only_a_pilot_can_be_shown(command, small, monkeypatch, failu
     monkeypatch.setattr(measure, "_make_ready", give_up)
     command(*SMALL, "--output", "run", status=status)
     assert {sample.phase for sample in runs.load(Path("run")).samples} == {"pilot"}
-    assert "after the pilot" in command("study", "--show", "run")
+    printed = command("study", "--show", "run")
+    assert printed.startswith("Verdict: none")
+    assert "after the pilot" in printed
 
 
 def test_an_interrupted_run_keeps_the_row_counts_that_it_finished(command, small, monkeypatch):
@@ -123,6 +127,19 @@ def test_an_interrupted_run_keeps_the_row_counts_that_it_finished(command, small
     monkeypatch.setattr(measure, "VARIANTS", (Variant(until_three_rows, "control", tiled=False),))
     assert "Saved 1 of 2 row counts" in command(*SMALL, "--output", "run", status=130)
     assert runs.load(Path("run")).record.row_counts == [1]
+
+
+def test_the_verdict_comes_before_the_measurements(command):
+    printed = command("study", "--show", *runs.SHIPPED)
+    verdict, _, rest = printed.partition(" Hypothesis: ")
+    assert verdict.startswith("Verdict: keeping tiles on chip")
+    assert re.findall(r"\d+ of \d+", verdict) == ["8 of 8", "4 of 8", "8 of 8"]
+    assert rest.rindex("did not hold") < rest.index("Run 1, ")
+
+
+def test_a_setting_counts_for_the_verdict_only_if_every_run_agrees():
+    contests = [Contest(1, "graph", "a", "b", ratios) for ratios in ([1.3, 1.25], [1.3, 1.2], [1.1, 0.99])]
+    assert re.findall(r"\d+ of \d+", report._verdict(contests, contests[2:])) == ["2 of 3", "1 of 3", "0 of 1"]
 
 
 def test_blocking_launches_are_refused(refusal, measurable, monkeypatch):

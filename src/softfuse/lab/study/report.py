@@ -27,7 +27,14 @@ SET_UP_LEGEND = (
 
 
 def render(comparison: Comparison, details: bool = False) -> Iterator[RenderableType]:
-    method = comparison.method
+    method, hypothesis, library = comparison.method, comparison.hypothesis(), comparison.library_against_the_rest()
+    yield text(f"Verdict: {_verdict(hypothesis, library)}", "bold")
+    yield heading(f"Hypothesis: the best retained variant is {HYPOTHESIS} times faster than the best local one")
+    yield _contests(hypothesis, ("retained", "local"), HYPOTHESIS, ("held", "did not hold"))
+    yield heading("Is the library's kernel the fastest variant?")
+    yield _contests(library, ("library", "best other"), 1.0, ("yes", "no"))
+
+    yield heading("Measurements")
     for number, record in enumerate(comparison.records, 1):
         yield text(f"Run {number}, {record.created}: {tables.machine(record.machine)}")
     yield text(f"Times are µs per call, over {method.rounds} rounds of {method.calls} calls: {comparison.spread}.")
@@ -41,10 +48,21 @@ def render(comparison: Comparison, details: bool = False) -> Iterator[Renderable
         if details:
             yield from _details(number, record)
 
-    yield heading(f"Hypothesis: the best retained variant is {HYPOTHESIS} times faster than the best local one")
-    yield _contests(comparison.hypothesis(), ("retained", "local"), HYPOTHESIS, ("held", "did not hold"))
-    yield heading("Is the library's kernel the fastest variant?")
-    yield _contests(comparison.library_against_the_rest(), ("library", "best other"), 1.0, ("yes", "no"))
+
+def _verdict(hypothesis: Sequence[Contest], library: Sequence[Contest]) -> str:
+    """A setting is a row count and a kind of launch. It counts for a claim only if every run supports the claim."""
+
+    def settings(contests: Sequence[Contest], needed: float) -> str:
+        return f"{sum(min(contest.ratios) >= needed for contest in contests)} of {len(contests)} settings"
+
+    verdict = "none, as no retained variant was timed beside a local one."
+    if hypothesis:
+        verdict = (
+            f"keeping tiles on chip (retained) is at least as fast as reading them again (local) in "
+            f"{settings(hypothesis, 1.0)}, and the predicted {HYPOTHESIS} times as fast in "
+            f"{settings(hypothesis, HYPOTHESIS)}."
+        )
+    return verdict + (f" The library's kernel is the fastest in {settings(library, 1.0)}." if library else "")
 
 
 def _lines(comparison: Comparison, rows: int) -> Iterator[tuple[object, ...]]:
