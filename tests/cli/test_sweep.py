@@ -1,15 +1,17 @@
-"""The parts of `softfuse bench` that serve the sweep: its cases, its summary, its heat map and its worker processes."""
+"""The parts of `softfuse bench` that serve the sweep: its cases, its summary, its plots and its worker processes."""
 
 import io
 import multiprocessing
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 from matplotlib import image
+from matplotlib.figure import Figure
 
-from softfuse.lab.bench import cases, heat_map, runs, suites, workers
+from softfuse.lab.bench import cases, curves, heat_map, runs, suites, workers
 from softfuse.lab.bench.cases import Case
 from softfuse.lab.bench.runs import Measurement, Result, Run
 
@@ -44,9 +46,10 @@ def test_the_summary_counts_losses_to_peers_and_not_to_the_copy(command, saved):
     assert "Share of copy, in the 2 large cases: lowest 0.250, geometric mean 0.500" in printed
 
 
+@pytest.mark.parametrize("option", ["--plot", "--curves"])
 @pytest.mark.parametrize(("name", "start"), [("map.svg", b"<?xml"), ("map.PDF", b"%PDF"), ("map", b"\x89PNG")])
-def test_the_suffix_chooses_the_format_of_the_plot(command, saved, name, start):
-    command("bench", "--show", saved, "--plot", name)
+def test_the_suffix_chooses_the_format_of_the_plot(command, saved, option, name, start):
+    command("bench", "--show", saved, option, name)
     assert Path(name).read_bytes().startswith(start)
 
 
@@ -72,6 +75,30 @@ def test_cases_that_share_a_cell_show_their_worst(monkeypatch):
     heat_map.png(Run("", "", {}, results))
     heat_map.png(Run("", "", {}, [result((2**17, 128), softfuse=1.0, torch=2.0)]))
     assert drawn == [{("softmax, float32, large", 128): lead} for lead in (0.5, 2.0)]
+
+
+def test_the_curves_show_the_most_rows_at_each_width_and_skip_a_peer_that_failed(monkeypatch):
+    figure = Figure()
+    monkeypatch.setattr(curves.drawing, "image", lambda draw, *rest: draw(figure))
+    results = [
+        result((64, 512), copy=8.0, softfuse=10.0, torch=32.0, quack=None),
+        result((256, 128), copy=8.0, softfuse=8.0, torch=16.0, quack=20.0),
+        result((256, 129), copy=8.0, softfuse=16.0),
+        result((1, 128), copy=1.0, softfuse=9.0, torch=9.0, quack=9.0),
+    ]
+    shorter = replace(results[0], case=Case("softmax", (64, 512), "bfloat16"))
+    curves.image(Run("", "", {}, [shorter, *results]), "png")
+    drawn = {line.get_label(): line.get_xydata().tolist() for line in figure.axes[0].lines}
+    assert drawn.pop("a copy")[0][1] == 1
+    assert drawn == {"softfuse": [[128, 1], [512, 0.8]], "torch": [[128, 0.5], [512, 0.25]], "QuACK": [[128, 0.4]]}
+    assert figure.axes[1].lines[0].get_xydata().tolist() == [[129, 0.5]]
+
+
+def test_no_plot_is_written_if_the_curves_are_refused(refusal):
+    runs.save(Run("", "", {}, [result((1, 8), copy=1.0, softfuse=1.0, torch=1.0)]), Path("one.json"))
+    assert "--curves needs cases" in refusal("bench", "--show", "one.json", "--plot", "a.png", "--curves", "b.png")
+    assert "--curves draws a saved run" in refusal("bench", "--curves", "b.png")
+    assert not list(Path().glob("*.png"))
 
 
 @pytest.mark.thorough

@@ -3,10 +3,11 @@
 import argparse
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import torch
 from rich.console import Console
@@ -23,27 +24,38 @@ SUMMARY = "check against float64, then time against a copy and other libraries"
 QUICK_SECONDS = 32
 """With no options, peers that compile slowly start no new case after this long, so the run ends within a minute."""
 PLOT_FORMATS = (".png", ".svg", ".pdf", ".eps", ".jpg", ".jpeg", ".tif", ".tiff", ".webp")
+NAMES = {
+    "suite": list(suites.by_name(cases.GPU_VALUES)),
+    "op": list(cases.OPERATIONS),
+    "dtype": list(cases.DTYPES),
+    "peers": [peer.name for peer in PEERS],
+}
+"""The names that each option takes. They would fill the help, so `--list` prints them."""
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [options]"
     add = parser.add_argument
-    add("--suite", nargs="+", choices=list(suites.by_name(cases.GPU_VALUES)), help="default: quick")
-    add("--shape", nargs="+", type=_shape, metavar="ROWSxWIDTH", help="your own inputs, such as 64x50257 or 8x21x512")
-    add("--op", nargs="+", choices=cases.OPERATIONS, help="filters a suite; with --shape, the default is softmax")
-    add("--dtype", nargs="+", choices=list(cases.DTYPES), help="filters a suite; with --shape, the default is bfloat16")
-    add("--dim", type=int, help="the dim to normalise, with --shape; default: the last")
+    add("--list", action="store_true", help="print the names of the suites, ops, dtypes and peers")
+
+    add = parser.add_argument_group("what to measure").add_argument
+    add("--suite", nargs="+", choices=NAMES["suite"], metavar="S", help="default: quick")
+    add("--shape", nargs="+", type=_shape, metavar="MxN", help="your own inputs, such as 64x50257 or 8x21x512")
+    add("--op", nargs="+", choices=NAMES["op"], metavar="OP", help="filters a suite; --shape defaults to softmax")
+    add("--dtype", nargs="+", choices=NAMES["dtype"], metavar="T", help="filters a suite; --shape defaults to bfloat16")
+    add("--dim", type=int, help="for --shape, the dim to normalise; default: the last")
+    add("--peers", nargs="*", choices=NAMES["peers"], metavar="P", help="default: all that are installed")
     add("--backward", action="store_true", default=None, help="time forward and backward together")
-    add("--peers", nargs="*", choices=[peer.name for peer in PEERS], help="default: all that are installed")
-    also = "also measure the host time of small calls, and a first call with a cold and a warm cache"
-    add("--overheads", action="store_true", default=None, help=also)
-    back_to_back = "also time the contenders back to back, at the GPU's power limit"
-    add("--sustained", action="store_true", default=None, help=back_to_back)
-    add("--jobs", type=shared.whole_number(64), help="processes that compile at once, and share the GPU; default: 1")
+    add("--overheads", action="store_true", default=None, help="also time small calls on the host, and a first call")
+    add("--sustained", action="store_true", default=None, help="also time back to back, at the GPU's power limit")
+    add("--jobs", type=shared.whole_number(64), metavar="N", help="processes that compile at once; default: 1")
     add("--device", help="cpu, cuda or cuda:N; default: the GPU if there is one")
+
+    add = parser.add_argument_group("saved runs").add_argument
     add("--output", type=shared.path, metavar="FILE", help="a new file; default: softfuse-bench-<time>.json")
     add("--show", type=shared.path, metavar="FILE", help="print a saved run, and measure nothing")
-    plot = f"with --show: also draw the run as a heat map, in a new file ending in {', '.join(PLOT_FORMATS)}"
-    add("--plot", type=shared.path, metavar="FILE", help=plot)
+    add("--plot", type=shared.path, metavar="IMAGE", help="with --show: draw a heat map of every case")
+    add("--curves", type=shared.path, metavar="IMAGE", help="with --show: draw each contender's speed by row width")
 
 
 def _shape(text: str) -> tuple[int, ...]:
@@ -53,11 +65,14 @@ def _shape(text: str) -> tuple[int, ...]:
 
 
 def run(options: argparse.Namespace, console: Console) -> int:
+    if options.list:
+        console.print(*(f"--{option}: {' '.join(names)}" for option, names in NAMES.items()), sep="\n\n")
+        return 0
     if options.show:
         _show(options, console)
         return 0
-    if options.plot:
-        raise UsageError("--plot draws a saved run, so it needs --show")
+    if options.plot or options.curves:
+        raise UsageError(f"{'--plot' if options.plot else '--curves'} draws a saved run, so it needs --show")
     options.jobs = options.jobs or 1
     device = shared.device(options.device)
     if options.jobs > 1 and device.type != "cuda":
@@ -98,15 +113,23 @@ def _show(options: argparse.Namespace, console: Console) -> None:
     shared.refuse_beside_show(options, *choosing, "overheads", "sustained", "jobs", "device", "output")
     with shared.as_usage_error():
         saved = runs.load(options.show)
-    if options.plot:
-        from softfuse.lab.bench import heat_map
+    if options.plot or options.curves:
+        from softfuse.lab.bench import curves, heat_map
 
-        path, suffix = shared.new_path(options.plot, "--plot"), options.plot.suffix.lower() or ".png"
-        if suffix not in PLOT_FORMATS:
-            raise UsageError(f"--plot cannot write {suffix} files; end the name with one of {', '.join(PLOT_FORMATS)}")
-        with shared.as_usage_error("--plot "):
-            store.write_new(path, heat_map.image(saved, suffix.removeprefix(".")))
+        asked = (("--plot", options.plot, heat_map.image), ("--curves", options.curves, curves.image))
+        images = [(path, _image(option, path, partial(draw, saved))) for option, path, draw in asked if path]
+        for path, content in images:
+            store.write_new(path, content)
     console.print(*report.render(saved), sep="\n")
+
+
+def _image(option: str, path: Path, draw: Callable[[str], bytes]) -> bytes:
+    """Checks that `path` can be written, and draws in the format that its suffix names."""
+    suffix = shared.new_path(path, option).suffix.lower() or ".png"
+    if suffix not in PLOT_FORMATS:
+        raise UsageError(f"{option} cannot write {suffix} files; end the name with one of {', '.join(PLOT_FORMATS)}")
+    with shared.as_usage_error(f"{option} "):
+        return draw(suffix.removeprefix("."))
 
 
 def _cases(options: argparse.Namespace, device: torch.device) -> list[Case]:

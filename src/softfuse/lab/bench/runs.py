@@ -72,9 +72,12 @@ class Result:
 
     @property
     def share_of_copy(self) -> float | None:
-        """softfuse's bytes per second over the copy's."""
-        ours, copy = self.time("softfuse"), self.time("copy")
-        return self.case.least_bytes / ours / (2 * self.case.tensor_bytes / copy) if ours and copy else None
+        return self.share_of_copy_for("softfuse")
+
+    def share_of_copy_for(self, name: str) -> float | None:
+        """A contender's bytes per second over the copy's. Only the bytes that must move are counted."""
+        time, copy = self.time(name), self.time("copy")
+        return self.case.least_bytes / time / (2 * self.case.tensor_bytes / copy) if time and copy else None
 
 
 @dataclass
