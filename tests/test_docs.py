@@ -3,6 +3,8 @@
 import ast
 import inspect
 import re
+import shlex
+import string
 from operator import attrgetter
 from pathlib import Path
 
@@ -10,6 +12,7 @@ import pytest
 import torch
 
 import softfuse
+from softfuse import cli
 from softfuse.core.backend import Settings
 from softfuse.core.call import Call
 from softfuse.core.operations import OPERATIONS, Operation
@@ -18,9 +21,12 @@ from softfuse.dispatch.family import first_output
 from softfuse.lab import accuracy
 from softfuse.ops.rows.family import ROWS
 
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+ROOT = Path(__file__).resolve().parents[1]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
+
+
+def each_of(pages):
+    return pytest.mark.parametrize("page", pages, ids=lambda page: str(page.relative_to(ROOT)))
 
 
 def blocks(page, signatures):
@@ -30,7 +36,40 @@ def blocks(page, signatures):
 
 
 def pages_with(signatures):
-    return pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, signatures)], ids=lambda page: page.name)
+    return each_of([page for page in PAGES if blocks(page, signatures)])
+
+
+def links(page):
+    """The file and the anchor of each of a page's links within the project."""
+    for target in re.findall(r"\]\((?!https?:)([^)]+)\)", re.sub(r"(?s)```.*?```", "", page.read_text())):
+        file, _, anchor = target.partition("#")
+        yield (page.parent / file).resolve() if file else page, anchor
+
+
+def commands(page):
+    """The arguments of each `softfuse` command that starts a line of a shell block."""
+    lines = "".join(re.findall(r"```sh\n(.*?)```", page.read_text(), re.S)).splitlines()
+    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("softfuse ")]
+
+
+def stand_ins(folder, monkeypatch):
+    """The names that a page about transformers may assume. Every download gives a tiny Llama over characters."""
+    transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
+    vocabulary = {token: number for number, token in enumerate(["<end>", *string.printable])}
+    characters = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=characters, eos_token="<end>", pad_token="<end>")
+    sizes = {"vocab_size": len(vocabulary), "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=1, eos_token_id=0, **sizes))
+
+    def redirect(auto):
+        load = auto.from_pretrained
+        monkeypatch.setattr(auto, "from_pretrained", lambda name, *rest, **options: load(folder, *rest, **options))
+
+    for saved, auto in ((model, transformers.AutoModelForCausalLM), (tokenizer, transformers.AutoTokenizer)):
+        saved.save_pretrained(folder)
+        redirect(auto)
+    names = {"model": model, "tokenizer": tokenizer, "name": str(folder)}
+    return names | {name: getattr(transformers, name) for name in ("AutoModelForCausalLM", "AutoTokenizer")}
 
 
 @pages_with(signatures=True)
@@ -44,17 +83,14 @@ def test_signatures(page):
 
 
 @pages_with(signatures=False)
-def test_examples(page, tmp_path):
+def test_examples(page, tmp_path, monkeypatch):
     """Runs a page's examples, after defining the names that they assume."""
     names = {"torch": torch, "softfuse": softfuse} | dict.fromkeys(("q", "k", "v"), torch.randn(1, 2, 4, 8))
     names |= dict.fromkeys(("prefix_k", "prefix_v"), torch.randn(1, 2, 9, 8))
     code = blocks(page, signatures=False)
     if any("model" in block for block in code):
-        transformers = pytest.importorskip("transformers")
-        sizes = {"vocab_size": 9, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
-        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=1, **sizes))
-        model.save_pretrained(tmp_path)
-        names |= {"model": model, "name": tmp_path, "AutoModelForCausalLM": transformers.AutoModelForCausalLM}
+        names |= stand_ins(tmp_path / "model", monkeypatch)
+    monkeypatch.chdir(tmp_path)  # An example may write files, as a trainer does.
     for block in code:
         exec(block, names)
     assert all(value.isfinite().all() for value in names.values() if torch.is_tensor(value))
@@ -71,17 +107,26 @@ def test_the_contributors_formula_is_a_kernel(emulate, monkeypatch):
     assert accuracy.error("softmax", result, exact) < 1e-6
 
 
-@each_page
+@each_of([page for page in PAGES if commands(page)])
+def test_commands_have_valid_options(page, monkeypatch):
+    for command in cli.COMMANDS.values():
+        monkeypatch.setattr(command, "run", lambda options, console: 0)
+    for words in commands(page):
+        assert cli.main(words) == 0, words
+
+
+def test_every_page_run_and_plot_is_cited():
+    cited = {path for page in PAGES for path, _ in links(page) if path != page}
+    assert [path for path in (ROOT / "docs").rglob("*.*") if path not in cited] == []
+
+
+@each_of(PAGES)
 def test_links(page):
     def anchors(path):
         titles = re.findall(r"^#+ (.*)", path.read_text(), re.M)
         return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
 
-    for target in re.findall(r"\]\((?!https?:)([^)]+)\)", re.sub(r"(?s)```.*?```", "", page.read_text())):
-        file, _, anchor = target.partition("#")
-        path = page.parent / file if file else page
-        assert path.exists(), target
-        assert not anchor or anchor in anchors(path), target
+    assert [link for link in links(page) if not link[0].exists() or (link[1] and link[1] not in anchors(link[0]))] == []
 
 
 def test_imports_point_the_way_that_the_architecture_says():
