@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import math
+import pkgutil
 from unittest import mock
 
 import torch
@@ -33,6 +34,13 @@ def attention_calls(corrupt=lambda output: output):
 
     with spying(softfuse.attention), spying(softfuse.varlen_attention):
         yield calls
+
+
+@contextlib.contextmanager
+def calls_to(path):
+    """Yields the list of calls to the function at a dotted path, which still runs."""
+    with mock.patch(path, wraps=pkgutil.resolve_name(path)) as spy:
+        yield spy.call_args_list
 
 
 class Squares(TorchDispatchMode):

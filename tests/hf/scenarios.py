@@ -39,7 +39,7 @@ class Inputs:
         return self._image
 
 
-def _require(condition):
+def require(condition):
     if not condition:
         raise Inapplicable
 
@@ -71,12 +71,12 @@ def _padding(length, side):
     return mask if side == "left" else mask.flip(1)
 
 
-def _mask_for(model, arguments, side):
-    _require("attention_mask" in parameters_of(model))
+def mask_for(model, arguments, side):
+    require("attention_mask" in parameters_of(model))
     if "input_ids" in arguments:
         return _padding(LENGTH, side)
     sound = next((arguments[x] for x in ("input_features", "input_values", "inputs_embeds") if x in arguments), None)
-    _require(sound is not None and side == "right")
+    require(sound is not None and side == "right")
     return _padding(sound.shape[1], side)
 
 
@@ -85,12 +85,12 @@ def plain(model, inputs):
 
 
 def padded(model, inputs, side):
-    mask = _mask_for(model, inputs.plain, side)
+    mask = mask_for(model, inputs.plain, side)
     return _unpadded(call(model, **inputs.plain, attention_mask=mask), mask)
 
 
 def padded_decoder(model, inputs):
-    _require("decoder_input_ids" in inputs.plain and "decoder_attention_mask" in parameters_of(model))
+    require("decoder_input_ids" in inputs.plain and "decoder_attention_mask" in parameters_of(model))
     mask = _padding(inputs.plain["decoder_input_ids"].shape[1], "left")
     return _unpadded(call(model, **inputs.plain, decoder_attention_mask=mask), mask)
 
@@ -99,8 +99,8 @@ def steps(model, inputs, side=None):
     """A prefill, a chunk of several tokens and two single tokens, on the cache that the model makes itself."""
     name = "decoder_input_ids" if "decoder_input_ids" in inputs.plain else "input_ids"
     cache_name = next((x for x in ("cache", "past_key_values") if x in parameters_of(model)), None)
-    _require(name in inputs.plain and cache_name)
-    mask = _mask_for(model, inputs.plain, side) if side else None
+    require(name in inputs.plain and cache_name)
+    mask = mask_for(model, inputs.plain, side) if side else None
     ids, cache, results = inputs.plain[name], None, []
     length = ids.shape[1]
     for start, stop in itertools.pairwise([0, length - 5, length - 2, length - 1, length]):
@@ -110,13 +110,13 @@ def steps(model, inputs, side=None):
             masks = [mask[:, start:stop] if name == "input_ids" else mask]
         output = call(model, **given, **{cache_name: cache}, use_cache=True)
         cache = getattr(output, cache_name, None)
-        _require(cache is not None)
+        require(cache is not None)
         results += _unpadded(output, *masks)
     return results
 
 
 def _generated(model, arguments, **options):
-    _require(model.can_generate() and {"cache", "past_key_values"} & set(parameters_of(model)))
+    require(model.can_generate() and {"cache", "past_key_values"} & set(parameters_of(model)))
     options = {"max_new_tokens": 3, "do_sample": False, "num_beams": 1, "eos_token_id": None} | options
     options |= {"output_logits": True, "return_dict_in_generate": True, "disable_compile": True}
     if model.config.is_encoder_decoder and model.generation_config.decoder_start_token_id is None:
@@ -125,19 +125,19 @@ def _generated(model, arguments, **options):
 
 
 def static_cache(model, inputs, side=None):
-    mask = {"attention_mask": _mask_for(model, inputs.plain, side)} if side else {}
+    mask = {"attention_mask": mask_for(model, inputs.plain, side)} if side else {}
     return _generated(model, inputs.plain | mask, cache_implementation="static")
 
 
 def prompt_lookup(model, inputs):
     """The prompt repeats itself, so that the first step already checks several proposed tokens."""
-    _require(set(inputs.plain) == {"input_ids"})
+    require(set(inputs.plain) == {"input_ids"})
     return _generated(model, {"input_ids": tokens(1, 4).repeat(1, 3)}, prompt_lookup_num_tokens=2, max_new_tokens=4)
 
 
 def logits_to_keep(model, inputs):
     """Also runs a sequence of 3 tokens, which fits in one sliding window, so that transformers makes no mask."""
-    _require("logits_to_keep" in parameters_of(model) and "input_ids" in inputs.plain)
+    require("logits_to_keep" in parameters_of(model) and "input_ids" in inputs.plain)
     short = call(model, **inputs.plain | {"input_ids": tokens(ROWS, 3)}, logits_to_keep=2)
     return _tensors([call(model, **inputs.plain, logits_to_keep=4), short])
 
@@ -147,8 +147,8 @@ def packing(model, shape, ends, boundaries=True, planes=False):
 
     With `planes`, `position_ids` has M-RoPE's layout: the text positions, followed by time, height and width.
     """
-    _require("position_ids" in parameters_of(model))
-    _require(not planes or has_rotary_planes(type(model.config.get_text_config())))
+    require("position_ids" in parameters_of(model))
+    require(not planes or has_rotary_planes(type(model.config.get_text_config())))
     lengths = [stop - start for start, stop in itertools.pairwise(ends)]
     positions = torch.cat([torch.arange(length) for length in lengths]).view(shape)
     arguments = {"position_ids": positions.repeat(4, 1, 1) if planes else positions}
@@ -181,7 +181,7 @@ def _eager_attention_honouring_boundaries():
 
 
 def packed(model, inputs, shape=(1, 12), ends=(0, 5, 7, 12), boundaries=True, planes=False, use_cache=False):
-    _require(set(inputs.plain) == {"input_ids"})
+    require(set(inputs.plain) == {"input_ids"})
     arguments = packing(model, shape, ends, boundaries, planes)
     with _eager_attention_honouring_boundaries():
         return _tensors(call(model, input_ids=tokens(*shape), **arguments, use_cache=use_cache))
@@ -204,9 +204,9 @@ def generated_from_image(model, inputs):
 
 def encoder_states(model, inputs, side=None):
     """Runs a decoder on its own, cross-attending to hidden states as if from a separate encoder."""
-    _require("encoder_hidden_states" in parameters_of(model) and "input_ids" in inputs.plain)
+    require("encoder_hidden_states" in parameters_of(model) and "input_ids" in inputs.plain)
     names = [name.lower() for name, _ in model.named_modules()]
-    _require(any("cross" in name or "encoder_attn" in name for name in names))
+    require(any("cross" in name or "encoder_attn" in name for name in names))
     width = setting(model.config, "cross_attention_hidden_size") or model.config.get_text_config().hidden_size
     mask = {"encoder_attention_mask": _padding(7, side)} if side else {}
     return _tensors(call(model, **inputs.plain, encoder_hidden_states=noise(ROWS, 7, width), **mask))
@@ -223,7 +223,7 @@ def gradients(model, inputs):
 def checkpointed_gradients(model, inputs):
     """Only the layer modules are put in training mode, which turns checkpointing on and leaves dropout off."""
     layers = [layer for layer in model.modules() if isinstance(layer, GradientCheckpointingLayer)]
-    _require(layers and model.supports_gradient_checkpointing)
+    require(layers and model.supports_gradient_checkpointing)
     with contextlib.ExitStack() as stack:
         for layer in layers:
             state = {"training": True, "gradient_checkpointing": True, "_gradient_checkpointing_func": _checkpoint}

@@ -1,7 +1,8 @@
 """Compares `attn_implementation="softfuse"` with eager attention on tiny models of every type in transformers.
 
-    python tests/hf/sweep.py [model types] [--jobs N] [--device cuda] [--output results.jsonl [--resume]]
+    python tests/hf/sweep.py [model types] [--apply] [--jobs N] [--device cuda] [--output results.jsonl [--resume]]
 
+With --apply, it compares the loss, gradients and samples under `softfuse.hf.apply` with the stock model's instead.
 The exit status is 1 if any result is wrong, or if softfuse fails without a clear refusal where eager attention runs.
 """
 
@@ -23,16 +24,15 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import torch
 import transformers
-from hf.models import model_types
-from hf.verdicts import AGREES, CRASHED, LIKE_SDPA, NOT_RUN, REFUSED, WRONG, Result, outcome, results_of
+from hf import applied, verdicts
+from hf.models import model_types, tasks_of
+from hf.verdicts import AGREES, CRASHED, LIKE_SDPA, NOT_RUN, REFUSED, WRONG, Result
 
-OUTCOMES = ("agree", "differ as sdpa does", "refused in some", "refused in all", "wrong", "crashed")
-OUTCOMES += ("never call the hook", "cannot run under eager")
 MEMORY = 4 << 30
 """The most bytes by which one model may grow its worker's address space."""
 
 
-def _work(pipe, device, seconds):
+def _work(pipe, results_of, device, seconds):
     """Reads model types from the pipe. For each, it sends every step as it starts, every result, and finally None."""
     torch.set_num_threads(1)
     torch.backends.cudnn.allow_tf32 = False
@@ -63,14 +63,15 @@ def _work(pipe, device, seconds):
     gc.unfreeze()  # Otherwise Triton reports its own objects as leaked.
 
 
-def in_workers(kinds, jobs, device, seconds):
+def in_workers(kinds, results_of, jobs, device, seconds):
     """Yields each type with its results. If a worker dies, its current step is blamed, and a new worker starts."""
     context, waiting, idle, running = multiprocessing.get_context("spawn"), collections.deque(kinds), [], {}
     while waiting or running:
         while waiting and len(running) < jobs:
             if not idle:
                 ours, theirs = context.Pipe()
-                idle.append((ours, context.Process(target=_work, args=(theirs, device, seconds), daemon=True)))
+                arguments = (theirs, results_of, device, seconds)
+                idle.append((ours, context.Process(target=_work, args=arguments, daemon=True)))
                 idle[0][1].start()
                 theirs.close()
             (pipe, process), kind = idle.pop(), waiting.popleft()
@@ -97,11 +98,11 @@ def in_workers(kinds, jobs, device, seconds):
         process.join()
 
 
-def _show(kind, results, verdicts):
+def _show(kind, results, shown):
     """Scenarios with the same message share a line."""
     lines = collections.defaultdict(list)
     for result in results:
-        if result.verdict in verdicts:
+        if result.verdict in shown:
             lines[result.verdict, result.task, result.detail].append(result.scenario)
     for (verdict, task, detail), scenarios in lines.items():
         print(f"{verdict:9} {kind} ({task}) [{', '.join(scenarios)}]: {detail}", flush=True)
@@ -119,16 +120,20 @@ def _saved(file, setup):
     return found
 
 
-def _summarize(found, setup):
+def _summarize(found, setup, judge):
     kinds = collections.defaultdict(list)
     for kind, results in sorted(found.items()):
-        kinds[outcome(results)].append(kind)
+        kinds[judge.outcome(results)].append(kind)
     dense = [kind for kind, results in sorted(found.items()) if any(result.dense for result in results)]
     totals = collections.Counter(result.verdict for results in found.values() for result in results)
     print(f"\n{len(found)} model types, with {setup}:")
-    for name in OUTCOMES:
-        print(f"{len(kinds[name]):5} {name}", "" if name == "agree" else " ".join(kinds[name]), sep="  ")
-    print(f"Of all those, {len(dense)} had a dense mask in a plainly causal call:", *dense)
+    for name in judge.OUTCOMES:
+        print(f"{len(kinds[name]):5} {name}", "" if name == judge.OUTCOMES[0] else " ".join(kinds[name]), sep="  ")
+    if judge is verdicts:
+        print(f"Of all those, {len(dense)} had a dense mask in a plainly causal call:", *dense)
+    else:
+        attended = sum(any(result.reached for result in results) for results in found.values())
+        print(f"Of all those, {attended} gave some of their attention to softfuse.")
     print("Scenarios:", ", ".join(f"{count} {verdict}" for verdict, count in totals.most_common()))
     return totals
 
@@ -136,6 +141,7 @@ def _summarize(found, setup):
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("types", nargs="*", help="all of them by default")
+    parser.add_argument("--apply", action="store_true", help="check softfuse.hf.apply, on the types with an LM head")
     parser.add_argument("--jobs", type=int, default=1, help="models at a time, each on one thread")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--output", type=Path, help="gets a line of JSON for each type")
@@ -158,18 +164,20 @@ def main(arguments=None):
 
     os.environ["HF_HUB_OFFLINE"] = "1"  # For the workers: some default configs name a checkpoint.
     setup = f"transformers {transformers.__version__} and torch {torch.__version__} on {options.device}"
+    judge, setup = (applied, f"apply, {setup}") if options.apply else (verdicts, setup)
     found = _saved(options.output, setup) if options.resume else {}
     kinds = options.types or [kind for kind in model_types() if kind not in found]
+    kinds = [kind for kind in kinds if not options.apply or tasks_of(kind) != ["base"]]
     shown = (WRONG, CRASHED, REFUSED, LIKE_SDPA, *((AGREES, NOT_RUN) if options.verbose else ()))
     with open(options.output or os.devnull, "a" if options.resume else "w") as file:
         if options.resume:
             print(file=file)  # This terminates any half-written line.
-        for kind, results in in_workers(kinds, options.jobs, options.device, options.seconds):
+        for kind, results in in_workers(kinds, judge.results_of, options.jobs, options.device, options.seconds):
             _show(kind, results, shown)
             found[kind] = results
-            record = {"type": kind, "setup": setup, "outcome": outcome(results)}
+            record = {"type": kind, "setup": setup, "outcome": judge.outcome(results)}
             print(json.dumps(record | {"results": [result._asdict() for result in results]}), file=file, flush=True)
-    totals = _summarize(found, setup)
+    totals = _summarize(found, setup, judge)
     return int(bool(totals[WRONG] or totals[CRASHED]))
 
 

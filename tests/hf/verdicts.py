@@ -17,6 +17,8 @@ AGREES, REFUSED, WRONG, CRASHED, NOT_RUN = "agrees", "refused", "WRONG", "CRASHE
 LIKE_SDPA = "like sdpa"
 """The result differs from eager attention's, and one of `CONVENTIONS` accounts for the whole difference."""
 TOLERANCE = 2e-4
+OUTCOMES = ("agree", "differ as sdpa does", "refused in some", "refused in all", "wrong", "crashed")
+OUTCOMES += ("never call the hook", "cannot run under eager")
 
 
 class Result(NamedTuple):
@@ -38,7 +40,7 @@ def results_of(kind, device="cpu", announce=lambda task, scenario, implementatio
             family = Family(kind, task)
             inputs = Inputs(family.get("eager"))  # Probe on the CPU: on a GPU, a bad index would end the process.
         except Exception as error:
-            yield Result(task, "build", NOT_RUN, _described(error))
+            yield Result(task, "build", NOT_RUN, described(error))
             continue
         verdicts, reached = {}, False
         for name in SCENARIOS:
@@ -87,7 +89,7 @@ def _judge(run, variant, prove):
     except Inapplicable:
         raise
     except Exception as error:
-        return NOT_RUN, _described(error)
+        return NOT_RUN, described(error)
     if not any(x.any() for x in expected) or any(x.isnan().any() or x.isposinf().any() for x in expected):
         return NOT_RUN, "eager's results are all zero, or not finite"
 
@@ -97,7 +99,7 @@ def _judge(run, variant, prove):
             verdict, detail = AGREES if error <= TOLERANCE else WRONG, f"error {error:.2g}"
         except Exception as error:
             refused = isinstance(error, NotImplementedError) and 'attn_implementation="softfuse"' in str(error)
-            verdict, detail = (REFUSED, str(error)) if refused else (CRASHED, _described(error))
+            verdict, detail = (REFUSED, str(error)) if refused else (CRASHED, described(error))
     if verdict == WRONG and (reason := _convention_that_explains(run, variant)):
         return LIKE_SDPA, reason
     if verdict in (WRONG, CRASHED):
@@ -105,7 +107,7 @@ def _judge(run, variant, prove):
             if relative_error(run("eager", variant), expected) > TOLERANCE / 10:
                 return NOT_RUN, "eager does not repeat its own results"
         except Exception as error:
-            return NOT_RUN, _described(error)
+            return NOT_RUN, described(error)
     reached = prove and verdict == AGREES and bool(calls) and _depends_on_attention(run, variant, expected)
     return verdict, detail, reached, any(map(is_needlessly_dense, calls))
 
@@ -132,7 +134,7 @@ def _depends_on_attention(run, variant, expected):
             return False
 
 
-def _described(error):
+def described(error):
     place = traceback.extract_tb(error.__traceback__)
     place = next((frame for frame in reversed(place) if "torch" not in Path(frame.filename).parts), place[-1])
     return f"{type(error).__name__}: {' '.join(str(error).split())[:200]} ({Path(place.filename).name}:{place.lineno})"

@@ -124,7 +124,7 @@ def _transformers_model(name: str, model: Any) -> Any:
 
 
 def _loss_owners(model: Any) -> dict[str, Any]:
-    """The models around the head whose `loss_function` is the next-token loss. A wrapper may leave the loss to its LM."""
+    """The models around the head, if all have the next-token loss. A wrapper may leave the loss to its inner model."""
     from transformers import PreTrainedModel
 
     output = model.get_output_embeddings()

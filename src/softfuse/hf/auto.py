@@ -1,4 +1,4 @@
-"""The attention of `apply(attention="auto")`: softfuse's in the calls where it is faster, and otherwise the model's own.
+"""The attention of `apply(attention="auto")`: softfuse's where it is faster, and otherwise the model's own.
 
 The mask function makes the first choice, for a whole forward pass. It gives a `LazyMask` only to a long causal batch
 in 16 bits on Hopper, and the stock mask to any other. The attention function then takes only such masks.
@@ -21,6 +21,8 @@ NAMES = {"sdpa": "softfuse_or_sdpa", "eager": "softfuse_or_eager"}
 """For each stock implementation, the name of the one that falls back to it."""
 MIN_TOKENS = 2048
 """A batch of fewer tokens keeps the host busier than the GPU, and softfuse's attention takes more host time."""
+MIN_QUERIES = tuning.FEW_QUERIES + 1
+"""The Hopper kernels leave shorter rows to the decode kernels."""
 _BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k")
 
 
@@ -33,7 +35,7 @@ def create_mask(stock: Callable[..., Tensor | None], /, **options: Any) -> Tenso
     from softfuse.hf.mask_function import described_pattern
 
     rows, queries, device = options["batch_size"], options.get("q_length"), options.get("device")
-    is_long = queries is not None and queries > tuning.FEW_QUERIES and rows * queries >= MIN_TOKENS
+    is_long = queries is not None and queries >= MIN_QUERIES and rows * queries >= MIN_TOKENS
     if is_long and "mask_function" in options and "dtype" in options and isinstance(device, torch.device):
         is_served = is_16_bit(options["dtype"], device) and hopper.is_hopper(device) and can_stand_in()
         if is_served and (pattern := described_pattern(options)) is not None:
@@ -62,9 +64,9 @@ def or_eager(
     eager: Callable[..., Any], /, module: Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
     mask, rest = (args[0], args[1:]) if args else (kwargs.pop("attention_mask", None), ())
-    if isinstance(mask, LazyMask) and not rest and _is_faster(module, query, key, value, mask, kwargs):
-        if kwargs.get("softcap") is None or hook.uses_argument(eager, "softcap"):
-            return hook.like_eager(module, query, key, value, mask, **_without_boundaries(kwargs))
+    is_alike = not rest and (kwargs.get("softcap") is None or hook.uses_argument(eager, "softcap"))
+    if is_alike and isinstance(mask, LazyMask) and _is_faster(module, query, key, value, mask, kwargs):
+        return hook.like_eager(module, query, key, value, mask, **_without_boundaries(kwargs))
     return eager(module, query, key, value, mask, *rest, **kwargs)
 
 

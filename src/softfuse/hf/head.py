@@ -1,7 +1,7 @@
 """Fuses a model's LM head with its loss, while the model's own `forward` runs unchanged.
 
 In a training step with labels, the head returns a stand-in for its logits. The model scales or caps that as usual and
-hands it to its loss function, which takes the head's operands from it. So nothing depends on the model's name or config.
+hands it to its loss function, which takes the head's operands from it. So nothing depends on the model's name.
 """
 
 import threading

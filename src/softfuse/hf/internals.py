@@ -1,5 +1,8 @@
-"""Every private name of transformers and accelerate that softfuse uses, apart from reading `config._attn_implementation`."""
+"""What softfuse reads of a model beyond its public interface. Only `config._attn_implementation` is read elsewhere."""
 
+import inspect
+from collections.abc import Iterator
+from types import CodeType
 from typing import Any
 
 LOSS_FUNCTION = "_loss_function"
@@ -13,6 +16,15 @@ ACCELERATE_FORWARD = "_original_forward"
 def can_switch_attention(model: Any) -> bool:
     """Whether the model's layers look their attention function up on every call."""
     return bool(model._can_set_attn_implementation())
+
+
+def own_code(kind: type) -> Iterator[CodeType]:
+    """The code of a model's or a layer's methods, without those that every model inherits."""
+    from transformers import GenerationMixin, PreTrainedModel
+
+    bases = (base for base in kind.__mro__ if base not in (*PreTrainedModel.__mro__, GenerationMixin))
+    methods = (inspect.unwrap(x) for base in bases for x in vars(base).values() if inspect.isfunction(x))
+    return (method.__code__ for method in methods if inspect.isfunction(method))
 
 
 def set_attention(config: Any, name: str | None) -> None:

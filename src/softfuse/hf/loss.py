@@ -39,7 +39,8 @@ def causal_lm_loss(
     keyword-only options are those of `cross_entropy`; bind them with `functools.partial`. Models forward their own
     keyword arguments to the loss, and like transformers' loss this function ignores the ones that it does not know.
 
-    Under `apply`, the model passes a stand-in for its logits. The loss is then `linear_cross_entropy`, with `max_memory`.
+    Under `apply`, the model passes a stand-in for its logits. The loss is then that of `linear_cross_entropy`, whose
+    scratch `max_memory` bounds.
     """
     name = "causal_lm_loss"
     if not isinstance(logits, LazyLogits):

@@ -20,7 +20,7 @@ class Override:
     silently exchanges for the class's own.
     """
 
-    def __init__(self, module: Module, name: str, replacement: Replacement, previous: Callable[..., Any] | None):
+    def __init__(self, module: Module, name: str, replacement: Replacement, previous: Any) -> None:
         self.__self__, self.__name__, self.replacement = module, name, replacement
         self.previous = previous
         """The attribute that the module already had in place of the method, if any."""

@@ -14,10 +14,13 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from softfuse.hf import head
+from softfuse.hf import head, internals
 
 TOKENS = 4
-_ANSWERS = {Tensor.__bool__: False, Tensor.item: 0, Tensor.__int__: 0, Tensor.__index__: 0, torch.equal: False}
+_ANSWERS: dict[Any, object] = {
+    **dict.fromkeys((Tensor.__bool__, Tensor.__contains__, torch.equal), False),
+    **dict.fromkeys((Tensor.item, Tensor.__int__, Tensor.__index__), 0),
+}
 
 
 class _Guessing(TorchFunctionMode):
@@ -30,19 +33,22 @@ class _Guessing(TorchFunctionMode):
 
 
 def why_not_fused(model: Any, owners: list[str]) -> str | None:
-    """Why a training step of the model's class cannot be fused. None if it can be, or if the twin does not run.
+    """Why a training step of the model's class cannot be fused. None if it can be, or may be.
 
     `owners` names the submodules that get softfuse's loss. A real step checks again, so None is never a risk.
     """
     with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"), torch.random.fork_rng([]):
+        config = copy.deepcopy(model.config)
+        config._attn_implementation = "eager"  # Any other might fetch a kernel, or need a GPU.
         with torch.device("meta"):
-            twin = type(model)(copy.deepcopy(model.config)).train()
+            twin = type(model)(config).train()
             tokens = torch.ones(1, TOKENS, dtype=torch.int64)
         for name in owners:
             twin.get_submodule(name).loss_function = partial(head.loss_function, {})
-        if twin.can_generate() and hasattr(twin, "set_experts_implementation"):
-            with contextlib.suppress(ValueError):  # The other implementations read values, or need bfloat16.
-                twin.set_experts_implementation("batched_mm")
+        with contextlib.suppress(ValueError):  # The other implementations read values, or need bfloat16.
+            twin.set_experts_implementation("batched_mm")
         with _Guessing(), torch.no_grad():
             return head.run(twin, True, twin, (), {"input_ids": tokens, "labels": tokens})[1].why_not_fused()
-    return None
+    # The twin needs other inputs, such as audio. It is still certain that a model cannot call what it never names.
+    codes = (code for name in owners for code in internals.own_code(type(model.get_submodule(name))))
+    return None if any("loss_function" in code.co_names for code in codes) else head.OWN_LOSS

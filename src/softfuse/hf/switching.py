@@ -1,6 +1,5 @@
 """Switches a model's attention for `apply`, and back."""
 
-import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -81,11 +80,8 @@ def _prefer(part: Any, model: Module) -> str | None:
 
 
 def _compares_name(kind: type, name: str) -> bool:
-    """Whether a method mentions both the config's implementation and this name, and so may behave otherwise under ours."""
-    from transformers import PreTrainedModel
-
-    methods = (x for base in kind.__mro__ if base not in PreTrainedModel.__mro__ for x in vars(base).values())
-    for code in (inspect.unwrap(method).__code__ for method in methods if inspect.isfunction(method)):
+    """Whether a method mentions both the config's implementation and this name, and so may depend on the name."""
+    for code in internals.own_code(kind):
         constants = [x for each in code.co_consts for x in (each if isinstance(each, tuple | frozenset) else [each])]
         if "_attn_implementation" in code.co_names and name in constants:
             return True
