@@ -82,6 +82,19 @@ def test_the_lm_head_on_nccl_with_one_rank(tmp_path, builds, kernel_device):
     assert "all passed" in output
 
 
+def test_apply_with_fsdp_and_ddp(tmp_path, builds):
+    pytest.importorskip("transformers")
+    run_scenarios(tmp_path, 2, "gloo", "cpu", builds, "apply_rank.py")
+
+
+@pytest.mark.gpu
+def test_apply_on_nccl_with_one_rank(tmp_path, builds, kernel_device):
+    pytest.importorskip("transformers")
+    command = [HERE / "apply_rank.py", 0, 1, tmp_path / "store", "nccl", kernel_device]
+    (output,) = run_ranks([command], NCCL_SOCKET_IFNAME="lo")
+    assert "all passed" in output
+
+
 def test_dtensors(tmp_path):
     outputs = run_ranks([[HERE / "dtensor_rank.py", rank, tmp_path / "store"] for rank in range(2)])
     assert all(output.endswith("all passed\n") for output in outputs)

@@ -17,7 +17,21 @@ def eager_in_float64(monkeypatch):
     monkeypatch.setattr(torch.nn.functional, "softmax", unrounded)
 
 
+@pytest.fixture
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
 @pytest.fixture(autouse=True)
 def _exact_convolutions(monkeypatch):
     """On a GPU, the patch embedding would otherwise run in TF32, whose error would hide any error in attention."""
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+@pytest.fixture
+def accelerate():
+    """The library, without the process-wide state that an earlier test's `Accelerator` has set."""
+    library = pytest.importorskip("accelerate")
+    library.state.AcceleratorState._reset_state(reset_partial_state=True)
+    yield library
+    library.state.AcceleratorState._reset_state(reset_partial_state=True)

@@ -92,6 +92,15 @@ class Family:
         return model
 
 
+def tiny(kind="llama", implementation="eager", task="causal", **changes):
+    """One model in training mode, without dropout."""
+    model = Family(kind, task, **changes).get(implementation).train()
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+    return model
+
+
 def _in_a_users_file(*bases):
     """Subclasses that change nothing, in a new module outside transformers."""
     module = types.ModuleType(f"users_file_{next(_files)}")

@@ -43,6 +43,18 @@ def calls_to(path):
         yield spy.call_args_list
 
 
+def fused_heads():
+    """Yields the list of calls that fuse a head with its loss."""
+    return calls_to("softfuse.hf.loss.linear_cross_entropy")
+
+
+def step(model, ids, **arguments):
+    """The output of a training step, and its loss with all the gradients in one tensor."""
+    output = model(ids, **{"labels": ids} | arguments)
+    found = torch.autograd.grad(output[0], [x for x in model.parameters() if x.requires_grad], allow_unused=True)
+    return output, [output[0], torch.cat([x.flatten() for x in found if x is not None])]
+
+
 class Squares(TorchDispatchMode):
     """`found` lists the operations whose result has `tokens` × `tokens` values in memory of its own."""
 

@@ -11,13 +11,8 @@ from transformers import CompileConfig
 
 from softfuse.hf.attention import like_eager
 
-pytestmark = pytest.mark.usefixtures("eager_in_float64")
+pytestmark = pytest.mark.usefixtures("eager_in_float64", "_fresh_compiler")
 each_kind = pytest.mark.parametrize("kind", ["llama", "gemma2"])
-
-
-@pytest.fixture(autouse=True)
-def _fresh_compiler():
-    torch.compiler.reset()
 
 
 def pair(kind, device):

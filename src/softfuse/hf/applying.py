@@ -56,6 +56,7 @@ def apply(
         from softfuse.hf.generation import get_processors
 
         overrides.install(target, internals.GET_PROCESSORS, get_processors)
+    applied.reported = Report(target).reasons["loss"]
     return Report(target)
 
 

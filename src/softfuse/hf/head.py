@@ -103,7 +103,7 @@ def model_forward(labels_at: int | None, model: Module, forward: Callable[..., A
     if not tries_fusing:
         return output
     reason = step.why_not_fused()
-    if reason and not torch.compiler.is_compiling() and applied.last_step != (reason,):
+    if reason and not torch.compiler.is_compiling() and applied.last_step != (reason,) and reason != applied.reported:
         warnings.warn(f"softfuse.hf.apply: the head is not fused with the loss, because {reason}", stacklevel=2)
     applied.last_step = (reason,)
     return _without_stand_ins(output, reason is None) if step.products else output

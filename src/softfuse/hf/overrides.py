@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from functools import partial
+from types import CodeType
 from typing import Any
 
 from torch.nn import Module
@@ -37,6 +38,11 @@ class Override:
         return inspect.signature(self.replaced(self.__self__))
 
     @property
+    def __code__(self) -> CodeType:
+        """`torch.export` reads the method's file and line from this."""
+        return getattr(type(self.__self__), self.__name__).__code__  # type: ignore[no-any-return]
+
+    @property
     def __func__(self) -> Callable[..., Any]:
         """The unbound method. Accelerate wraps this in autocast, and binds it again."""
 
@@ -58,9 +64,11 @@ def install(module: Module, name: str, replacement: Replacement) -> None:
 
 
 def is_installed(module: Module, name: str) -> bool:
-    """Whether the attribute is an override, or a wrapper that has copied its attributes with `functools.wraps`."""
+    """Whether the attribute is an override, or says through `__wrapped__` that it wraps one."""
     found = vars(module).get(name)
-    return isinstance(found, Override) or isinstance(getattr(found, "override", None), Override)
+    while found is not None and not isinstance(getattr(found, "override", found), Override):
+        found = getattr(found, "__wrapped__", None)
+    return found is not None
 
 
 def is_foreign(module: Module, name: str) -> bool:

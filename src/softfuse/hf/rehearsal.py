@@ -47,7 +47,7 @@ def why_not_fused(model: Any, owners: list[str]) -> str | None:
             twin.get_submodule(name).loss_function = partial(head.loss_function, {})
         with contextlib.suppress(ValueError):  # The other implementations read values, or need bfloat16.
             twin.set_experts_implementation("batched_mm")
-        with _Guessing(), torch.no_grad():
+        with _Guessing(), torch.enable_grad():
             return head.run(twin, True, twin, (), {"input_ids": tokens, "labels": tokens})[1].why_not_fused()
     # The twin needs other inputs, such as audio. It is still certain that a model cannot call what it never names.
     codes = (code for name in owners for code in internals.own_code(type(model.get_submodule(name))))

@@ -25,6 +25,8 @@ class Applied:
     why_no_attention: str | None = None
     why_no_loss: str | None = None
     """Why the model's forward pass can never be fused, as far as `apply` could tell."""
+    reported: str | None = None
+    """Why the head was not fused when `apply` returned. A step warns only of another reason."""
     last_step: tuple[str | None] | None = None
     """Why the latest training step was not fused, or None in place of the reason. It is None before the first step."""
 
