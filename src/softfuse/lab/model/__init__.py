@@ -1,1 +1,1 @@
-"""A training step and a decode step of a whole Llama, stock against softfuse. docs/model.md gives the method."""
+"""Training steps and `generate` on a whole Llama, stock against softfuse. docs/model.md gives the method."""

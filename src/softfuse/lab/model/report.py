@@ -20,6 +20,8 @@ def render(run: Run) -> Iterator[RenderableType]:
         yield tables.table(headings, ([line[name] for name in headings] for line in lines))
         yield from (tables.text(f"{name}: {found.note}") for name, found in result.measurements.items() if found.note)
     yield from ("", "Times are medians. A speed-up is stock's time over the contender's: below 1, stock is faster.")
+    if any(result.case.new_tokens for result in run.results):
+        yield "The times of generate are for each new token: the whole call, with its prefill, over their number."
 
 
 def _cells(found: Measurement, stock: Measurement) -> dict[str, str]:
@@ -33,8 +35,10 @@ def _cells(found: Measurement, stock: Measurement) -> dict[str, str]:
         cells[f"{clock} range"] = f"{min(times) / 1000:,.2f} to {max(times) / 1000:,.2f}" if times else "-"
         cells[f"{clock} speed-up"] = figure(base / median if base and median else None, ".3f")
     peak = None if found.peak_bytes is None else found.peak_bytes / 2**30
+    share = found.peak_bytes / stock.peak_bytes if found.peak_bytes and stock.peak_bytes else None
     return cells | {
         "peak GiB": figure(peak, ",.2f"),
+        "peak share": figure(share, ".3f"),
         "loss": figure(found.loss, ".5f"),
         "error": figure(found.error, ".1e"),
     }

@@ -7,6 +7,8 @@ from typing import Literal
 from softfuse.lab import store
 
 STOCK = "stock"
+UNAVAILABLE = "unavailable: "
+"""The start of the note of a peer that cannot run here."""
 
 
 @dataclass(frozen=True)
@@ -28,30 +30,40 @@ class Shape:
 
 @dataclass(frozen=True)
 class Case:
-    step: Literal["training", "decode"]
+    step: Literal["training", "packed", "generate", "compiled", "decode"]
+    """A "decode" step is one token's forward pass and sampling. Only runs of format version 1 have it."""
     batch: int
     tokens: int
-    """Tokens per sequence. When decoding, these are the tokens in the KV cache."""
+    """Tokens per sequence. For `generate` they are the prompt, and in a decode step they are in the KV cache."""
+    new_tokens: int = 0
+    """The tokens that `generate` adds to each sequence."""
 
     def __str__(self) -> str:
-        return f"{self.step} step, {self.batch} × {self.tokens:,} tokens"
+        names = {"packed": "packed training step", "generate": "eager generate", "compiled": "compiled generate"}
+        new = f" and {self.new_tokens:,} new" if self.new_tokens else ""
+        return f"{names.get(self.step, f'{self.step} step')}, {self.batch} × {self.tokens:,} tokens{new}"
 
 
 @dataclass
 class Measurement:
     wall_microseconds: list[float] = field(default_factory=list)
-    """The step's time in each round. It is empty if the contender was not timed, and `note` says why."""
+    """Each round's time for a step, or for a new token. If it is empty, `note` says why."""
     gpu_microseconds: list[float] = field(default_factory=list)
+    """The times of a decode step in a CUDA graph. Only runs of format version 1 have any."""
     peak_bytes: int | None = None
     loss: float | None = None
     error: float | None = None
-    """The relative error against stock: of the gradients in training, and of the logits in decoding."""
+    """The relative error against stock: of the gradients in training, and of the logits in generation."""
     note: str | None = None
 
     def __post_init__(self) -> None:
         for time in (*self.wall_microseconds, *self.gpu_microseconds):
             store.check_time("a time", time)
         store.check_not_negative("peak_bytes and error", self.peak_bytes, self.error)
+
+    @property
+    def has_failed(self) -> bool:
+        return not self.wall_microseconds and not (self.note or "").startswith(UNAVAILABLE)
 
 
 @dataclass(frozen=True)
@@ -71,7 +83,7 @@ class Run:
     results: list[Result] = field(default_factory=list)
 
 
-FORMAT = store.Format("softfuse-model", 1, "model run", Run, "case")
+FORMAT = store.Format("softfuse-model", 2, "model run", Run, "case", added={"new_tokens": 2})
 
 
 def save(run: Run, path: Path) -> None:
