@@ -81,7 +81,7 @@ def test_a_run_is_saved_and_shown(command, refusal):
     assert "with its prefill" in printed
     run = runs.FORMAT.load(Path("run.json"))
     assert (run.model.layers, run.machine["transformers"]) == (2, transformers.__version__)
-    generated = [Case("generate", batch, 5, 3) for batch in (1, 32)]
+    generated = [Case("generate", batch, 5, 2) for batch in (1, 32)]
     assert [x.case for x in run.results] == [Case("training", 3, 5), Case("packed", 1, 15), *generated]
     rounds = [len(each.wall_microseconds) for x in run.results for each in x.measurements.values()]
     assert rounds == [2, 0, 0, 2, 2] * 2 + [2, 2] * 2

@@ -29,7 +29,7 @@ class Sizes(NamedTuple):
 SUMMARY = "time training steps and generate() on a Llama, stock against softfuse"
 TRAINING_BATCH = 4
 GENERATE_BATCHES = (1, 32)
-SIZES = {"cuda": Sizes(2048, 16384, 512, 64), "cpu": Sizes(16, 64, 16, 3)}
+SIZES = {"cuda": Sizes(2048, 16384, 512, 64), "cpu": Sizes(16, 24, 16, 2)}
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
