@@ -11,6 +11,8 @@ from softfuse.ops.attention.paged import paged_attention
 from softfuse.ops.divergence.function import divergence
 from softfuse.ops.explain import Explanation, explain
 from softfuse.ops.lm_head.functions import LinearTokenLogprobs, linear_cross_entropy, linear_token_logprobs
+from softfuse.ops.patch.mode import patch
+from softfuse.ops.patch.report import PatchReport
 from softfuse.ops.rows.functions import log_softmax, logsumexp, rms_softmax, softmax
 from softfuse.ops.rows.losses import TokenLogprobs, cross_entropy, token_logprobs
 from softfuse.ops.sampling.function import Sampled, TopLogprobs, sample, sampling_probs, top_logprobs
@@ -21,6 +23,7 @@ __all__ = [
     "Attended",
     "Explanation",
     "LinearTokenLogprobs",
+    "PatchReport",
     "Sampled",
     "TokenLogprobs",
     "TopLogprobs",
@@ -37,6 +40,7 @@ __all__ = [
     "merge_attention",
     "nn",
     "paged_attention",
+    "patch",
     "rms_softmax",
     "sample",
     "sampling_probs",

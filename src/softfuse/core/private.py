@@ -6,6 +6,7 @@ that each still exists and still behaves as softfuse expects.
 """
 
 import contextlib
+import inspect
 import pkgutil
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
@@ -56,6 +57,8 @@ _PRE_DISPATCH = _find("torch._C:DispatchKey.PreDispatch")
 _functorch_stack = _find("torch._C:_functorch.get_interpreter_stack")
 _FUNCTIONALIZE = _find("torch._C:_functorch.TransformType.Functionalize")
 _saved_tensor_hooks = _find("torch._C:_autograd._top_saved_tensors_default_hooks", lambda ignore_tracing: True)
+function_modes: Callable[[], list[Any]] = _find("torch.overrides:_get_current_function_mode_stack")
+_CheckpointFrame = _find("torch.utils.checkpoint:_CheckpointFrame")
 compile_context: Callable[[], Any] = _find("torch._guards:CompileContext.try_get")
 
 
@@ -86,6 +89,22 @@ def is_exporting() -> bool:
 def has_saved_tensor_hooks() -> bool:
     """True under activation checkpointing, for instance. Autograd does not check the versions of tensors saved so."""
     return _saved_tensor_hooks(True) is not None
+
+
+def pack_hook() -> object:
+    """The innermost hook that packs saved tensors, or None. If this torch does not say, a new object each time."""
+    hooks = _saved_tensor_hooks(True)
+    return hooks[0] if isinstance(hooks, tuple) else hooks and object()
+
+
+def checkpoint_frame(hook: object) -> Any:
+    """The state of the non-reentrant checkpoint whose forward pass has this pack hook, or None for any other hook.
+
+    The backward pass calls the frame's `recompute_fn`, which may be replaced.
+    """
+    is_checkpoints = getattr(hook, "__qualname__", "").startswith("_checkpoint_hook.")
+    frame = inspect.getclosurevars(hook).nonlocals.get("frame") if is_checkpoints and callable(hook) else None
+    return frame if type(frame) is _CheckpointFrame and hasattr(frame, "recompute_fn") else None
 
 
 # Tensors. If one of the two classes is missing, the reference serves its tensors.

@@ -10,6 +10,9 @@ from softfuse.core.errors import Unavailable, Unsupported
 from softfuse.core.tensors import described
 from softfuse.dispatch.family import Family
 
+FORCED = " backend was forced, but "
+"""In the error of a forced backend that cannot serve, what precedes the reason."""
+
 _reported: set[str] = set()
 
 
@@ -70,7 +73,7 @@ def unsupported_reason(backends: Sequence[Backend[C]], call: C, tensors: Tensors
 def fall_back(name: str, reason: str, settings: Settings, is_broken: bool = False) -> None:
     """Call this before the reference serves. It raises if a backend is forced, and warns once if one is broken."""
     if settings.backend not in (None, "reference"):
-        raise RuntimeError(f"{name}: the {settings.backend!r} backend was forced, but {reason}")
+        raise RuntimeError(f"{name}: the {settings.backend!r}{FORCED}{reason}")
     if is_broken and reason not in _reported:
         _reported.add(reason)
         warnings.warn(f"softfuse falls back to slower torch formulas: {reason}", RuntimeWarning, stacklevel=2)

@@ -36,6 +36,16 @@ def use_schedule(schedule: Schedule | None) -> contextlib.AbstractContextManager
 
 
 @contextlib.contextmanager
+def use_settings(settings: Settings) -> Iterator[None]:
+    """Puts these settings in place of the thread's."""
+    before, current.settings = current.settings, settings
+    try:
+        yield
+    finally:
+        current.settings = before
+
+
+@contextlib.contextmanager
 def _changed(backend: str | None = None, invariant: bool = False, schedule: Schedule | None = None) -> Iterator[None]:
     before = current.settings
     current.settings = Settings(backend or before.backend, invariant or before.invariant, schedule or before.schedule)
