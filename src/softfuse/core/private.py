@@ -168,6 +168,19 @@ def constant_to_dynamo(function: F) -> F:
     return function
 
 
+_FRAMES = "torch._C:_dynamo.eval_frame"
+_set_frame_strategy = _find(f"{_FRAMES}.set_code_exec_strategy")
+_FrameStrategy, _SKIP_FRAME = _find(f"{_FRAMES}._FrameExecStrategy"), _find(f"{_FRAMES}._FrameAction.SKIP")
+
+
+def only_inlined_by_dynamo(function: F) -> F:
+    """Dynamo may trace the function as part of its caller. Called eagerly, neither it nor its callees are compiled."""
+    if not all(found for path, found in FOUND.items() if path.startswith(_FRAMES)):
+        return disable_dynamo(function)  # type: ignore[no-any-return]
+    _set_frame_strategy(function.__code__, _FrameStrategy(_SKIP_FRAME, _SKIP_FRAME))
+    return function
+
+
 # Faster forms of public functions, for the replay. A build of torch without CUDA lacks the first two.
 
 current_device: Callable[[], int] = _find("torch._C:_cuda_getDevice", torch.cuda.current_device)

@@ -73,6 +73,8 @@ def _scoped(reports: tuple[PatchReport, ...], decisions: Iterator[Decision] | No
 
 
 class _Mode(TorchFunctionMode):
+    # Compiled as a frame of its own, this would get no guard on a method of Tensor, and so run one for another.
+    @private.only_inlined_by_dynamo
     def __torch_function__(
         self, func: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:

@@ -53,9 +53,11 @@ Reader = Callable[..., Request | str | None]
 def _softmax(input: Any = None, dim: Any = None, dtype: Any = None, out: Any = None, **others: Any) -> Request | str:
     if others:
         return _respelled(_softmax, {"input": input, "dim": dim, "dtype": dtype, "out": out}, others)
-    if type(dim) is not int or not (dtype is None or dtype in _DTYPES):
-        return _UNUSUAL if dtype is None else f"the result is {dtype}"
-    return _row_request(input, out, dtype, {"dim": dim, "dtype": dtype})
+    if type(dim) is not int:
+        return _UNUSUAL
+    if dtype is not None and dtype not in _DTYPES:
+        return f"the result is {dtype}"
+    return _row_request(input, out, dtype, {"dim": dim} if dtype is None else {"dim": dim, "dtype": dtype})
 
 
 def _functional_softmax(input: Any, dim: Any = None, _stacklevel: int = 3, dtype: Any = None) -> Request | str | None:
