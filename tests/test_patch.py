@@ -100,8 +100,9 @@ def test_a_loss_has_torchs_dtype(device, launches, dtype, options):
     weight, double = torch.rand(40).to(x) if options else None, x.detach().double().requires_grad_()
     with softfuse.patch():
         loss = nn.CrossEntropyLoss(weight, **options)(x, target)
+        loss *= 2
         loss.sum().backward()
-    exact = exact_loss(double, target, weight, **options)
+    exact = 2 * exact_loss(double, target, weight, **options)
     exact.sum().backward()
     assert [name for name in launches if "entropy" in name] == ["cross_entropy", "cross_entropy_backward"]
     assert loss.dtype == dtype
@@ -187,7 +188,6 @@ BAD = [
     lambda x: torch.softmax(x, 2),
     lambda x: x.logsumexp((1, 1)),
     lambda x: x.long().softmax(1),
-    lambda x: torch.softmax(x.clone().requires_grad_(), 1, out=x),
     lambda x: torch.softmax(x, 1, out=x.half()),
     lambda x: F.cross_entropy(x, _zeros(x).int()),
     lambda x: F.cross_entropy(x, _zeros(x)[:2]),

@@ -78,11 +78,11 @@ def test_every_arrangement_gives_the_right_gradient(kernel_device, launches, nam
 
 @pytest.fixture
 def graphs():
-    """The operations that a backend of torch.compile is given. `graphs.compile` compiles with that backend."""
+    """The operations of the last graph that `graphs.compile` has compiled."""
 
     class Graphs(list):
         def backend(self, module, inputs):
-            self.extend(str(node.target) for node in module.graph.nodes if node.op.startswith("call"))
+            self[:] = [str(node.target) for node in module.graph.nodes if node.op.startswith("call")]
             return torch._dynamo.lookup_backend("aot_eager")(module, inputs)
 
         def compile(self, function, **options):
@@ -125,6 +125,14 @@ def test_compiled_attention_never_takes_the_reference(hopper_device, launches, g
     assert accuracy.norm_error(found[0], attending.exact(*given)[0]) < attending.TOLERANCE[torch.float16]
 
 
+def test_a_size_that_depends_on_values_stays_torchs(launches, graphs):
+    x = logits(256, 512)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True), softfuse.patch():
+        found = graphs.compile(lambda x: x[x[:, 0] < 0].softmax(1), fullgraph=True)(x)
+    assert not launches
+    assert_right("softmax", found, x)
+
+
 def test_a_frame_that_dynamo_skips_runs_each_of_its_methods(launches, graphs):
     def broken_in_a_loop(x):
         for _ in range(1):
@@ -139,6 +147,7 @@ def test_a_frame_that_dynamo_skips_runs_each_of_its_methods(launches, graphs):
 
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_export_holds_torchs_operations(strict):
+    any_rows = ({0: torch.export.Dim("rows", max=1024)},)
     with softfuse.patch():
-        exported = torch.export.export(torch.nn.Softmax(1), (logits(256, 512),), strict=strict)
+        exported = torch.export.export(torch.nn.Softmax(1), (logits(256, 512),), dynamic_shapes=any_rows, strict=strict)
     assert [str(node.target) for node in exported.graph.nodes if node.op == "call_function"] == ["aten.softmax.int"]

@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
+from softfuse.core import private
 from softfuse.core.call import Tensors
 from softfuse.core.tensors import PLAIN_TYPES
 from softfuse.dispatch import modes
@@ -185,17 +187,27 @@ def computed_dtype(tensor: Tensor) -> torch.dtype:
 
 def _unfit(tensors: dict[str, Any]) -> str | None:
     """Why no operation takes these tensors. The first one decides the dtype and the device."""
+    is_compiling = is_dynamo_compiling()
+    if private.is_exporting() if is_compiling else private.is_jit_tracing():  # These would record a test of a size.
+        return "an export or a trace holds torch's own operations"
     for tensor in tensors.values():
         if type(tensor) not in PLAIN_TYPES:
             return f"an argument is a {type(tensor).__name__}, not a plain tensor"
         if tensor.is_nested or tensor.layout is not torch.strided:
             return "a tensor is nested or sparse"
-        if tensor.numel() == 0:
+        if not (_is_known(tensor.numel() > 0) if is_compiling else tensor.numel()):
             return "a tensor is empty"
     first = next(iter(tensors.values()))
     if not (first.is_cuda or first.is_cpu):
         return f"there are no kernels for {first.device.type} tensors"
     return None if first.dtype in _DTYPES else f"the input is {first.dtype}"
+
+
+def _is_known(condition: bool) -> bool:
+    """False if the compiler cannot tell, as for a size that depends on a tensor's values."""
+    from torch.fx.experimental.symbolic_shapes import guard_or_false  # It is slow to import.
+
+    return guard_or_false(condition)
 
 
 def _inner_calls(*args: Any, **kwargs: Any) -> None:

@@ -126,8 +126,8 @@ def _no_kernel(name: str, tensors: Tensors, options: dict[str, Any], wants_speed
 
 
 def _while_compiling(name: str, tensors: Tensors, wants_speed: bool) -> str | None:
-    if private.is_exporting() or any(modes.needs_formula(tensor) for tensor in tensors.values()):
-        return "a transform or an export is active"
+    if any(modes.needs_formula(tensor) for tensor in tensors.values()):
+        return "a transform is active"
     described = []
     for role, tensor in tensors.items():
         has_features = role in _HAVE_FEATURES or (name == HEAD and role == "input")
