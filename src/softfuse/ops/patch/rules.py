@@ -30,8 +30,6 @@ MIN_HEAD_PRODUCTS = 2**38
 REJECTED = "softfuse rejects the arguments"
 
 _CHECK_ERRORS = (IndexError, RuntimeError, TypeError, ValueError)
-_HAVE_FEATURES = ("query", "key", "value", "linear_weight")
-"""The arguments whose last dim can decide whether a kernel serves."""
 
 
 def reason_for_torch(name: str, request: Request) -> str | None:
@@ -126,12 +124,13 @@ def _no_kernel(name: str, tensors: Tensors, options: dict[str, Any], wants_speed
 
 
 def _while_compiling(name: str, tensors: Tensors, wants_speed: bool) -> str | None:
+    if name == HEAD:
+        return "Dynamo traces the body of torch's function"
     if any(modes.needs_formula(tensor) for tensor in tensors.values()):
         return "a transform is active"
     described = []
     for role, tensor in tensors.items():
-        has_features = role in _HAVE_FEATURES or (name == HEAD and role == "input")
-        last = [_specialized(tensor.shape[-1])] if has_features else []
+        last = [_specialized(tensor.shape[-1])] if role in ("query", "key", "value") else []  # The head dim.
         if role != "out":
             described.append((role, (*[2] * (tensor.dim() - len(last)), *last), tensor.dtype, tensor.device))
     return _no_kernel_for_miniatures(name, tuple(described), wants_speed)
