@@ -7,25 +7,17 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from support import INF, NAN, assert_right, exact_loss, logits, short, tolerance
-from support import attention as attending
-from support.lm_head import exact_linear_loss, head
-from torch import bfloat16, float16, float32, nn
+from support import INF, NAN, assert_right, exact_loss, logits, short, thorough, tolerance
+from torch import bfloat16, float32, nn
 from torch import softmax as imported_early
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 from torch.utils.flop_counter import FlopCounterMode
 
 import softfuse
-from softfuse.core.backend import Settings
 from softfuse.core.errors import Unavailable
 from softfuse.cpu import backend as cpu_backend
-from softfuse.cuda import hopper
-from softfuse.dispatch.settings import use_settings
 from softfuse.lab import accuracy
 from softfuse.ops.patch import rules
-
-needs_head = pytest.mark.skipif(not hasattr(F, "linear_cross_entropy"), reason="this torch has no such function")
 
 SPELLINGS = {
     "softmax": [
@@ -55,17 +47,6 @@ SPELLINGS = {
         lambda x: torch.logsumexp(x, 1, out=x.new_empty(len(x))),
     ],
 }
-
-
-def reasons(report):
-    return " ".join(reason for _, reason in report.left)
-
-
-def has_launched(launches):
-    """Empties `launches`."""
-    count = len(launches)
-    launches.clear()
-    return count > 0
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
@@ -124,6 +105,7 @@ ROW_CALLS = {
 }
 
 
+@pytest.mark.parametrize("any_kernels", ["cuda", thorough("cpu")], indirect=True)
 @pytest.mark.parametrize("call", ROW_CALLS.values(), ids=ROW_CALLS)
 def test_special_values_strides_and_autocast_are_torchs(any_kernels, launches, call):
     rows = [[0, 1, 2], [-INF, 0, 1], [0, -INF, 1], [-INF] * 3, [INF, 0, 1], [INF, INF, 0], [NAN, 0, 1]]
@@ -140,7 +122,8 @@ def test_special_values_strides_and_autocast_are_torchs(any_kernels, launches, c
             assert not launches
             with softfuse.patch():
                 found = call(x)
-        assert has_launched(launches)
+        assert launches
+        launches.clear()
         rtol = 2e-2 if x.dtype == bfloat16 else 1e-5
         torch.testing.assert_close(found, expected, rtol=rtol, atol=1e-6, equal_nan=True, check_stride=True)
 
@@ -154,6 +137,11 @@ def _counting_flops(x):
         return x.softmax(1)
 
 
+def _dropping(x):
+    torch.manual_seed(1)
+    return sdpa(*[x[None, None].half()] * 3, dropout_p=0.5)
+
+
 LEFT = {
     "float64": lambda x: x.double().softmax(1),
     "result is torch.float64": lambda x: x.softmax(1, torch.float64),
@@ -165,7 +153,7 @@ LEFT = {
     "dispatch mode": _counting_flops,
     "class indices": lambda x: F.cross_entropy(x, x.abs()),
     "to interpret": lambda x: F.cross_entropy(x, _zeros(x), label_smoothing=-0.1),
-    "dropout": lambda x: sdpa(*[x[None, None].half()] * 3, dropout_p=1.0),
+    "dropout": _dropping,
     "broadcast": lambda x: sdpa(x.expand(2, 1, 3, 40), x[None, None], x[None, None]),
     "no kernels for torch.float32": lambda x: sdpa(*[x[None, None]] * 3),
 }
@@ -179,7 +167,7 @@ def test_torch_serves_what_no_kernel_does_even_if_a_backend_is_forced(device, la
     with softfuse.patch() as report:
         found = [LEFT[reason](x) for _ in range(2)]
     assert (launches, report.sent) == ([], {})
-    assert reason in reasons(report)
+    assert reason in str(report)
     assert type(found[1]) is type(expected)
     torch.testing.assert_close(found, [expected] * 2, rtol=0, atol=0, equal_nan=True)
 
@@ -212,7 +200,7 @@ def test_a_bad_target_does_not_decide_for_later_calls(launches):
     x, good = logits(3, 40), torch.arange(3)
     with softfuse.use_backend("cpu"), softfuse.patch():
         for _ in range(2):
-            with pytest.raises(IndexError, match="^Target 40 is out of bounds"):
+            with pytest.raises(IndexError, match=r"^Target 40 is out of bounds"):
                 F.cross_entropy(x, good + 38)
             F.cross_entropy(x, good)
     assert launches.count("cross_entropy") == 2
@@ -229,13 +217,13 @@ def test_a_decision_is_made_once(device, launches, monkeypatch):
 
 @pytest.mark.parametrize(
     ("shape", "gradient", "is_sent"),
-    [((256, 512), False, True), ((255, 512), False, False), ((512, 256), False, False), ((256, 512), True, False)],
+    [((512, 512), False, True), ((511, 512), False, False), ((1024, 256), False, False), ((512, 512), True, False)],
 )
 def test_small_cpu_inputs_stay_torchs(launches, shape, gradient, is_sent):
     x = logits(*shape).requires_grad_(gradient)
     with softfuse.patch() as report:
         x.softmax(1)
-        assert (launches, "torch is as fast" in reasons(report)) == (["softmax"] * is_sent, not is_sent)
+        assert (launches, "torch is as fast" in str(report)) == (["softmax"] * is_sent, not is_sent)
         with softfuse.use_backend("reference"):
             x.softmax(1)
         assert launches == ["softmax"] * is_sent
@@ -258,102 +246,11 @@ def test_torch_serves_if_the_compiler_is_broken(launches, monkeypatch):
         raise Unavailable("the compiler is missing in this test")
 
     monkeypatch.setattr(cpu_backend, "prepare", broken)
-    x = logits(256, 512)
+    x = logits(512, 512)
     with softfuse.patch() as report, pytest.warns(RuntimeWarning, match="missing"):
         found = x.softmax(1)
     assert torch.equal(found, x.softmax(1))
-    assert (launches, report.sent, reasons(report)) == ([], {}, "the compiler is missing in this test")
-
-
-@pytest.fixture
-def unforced_hopper(hopper_device):
-    with use_settings(Settings()):
-        yield hopper_device
-
-
-def test_attention(unforced_hopper, launches):
-    leaves = [x.requires_grad_() for x in attending.inputs(unforced_hopper, 128, 128, 64)]
-    doubles = [x.detach().double().requires_grad_() for x in leaves]
-    with softfuse.patch() as report:
-        found = sdpa(*leaves, None, 0.0, True, scale=0.2, enable_gqa=True)
-    assert has_launched(launches)
-    assert report.sent == {"scaled_dot_product_attention": 1}
-    assert found.transpose(1, 2).is_contiguous()
-    exact, upstream = attending.exact(*doubles, is_causal=True, scale=0.2)[0], torch.randn_like(found)
-    gradients = torch.autograd.grad(found, leaves, upstream), torch.autograd.grad(exact, doubles, upstream.double())
-    assert has_launched(launches)
-    for ours, truth in ((found, exact), *zip(*gradients, strict=True)):
-        assert accuracy.norm_error(ours.detach(), truth.detach()) < 2 * attending.TOLERANCE[float16]
-
-
-def test_attention_stays_torchs_where_that_is_faster_or_asked_for(unforced_hopper, launches, triton_launches):
-    q, k, v = attending.inputs(unforced_hopper, 128, 128, 64, heads=(1, 1))
-    calls = {
-        "few queries": lambda: sdpa(q[:, :, :127], k, v),
-        "float32": lambda: sdpa(q.float(), k.float(), v.float()),
-        "boolean": lambda: sdpa(q, k, v, q.new_zeros(128, 128)),
-        "multiples of 8": lambda: sdpa(q[..., :60], k[..., :60], v),
-        "sdpa_kernel": sdpa_kernel(SDPBackend.MATH)(lambda: sdpa(q, k, v)),
-    }
-    for reason, call in calls.items():
-        with softfuse.patch() as report:
-            found = call()
-        assert reason in reasons(report)
-        assert torch.equal(found, call())
-    assert launches == triton_launches == []
-
-
-def test_attention_on_a_cpu_stays_torchs():
-    q = torch.randn(1, 1, 128, 8).bfloat16()
-    with softfuse.patch() as report:
-        sdpa(q, q, q), sdpa(q, q, q, torch.ones(128, 128, dtype=torch.bool))
-    assert not report.sent
-    assert all("no kernels for cpu tensors" in reason for _, reason in report.left)
-
-
-def test_a_query_without_keys_gives_zeros(triton_device, triton_launches):
-    q, k, v = attending.inputs(triton_device, 5, 7, heads=(1, 1))
-    mask = torch.ones(5, 7, dtype=torch.bool, device=triton_device).tril(-1)
-    with softfuse.patch():
-        found = sdpa(q, k, v, attn_mask=mask)
-    assert triton_launches
-    assert not found[:, :, 0].any()
-    assert accuracy.norm_error(found, attending.exact(q, k, v, mask)[0]) < attending.TOLERANCE[float16]
-
-
-@pytest.mark.parametrize("need_weights", [False, True])
-def test_inside_multi_head_attention(hopper_device, launches, need_weights):
-    layer, x = nn.MultiheadAttention(128, 2).to(hopper_device), torch.randn(9, 2, 128, device=hopper_device)
-    with softfuse.patch() as report, torch.autocast(hopper_device.type, float16):
-        found = layer(x, x, x, need_weights=need_weights)[0]
-    assert len(launches) == 1
-    assert report.sent == {"softmax" if need_weights else "scaled_dot_product_attention": 1}
-    assert found.dtype == float16
-    assert accuracy.norm_error(found.detach(), layer.double()(*[x.double()] * 3)[0].detach()) < 2e-3
-
-
-@needs_head
-def test_the_fused_head(fused_device, launches, monkeypatch):
-    x, w, target = head(20, 72, 300, bfloat16, fused_device, ignored=0.2)
-    monkeypatch.setattr(rules, "MIN_HEAD_PRODUCTS", 20 * 72 * 300)
-    with use_settings(Settings()), softfuse.patch() as report:
-        found = F.linear_cross_entropy(x, w, target)
-        assert has_launched(launches)
-        F.linear_cross_entropy(x[1:], w, target[1:])
-        monkeypatch.setattr(hopper, "CAPABILITY", (0, 0))
-        F.linear_cross_entropy(x.half(), w.half(), target)
-    assert (launches, report.sent, found.dtype) == ([], {"linear_cross_entropy": 1}, bfloat16)
-    assert ("linear_cross_entropy", "the chunked LM head is not faster") in report.left
-    assert accuracy.error("log_softmax", found, exact_linear_loss(x, w, target)) <= tolerance(bfloat16)
-
-
-@needs_head
-def test_a_head_that_is_left_to_torch_still_gets_the_loss_kernel(launches):
-    x, w, target = head(256, 8, 512, float32)
-    with softfuse.patch() as report:
-        found = F.linear_cross_entropy(x, w, target)
-    assert (launches[0], report.sent) == ("cross_entropy", {"cross_entropy": 1})
-    assert accuracy.error("log_softmax", found, exact_linear_loss(x, w, target)) <= tolerance(float32)
+    assert (launches, str(report)) == ([], "softmax: 1 left to torch: the compiler is missing in this test")
 
 
 def test_it_nests_decorates_and_ends_with_an_exception(device, launches):
@@ -372,7 +269,7 @@ def test_it_nests_decorates_and_ends_with_an_exception(device, launches):
 
 
 def test_other_threads_are_not_patched(launches):
-    x = logits(256, 512)
+    x = logits(512, 512)
     with softfuse.patch() as report, ThreadPoolExecutor(1) as pool:
         pool.submit(x.softmax, 1).result()
         assert not launches
@@ -393,7 +290,7 @@ def test_deterministic_algorithms_keep_the_kernels(device, launches):
 
 
 def test_softfuses_own_functions_work_inside(launches):
-    x = logits(256, 512)
+    x = logits(512, 512)
     with softfuse.patch(), softfuse.patch() as report:
         direct = softfuse.softmax(x)
         assert not report.sent

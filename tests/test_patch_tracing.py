@@ -109,7 +109,7 @@ def test_compile(device, launches, graphs, where):
 
 
 def test_a_compiled_function_follows_the_patch(launches, graphs):
-    x, compiled = logits(256, 512), graphs.compile(lambda x: x.softmax(1), fullgraph=True)
+    x, compiled = logits(512, 512), graphs.compile(lambda x: x.softmax(1), fullgraph=True)
     for function, count in ((compiled, 0), (patched(compiled), 1), (compiled, 1)):
         assert_right("softmax", function(x), x)
         assert launches == ["softmax"] * count
@@ -126,7 +126,7 @@ def test_compiled_attention_never_takes_the_reference(hopper_device, launches, g
 
 
 def test_a_size_that_depends_on_values_stays_torchs(launches, graphs):
-    x = logits(256, 512)
+    x = logits(512, 512)
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True), softfuse.patch():
         found = graphs.compile(lambda x: x[x[:, 0] < 0].softmax(1), fullgraph=True)(x)
     assert not launches
@@ -140,7 +140,7 @@ def test_a_frame_that_dynamo_skips_runs_each_of_its_methods(launches, graphs):
             x = x.sin().exp().neg().softmax(1)
         return x
 
-    x = logits(256, 512)
+    x = logits(512, 512)
     assert_right("softmax", patched(graphs.compile(broken_in_a_loop))(x), x.sin().exp().neg())
     assert launches == ["softmax"]
 
@@ -149,5 +149,5 @@ def test_a_frame_that_dynamo_skips_runs_each_of_its_methods(launches, graphs):
 def test_an_export_holds_torchs_operations(strict):
     any_rows = ({0: torch.export.Dim("rows", max=1024)},)
     with softfuse.patch():
-        exported = torch.export.export(torch.nn.Softmax(1), (logits(256, 512),), dynamic_shapes=any_rows, strict=strict)
+        exported = torch.export.export(torch.nn.Softmax(1), (logits(512, 512),), dynamic_shapes=any_rows, strict=strict)
     assert [str(node.target) for node in exported.graph.nodes if node.op == "call_function"] == ["aten.softmax.int"]

@@ -18,7 +18,7 @@ from softfuse.ops.patch.requests import ATTENTION, DROP_INS, HEAD, Request, comp
 MIN_GPU_VALUES = 2**22
 MIN_GPU_WIDTH = 2**15
 """A row operation on a GPU must reach one of these two, or its gain is less than the host time that it adds."""
-MIN_CPU_VALUES = 2**17
+MIN_CPU_VALUES = 2**18
 MIN_CPU_VALUES_WITH_GRADIENT = 2**21
 MIN_CPU_WIDTH = 512
 """On a CPU it must reach both a number of values and this width."""
@@ -37,12 +37,12 @@ def reason_for_torch(name: str, request: Request) -> str | None:
     settings = current.settings
     if settings.backend == "reference":
         return "use_backend('reference') is in force"
-    if name == ATTENTION and _is_attention_restricted():
-        return "sdpa_kernel or torch.backends restricts torch's attention"
     # Under `batch_invariant` the size of a batch must not choose the implementation.
     wants_speed = settings.backend is None and not settings.invariant
     if wants_speed and (reason := _SLOWER.get(name, _slower_rows)(request)):
         return reason
+    if name == ATTENTION and _is_attention_restricted():
+        return "sdpa_kernel or torch.backends restricts torch's attention"
     tensors = request.tensors
     if is_dynamo_compiling():
         return _while_compiling(name, tensors, wants_speed)
