@@ -34,8 +34,8 @@ def is_16_bit(dtype: torch.dtype, device: torch.device) -> bool:
 def create_mask(stock: Callable[..., Tensor | None], /, **options: Any) -> Tensor | None:
     from softfuse.hf.mask_function import described_pattern
 
-    rows, queries, device = options["batch_size"], options.get("q_length"), options.get("device")
-    is_long = queries is not None and queries >= MIN_QUERIES and rows * queries >= MIN_TOKENS
+    rows, queries, device = options["batch_size"], options.get("q_length", 0), options.get("device")
+    is_long = queries >= MIN_QUERIES and rows * queries >= MIN_TOKENS
     if is_long and "mask_function" in options and "dtype" in options and isinstance(device, torch.device):
         is_served = is_16_bit(options["dtype"], device) and hopper.is_hopper(device) and can_stand_in()
         if is_served and (pattern := described_pattern(options)) is not None:

@@ -21,6 +21,8 @@ from softfuse.hf.lazy import can_stand_in
 from softfuse.hf.logits import LazyLogits, Product
 from softfuse.hf.loss import causal_lm_loss
 
+MAX_MEMORY = 8 * 2**30
+"""The default bound. It lets 16,384 tokens of the larger vocabularies keep their slopes, which saves a product."""
 NEEDS_OUR_LOSS = ("label_smoothing", "z_loss")
 OWN_LOSS = "the model computes its loss without transformers' causal LM loss"
 
@@ -139,6 +141,8 @@ def loss_function(
     """Takes the place of the stock loss. Like that, it ignores the other keyword arguments that the model forwards."""
     if current.step is not None:
         current.step.reached_loss = True
+    if options.get("max_memory") is None:
+        options = options | {"max_memory": MAX_MEMORY}
     return causal_lm_loss(logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **options)
 
 
