@@ -6,6 +6,7 @@ import warnings
 from unittest import mock
 
 import torch
+import transformers
 from hf.inputs import LENGTH, ROWS, call, moved, parameters_of, tokens
 from hf.models import Family, tasks_of
 from hf.observing import attention_calls, calls_to, relative_error
@@ -101,7 +102,7 @@ def results_of(kind, device="cpu", announce=lambda task, scenario, implementatio
 
 def _judge(model, scenario, inputs, device, announce):
     def run(model):
-        torch.manual_seed(0)
+        transformers.set_seed(0)  # Speech models draw their masks from NumPy.
         return scenario(model, inputs)
 
     announce("eager")

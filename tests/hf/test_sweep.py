@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from hf import sweep
+from hf import applied, sweep
 from hf.models import model_types
 from hf.scenarios import SCENARIOS
 from hf.verdicts import AGREES, CRASHED, WRONG, outcome, results_of
@@ -66,6 +66,34 @@ def test_a_model_agrees_with_eager_attention(kind):
 @pytest.mark.parametrize("kind", OTHERS)
 def test_a_model_that_is_counted_apart(kind):
     assert outcome(swept(kind)) == OTHERS[kind]
+
+
+APPLIED = {
+    **dict.fromkeys(("gpt2", "gemma3", "qwen2_vl", "mixtral", "gpt_oss", "paligemma", "t5gemma2"), "fused"),
+    **dict.fromkeys(("bart", "chameleon"), "reported fallback"),
+}
+"""PaliGemma's layers are not causal although its mask is. T5Gemma 2 joins a causal mask to a bidirectional one."""
+
+
+@pytest.mark.parametrize("kind", APPLIED)
+def test_a_model_under_apply_gives_the_stock_results(kind):
+    results = list(applied.results_of(kind))
+    assert applied.outcome(results) == APPLIED[kind], [result for result in results if result.verdict != AGREES]
+    assert scenarios_with(AGREES, results) >= {"step (eager)", "padded (eager)", "sampled (eager)"}
+    assert any(result.reached for result in results)
+
+
+@pytest.mark.parametrize(
+    ("target", "fault"),
+    [
+        ("softfuse.hf.logits.Formula.options", lambda self: {}),
+        ("softfuse.hf.generation._deferrable", lambda processors: (0, {})),
+        ("softfuse.hf.report._why_no_loss", lambda *_: "untrue"),
+    ],
+)
+def test_a_fault_planted_in_apply_is_found(monkeypatch, target, fault):
+    monkeypatch.setattr(target, fault)
+    assert applied.outcome(list(applied.results_of("cohere"))) == "wrong"
 
 
 def plant_in_patterns(monkeypatch, change):

@@ -52,7 +52,7 @@ def like_eager(
     _refuse_unknown(module, kwargs)
     queries, keys = query.shape[-2], key.shape[-2]
     would_hide_keys = queries > 1 or (sliding_window is not None and sliding_window < keys)
-    if attention_mask is None and would_hide_keys and _declares_causal(module, is_causal):
+    if attention_mask is None and would_hide_keys and declares_causal(module, is_causal):
         raise NotImplementedError(
             f"{NAME}: {type(module).__name__} says that it is causal, but passes no mask. Eager attention would not be"
             " causal here and other implementations would. Make the mask with create_causal_mask, or have the layer"
@@ -60,7 +60,7 @@ def like_eager(
         )
     pattern, bias = _split_mask(attention_mask, query.shape[0], queries, keys)
     if (cu_seq_q := kwargs.get("cu_seq_lens_q")) is not None and cu_seq_q.numel() > 2 and queries > 1:
-        causal = pattern.diagonal == 0 or (pattern.diagonal is None and _declares_causal(module, is_causal))
+        causal = pattern.diagonal == 0 or (pattern.diagonal is None and declares_causal(module, is_causal))
         if causal and queries == keys and query.dim() == 4:
             pattern = boundaries.separated(pattern, attention_mask, query, cu_seq_q, kwargs.get("cu_seq_lens_k"))
         elif pattern.packed is None and cu_seq_q.numel() > query.shape[0] + 1 and not _is_other_modality(module):
@@ -100,7 +100,7 @@ def attention_forward(
     _refuse_unknown(module, kwargs)
     queries, keys = query.shape[-2], key.shape[-2]
     pattern, bias = _split_mask(attention_mask, query.shape[0], queries, keys)
-    declared = _declares_causal(module, is_causal)
+    declared = declares_causal(module, is_causal)
     if attention_mask is None and declared is None and queries not in (1, keys):
         raise NotImplementedError(f"{NAME} needs is_causal or an attention_mask for {queries} queries and {keys} keys")
     if attention_mask is None and (declared is None or declared):
@@ -242,7 +242,7 @@ def uses_argument(function: Callable[..., Any], name: str) -> bool:
     return name in names or name in inspect.signature(function).parameters
 
 
-def _declares_causal(module: torch.nn.Module, is_causal: bool | None) -> bool | None:
+def declares_causal(module: torch.nn.Module, is_causal: bool | None) -> bool | None:
     return getattr(module, "is_causal", None) if is_causal is None else is_causal
 
 

@@ -5,6 +5,7 @@ in 16 bits on Hopper, and the stock mask to any other. The attention function th
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -31,7 +32,8 @@ def is_16_bit(dtype: torch.dtype, device: torch.device) -> bool:
     return dtype in hopper.C_TYPES or (dtype == torch.float32 and torch.is_autocast_enabled(device.type))
 
 
-def create_mask(stock: Callable[..., Tensor | None], /, **options: Any) -> Tensor | None:
+def create_mask(stock: Callable[..., Tensor | None], is_boolean: bool, /, **options: Any) -> Tensor | None:
+    """A model may combine this mask with others, so it has the kind of values that `stock` gives."""
     from softfuse.hf.mask_function import described_pattern
 
     rows, queries, device = options["batch_size"], options.get("q_length", 0), options.get("device")
@@ -39,7 +41,10 @@ def create_mask(stock: Callable[..., Tensor | None], /, **options: Any) -> Tenso
     if is_long and "mask_function" in options and "dtype" in options and isinstance(device, torch.device):
         is_served = is_16_bit(options["dtype"], device) and hopper.is_hopper(device) and can_stand_in()
         if is_served and (pattern := described_pattern(options)) is not None:
-            return LazyMask.of(pattern, (rows, 1, queries, options["kv_length"]), options["dtype"], device)
+            dtype = torch.bool if is_boolean else options["dtype"]
+            mask = LazyMask.of(pattern, (rows, 1, queries, options["kv_length"]), dtype, device)
+            mask.stock = partial(stock, **options)
+            return mask
     return stock(**options)
 
 
@@ -49,15 +54,24 @@ def or_sdpa(
     mask, rest = (args[0], args[1:]) if args else (kwargs.pop("attention_mask", None), ())
     if not isinstance(mask, LazyMask):
         return sdpa(module, query, key, value, mask, *rest, **kwargs)
-    has_options = kwargs.get("softcap") is not None or kwargs.get("s_aux") is not None  # sdpa applies neither.
-    if not has_options and not rest and _is_faster(module, query, key, value, mask, kwargs):
+    # sdpa applies no softcap or sinks. Its plainly causal mask is None, and then a layer's `is_causal` decides.
+    has_options = bool(rest) or kwargs.get("softcap") is not None or kwargs.get("s_aux") is not None
+    is_alike = not has_options and hook.declares_causal(module, kwargs.get("is_causal")) in (None, True)
+    if is_alike and _is_faster(module, query, key, value, mask, kwargs):
         return hook.like_eager(module, query, key, value, mask, **_without_boundaries(kwargs))
+    return sdpa(module, query, key, value, _stock_mask(mask), *rest, **kwargs)
+
+
+def _stock_mask(mask: LazyMask) -> Tensor | None:
+    """The mask that sdpa would have been given. It is built once for all the layers."""
     if not mask.is_described():
-        return sdpa(module, query, key, value, mask.materialized(), *rest, **kwargs)
-    (queries, keys), (keep, diagonal, window, packed, _) = mask.shape[2:], mask.pattern
-    if keep is None and packed is None and window is None and diagonal == 0 and queries == keys and not rest:
-        return sdpa(module, query, key, value, None, **kwargs | {"is_causal": True})
-    return sdpa(module, query, key, value, mask.pattern.dense(queries, keys, mask.device), *rest, **kwargs)
+        return mask.materialized()
+    if mask.stock is None:
+        return mask.pattern.dense(mask.shape[2], mask.shape[3], mask.device)
+    found = mask.stock()
+    if not torch.compiler.is_compiling():
+        mask.stock = lambda: found
+    return found
 
 
 def or_eager(

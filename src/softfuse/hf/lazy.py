@@ -25,7 +25,8 @@ class Lazy(Tensor):
     @classmethod
     def blank(cls, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Self:
         # The storage is a single NaN, so code that bypasses `__torch_function__` cannot give a plausible result.
-        return torch.full((), torch.nan, dtype=dtype, device=device).expand(shape).as_subclass(cls)
+        value = torch.nan if dtype.is_floating_point else 0
+        return torch.full((), value, dtype=dtype, device=device).expand(shape).as_subclass(cls)
 
     def materialized(self) -> Tensor:
         """The real values. Every call returns the same tensor, which may have been edited in place since."""

@@ -47,6 +47,8 @@ class LazyMask(Lazy):
     A model can use it like that tensor. Reading its shape, slicing its queries or keys, and moving it to another device
     or dtype all keep it lazy. Any other operation materialises the values and runs on them. So a model that edits its
     mask, or implements attention itself, computes the same as under eager attention.
+
+    With a boolean dtype it is sdpa's mask instead, which is True where `pattern` keeps a key.
     """
 
     pattern: Pattern
@@ -56,11 +58,13 @@ class LazyMask(Lazy):
     """The materialised values, once something has needed them."""
     separated: tuple[object, object, Pattern] | None
     """The last boundaries that a layer gave with this mask, and the pattern that they made. See `boundaries.py`."""
+    stock: Callable[[], Tensor | None] | None
+    """Builds the mask that this one replaces, for a layer that `auto.py` leaves to the stock attention."""
 
     @staticmethod
     def of(pattern: Pattern, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> "LazyMask":
         mask = LazyMask.blank(shape, dtype, device)
-        mask.pattern, mask.origin, mask.built, mask.separated = pattern, None, None, None
+        mask.pattern, mask.origin, mask.built, mask.separated, mask.stock = pattern, None, None, None, None
         return mask
 
     def is_described(self) -> bool:
@@ -78,8 +82,11 @@ class LazyMask(Lazy):
             self.built = self.origin[1](self.origin[0].materialized())
         elif self.built is None:
             keep = self.pattern.dense(self.shape[2], self.shape[3], self.device).expand(self.shape)
-            zeros = torch.zeros((), dtype=self.dtype, device=self.device)
-            self.built = torch.where(keep, zeros, torch.finfo(self.dtype).min)
+            if self.dtype == torch.bool:
+                self.built = keep.clone()
+            else:
+                zeros = torch.zeros((), dtype=self.dtype, device=self.device)
+                self.built = torch.where(keep, zeros, torch.finfo(self.dtype).min)
         return self.built
 
     def shortcut(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
@@ -129,7 +136,8 @@ def _moved(mask: LazyMask, *args: Any, **kwargs: Any) -> LazyMask | None:
     after = before.to(*args, **kwargs)
     if after is before:
         return mask
-    if not after.is_floating_point() or kwargs.get("copy"):
+    keeps_meaning = after.dtype == before.dtype or (after.is_floating_point() and before.is_floating_point())
+    if not keeps_meaning or kwargs.get("copy"):
         return None
     return LazyMask.of(mask.pattern.to(after.device), mask.shape, after.dtype, after.device)
 

@@ -28,7 +28,8 @@ def register(*, harmless: Iterable[str] = ()) -> None:
     AttentionInterface.register("softfuse", like_eager)
     AttentionMaskInterface.register("softfuse", create_mask)
     for stock, name in auto.NAMES.items():
-        AttentionMaskInterface.register(name, functools.partial(auto.create_mask, AttentionMaskInterface()[stock]))
+        stock_mask = AttentionMaskInterface()[stock]
+        AttentionMaskInterface.register(name, functools.partial(auto.create_mask, stock_mask, stock == "sdpa"))
     AttentionInterface.register(auto.NAMES["sdpa"], functools.partial(auto.or_sdpa, AttentionInterface()["sdpa"]))
     AttentionInterface.register(auto.NAMES["eager"], like_eager)
     _wrap(AttentionInterface, "get_interface", _with_eager_function)
