@@ -69,8 +69,8 @@ def test_a_model_that_is_counted_apart(kind):
 
 
 APPLIED = {
-    **dict.fromkeys(("gpt2", "gemma3", "qwen2_vl", "mixtral", "gpt_oss", "paligemma", "t5gemma2"), "fused"),
-    **dict.fromkeys(("bart", "chameleon"), "reported fallback"),
+    **dict.fromkeys(("gpt2", "gemma3", "qwen2_vl", "mixtral", "gpt_oss", "paligemma"), "fused"),
+    **dict.fromkeys(("bart", "chameleon", "t5gemma2"), "reported fallback"),
 }
 """PaliGemma's layers are not causal although its mask is. T5Gemma 2 joins a causal mask to a bidirectional one."""
 
