@@ -17,7 +17,7 @@ from softfuse.ops.rows.functions import log_softmax, logsumexp, rms_softmax, sof
 from softfuse.ops.rows.losses import TokenLogprobs, cross_entropy, token_logprobs
 from softfuse.ops.sampling.function import Sampled, TopLogprobs, sample, sampling_probs, top_logprobs
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Attended",
