@@ -1,10 +1,12 @@
 """`apply` and `remove`: their arguments, the report, wrappers, copies and compilation."""
 
 import copy
+import gc
 import inspect
 import pickle
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
@@ -59,6 +61,19 @@ def test_apply_neither_runs_the_model_nor_draws_random_numbers():
     before = torch.get_rng_state()
     assert apply(model).loss
     assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_deleting_the_model_frees_it_at_once():
+    model = transformers.LlamaForCausalLM(tiny().config)
+    report, weight = apply(model, attention=True), weakref.ref(model.lm_head.weight)
+    gc.disable()
+    try:
+        assert is_fused(model)
+        del model
+        assert weight() is None
+    finally:
+        gc.enable()
+    assert "every call" in str(report)
 
 
 def test_a_model_without_weights_yet():

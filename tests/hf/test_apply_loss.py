@@ -1,6 +1,7 @@
 """Under `apply`, a training step gives the stock loss and gradients: fused with the head, or by a reported fallback."""
 
 import copy
+import dataclasses
 import functools
 import warnings
 
@@ -12,6 +13,7 @@ from hf.inputs import tokens
 from hf.models import tiny
 from hf.observing import calls_to, fused_heads, relative_error, step
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import softfuse
 from softfuse.hf import apply
@@ -302,6 +304,81 @@ def test_a_gradient_that_bypasses_the_stand_in_raises():
     apply(model := with_tail(Twice.apply, is_foreseen=False))
     with pytest.raises(NotImplementedError, match="loss=False"):
         step(model, IDS)
+
+
+class Checkpointed(transformers.LlamaForCausalLM):
+    """Its config says which part of the tail is in a checkpoint, and of which kind."""
+
+    def forward(self, input_ids, labels=None, **kwargs):
+        hidden, (has_loss, reenters) = self.model(input_ids).last_hidden_state, self.config.tail
+
+        def loss(logits):
+            return self.loss_function(logits, labels, VOCABULARY)
+
+        if has_loss:
+            return (checkpoint(lambda x: loss(self.lm_head(2 * x)), hidden, use_reentrant=reenters),)
+        return (loss(checkpoint(lambda x: self.lm_head(2 * x), hidden, use_reentrant=reenters)),)
+
+
+@pytest.mark.parametrize("has_loss", [False, True])
+@pytest.mark.parametrize("reenters", [False, True])
+def test_a_head_in_a_checkpoint_is_not_fused(has_loss, reenters):
+    config = tiny().config
+    config.tail = (has_loss, reenters)
+    oracle = oracle_of(model := Checkpointed(config).train())
+    assert "checkpoint" in apply(model).reasons["loss"]
+    for each in (model, oracle):
+        each(IDS, labels=IDS)[0].backward()
+    assert relative_error(*([x.grad for x in each.parameters()] for each in (model, oracle))) < 1e-4
+
+
+@dataclasses.dataclass(frozen=True)
+class Output:
+    loss: torch.Tensor
+    logits: torch.Tensor
+
+
+def test_what_a_subclass_adds_to_the_output_stays():
+    class Model(transformers.LlamaForCausalLM):
+        def forward(self, input_ids, labels=None):
+            output = super().forward(input_ids, labels=labels)
+            output.note, output["plain"], output["own"] = 1, {"x": output.logits}, Output(output.loss, output.logits)
+            self.kept = output.logits
+            return output
+
+    apply(model := Model(tiny().config).train())
+    output = model(IDS, labels=IDS)
+    assert (output.logits, output.note, output["plain"], output["own"].logits) == (None, 1, {"x": None}, None)
+    model.lm_head.weight.detach().mul_(2)
+    with pytest.raises(RuntimeError, match="changed in place"):
+        model.kept.sum()
+
+
+def test_training_that_bypasses_the_loss_is_reported():
+    report = apply(model := tiny(), label_smoothing=0.1)
+    for run in (model, model.model):
+        model(IDS, labels=IDS)
+        with torch.no_grad():
+            run(IDS)
+        assert report.loss
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            run(IDS)
+        assert "no labels" in report.reasons["loss"]
+        assert sum("label_smoothing has no effect" in str(each.message) for each in caught) == (run is model)
+
+
+@pytest.mark.filterwarnings("ignore:softfuse.hf.apply")
+def test_the_report_follows_changes_after_a_step():
+    report = apply(model := tiny())
+    hook = model.lm_head.register_forward_hook(lambda *_: None)
+    model(IDS, labels=IDS)
+    assert not report.loss
+    hook.remove()
+    assert report.loss
+    model(IDS, labels=IDS)
+    model.loss_function = lambda logits, **kwargs: logits.sum()
+    assert "loss_function has been replaced" in report.reasons["loss"]
 
 
 def test_a_loss_of_the_users_own_stays():

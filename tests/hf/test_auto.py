@@ -54,8 +54,8 @@ def test_a_long_batch_runs_on_the_hopper_kernels(hopper, stock, kind):
 
 @each_stock
 def test_short_batches_and_decoding_are_the_stock_models(hopper, stock):
-    model, other, _ = pair(hopper, stock)
-    other, options = other.bfloat16(), {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
+    model = pair(hopper, stock)[0]
+    options = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
     with attention_calls() as calls:
         for ids in (tokens(1, LENGTH).to(hopper), tokens(2 * LENGTH, 1).to(hopper)):
             softfuse.hf.remove(twin := copy.deepcopy(model))
@@ -97,6 +97,18 @@ def test_a_call_that_softfuse_does_not_take_is_the_stock_one(stock, kind, change
     assert not calls
     assert relative_error(found[1], expected[1]) < 1e-6
     assert len(found[0].attentions or ()) == len(expected[0].attentions or ())
+
+
+@each_stock
+def test_left_padding_gives_the_stock_loss(stock):
+    """The last padding token has no keys, and predicts the first real one. Eager attention and sdpa disagree there."""
+    other, ids = copy.deepcopy(model := tiny(implementation=stock)), tokens(2, 9)
+    mask = torch.arange(9) >= torch.tensor([[0], [4]])
+    arguments = {"attention_mask": mask, "labels": ids.where(mask, -100)}
+    with pretending_that_attention_is_faster(), attention_calls() as calls:
+        apply(model)
+        assert relative_error(step(model, ids, **arguments)[1], step(other, ids, **arguments)[1]) < 1e-5
+    assert bool(calls) == (stock == "sdpa")
 
 
 def test_boundaries_mean_no_more_than_they_do_to_the_stock_model():

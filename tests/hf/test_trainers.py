@@ -134,7 +134,7 @@ def test_sft_trainer_with_packing(tmp_path, make, is_fused):
 
     _, report, attended = compare(make, trainer_of, 1e-3, is_fused)
     assert all(map(is_varlen, attended))
-    assert is_fused or "TRL" in report.reasons["loss"]
+    assert is_fused or "as TRL does" in report.reasons["loss"]
 
 
 @pytest.mark.gpu

@@ -56,8 +56,9 @@ def apply(
         from softfuse.hf.generation import get_processors
 
         overrides.install(target, internals.GET_PROCESSORS, get_processors)
-    applied.reported = Report(target).reasons["loss"]
-    return Report(target)
+    report = Report(target)
+    applied.warned = report.reasons["loss"]
+    return report
 
 
 def remove(model: Module) -> None:
@@ -65,33 +66,26 @@ def remove(model: Module) -> None:
     target = _transformers_model("remove", model)
     if (applied := vars(target).pop(state.ATTRIBUTE, None)) is None:
         return
+    applied.loss = False  # An override may live on in another library's wrapper.
     switching.restore(applied.switches)
     for module in target.modules():
         overrides.uninstall(module)
-        if isinstance(installed := vars(module).get(internals.LOSS_FUNCTION), _Loss):
+        if isinstance(installed := vars(module).get(internals.LOSS_FUNCTION), head.Loss):
             delattr(module, internals.LOSS_FUNCTION)
             if installed.previous is not None:
                 module.loss_function = installed.previous
 
 
-class _Loss:
-    """A model's `loss_function`, which remembers the one that the user had set."""
-
-    def __init__(self, options: dict[str, Any], previous: Any) -> None:
-        self.options, self.previous = options, previous
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return head.loss_function(self.options, *args, **kwargs)
-
-
 def _install_loss(model: Any, owners: dict[str, Any], applied: state.Applied) -> None:
     for owner in owners.values():
         previous = vars(owner).get(internals.LOSS_FUNCTION)
-        owner.loss_function = _Loss(getattr(previous, "keywords", {}) | applied.loss_options, previous)
+        owner.loss_function = head.Loss(getattr(previous, "keywords", {}) | applied.loss_options, previous)
     parameters = inspect.signature(model.forward).parameters.values()
     positional = [x.name for x in parameters if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)]
     labels_at = positional.index("labels") if "labels" in positional else None
     overrides.install(model, "forward", partial(head.model_forward, labels_at))
+    if model.base_model is not model:
+        overrides.install(model.base_model, "forward", partial(head.backbone_forward, applied))
     head.prepare(model)
 
 
@@ -139,7 +133,7 @@ def _has_next_token_loss(model: Any) -> bool:
     from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
     function = vars(model).get(internals.LOSS_FUNCTION)
-    function = function.previous if isinstance(function, _Loss) else function
+    function = function.previous if isinstance(function, head.Loss) else function
     if isinstance(function, partial):
         return function.func is causal_lm_loss and not function.args
     function = function or LOSS_MAPPING.get(getattr(model, "loss_type", None), ForCausalLMLoss)

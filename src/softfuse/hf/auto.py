@@ -16,7 +16,8 @@ from softfuse.cuda import hopper
 from softfuse.cuda.attention import limits, tuning
 from softfuse.hf import attention as hook
 from softfuse.hf.lazy import can_stand_in
-from softfuse.hf.masks import LazyMask
+from softfuse.hf.masks import LazyMask, Pattern
+from softfuse.hf.sequences import can_wait_for
 
 NAMES = {"sdpa": "softfuse_or_sdpa", "eager": "softfuse_or_eager"}
 """For each stock implementation, the name of the one that falls back to it."""
@@ -40,7 +41,8 @@ def create_mask(stock: Callable[..., Tensor | None], is_boolean: bool, /, **opti
     is_long = queries >= MIN_QUERIES and rows * queries >= MIN_TOKENS
     if is_long and "mask_function" in options and "dtype" in options and isinstance(device, torch.device):
         is_served = is_16_bit(options["dtype"], device) and hopper.is_hopper(device) and can_stand_in()
-        if is_served and (pattern := described_pattern(options)) is not None:
+        pattern = described_pattern(options) if is_served else None
+        if pattern is not None and (is_boolean or not _may_pad_on_the_left(pattern)):
             dtype = torch.bool if is_boolean else options["dtype"]
             mask = LazyMask.of(pattern, (rows, 1, queries, options["kv_length"]), dtype, device)
             mask.stock = partial(stock, **options)
@@ -48,18 +50,30 @@ def create_mask(stock: Callable[..., Tensor | None], is_boolean: bool, /, **opti
     return stock(**options)
 
 
+def _may_pad_on_the_left(pattern: Pattern) -> bool:
+    """Eager attention gives such padding the mean of all the values, and the last of it predicts a real token."""
+    return pattern.keep is not None and not (can_wait_for(pattern.keep) and pattern.keep[..., 0].all())
+
+
 def or_sdpa(
-    sdpa: Callable[..., Any], /, module: Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
+    sdpa: Callable[..., Any],
+    /,
+    module: Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any = None,
+    *rest: Any,
+    **kwargs: Any,
 ) -> Any:
-    mask, rest = (args[0], args[1:]) if args else (kwargs.pop("attention_mask", None), ())
-    if not isinstance(mask, LazyMask):
-        return sdpa(module, query, key, value, mask, *rest, **kwargs)
+    if not isinstance(attention_mask, LazyMask):
+        return sdpa(module, query, key, value, attention_mask, *rest, **kwargs)
     # sdpa applies no softcap or sinks. Its plainly causal mask is None, and then a layer's `is_causal` decides.
     has_options = bool(rest) or kwargs.get("softcap") is not None or kwargs.get("s_aux") is not None
     is_alike = not has_options and hook.declares_causal(module, kwargs.get("is_causal")) in (None, True)
-    if is_alike and _is_faster(module, query, key, value, mask, kwargs):
-        return hook.like_eager(module, query, key, value, mask, **_without_boundaries(kwargs))
-    return sdpa(module, query, key, value, _stock_mask(mask), *rest, **kwargs)
+    if is_alike and _is_faster(module, query, key, value, attention_mask, kwargs):
+        return hook.like_eager(module, query, key, value, attention_mask, **_without_boundaries(kwargs))
+    return sdpa(module, query, key, value, _stock_mask(attention_mask), *rest, **kwargs)
 
 
 def _stock_mask(mask: LazyMask) -> Tensor | None:
@@ -75,13 +89,24 @@ def _stock_mask(mask: LazyMask) -> Tensor | None:
 
 
 def or_eager(
-    eager: Callable[..., Any], /, module: Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
+    eager: Callable[..., Any],
+    /,
+    module: Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any = None,
+    *rest: Any,
+    **kwargs: Any,
 ) -> Any:
-    mask, rest = (args[0], args[1:]) if args else (kwargs.pop("attention_mask", None), ())
     is_alike = not rest and (kwargs.get("softcap") is None or hook.uses_argument(eager, "softcap"))
-    if is_alike and isinstance(mask, LazyMask) and _is_faster(module, query, key, value, mask, kwargs):
-        return hook.like_eager(module, query, key, value, mask, **_without_boundaries(kwargs))
-    return eager(module, query, key, value, mask, *rest, **kwargs)
+    if (
+        is_alike
+        and isinstance(attention_mask, LazyMask)
+        and _is_faster(module, query, key, value, attention_mask, kwargs)
+    ):
+        return hook.like_eager(module, query, key, value, attention_mask, **_without_boundaries(kwargs))
+    return eager(module, query, key, value, attention_mask, *rest, **kwargs)
 
 
 def _is_faster(

@@ -6,7 +6,7 @@ hands it to its loss function, which takes the head's operands from it. So nothi
 
 import threading
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,13 +18,15 @@ from softfuse.core.tensors import PLAIN_TYPES
 from softfuse.dispatch import modes
 from softfuse.hf import overrides, state
 from softfuse.hf.lazy import can_stand_in
-from softfuse.hf.logits import LazyLogits, Product
+from softfuse.hf.logits import Product, without_stand_ins
 from softfuse.hf.loss import causal_lm_loss
 
 MAX_MEMORY = 8 * 2**30
 """The default bound. It lets 16,384 tokens of the larger vocabularies keep their slopes, which saves a product."""
 NEEDS_OUR_LOSS = ("label_smoothing", "z_loss")
 OWN_LOSS = "the model computes its loss without transformers' causal LM loss"
+BYPASSED = "the last training step gave the model no labels, or called its layers directly as TRL does"
+_STOCK_ARGUMENTS = ("logits", "labels", "vocab_size", "num_items_in_batch", "ignore_index", "shift_labels")
 
 
 class Step:
@@ -33,6 +35,7 @@ class Step:
     def __init__(self, model: Module, linears: list[Module]) -> None:
         self.model, self.linears = model, linears
         self.products: list[Product] = []
+        self.context = _autograd_context()
         self.reached_loss = False
         self.reason: str | None = None
 
@@ -105,10 +108,25 @@ def model_forward(labels_at: int | None, model: Module, forward: Callable[..., A
     if not tries_fusing:
         return output
     reason = step.why_not_fused()
-    if reason and not torch.compiler.is_compiling() and applied.last_step != (reason,) and reason != applied.reported:
-        warnings.warn(f"softfuse.hf.apply: the head is not fused with the loss, because {reason}", stacklevel=2)
-    applied.last_step = (reason,)
-    return _without_stand_ins(output, reason is None) if step.products else output
+    applied.last_step = (reason if step.linears else None,)
+    if reason:
+        _warn(applied, f"the head is not fused with the loss, because {reason}", reason)
+    return without_stand_ins(output, reason is None) if step.products else output
+
+
+def backbone_forward(applied: state.Applied, backbone: Module, forward: Any, *args: Any, **kwargs: Any) -> Any:
+    """Takes the place of the `forward` of the layers under the head, to notice training that bypasses the loss."""
+    if backbone.training and torch.is_grad_enabled() and current.step is None and applied.loss:
+        applied.last_step = (BYPASSED,)
+        if names := [name for name in NEEDS_OUR_LOSS if applied.loss_options.get(name)]:
+            _warn(applied, f"{names[0]} has no effect, because {BYPASSED}", BYPASSED)
+    return forward(*args, **kwargs)
+
+
+def _warn(applied: state.Applied, message: str, reason: str) -> None:
+    if not torch.compiler.is_compiling() and reason != applied.warned:
+        applied.warned = reason
+        warnings.warn(f"softfuse.hf.apply: {message}", stacklevel=2)
 
 
 def run(model: Module, fuses: bool, forward: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, Step]:
@@ -127,23 +145,20 @@ def refuse_options(options: dict[str, Any], reason: str) -> None:
             raise NotImplementedError(f"softfuse.hf.apply: {name} would have no effect, because {reason}")
 
 
-def loss_function(
-    options: dict[str, Any],
-    /,
-    logits: Tensor,
-    labels: Tensor | None,
-    vocab_size: int | None = None,
-    num_items_in_batch: Tensor | int | None = None,
-    ignore_index: int = -100,
-    shift_labels: Tensor | None = None,
-    **ignored: Any,
-) -> Tensor:
-    """Takes the place of the stock loss. Like that, it ignores the other keyword arguments that the model forwards."""
-    if current.step is not None:
-        current.step.reached_loss = True
-    if options.get("max_memory") is None:
-        options = options | {"max_memory": MAX_MEMORY}
-    return causal_lm_loss(logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels, **options)
+class Loss:
+    """Takes the place of a model's `loss_function`, and remembers the one that the user had set."""
+
+    def __init__(self, options: dict[str, Any], previous: Any = None) -> None:
+        self.options, self.previous = options, previous
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        """Like the stock loss, it ignores the other keyword arguments that the model forwards."""
+        if current.step is not None:
+            current.step.reached_loss = True
+        options = {name: value for name, value in kwargs.items() if name in _STOCK_ARGUMENTS} | self.options
+        if options.get("max_memory") is None:
+            options["max_memory"] = MAX_MEMORY
+        return causal_lm_loss(*args, **options)
 
 
 def _linear_forward(linear: Any, forward: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
@@ -153,6 +168,8 @@ def _linear_forward(linear: Any, forward: Callable[[Tensor], Tensor], input: Ten
     step.reason = why_not_plain(linear)
     if step.reason is None and (type(input) is not Tensor or input.dim() < 2):
         step.reason = "the head's input is not a plain tensor of hidden states"
+    if step.reason is None and _autograd_context() != step.context:
+        step.reason = "the head runs in a checkpoint or in another gradient mode"
     if step.reason is not None:
         return forward(input)
     lower, operands = modes.autocast_dtype(input), [input, linear.weight, linear.bias]
@@ -164,15 +181,5 @@ def _linear_forward(linear: Any, forward: Callable[[Tensor], Tensor], input: Ten
     return step.products[-1].logits()
 
 
-def _without_stand_ins(value: Any, drops: bool) -> Any:
-    """A model's output with real logits or, if `drops`, with None in their place."""
-    if isinstance(value, LazyLogits):
-        return None if drops else value.materialized()
-    if isinstance(value, Mapping):
-        items = {name: _without_stand_ins(x, drops) for name, x in value.items()}
-        return type(value)(**items) if any(items[name] is not x for name, x in value.items()) else value
-    if isinstance(value, tuple | list):
-        parts = [_without_stand_ins(x, drops) for x in value]
-        if any(new is not old for new, old in zip(parts, value, strict=True)):
-            return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
-    return value
+def _autograd_context() -> tuple[bool, object]:
+    return torch.is_grad_enabled(), None if torch.compiler.is_compiling() else private.pack_hook()

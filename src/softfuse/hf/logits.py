@@ -1,12 +1,15 @@
 """An LM head's logits, stored as the head's operands until something other than the loss reads them."""
 
+import dataclasses
 import math
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from softfuse.core import private
 from softfuse.core.call import TINY
 from softfuse.core.tensors import without_autocast
 from softfuse.hf.lazy import Lazy
@@ -50,6 +53,19 @@ class Product:
         """The values of every stand-in, once something has read one."""
         self.has_gradient = torch.is_grad_enabled()
         self.is_fused = False
+        self._versions = self._read_versions()
+
+    def check_unchanged(self) -> None:
+        if self._versions and not torch.compiler.is_compiling() and self._read_versions() != self._versions:
+            raise RuntimeError(
+                "softfuse.hf.apply: the logits were used after the head's input or weight had changed in place;"
+                " call it with loss=False"
+            )
+
+    def _read_versions(self) -> list[int]:
+        if torch.compiler.is_compiling():
+            return []
+        return [private.version_of(x) for x in (self.input, self.weight) if not x.is_inference()]
 
     def logits(self) -> "LazyLogits":
         return self.stand_in(0, Formula(), self.input.dtype)
@@ -66,6 +82,7 @@ class Product:
     def materialize(self) -> list[Tensor]:
         """Computes all the stand-ins at once, so that a later edit of one reaches only those that share its memory."""
         if not self.values:
+            self.check_unchanged()
             with torch.set_grad_enabled(self.has_gradient), without_autocast(self.input.device):
                 self.values.append(torch.nn.functional.linear(self.input, self.weight, self.bias))
                 for source, operation in self.derivations:
@@ -102,6 +119,26 @@ class LazyLogits(Lazy):
             return None
         product.derivations.append((self.index_in_product, lambda values: func(values, *args, **kwargs)))
         return product.stand_in(len(product.derivations), formula, dtype)
+
+
+def without_stand_ins(value: Any, drops: bool) -> Any:
+    """A model's output with real logits or, if `drops`, with None in their place. A mutable one changes in place."""
+    if isinstance(value, LazyLogits):
+        return None if drops else value.materialized()
+    if isinstance(value, tuple | list):
+        parts = [without_stand_ins(x, drops) for x in value]
+        if any(new is not old for new, old in zip(parts, value, strict=True)):
+            return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
+    elif isinstance(value, dict):
+        for name, old in list(value.items()):
+            if (new := without_stand_ins(old, drops)) is not old:
+                value[name] = new
+                if new is None and hasattr(value, "to_tuple"):  # A `ModelOutput` has no keys for its None fields.
+                    OrderedDict.__delitem__(value, name)  # type: ignore[arg-type]
+    elif dataclasses.is_dataclass(value):
+        for field in dataclasses.fields(value):
+            object.__setattr__(value, field.name, without_stand_ins(getattr(value, field.name), drops))
+    return value
 
 
 class _Tripwire(torch.autograd.Function):

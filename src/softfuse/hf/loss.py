@@ -69,6 +69,7 @@ def causal_lm_loss(
     options |= {"label_smoothing": label_smoothing, "z_loss": z_loss, "group": group, "vocab_start": vocab_start}
     if isinstance(logits, LazyLogits):
         head, options = logits.product, options | logits.formula.options()
+        head.check_unchanged()
         with without_autocast(logits.device):
             loss = linear_cross_entropy(
                 head.input, head.weight, targets, linear_bias=head.bias, max_memory=max_memory, **options

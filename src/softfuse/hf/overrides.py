@@ -1,6 +1,7 @@
 """Replaces a method of one module, in a way that survives copying, pickling and other libraries' wrappers."""
 
 import inspect
+import weakref
 from collections.abc import Callable
 from functools import partial
 from types import CodeType
@@ -22,12 +23,26 @@ class Override:
     """
 
     def __init__(self, module: Module, name: str, replacement: Replacement, previous: Any) -> None:
-        self.__self__, self.__name__, self.replacement = module, name, replacement
+        method = getattr(type(module), name)
+        self.__name__, self.__qualname__, self.__doc__ = name, method.__qualname__, method.__doc__
+        self.replacement = replacement
         self.previous = previous
         """The attribute that the module already had in place of the method, if any."""
+        self.module = weakref.ref(module)
+        """A strong reference would make a cycle, and `del model` would then free no memory."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Override, (self.__self__, self.__name__, self.replacement, self.previous)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.replacement(self.__self__, self.replaced(self.__self__), *args, **kwargs)
+        module = self.__self__
+        return self.replacement(module, self.replaced(module), *args, **kwargs)
+
+    @property
+    def __self__(self) -> Module:
+        if (module := self.module()) is None:
+            raise ReferenceError(f"after softfuse.hf.apply, {self.__qualname__} does not keep its model alive")
+        return module
 
     def replaced(self, module: Module) -> Callable[..., Any]:
         return partial(getattr(type(module), self.__name__), module) if self.previous is None else self.previous

@@ -7,7 +7,6 @@ collective. So a twin runs, which is built from the same class and config on the
 import contextlib
 import copy
 import warnings
-from functools import partial
 from typing import Any
 
 import torch
@@ -44,7 +43,7 @@ def why_not_fused(model: Any, owners: list[str]) -> str | None:
             twin = type(model)(config).train()
             tokens = torch.ones(1, TOKENS, dtype=torch.int64)
         for name in owners:
-            twin.get_submodule(name).loss_function = partial(head.loss_function, {})
+            twin.get_submodule(name).loss_function = head.Loss({})
         with contextlib.suppress(ValueError):  # The other implementations read values, or need bfloat16.
             twin.set_experts_implementation("batched_mm")
         with _Guessing(), torch.enable_grad():

@@ -1,5 +1,6 @@
 """What `apply` returns."""
 
+import weakref
 from typing import Any
 
 from softfuse.cuda import hopper
@@ -16,7 +17,16 @@ class Report:
     """
 
     def __init__(self, model: Any) -> None:
-        self._model = model
+        self._model, self._name = weakref.ref(model), type(model).__name__
+        self._read()
+
+    def _read(self) -> None:
+        """A report does not keep the model's memory alive. Once the model is gone, the last reading stands."""
+        if (model := self._model()) is not None:
+            applied = state.of(model)
+            parts = {"attention": _why_no_attention, "loss": _why_no_loss, "sampler": _why_no_sampler}
+            self._reasons = {name: why_not(model, applied) if applied else REMOVED for name, why_not in parts.items()}
+            self._is_forced = switching.FORCED in _implementations(model)
 
     @property
     def attention(self) -> bool:
@@ -34,19 +44,18 @@ class Report:
     @property
     def reasons(self) -> dict[str, str | None]:
         """For each of the three parts, why it is not in effect, or None if it is."""
-        applied = state.of(self._model)
-        parts = {"attention": _why_no_attention, "loss": _why_no_loss, "sampler": _why_no_sampler}
-        return {name: why_not(self._model, applied) if applied else REMOVED for name, why_not in parts.items()}
+        self._read()
+        return dict(self._reasons)
 
     def __repr__(self) -> str:
-        is_forced = switching.FORCED in _implementations(self._model)
+        reasons, sizes = self.reasons, f"causal batches of {auto.MIN_TOKENS:,} tokens or more"
         effects = {
-            "attention": "in every call" if is_forced else f"in causal batches of {auto.MIN_TOKENS:,} tokens or more",
+            "attention": f"in {'every call' if self._is_forced else sizes}",
             "loss": "fused with the head in training, where the logits are None",
             "sampler": "in generate(do_sample=True)",
         }
-        lines = (f"  {x:<9}  {f'off: {why}' if why else f'on, {effects[x]}'}" for x, why in self.reasons.items())
-        return "\n".join([f"softfuse in {type(self._model).__name__}", *lines])
+        lines = (f"  {x:<9}  {f'off: {why}' if why else f'on, {effects[x]}'}" for x, why in reasons.items())
+        return "\n".join([f"softfuse in {self._name}", *lines])
 
 
 def _implementations(model: Any) -> set[str]:
@@ -71,15 +80,17 @@ def _why_no_loss(model: Any, applied: state.Applied) -> str | None:
     if not applied.loss:
         return "loss=False"
     linears, reason = head.linears_of(model)
-    if reason := applied.why_no_loss or reason:
+    # FSDP shards the parameters between steps, and gathers them for each.
+    gathered = (x for x in linears if not hasattr(x.weight, "device_mesh"))
+    if reason := applied.why_no_loss or reason or next(filter(None, map(head.why_not_plain, gathered)), None):
         return reason
+    if not isinstance(vars(model).get(internals.LOSS_FUNCTION), head.Loss):
+        return "the model's loss_function has been replaced since"
     if applied.last_step is not None:
         return applied.last_step[0]
     if not overrides.is_installed(model, "forward"):
-        return "the model's forward has been replaced since, as by a TRL trainer, which computes its own loss"
-    # FSDP shards the parameters between steps, and gathers them for each.
-    gathered = (x for x in linears if not hasattr(x.weight, "device_mesh"))
-    return next(filter(None, map(head.why_not_plain, gathered)), None)
+        return "another library, such as TRL, has replaced the model's forward; the first training step will tell"
+    return None
 
 
 def _why_no_sampler(model: Any, applied: state.Applied) -> str | None:

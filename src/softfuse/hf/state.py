@@ -25,10 +25,10 @@ class Applied:
     why_no_attention: str | None = None
     why_no_loss: str | None = None
     """Why the model's forward pass can never be fused, as far as `apply` could tell."""
-    reported: str | None = None
-    """Why the head was not fused when `apply` returned. A step warns only of another reason."""
     last_step: tuple[str | None] | None = None
-    """Why the latest training step was not fused, or None in place of the reason. It is None before the first step."""
+    """What kept the latest training step from being fused, apart from the head's type. None before the first step."""
+    warned: str | None = None
+    """The latest reason that the user has been given, by the report or by a warning."""
 
     def __setstate__(self, values: dict[str, Any]) -> None:
         """A process that loads a pickled model may not have registered the attention functions that it names."""
