@@ -72,8 +72,8 @@ def test_cases_that_share_a_cell_show_their_worst(monkeypatch):
     drawn = []
     monkeypatch.setattr(heat_map, "_panel", lambda axes, cells, *rest: drawn.append(cells))
     results = [result((rows, 128), softfuse=1.0, torch=peer) for rows, peer in ((2**20, 0.5), (2**21, 3.0))]
-    heat_map.png(Run("", "", {}, results))
-    heat_map.png(Run("", "", {}, [result((2**17, 128), softfuse=1.0, torch=2.0)]))
+    heat_map.image(Run("", "", {}, results), "png")
+    heat_map.image(Run("", "", {}, [result((2**17, 128), softfuse=1.0, torch=2.0)]), "png")
     assert drawn == [{("softmax, float32, large", 128): lead} for lead in (0.5, 2.0)]
 
 

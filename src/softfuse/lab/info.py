@@ -13,6 +13,7 @@ from softfuse.core import cache
 from softfuse.core.errors import Unavailable
 from softfuse.cuda.runtime import nvrtc
 from softfuse.cuda.runtime.contexts import checked
+from softfuse.dispatch.backends import FORCED
 from softfuse.lab import accuracy
 from softfuse.lab.bench.contenders import PEERS
 
@@ -80,7 +81,7 @@ def trial(backend: str, device: torch.device, of_attention: bool = False) -> str
             else:
                 error = accuracy.error("softmax", softfuse.softmax(x), accuracy.formula("softmax", x))
     except RuntimeError as failure:
-        return f"unavailable: {str(failure).rpartition('was forced, but ')[2]}"
+        return f"unavailable: {str(failure).rpartition(FORCED)[2]}"
     return "works" if error < (2e-3 if of_attention else 1e-4) else f"broken: a trial had relative error {error:.2g}"
 
 

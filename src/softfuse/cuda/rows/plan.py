@@ -13,11 +13,10 @@ from softfuse.core.operations import Operation
 from softfuse.cuda.rows import tuning
 from softfuse.cuda.rows.schedule import WARP, Device, Schedule
 from softfuse.cuda.rows.tuning import divide_up
+from softfuse.cuda.runtime.device import MAX_BLOCKS
 
 Access = Literal["aligned", "shifted", "strided", "paired", "staged", "per_row"]
 """How a kernel loads or stores an operand. `Access` in cuda/kernels/rows/config.cuh defines each kind."""
-
-MAX_BLOCKS = 2**31 - 1
 
 
 class ReadAhead(NamedTuple):

@@ -18,10 +18,6 @@ MAX_SIDE = 200
 CELL_INCHES = (0.33, 0.21)
 
 
-def png(run: Run) -> bytes:
-    return image(run, "png")
-
-
 def image(run: Run, format: str) -> bytes:
     matrices = [result for result in run.results if result.case.is_matrix]
     most = max((math.prod(result.case.shape) for result in matrices), default=0)

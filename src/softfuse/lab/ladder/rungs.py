@@ -9,10 +9,10 @@ from torch import Tensor
 import softfuse
 from softfuse.core import traffic
 from softfuse.core.operations import OPERATIONS
-from softfuse.cuda.rows.plan import MAX_BLOCKS
 from softfuse.cuda.rows.schedule import WARP
 from softfuse.cuda.rows.tuning import divide_up
 from softfuse.cuda.runtime import RUNTIMES
+from softfuse.cuda.runtime.device import MAX_BLOCKS
 from softfuse.lab import program
 from softfuse.lab.checks import check_matrix
 
