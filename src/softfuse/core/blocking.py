@@ -160,14 +160,15 @@ def choose(limits: Limits, sizes: Sizes, wanted: Sequence[str], budget: int) -> 
     return min(found, key=cost)
 
 
-def bookkeeping_bytes(call: Head, tensors: Tensors, ranks: int) -> int:
-    """A bound on the scratch that does not depend on the blocks."""
+def reserved_bytes(call: Head, tensors: Tensors, ranks: int) -> int:
+    """A bound on the scratch that does not depend on the blocks: the bookkeeping, and any slopes that are kept."""
     sizes, widening = Sizes.of(tensors), max(tensors["input"].itemsize // 4, 1)
     has_vectors = "weight" in tensors or "linear_bias" in tensors
     per_row = (ROW_BYTES + TOKEN_BYTES * sizes.tokens) * (1 + ranks // 2)
     total = widening * (sizes.rows * per_row + (sizes.classes * CLASS_BYTES if has_vectors else 0))
     # A caller who set no bound is never refused, even with millions of rows.
-    return min(total, DEFAULT_MAX_MEMORY // 2) if call.max_memory is None else total
+    total = min(total, DEFAULT_MAX_MEMORY // 2) if call.max_memory is None else total
+    return total + call.keeps_slopes * sizes.slopes_bytes
 
 
 def budget_of(call: Head, reserved: int, least: int = 0) -> int:

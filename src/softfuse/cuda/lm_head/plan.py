@@ -54,7 +54,7 @@ def slopes_fit(call: Head, tensors: Tensors, ranks: int) -> bool:
     tile_states = -(-sizes.classes // tuning.LOGITS.block_n) * 16
     per_row = sizes.features * (ELEMENT_BYTES + SUM_BYTES) + tile_states + tuning.COLUMN_STEP * ELEMENT_BYTES + 16
     bias_sums = sizes.classes * tuning.BIAS_FEATURES * SUM_BYTES if "linear_bias" in tensors else 0
-    budget = blocking.budget_of(call, blocking.bookkeeping_bytes(call, tensors, ranks) + sizes.slopes_bytes)
+    budget = blocking.budget_of(call, blocking.reserved_bytes(call._replace(keeps_slopes=True), tensors, ranks))
     return bool(sizes.rows * per_row + bias_sums <= budget)
 
 
@@ -67,7 +67,7 @@ def plan(call: Head, tensors: Tensors, device: Device, is_invariant: bool, ranks
         _forward_limits(sizes, variant),
         _backward_limits(call, sizes, clusters, is_invariant, uses_slopes),
     )
-    reserved = blocking.bookkeeping_bytes(call, tensors, ranks) + call.keeps_slopes * sizes.slopes_bytes
+    reserved = blocking.reserved_bytes(call, tensors, ranks)
     least = max(0 if call.is_backward else forward.least(sizes), backward.least(sizes) if call.wanted else 0)
     budget = blocking.budget_of(call, reserved, least)
 

@@ -70,7 +70,7 @@ def plan(call: Head, tensors: Tensors, settings: Settings, ranks: int, has_kerne
             min(sizes.classes, widest) if per_copied or per_summed else sizes.classes, COLUMN_STEP
         )
         limits = Limits(scratch, blocking.halvings(sizes.rows, ROW_STEP), widths, most)
-    reserved = blocking.bookkeeping_bytes(call, tensors, ranks) + call.keeps_slopes * sizes.slopes_bytes
+    reserved = blocking.reserved_bytes(call, tensors, ranks)
     chosen = blocking.choose(limits, sizes, call.wanted, blocking.budget_of(call, reserved, limits.least(sizes)))
     backward = len(chosen.sweeps(sizes.rows, call.wanted)) + call.gradient_products
     return Plan(chosen, reserved + scratch(chosen), 1 + (backward if call.wanted else 0))

@@ -12,6 +12,7 @@ from softfuse.core.lm_head import Head, Sizes, empty_outputs
 from softfuse.dispatch import operators
 from softfuse.dispatch.family import Family, Operator
 from softfuse.ops.lm_head import backends, gradient
+from softfuse.ops.rows.family import missing_gradient
 from softfuse.reference import lm_head as reference
 
 SCHEMA = (
@@ -35,12 +36,6 @@ def _complete_formula(call: Head, tensors: Tensors, settings: Settings) -> Resul
     """Autograd has recorded the formula, so no backward pass will read the outputs that it leaves out."""
     found = _formula(call, tensors, settings)
     return found + tuple(empty_outputs(call, tensors).values())[len(found) :]
-
-
-def _missing_gradient(call: Head, tensors: Tensors) -> str | None:
-    if "temperatures" in tensors and tensors["temperatures"].requires_grad:
-        return "no kernel gives the gradient of a temperature"
-    return "no kernel gives a second derivative" if call.is_backward else None
 
 
 def _pack(call: Head, tensors: Tensors, settings: Settings) -> Sequence[Any]:
@@ -72,7 +67,7 @@ LM_HEAD: Family[Head] = Family(
     reference=backends.by_reference,
     formula=_formula,
     operator=Operator(_pack, _unpack, list, _complete_formula),
-    missing_gradient=_missing_gradient,
+    missing_gradient=missing_gradient,
     differentiate=gradient.differentiate,
 )
 operators.define(LM_HEAD, "linear_cross_entropy", SCHEMA)

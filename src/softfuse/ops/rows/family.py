@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 from softfuse import reference
-from softfuse.core.backend import Settings
+from softfuse.core.backend import AnyCall, Settings
 from softfuse.core.call import Call, Results, Tensors
 from softfuse.core.operations import OPERATIONS
 from softfuse.core.tensors import wraps_its_data
@@ -64,7 +64,7 @@ def _prefers_formula(call: Call, tensors: Tensors, settings: Settings) -> str | 
     return backends.unsupported_reason(BACKENDS, call, tensors, settings)
 
 
-def missing_gradient(call: Call, tensors: Tensors) -> str | None:
+def missing_gradient(call: AnyCall, tensors: Tensors) -> str | None:
     if "temperatures" in tensors and tensors["temperatures"].requires_grad:
         return "no kernel gives the gradient of a temperature"
     return "no kernel gives a second derivative" if "grad" in tensors else None
