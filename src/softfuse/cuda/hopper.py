@@ -1,6 +1,6 @@
 """What the host must know of kernels/hopper, the layer under the tensor-core kernels."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 import torch
 
@@ -36,11 +36,6 @@ def check_device(device: Device) -> None:
     if device.capability != CAPABILITY:
         found = "{}.{}".format(*device.capability)
         raise Unsupported(f"the kernels need Hopper (compute capability 9.0), and {device.name} has {found}")
-
-
-def declarations(constants: Mapping[str, int]) -> list[str]:
-    """Python's ints and bools as C++ constants."""
-    return [f"constexpr {type(value).__name__} {name} = {str(value).lower()};" for name, value in constants.items()]
 
 
 def wgmma_definitions(dtype: torch.dtype, widths: Iterable[int]) -> list[str]:

@@ -8,7 +8,7 @@ from softfuse.cuda import hopper
 from softfuse.cuda.attention import tuning
 from softfuse.cuda.attention.arguments import struct_of
 from softfuse.cuda.attention.plan import Kernels, Pass
-from softfuse.cuda.runtime.source import Source
+from softfuse.cuda.runtime.source import Source, declarations
 
 OPTIONS = ("--fmad=false",)
 """Without contraction, the fast and the safe pass round alike, so a row that needed no repair keeps its bits."""
@@ -48,13 +48,13 @@ def source(kernels: Kernels) -> Source:
         f"using Element = {hopper.C_TYPES[kernels.dtype]};",
         f"using Stored = {_FLOAT8_TYPES[kernels.float8] if kernels.float8 else 'Element'};",
         f"using Sink = {hopper.C_TYPES.get(kernels.sinks, 'float') if kernels.sinks else 'float'};",
-        *(f"[[maybe_unused]] {line}" for line in hopper.declarations(constants)),
+        *declarations(constants),
         *(f'#include "attention/{header}.cuh"' for header in headers),
     ]
     for index, each in enumerate(kernels.passes):
         members = {name.upper(): value for name, value in each.tiling._asdict().items()}
         members |= {"BLOCK_M": each.tiling.block_m, "INDEX": index, "OWNS_KEYS": each.owns_keys}
         members |= {"GIVES_QK": bool(each.roles.result_qk), "GIVES_VO": bool(each.roles.result_vo)}
-        lines += [f"struct Pass{index} {{", *(f"  static {line}" for line in hopper.declarations(members)), "};"]
+        lines += [f"struct Pass{index} {{", *declarations(members, prefix="  static "), "};"]
         lines.append(f"DEFINE_PASS({entry_point(each)}, Pass{index}, {compute})")
     return Source("\n".join(lines) + "\n" + struct_of(len(kernels.passes)).checks(), OPTIONS, hopper.TARGET)

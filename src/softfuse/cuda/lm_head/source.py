@@ -9,7 +9,7 @@ from softfuse.cuda.lm_head import tuning
 from softfuse.cuda.lm_head.arguments import STRUCT
 from softfuse.cuda.lm_head.plan import Plan, Variant
 from softfuse.cuda.lm_head.tuning import Tiling
-from softfuse.cuda.runtime.source import Source
+from softfuse.cuda.runtime.source import Source, declarations
 
 OPTIONS = ("--fmad=false",)
 """Without contraction, a logit rounds alike in every kernel, so results do not depend on whether slopes are kept."""
@@ -76,7 +76,7 @@ def _product_source(name: str, variant: Variant, tiling: Tiling) -> Source:
         f"#define PRODUCT {product.kind}",
         *hopper.wgmma_definitions(variant.dtype, [tiling.block_n]),
         *_declared(variant),
-        *hopper.declarations(constants | {"STAGES": tiling.stages, "SHARED_BYTES": hopper.SHARED_BYTES}),
+        *declarations(constants | {"STAGES": tiling.stages, "SHARED_BYTES": hopper.SHARED_BYTES}, prefix=""),
         f'#include "lm_head/{product.header}.cuh"',
         f"DEFINE_PRODUCT({entry_point(name)}, {product.epilogue})",
     ]
@@ -86,7 +86,7 @@ def _product_source(name: str, variant: Variant, tiling: Tiling) -> Source:
 def _declared(variant: Variant) -> list[str]:
     flags = {name.upper(): value for name, value in variant._asdict().items() if name != "dtype"}
     element = f"using Element = {hopper.C_TYPES[variant.dtype]};"
-    return [element, *(f"[[maybe_unused]] {line}" for line in hopper.declarations(flags))]
+    return [element, *declarations(flags)]
 
 
 def _source(lines: list[str]) -> Source:

@@ -9,7 +9,7 @@ from softfuse.cuda.rows import sampler
 from softfuse.cuda.rows.arguments import struct_of
 from softfuse.cuda.rows.plan import Kernel
 from softfuse.cuda.rows.tuning import MAX_SHARED_TILES, PARTS_CHECKED
-from softfuse.cuda.runtime.source import Source
+from softfuse.cuda.runtime.source import Source, declarations
 
 OPTIONS = ("--fmad=false",)
 """Without contraction, a product is fused only where the source says fmaf. That keeps `(x - max) * scale` exact, and
@@ -63,8 +63,7 @@ def source(kernel: Kernel) -> Source:
         '#include "base/ptx.cuh"',
         '#include "rows/config.cuh"',
         f"constexpr Hold HOLD = Hold::{schedule.hold};",
-        *(f"[[maybe_unused]] constexpr int {name} = {value};" for name, value in numbers.items()),
-        *(f"[[maybe_unused]] constexpr bool {name} = {str(value).lower()};" for name, value in flags.items()),
+        *declarations(numbers | flags),
         *(
             f"template <> struct Operand<{i}> : OperandOf<{(C_TYPES | OTHER_TYPES)[dtype]}, Access::{access}> {{}};"
             for i, (dtype, access) in enumerate(kernel.operands)

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Mapping
 from importlib import resources
 from typing import NamedTuple
 
@@ -30,6 +31,11 @@ class Source(NamedTuple):
                 found[name] = read_header(name, self.folders)
                 pending += _INCLUDE.findall(found[name])
         return found
+
+
+def declarations(constants: Mapping[str, int], prefix: str = "[[maybe_unused]] ") -> list[str]:
+    """Python's ints and bools as C++ constants."""
+    return [f"{prefix}constexpr {type(x).__name__} {name} = {str(x).lower()};" for name, x in constants.items()]
 
 
 @functools.cache
