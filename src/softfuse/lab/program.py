@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from softfuse.core.backend import Launch
+from softfuse.core.backend import Launch, Prepared
+from softfuse.core.call import Call, Tensors
 from softfuse.core.tensors import described
 from softfuse.cuda.rows.source import OPTIONS
 from softfuse.cuda.runtime import runtime_of
@@ -76,10 +77,18 @@ class Kernels:
         run = self._runtime.load(Program(self._source, (launch,), self._struct, operands))(
             self._struct.packer({})(numbers)
         )
-        return on_tensors(run, tensors)
+        return _on_tensors(run, tensors)
 
 
-def on_tensors(launch: Launch, tensors: Sequence[Tensor]) -> Callable[[], None]:
+def library_launch(prepared: Prepared[Call], call: Call, tensors: Tensors) -> Callable[[], None]:
+    """A row kernel of the library, bound to these tensors and to scratch that is allocated once."""
+    device, launch = tensors["input"].device, prepared.bind(call, ())
+    assert launch
+    operands = tensors | {role: torch.empty_like(each, device=device) for role, each in prepared.scratch.items()}
+    return _on_tensors(launch, [operands[role] for role in prepared.operands])
+
+
+def _on_tensors(launch: Launch, tensors: Sequence[Tensor]) -> Callable[[], None]:
     """The launch on these tensors, which it keeps alive."""
     call = functools.partial(launch, *map(Tensor.data_ptr, tensors))
     vars(call)["tensors"] = tensors

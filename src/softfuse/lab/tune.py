@@ -106,10 +106,7 @@ def sweep(job: Job, plans: list[Plan]) -> dict[str, object]:
         schedule = candidate.kernel.schedule
         with contextlib.suppress(Unsupported):
             prepared = backend.prepare(call, tensors, Settings(schedule=schedule))
-            scratch = {role: torch.empty_like(each, device=out.device) for role, each in prepared.scratch.items()}
-            bound = prepared.bind(call, ())
-            assert bound
-            launch = program.on_tensors(bound, [(tensors | scratch)[role] for role in prepared.operands])
+            launch = program.library_launch(prepared, call, tensors)
             out.fill_(torch.nan)
             launch()
             sample = out.flatten()[::61].double()

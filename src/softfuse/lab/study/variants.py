@@ -49,19 +49,15 @@ def library(x: Tensor) -> Ready:
     """The library's kernel, launched on preallocated buffers, as the study's own kernels are."""
     check_matrix("library", x, RUNTIMES)
     y, allocate_seconds = timing.timed(partial(torch.empty_like, x), x.device)
-    job = Call("rms_softmax", 1, x.dtype, Options(eps=EPS)), {"input": x}
-    prepare = partial(backend.prepare, job[0], {"input": x, "output": y}, Settings())
-    prepared, seconds = timing.timed(prepare, x.device)
-    scratch = [torch.empty_like(each, device=x.device) for each in prepared.scratch.values()]
-    bound = prepared.bind(job[0], ())
-    assert bound
-    launch = program.on_tensors(bound, (x, y, *scratch))
+    job, tensors = Call("rms_softmax", 1, x.dtype, Options(eps=EPS)), {"input": x, "output": y}
+    prepared, seconds = timing.timed(partial(backend.prepare, job, tensors, Settings()), x.device)
+    launch = program.library_launch(prepared, job, tensors)
 
     def call() -> Tensor:
         launch()
         return y
 
-    return Ready(call, traffic.of_call(*job, prepared.plan.passes).total, seconds, allocate_seconds)
+    return Ready(call, traffic.of_call(job, tensors, prepared.plan.passes).total, seconds, allocate_seconds)
 
 
 def library_call(x: Tensor) -> Ready:
