@@ -26,6 +26,12 @@ template <class T> DEVICE int count_below(T end, T first, int limit) {
   else return u32(lesser<T>(greater<T>(end - first, 0), limit * LANES) + LANES - 1) / LANES;
 }
 
+// With `last_use`, which must be a compile-time constant, a whole vector is loaded as evict-first.
+template <int BYTES> DEVICE Bits<BYTES> load_chunk(const void* from, bool last_use) {
+  if constexpr (BYTES == 16) return last_use ? load_evict_first(from) : load_global<BYTES>(from);
+  else return load_global<BYTES>(from);
+}
+
 class RowMemory {
   const Arguments& arguments;
   i64 offset[OPERANDS];
@@ -41,15 +47,11 @@ class RowMemory {
   // cache to the data that is still to be read again.
   DEVICE RowMemory(const Arguments& arguments, Place place, bool last_use = false)
       : arguments(arguments), offset{}, lane(place.lane), last_use(last_use) {
-    u64 rest = place.row;
     i64 query = 0;
-    UNROLL for (int d = 0; d < BATCH_DIMS; ++d) {
-      const u64 outer = d + 1 < BATCH_DIMS ? rest / arguments.size[d] : 0;
-      const i64 index = rest - outer * arguments.size[d];
+    for_each_batch_index(arguments, place.row, [&](int d, i64 index) {
       UNROLL for (int i = 0; i < OPERANDS; ++i) offset[i] += index * arguments.stride[i][d];
       if constexpr (CAUSAL) query += index * arguments.drops.query_stride[d];
-      rest = outer;
-    }
+    });
     compact_offset = u32(place.row) * u32(arguments.width);
     exists = THREADS == LANES || (COMPACT ? u32(place.row) < u32(arguments.rows) : place.row < arguments.rows);
     wait_for_earlier_kernels();
@@ -147,7 +149,7 @@ class RowMemory {
       UNROLL for (int j = 0; j < CHUNKS; ++j, first += LANES * CHUNK * step) {
         chunks[j] = {};
         if (!tile.has(j)) continue;
-        if constexpr (Operand<I>::ACCESS == Access::aligned) chunks[j].bits = load_chunk<Chunk::BYTES>(first);
+        if constexpr (Operand<I>::ACCESS == Access::aligned) chunks[j].bits = load_chunk<Chunk::BYTES>(first, last_use);
         else if constexpr (STAGED<I>) chunks[j].bits = load_value<I>(first);
         else chunks[j] = gather(first, step);
       }
@@ -223,11 +225,6 @@ class RowMemory {
     if constexpr (IGNORES && T >= 0) count = load_integer<T>() == arguments.drops.ignore_index ? 0 : count;
     if constexpr (M >= 0) count = load_float<M>() == 0.f ? 0 : count;
     return CAUSAL || L >= 0 ? greater<i64>(count, 0) : count;
-  }
-
-  template <int BYTES> DEVICE Bits<BYTES> load_chunk(const void* from) const {
-    if constexpr (BYTES == 16) return last_use ? load_evict_first(from) : load_global<BYTES>(from);
-    else return load_global<BYTES>(from);
   }
 
   template <int BYTES> DEVICE void store_chunk(void* to, const Bits<BYTES>& bits) const {

@@ -33,6 +33,15 @@ struct Arguments {
   Choice<CAUSAL || IGNORES, Drops, NoDrops>::Type drops;
 };
 
+// Calls visit(d, the row's index along batch dim d) for each batch dim.
+template <class Visit> DEVICE void for_each_batch_index(const Arguments& arguments, u64 row, Visit visit) {
+  UNROLL for (int d = 0; d < BATCH_DIMS; ++d) {
+    const u64 outer = d + 1 < BATCH_DIMS ? row / arguments.size[d] : 0;
+    visit(d, i64(row - outer * arguments.size[d]));
+    row = outer;
+  }
+}
+
 // The type of a position within a row. Only a streamed row can be too long for 32 bits.
 using Index = Choice<HOLD == Hold::stream, i64, int>::Type;
 

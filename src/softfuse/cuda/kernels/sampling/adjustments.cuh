@@ -74,10 +74,7 @@ struct Span {
   }
 
   // A bias or counts can be as large as the logits, and should not push the logits out of the L2 cache.
-  template <int BYTES> DEVICE static Bits<BYTES> load_once(const char* from) {
-    if constexpr (BYTES == 16) return load_evict_first(from);
-    else return load_global<BYTES>(from);
-  }
+  template <int BYTES> DEVICE static Bits<BYTES> load_once(const char* from) { return load_chunk<BYTES>(from, true); }
 
   // Sets each value to decode(the words of its group, its place in that group).
   template <int BYTES, int N, int DEPTH, class F>

@@ -31,11 +31,7 @@ struct SampleArguments {
   // Where a row of an optional tensor starts. An absent tensor has strides of 0, so the result is then null.
   DEVICE const char* start_of(int which, u64 row_number) const {
     const char* start = optional[which];
-    UNROLL for (int d = 0; d < BATCH_DIMS; ++d) {
-      const u64 outer = d + 1 < BATCH_DIMS ? row_number / row.size[d] : 0;
-      start += i64(row_number - outer * row.size[d]) * stride[which][d];
-      row_number = outer;
-    }
+    for_each_batch_index(row, row_number, [&](int d, i64 index) { start += index * stride[which][d]; });
     return start;
   }
 };
