@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from support.examples import character_tokenizer
 
 import softfuse
 from softfuse import cli
@@ -54,11 +55,9 @@ def commands(page):
 
 def stand_ins(folder, monkeypatch):
     """The names that a page about transformers may assume. Every download gives a tiny Llama over characters."""
-    transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
-    vocabulary = {token: number for number, token in enumerate(["<end>", *string.printable])}
-    characters = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=characters, eos_token="<end>", pad_token="<end>")
-    sizes = {"vocab_size": len(vocabulary), "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    transformers = pytest.importorskip("transformers")
+    tokenizer = character_tokenizer(["<end>", *string.printable], eos_token="<end>", pad_token="<end>")
+    sizes = {"vocab_size": len(tokenizer), "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=1, eos_token_id=0, **sizes))
 
     def redirect(auto):

@@ -1,11 +1,9 @@
-import runpy
-from pathlib import Path
-
 import pytest
 import torch
 from support import logits
+from support.examples import load_example
 
-EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "gpt2_logits.py"))
+EXAMPLE = load_example("gpt2_logits")
 TOKENS = torch.zeros(2, 3, dtype=torch.int64)
 
 
@@ -16,7 +14,7 @@ def test_the_report_passes_on_the_kernels(device, capsys):
 
 def test_the_repair_examples_inputs_need_the_safe_pass(emulate):
     emulator = emulate()
-    example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "attention_repair.py"))
+    example = load_example("attention_repair")
     work = {}
     for name, tensors in example["cases"]([1, 1, 512, 128], torch.device("cpu")).items():
         emulator.traffic.clear()

@@ -1,13 +1,12 @@
-import runpy
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
+from support.examples import load_example
 
 import softfuse
 
-EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "attention_error.py"))
+EXAMPLE = load_example("attention_error")
 
 
 @pytest.fixture

@@ -1,28 +1,21 @@
-import runpy
 import string
-from pathlib import Path
 
 import pytest
 import torch
+from support.examples import character_tokenizer, load_example, tiny_gpt2
 
 import softfuse
 
-transformers = pytest.importorskip("transformers")
-tokenizers = pytest.importorskip("tokenizers")
-EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "fine_tune.py"))
+pytest.importorskip("transformers")
+EXAMPLE = load_example("fine_tune")
 STEPS = 8
 
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
-    """Runs the example on a saved GPT-2, which has dropout and a tied head. Its tokens are characters."""
-    vocabulary = {character: number for number, character in enumerate(string.printable)}
-    characters = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
-    transformers.PreTrainedTokenizerFast(tokenizer_object=characters).save_pretrained(tmp_path)
-    sizes = {"vocab_size": len(vocabulary), "n_embd": 64, "n_layer": 1, "n_head": 1, "n_positions": 32}
-    transformers.GPT2LMHeadModel(transformers.GPT2Config(bos_token_id=0, eos_token_id=0, **sizes)).save_pretrained(
-        tmp_path
-    )
+    """Runs the example on a saved GPT-2 whose tokens are characters."""
+    character_tokenizer(string.printable).save_pretrained(tmp_path)
+    tiny_gpt2(vocab_size=len(string.printable), n_embd=64, n_positions=32).save_pretrained(tmp_path)
     monkeypatch.setitem(EXAMPLE["main"].__globals__, "topics", {"pass": EXAMPLE["topics"]["pass"]})
 
     def run(*words):

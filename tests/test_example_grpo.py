@@ -1,33 +1,26 @@
 """The GRPO example has the loss and the gradients of the plain formula, and it learns."""
 
 import copy
-import runpy
 import statistics
-from pathlib import Path
 
 import pytest
 import torch
+from support.examples import character_tokenizer, load_example, tiny_gpt2
 
-transformers = pytest.importorskip("transformers")
-tokenizers = pytest.importorskip("tokenizers")
-EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "grpo.py"))
+pytest.importorskip("transformers")
+EXAMPLE = load_example("grpo")
 END, PROMPT = 0, "tat"
 
 
 @pytest.fixture
 def tokenizer():
     """Its tokens are a few letters, so a random model often ends early."""
-    letters = tokenizers.Tokenizer(tokenizers.models.BPE({token: n for n, token in enumerate("$aeiost")}, []))
-    letters.decoder = tokenizers.decoders.Fuse()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=letters, eos_token="$")
+    return character_tokenizer("$aeiost", eos_token="$")
 
 
 @pytest.fixture
 def model():
-    """A GPT-2, which has dropout and a tied head."""
-    torch.manual_seed(0)
-    sizes = {"vocab_size": 7, "n_embd": 16, "n_layer": 1, "n_head": 1, "n_positions": 64}
-    return transformers.GPT2LMHeadModel(transformers.GPT2Config(bos_token_id=END, eos_token_id=END, **sizes)).eval()
+    return tiny_gpt2(vocab_size=7, n_embd=16, n_positions=64).eval()
 
 
 @pytest.fixture

@@ -1,15 +1,13 @@
 """The speculative-sampling recipe gives the target's filtered distribution, whatever the draft."""
 
-import runpy
-from pathlib import Path
-
 import pytest
 import torch
+from support.examples import load_example
 from support.sampling import chi_square
 
 from softfuse.lab import accuracy
 
-EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "speculative_sampling.py"))
+EXAMPLE = load_example("speculative_sampling")
 propose, verify = EXAMPLE["propose"], EXAMPLE["verify"]
 
 

@@ -9,6 +9,7 @@ import torch
 import transformers
 from hf.models import tiny
 from hf.observing import attention_calls, fused_heads, is_varlen
+from support.examples import character_tokenizer
 
 import softfuse
 from softfuse.hf import auto
@@ -35,9 +36,7 @@ def pretrained():
 
 
 def random():
-    tokenizers = pytest.importorskip("tokenizers")
-    characters = tokenizers.Tokenizer(tokenizers.models.BPE({chr(x): x for x in range(128)}, []))
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=characters, eos_token="\0", pad_token="\0")
+    tokenizer = character_tokenizer([chr(x) for x in range(128)], eos_token="\0", pad_token="\0")
     return tiny(implementation="sdpa"), tokenizer
 
 
