@@ -75,6 +75,11 @@ def _clean_slate():
 
 
 @pytest.fixture
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+@pytest.fixture
 def emulate(builds, monkeypatch, request):
     """Makes an emulator the runtime of CPU tensors, and returns it. The test's name is its seed."""
     if not COMPILER:

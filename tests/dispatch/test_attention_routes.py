@@ -12,7 +12,6 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import softfuse
-from softfuse.dispatch import routes
 from softfuse.lab import accuracy
 from softfuse.reference import attention as reference
 
@@ -171,14 +170,6 @@ def test_a_sequence_does_not_depend_on_its_batch(attention_device):
         tensors = inputs(attention_device, queries, keys, dtype=torch.float32, heads=(1, 1), batch=2)
         with softfuse.batch_invariant():
             assert all(map(torch.equal, results(*tensors), results(*(x[1:] for x in tensors))))
-
-
-@pytest.fixture
-def checked(monkeypatch):
-    """The calls that were checked and routed, and so were not replayed."""
-    seen, forward = [], routes.forward
-    monkeypatch.setattr(routes, "forward", lambda *args: seen.append(args[1]) or forward(*args))
-    return seen
 
 
 @torch.no_grad()

@@ -17,11 +17,7 @@ EXACT = {
     "token_logprobs": exact_logprobs,
 }
 each_operation = pytest.mark.parametrize("name", OURS)
-
-
-@pytest.fixture(autouse=True)
-def _fresh_compiler():
-    torch.compiler.reset()
+pytestmark = pytest.mark.usefixtures("_fresh_compiler")
 
 
 def inputs(device, rows=5, width=64):

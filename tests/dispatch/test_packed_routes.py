@@ -6,7 +6,6 @@ from support import NAN, thorough
 from support.attention import assert_attends_packed, assert_close, assert_decodes, exact_packed, packed, paged
 
 import softfuse
-from softfuse.dispatch import routes
 from softfuse.lab import accuracy
 
 OPTIONS = {"window": 3, "softcap": 2.0}
@@ -22,14 +21,6 @@ def small_arguments():
     """The differentiable arguments, and the boundaries. The last row is in no sequence."""
     q, k, v, *boundaries = packed("cpu", [2, 0, 3], [4, 1, 2], 2, torch.float64, spare=1)
     return [x.nan_to_num().requires_grad_() for x in (q, k, v, torch.randn(2).double())], boundaries
-
-
-@pytest.fixture
-def checked(monkeypatch):
-    """The calls that were checked and routed, and so were not replayed."""
-    seen, forward = [], routes.forward
-    monkeypatch.setattr(routes, "forward", lambda *args: seen.append(args[1]) or forward(*args))
-    return seen
 
 
 @with_kernels

@@ -17,11 +17,7 @@ from softfuse.lab.accuracy import formula
 from softfuse.ops.rows import signatures
 
 each_operation = pytest.mark.parametrize("name", NAMES)
-
-
-@pytest.fixture(autouse=True)
-def _fresh_compiler():
-    torch.compiler.reset()
+pytestmark = pytest.mark.usefixtures("_fresh_compiler")
 
 
 def small(device, rows=3, width=64):

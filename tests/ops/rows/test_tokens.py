@@ -29,11 +29,7 @@ from softfuse.lab import accuracy
 PASSES = ["token_logprobs", "token_logprobs_backward"]
 ignoring = partial(token_logprobs, ignore_index=-100)
 one_and_several = pytest.mark.parametrize("count", [None, 5])
-
-
-@pytest.fixture(autouse=True)
-def _fresh_compiler():
-    torch.compiler.reset()
+pytestmark = pytest.mark.usefixtures("_fresh_compiler")
 
 
 def exact(x, tokens, ignore_index=-100, **options):
