@@ -182,7 +182,7 @@ BAD = [
     lambda x: F.cross_entropy(x, _zeros(x), x[0].double()),
     lambda x: F.cross_entropy(x, _zeros(x), reduction="most"),
     lambda x: F.cross_entropy(x, _zeros(x), label_smoothing=2.0),
-    lambda x: sdpa(x[None, None].half(), *[x[None, None, :, :8].half()] * 2),
+    lambda x: sdpa(x[None, None].half(), *[x[None, None].bfloat16()] * 2),
 ]
 
 

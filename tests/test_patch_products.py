@@ -21,7 +21,8 @@ needs_head = pytest.mark.skipif(not hasattr(F, "linear_cross_entropy"), reason="
 
 
 @pytest.fixture
-def unforced_hopper(hopper_device):
+def unforced_hopper(hopper_device, monkeypatch):
+    monkeypatch.setattr(rules, "MIN_ATTENTION_PRODUCTS", 128 * 128 * 56)
     with use_settings(Settings()):
         yield hopper_device
 
@@ -47,6 +48,7 @@ def test_attention_stays_torchs_where_that_is_faster_or_asked_for(unforced_hoppe
     q, k, v = attending.inputs(unforced_hopper, 128, 128, 64, heads=(1, 1))
     calls = {
         "few queries": lambda: sdpa(q[:, :, :127], k, v),
+        "small input": lambda: sdpa(q, k[:, :, :9], v[:, :, :9]),
         "float32": lambda: sdpa(q.float(), k.float(), v.float()),
         "boolean": lambda: sdpa(q, k, v, q.new_zeros(128, 128)),
         "multiples of 8": lambda: sdpa(q[..., :60], k[..., :60], v),
@@ -60,7 +62,8 @@ def test_attention_stays_torchs_where_that_is_faster_or_asked_for(unforced_hoppe
     assert launches == triton_launches == []
 
 
-def test_attention_on_a_cpu_stays_torchs():
+def test_attention_on_a_cpu_stays_torchs(monkeypatch):
+    monkeypatch.setattr(rules, "MIN_ATTENTION_PRODUCTS", 0)
     q = torch.randn(1, 1, 128, 8).bfloat16()
     with softfuse.patch() as report:
         sdpa(q, q, q), sdpa(q, q, q, torch.ones(128, 128, dtype=torch.bool))

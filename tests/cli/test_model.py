@@ -19,7 +19,7 @@ transformers = pytest.importorskip("transformers")
 
 SMALL = Shape(1, 32, 2, 1, 32, 200, "float32")
 RUN = ("model", "--device", "cpu", "--tokens", 5, "--output", "run.json")
-VERSION_1 = Path(__file__).parents[2] / "docs" / "runs" / "model" / "h100.json"
+VERSION_1 = Path(__file__).parents[1] / "data" / "model-version-1.json"
 TRAINING, PACKED = Case("training", 2, 5), Case("packed", 1, 40)
 GENERATE, COMPILED = Case("generate", 2, 5, 4), Case("compiled", 2, 5, 4)
 
@@ -199,7 +199,7 @@ def test_a_fallback_is_a_failure_where_kernels_are_expected(model, monkeypatch, 
 
 def test_a_long_row_must_get_the_attention_that_apply_reports(model, monkeypatch):
     monkeypatch.setattr(steps, "expects_attention", lambda device: True)
-    monkeypatch.setattr(softfuse.hf.auto, "MIN_TOKENS", 40)
+    monkeypatch.setattr(softfuse.hf.auto, "is_long", lambda rows, queries: True)
     apply = softfuse.hf.apply
     monkeypatch.setattr(softfuse.hf, "apply", lambda model, **options: apply(model, attention=True))
     assert notes(model, PACKED) == (None, None)
@@ -218,9 +218,8 @@ def test_compiled_turns_do_not_compile_and_one_that_does_is_a_failure(model, mon
     assert notes(model, COMPILED) == ("it ran without CUDA graphs",) * 2
     timed = timing.timed
     monkeypatch.setattr(measure.CompiledGeneration, "contenders", contenders.GENERATION[:1])
-    monkeypatch.setattr(
-        timing, "timed", lambda *args: setattr(model.model.norm.weight, "requires_grad", False) or timed(*args)
-    )
+    compiled = torch.compile(lambda x: x + 1, backend="eager")
+    monkeypatch.setattr(timing, "timed", lambda *args: (compiled(torch.ones(1)), timed(*args))[1])
     assert "a timed turn compiled" in measure.measure(model, COMPILED).measurements["stock"].note
 
 

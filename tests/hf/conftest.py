@@ -17,11 +17,6 @@ def eager_in_float64(monkeypatch):
     monkeypatch.setattr(torch.nn.functional, "softmax", unrounded)
 
 
-@pytest.fixture
-def _fresh_compiler():
-    torch.compiler.reset()
-
-
 @pytest.fixture(autouse=True)
 def _exact_convolutions(monkeypatch):
     """On a GPU, the patch embedding would otherwise run in TF32, whose error would hide any error in attention."""

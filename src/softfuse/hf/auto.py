@@ -21,11 +21,15 @@ from softfuse.hf.sequences import can_wait_for
 
 NAMES = {"sdpa": "softfuse_or_sdpa", "eager": "softfuse_or_eager"}
 """For each stock implementation, the name of the one that falls back to it."""
-MIN_TOKENS = 2048
-"""A batch of fewer tokens keeps the host busier than the GPU, and softfuse's attention takes more host time."""
+MIN_TOKENS = 4096
+"""With fewer tokens a model of 1B parameters waits for the host, where softfuse's attention takes more time."""
 MIN_QUERIES = tuning.FEW_QUERIES + 1
 """The Hopper kernels leave shorter rows to the decode kernels."""
 _BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k")
+
+
+def is_long(rows: int, queries: int) -> bool:
+    return queries >= MIN_QUERIES and rows * queries >= MIN_TOKENS
 
 
 def is_16_bit(dtype: torch.dtype, device: torch.device) -> bool:
@@ -38,8 +42,12 @@ def create_mask(stock: Callable[..., Tensor | None], is_boolean: bool, /, **opti
     from softfuse.hf.mask_function import described_pattern
 
     rows, queries, device = options["batch_size"], options.get("q_length", 0), options.get("device")
-    is_long = queries >= MIN_QUERIES and rows * queries >= MIN_TOKENS
-    if is_long and "mask_function" in options and "dtype" in options and isinstance(device, torch.device):
+    if (
+        is_long(rows, queries)
+        and "mask_function" in options
+        and "dtype" in options
+        and isinstance(device, torch.device)
+    ):
         is_served = is_16_bit(options["dtype"], device) and hopper.is_hopper(device) and can_stand_in()
         pattern = described_pattern(options) if is_served else None
         if pattern is not None and (is_boolean or not _may_pad_on_the_left(pattern)):
@@ -81,7 +89,7 @@ def _stock_mask(mask: LazyMask) -> Tensor | None:
     if not mask.is_described():
         return mask.materialized()
     if mask.stock is None:
-        return mask.pattern.dense(mask.shape[2], mask.shape[3], mask.device)
+        return mask.kept()
     found = mask.stock()
     if not torch.compiler.is_compiling():
         mask.stock = lambda: found

@@ -77,11 +77,15 @@ class LazyMask(Lazy):
             return False
         return torch.equal(self.built, _unedited_copy(self).materialized())
 
+    def kept(self) -> Tensor:
+        """The pattern as a boolean mask, which broadcasts to this one's shape."""
+        return self.pattern.dense(self.shape[2], self.shape[3], self.device)
+
     def materialized(self) -> Tensor:
         if self.built is None and self.origin is not None:
             self.built = self.origin[1](self.origin[0].materialized())
         elif self.built is None:
-            keep = self.pattern.dense(self.shape[2], self.shape[3], self.device).expand(self.shape)
+            keep = self.kept().expand(self.shape)
             if self.dtype == torch.bool:
                 self.built = keep.clone()
             else:
@@ -121,7 +125,7 @@ def _sliced(mask: LazyMask, index: Any) -> LazyMask | None:
         return LazyMask.of(mask.pattern, shape, mask.dtype, mask.device)
     keep, diagonal, window, packed, _ = mask.pattern
     if packed is not None:
-        keep, diagonal, window = mask.pattern.dense(mask.shape[2], mask.shape[3], mask.device), None, None
+        keep, diagonal, window = mask.kept(), None, None
     for dim in (2, 3):
         if keep is not None and keep.shape[dim] != 1:
             keep = keep.narrow(dim, bounds[dim][0], shape[dim])

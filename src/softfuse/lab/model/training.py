@@ -74,7 +74,7 @@ class Training(steps.Step):
             raise RuntimeError("the head was not fused with the loss")
         attended = calls(softfuse.attention) + calls(softfuse.varlen_attention)
         fell_back = contender.may_switch_attention and attended < len(model.model.layers)
-        if fell_back and steps.expects_attention(self.device) and self.case.tokens >= auto.MIN_TOKENS:
+        if fell_back and steps.expects_attention(self.device) and auto.is_long(self.case.batch, self.case.tokens):
             raise RuntimeError("softfuse's attention did not run")
         remark = "its attention is stock's" if fell_back else None
         pairs = zip(gradients, self.stock_gradients, strict=True)

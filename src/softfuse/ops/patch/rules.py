@@ -24,10 +24,12 @@ MIN_CPU_WIDTH = 512
 """On a CPU it must reach both a number of values and this width."""
 MIN_QUERIES = 128
 """Attention with fewer queries is decoding, where cuDNN is faster."""
+MIN_ATTENTION_PRODUCTS = 2**32
+"""With fewer multiplications for its scores, attention takes less time on the GPU than the patch does on the host."""
 MIN_HEAD_PRODUCTS = 2**38
 """An LM head with fewer multiplications for its logits is bound by softfuse's host time."""
 
-REJECTED = "softfuse rejects the arguments"
+REJECTED, SMALL = "softfuse rejects the arguments", "torch is as fast on a small input"
 
 _CHECK_ERRORS = (IndexError, RuntimeError, TypeError, ValueError)
 
@@ -73,7 +75,7 @@ def _slower_rows(request: Request) -> str | None:
         MIN_CPU_VALUES_WITH_GRADIENT if input.requires_grad and torch.is_grad_enabled() else MIN_CPU_VALUES
     ):
         return None if _width(input.shape, dim) >= MIN_CPU_WIDTH else "torch is as fast on short rows"
-    return "torch is as fast on a small input"
+    return SMALL
 
 
 def _width(shape: torch.Size, dim: int | tuple[int, ...]) -> int:
@@ -89,12 +91,14 @@ def _slower_attention(request: Request) -> str | None:
         return "torch is faster with few queries"
     if computed_dtype(query) == torch.float32:
         return "torch is faster in float32"
-    return None if mask is None or mask.dtype == torch.bool else "only a boolean attn_mask lets the kernels skip tiles"
+    if mask is not None and mask.dtype != torch.bool:
+        return "only a boolean attn_mask lets the kernels skip tiles"
+    return None if query.numel() * request.tensors["key"].shape[2] >= MIN_ATTENTION_PRODUCTS else SMALL
 
 
 def _slower_head(request: Request) -> str | None:
     products = request.tensors["input"].shape[0] * request.tensors["linear_weight"].numel()
-    return None if products >= MIN_HEAD_PRODUCTS else "torch is as fast on a small input"
+    return None if products >= MIN_HEAD_PRODUCTS else SMALL
 
 
 _SLOWER = {ATTENTION: _slower_attention, HEAD: _slower_head}
