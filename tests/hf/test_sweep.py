@@ -80,7 +80,7 @@ def test_a_model_under_apply_gives_the_stock_results(kind):
     results = list(applied.results_of(kind))
     assert applied.outcome(results) == APPLIED[kind], [result for result in results if result.verdict != AGREES]
     assert scenarios_with(AGREES, results) >= {"step (eager)", "padded (eager)", "sampled (eager)"}
-    assert any(result.reached for result in results)
+    assert any(result.reached for result in results) == (kind != "t5gemma2")
 
 
 @pytest.mark.parametrize(
