@@ -111,6 +111,28 @@ def test_left_padding_gives_the_stock_loss(stock):
     assert bool(calls) == (stock == "sdpa")
 
 
+def test_a_layer_gets_no_mask_where_sdpa_gives_it_none():
+    model, masks = tiny(implementation="sdpa"), []
+    layer = model.model.layers[0].self_attn
+    layer.register_forward_pre_hook(lambda _, args, kwargs: masks.append(kwargs["attention_mask"]), with_kwargs=True)
+    with pretending_that_attention_is_faster(), attention_calls() as calls:
+        apply(model)
+        model(tokens(2, 9))
+    assert (masks, [call["is_causal"] for call in calls]) == ([None], [True] * model.config.num_hidden_layers)
+
+
+def test_an_export_keeps_the_stock_attention_at_any_length(monkeypatch):
+    model, shapes = tiny(implementation="sdpa").eval(), ({1: torch.export.Dim("tokens", min=3, max=40)}, None)
+    with pretending_that_attention_is_faster():
+        monkeypatch.setattr(auto, "MIN_QUERIES", 8)
+        apply(model)
+        exported = torch.export.export(model, (tokens(2, 9),), {"use_cache": False}, dynamic_shapes=shapes)
+        monkeypatch.undo()
+    assert "softfuse" not in exported.graph_module.code
+    ids = tokens(2, 5)
+    torch.testing.assert_close(exported.module()(ids, use_cache=False).logits, model(ids).logits)
+
+
 def test_boundaries_mean_no_more_than_they_do_to_the_stock_model():
     other = copy.deepcopy(model := tiny(implementation="sdpa"))
     ids, arguments = batch(model, "packed")

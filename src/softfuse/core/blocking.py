@@ -168,7 +168,7 @@ def reserved_bytes(call: Head, tensors: Tensors, ranks: int) -> int:
     total = widening * (sizes.rows * per_row + (sizes.classes * CLASS_BYTES if has_vectors else 0))
     # A caller who set no bound is never refused, even with millions of rows.
     total = min(total, DEFAULT_MAX_MEMORY // 2) if call.max_memory is None else total
-    return total + call.keeps_slopes * sizes.slopes_bytes
+    return total + sizes.slopes_bytes if call.keeps_slopes else total
 
 
 def budget_of(call: Head, reserved: int, least: int = 0) -> int:

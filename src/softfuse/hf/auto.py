@@ -1,7 +1,8 @@
 """The attention of `apply(attention="auto")`: softfuse's where it is faster, and otherwise the model's own.
 
 The mask function makes the first choice, for a whole forward pass. It gives a `LazyMask` only to a long causal batch
-in 16 bits on Hopper, and the stock mask to any other. The attention function then takes only such masks.
+in 16 bits on Hopper, and the stock mask to any other. The attention function takes only such masks, and the None that
+stands for a plainly causal mask under sdpa.
 """
 
 from collections.abc import Callable
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from softfuse.core import private
 from softfuse.cuda import hopper
 from softfuse.cuda.attention import limits, tuning
 from softfuse.hf import attention as hook
@@ -29,7 +31,8 @@ _BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k")
 
 
 def is_long(rows: int, queries: int) -> bool:
-    return queries >= MIN_QUERIES and rows * queries >= MIN_TOKENS
+    """An export keeps the stock attention, and must not be made to depend on these sizes."""
+    return not private.is_exporting() and queries >= MIN_QUERIES and rows * queries >= MIN_TOKENS and can_stand_in()
 
 
 def is_16_bit(dtype: torch.dtype, device: torch.device) -> bool:
@@ -48,14 +51,20 @@ def create_mask(stock: Callable[..., Tensor | None], is_boolean: bool, /, **opti
         and "dtype" in options
         and isinstance(device, torch.device)
     ):
-        is_served = is_16_bit(options["dtype"], device) and hopper.is_hopper(device) and can_stand_in()
+        is_served = is_16_bit(options["dtype"], device) and hopper.is_hopper(device)
         pattern = described_pattern(options) if is_served else None
+        if is_boolean and pattern is not None and _is_plain(pattern) and stock(**options) is None:
+            return None  # A model may have a branch for this.
         if pattern is not None and (is_boolean or not _may_pad_on_the_left(pattern)):
             dtype = torch.bool if is_boolean else options["dtype"]
             mask = LazyMask.of(pattern, (rows, 1, queries, options["kv_length"]), dtype, device)
             mask.stock = partial(stock, **options)
             return mask
     return stock(**options)
+
+
+def _is_plain(pattern: Pattern) -> bool:
+    return pattern.keep is None and pattern.packed is None and pattern.window is None and pattern.diagonal == 0
 
 
 def _may_pad_on_the_left(pattern: Pattern) -> bool:
@@ -74,14 +83,17 @@ def or_sdpa(
     *rest: Any,
     **kwargs: Any,
 ) -> Any:
-    if not isinstance(attention_mask, LazyMask):
+    is_square = query.dim() == key.dim() == 4 and query.shape[2] == key.shape[2]
+    is_unmasked = attention_mask is None and is_square and is_long(query.shape[0], query.shape[2])
+    if not (is_unmasked or isinstance(attention_mask, LazyMask)):
         return sdpa(module, query, key, value, attention_mask, *rest, **kwargs)
     # sdpa applies no softcap or sinks. Its plainly causal mask is None, and then a layer's `is_causal` decides.
     has_options = bool(rest) or kwargs.get("softcap") is not None or kwargs.get("s_aux") is not None
     is_alike = not has_options and hook.declares_causal(module, kwargs.get("is_causal")) in (None, True)
     if is_alike and _is_faster(module, query, key, value, attention_mask, kwargs):
-        return hook.like_eager(module, query, key, value, attention_mask, **_without_boundaries(kwargs))
-    return sdpa(module, query, key, value, _stock_mask(attention_mask), *rest, **kwargs)
+        options = _without_boundaries(kwargs) | {"is_causal": True, "sliding_window": None}
+        return hook.attention_forward(module, query, key, value, attention_mask, **options)
+    return sdpa(module, query, key, value, None if is_unmasked else _stock_mask(attention_mask), *rest, **kwargs)
 
 
 def _stock_mask(mask: LazyMask) -> Tensor | None:
@@ -118,7 +130,7 @@ def or_eager(
 
 
 def _is_faster(
-    module: Module, query: Tensor, key: Tensor, value: Tensor, mask: LazyMask, kwargs: dict[str, Any]
+    module: Module, query: Tensor, key: Tensor, value: Tensor, mask: LazyMask | None, kwargs: dict[str, Any]
 ) -> bool:
     """Whether the Hopper kernels take the layer's call, and softfuse knows all its arguments."""
     if kwargs.get("dropout") or kwargs.get("position_bias") is not None or hook.unknown_argument(kwargs):
@@ -127,7 +139,7 @@ def _is_faster(
         return False
     if any(dim > tuning.MAX_DIM or dim % limits.DIM_MULTIPLE for dim in (query.shape[3], value.shape[3])):
         return False
-    fits = mask.shape[2] == query.shape[2] and mask.shape[3] == key.shape[2] and mask.is_described()
+    fits = mask is None or (mask.shape[2] == query.shape[2] and mask.shape[3] == key.shape[2] and mask.is_described())
     return fits and is_16_bit(query.dtype, query.device) and hopper.is_hopper(query.device)
 
 
