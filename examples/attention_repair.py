@@ -1,6 +1,8 @@
 """Times attention on inputs that need the safe pass of the Hopper kernels, beside ordinary ones.
 
-python examples/attention_repair.py
+    python examples/attention_repair.py
+
+A CPU has no safe pass. It times the reference on a small input, which only shows that the script works.
 """
 
 import argparse
@@ -35,9 +37,10 @@ def step(tensors: list[Tensor], grad: Tensor | None) -> object:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shape", nargs=4, type=int, default=[4, 16, 4096, 128], help="batch, heads, tokens and dim")
-    shape = parser.parse_args().shape
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    default = [4, 16, 4096, 128] if device.type == "cuda" else [1, 2, 128, 64]
+    parser.add_argument("--shape", nargs=4, type=int, default=default, help="batch, heads, tokens and dim")
+    shape = parser.parse_args().shape
     inputs = cases(shape, device)
     print(softfuse.explain(softfuse.attention, *inputs["ordinary"], is_causal=True))
     for title, grad in (("forward", None), ("forward + backward", torch.randn_like(inputs["ordinary"][0]))):
