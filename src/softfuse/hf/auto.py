@@ -91,7 +91,7 @@ def or_sdpa(
     has_options = bool(rest) or kwargs.get("softcap") is not None or kwargs.get("s_aux") is not None
     is_alike = not has_options and hook.declares_causal(module, kwargs.get("is_causal")) in (None, True)
     if is_alike and _is_faster(module, query, key, value, attention_mask, kwargs):
-        options = _without_boundaries(kwargs) | {"is_causal": True, "sliding_window": None}
+        options: dict[str, Any] = _without_boundaries(kwargs) | {"is_causal": True, "sliding_window": None}
         return hook.attention_forward(module, query, key, value, attention_mask, **options)
     return sdpa(module, query, key, value, None if is_unmasked else _stock_mask(attention_mask), *rest, **kwargs)
 
