@@ -24,6 +24,8 @@ from softfuse.triton import backend as triton_backend
 
 NAMES = ("softmax", "log_softmax", "logsumexp", "rms_softmax")
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+TUNED_COMPILER = "13.0"
+"""The NVRTC version whose register allocation the kernels are tuned to fit."""
 REGISTER = r"%(?:r|rd|rs|f|fd|p)\d+"
 """In PTX."""
 THOROUGH = bool(os.environ.get("SOFTFUSE_THOROUGH"))
@@ -220,12 +222,12 @@ def undefined_operands(ptx):
     return found
 
 
-def assert_compiles_cleanly(source, architecture, kernels, dynamic_bytes=0, may_spill=False):
-    """Asserts that no kernel spills, exceeds the card's shared memory, or has an instruction that calls the driver."""
+def assert_compiles_cleanly(source, architecture, kernels, dynamic_bytes=0, may_spill=0):
+    """Asserts that no kernel spills over `may_spill` bytes, exceeds the card's shared memory, or calls the driver."""
     cubin, log = compiled_afresh(source, architecture)
     spills = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores", log)
     assert len(spills) == kernels, log
-    assert may_spill or spills == [("0", "0")] * kernels, f"{source.text}\n{log}"
+    assert max(int(size) for sizes in spills for size in sizes) <= may_spill, f"{source.text}\n{log}"
     assert "warning" not in log
     assert re.findall(rb"__cuda_syscall\w*", cubin) == []
     static_bytes = max(map(int, re.findall(r"(\d+) bytes smem", log)), default=0)

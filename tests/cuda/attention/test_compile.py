@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 import torch
-from support import compiled_afresh, short, thorough
+from support import TUNED_COMPILER, compiled_afresh, short, thorough
 from torch import bfloat16, float16
 
 from softfuse.core.attention import Keys
@@ -17,8 +17,6 @@ from softfuse.cuda.runtime import nvrtc
 
 pytest.importorskip("cuda.bindings", reason="NVRTC is not offered on this platform")
 
-TUNED_COMPILER = "13.0"
-"""The NVRTC version whose register allocation the tilings just fit. Another may spill while it masks an edge tile."""
 OPTIONS = {
     "plain": {},
     "window": {"window": True, "sinks": torch.float32, "grad_lse": True},
@@ -59,7 +57,7 @@ def faults(kernels, folder):
     for each in kernels.passes:
         own = loops[f"softfuse_attention_{each.name}"]
         assert own, f"no main loop was found in {each.name}"
-        if nvrtc.version() != TUNED_COMPILER:
+        if nvrtc.version() != TUNED_COMPILER:  # Another version may spill while it masks an edge tile.
             own = map(without_edge_masks, own)
         found += [f"{each.name} spills in a main loop" for loop in own if re.search(r"\b(LDL|STL)\b", loop)]
     return found

@@ -1,15 +1,18 @@
 """The row kernels through the real compiler, which needs no GPU."""
 
+import math
+
 import pytest
 import torch
 from emulator import HOPPER
-from support import CARDS, DTYPES, SCHEDULES, THOROUGH, assert_compiles_cleanly
+from support import CARDS, DTYPES, SCHEDULES, THOROUGH, TUNED_COMPILER, assert_compiles_cleanly
 
 from softfuse.core.call import SAMPLERS, Call
 from softfuse.core.layout import lay_out_call
 from softfuse.core.operations import OPERATIONS
 from softfuse.cuda.rows import plan as planning
 from softfuse.cuda.rows.source import source
+from softfuse.cuda.runtime import nvrtc
 from softfuse.lab.bench import cases, suites
 from softfuse.lab.jobs import Job
 
@@ -30,7 +33,7 @@ SHAPES = [
 ]
 
 
-def assert_plan_compiles(plan, architecture, may_spill=False):
+def assert_plan_compiles(plan, architecture, may_spill=0):
     text, kernels = source(plan.kernel), len(plan.kernel.launches)
     assert_compiles_cleanly(text, architecture, kernels, plan.shared_bytes, may_spill)
 
@@ -68,7 +71,9 @@ def test_no_benchmarked_plan_spills(architecture, operation):
     jobs = [job for case in suites.by_name(cases.GPU_VALUES)["all"] if case.operation == operation for job in case.jobs]
     assert jobs
     for plan in distinct_plans(jobs, architecture)[:: 1 if THOROUGH else 4 if architecture == "sm_90" else 11]:
-        assert_plan_compiles(plan, architecture)
+        # The sampler's search just fits its registers, and NVRTC 13.2 spills up to seven of them.
+        is_tight = plan.kernel.operation.samples and nvrtc.version() != TUNED_COMPILER
+        assert_plan_compiles(plan, architecture, may_spill=32 if is_tight else 0)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -82,7 +87,7 @@ def test_every_family_compiles_for_every_architecture(architecture, family):
     jobs = [Job(family, DTYPES[n % len(DTYPES)], *each) for n, each in enumerate(shapes, FAMILIES.index(family))]
     chosen = (FAMILIES.index(family) + 2 * list(CARDS).index(architecture)) % len(jobs)
     for plan in distinct_plans(jobs if THOROUGH else [jobs[chosen]], architecture):
-        assert_plan_compiles(plan, architecture, may_spill=True)
+        assert_plan_compiles(plan, architecture, may_spill=math.inf)
 
 
 @pytest.mark.parametrize("architecture", CARDS)
