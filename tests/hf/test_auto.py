@@ -122,7 +122,7 @@ def test_a_layer_gets_no_mask_where_sdpa_gives_it_none():
 
 
 def test_an_export_keeps_the_stock_attention_at_any_length(monkeypatch):
-    model, shapes = tiny(implementation="sdpa").eval(), ({1: torch.export.Dim("tokens", min=3, max=40)}, None)
+    model, shapes = tiny(implementation="sdpa").eval(), ({1: torch.export.Dim.DYNAMIC}, None)
     with pretending_that_attention_is_faster():
         monkeypatch.setattr(auto, "MIN_QUERIES", 8)
         apply(model)
