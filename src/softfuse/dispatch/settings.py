@@ -48,8 +48,5 @@ def use_settings(settings: Settings) -> Iterator[None]:
 @contextlib.contextmanager
 def _changed(backend: str | None = None, invariant: bool = False, schedule: Schedule | None = None) -> Iterator[None]:
     before = current.settings
-    current.settings = Settings(backend or before.backend, invariant or before.invariant, schedule or before.schedule)
-    try:
+    with use_settings(Settings(backend or before.backend, invariant or before.invariant, schedule or before.schedule)):
         yield
-    finally:
-        current.settings = before

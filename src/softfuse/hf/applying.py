@@ -142,4 +142,4 @@ def _has_next_token_loss(model: Any) -> bool:
 
 def _why_no_owner(model: Any) -> str:
     has_head = isinstance(model.get_output_embeddings(), Module)
-    return "the model's loss_function is not transformers' causal LM loss" if has_head else "the model has no LM head"
+    return "the model's loss_function is not transformers' causal LM loss" if has_head else head.NO_HEAD

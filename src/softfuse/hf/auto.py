@@ -31,7 +31,7 @@ _BOUNDARIES = ("cu_seq_lens_q", "cu_seq_lens_k")
 
 
 def is_long(rows: int, queries: int) -> bool:
-    """An export keeps the stock attention, and must not be made to depend on these sizes."""
+    """Whether a batch is large enough for softfuse. An export is ruled out first, so that it records no size test."""
     return not private.is_exporting() and queries >= MIN_QUERIES and rows * queries >= MIN_TOKENS and can_stand_in()
 
 
@@ -41,26 +41,31 @@ def is_16_bit(dtype: torch.dtype, device: torch.device) -> bool:
 
 
 def create_mask(stock: Callable[..., Tensor | None], is_boolean: bool, /, **options: Any) -> Tensor | None:
-    """A model may combine this mask with others, so it has the kind of values that `stock` gives."""
+    """The mask function: a `LazyMask` for a batch that softfuse may take, and otherwise the `stock` function's mask.
+
+    A model may combine its mask with others, so the `LazyMask` is boolean or additive as the stock one is.
+    """
+    pattern = _served_pattern(options)
+    if pattern is None or (not is_boolean and _may_pad_on_the_left(pattern)):
+        return stock(**options)
+    if is_boolean and _is_plain(pattern) and stock(**options) is None:
+        return None  # A model may have a branch of its own for a mask of None.
+    shape = (options["batch_size"], 1, options["q_length"], options["kv_length"])
+    mask = LazyMask.of(pattern, shape, torch.bool if is_boolean else options["dtype"], options["device"])
+    mask.stock = partial(stock, **options)
+    return mask
+
+
+def _served_pattern(options: dict[str, Any]) -> Pattern | None:
+    """The mask's pattern, if the batch is long, causal or packed, in 16 bits and on Hopper."""
     from softfuse.hf.mask_function import described_pattern
 
-    rows, queries, device = options["batch_size"], options.get("q_length", 0), options.get("device")
-    if (
-        is_long(rows, queries)
-        and "mask_function" in options
-        and "dtype" in options
-        and isinstance(device, torch.device)
-    ):
-        is_served = is_16_bit(options["dtype"], device) and hopper.is_hopper(device)
-        pattern = described_pattern(options) if is_served else None
-        if is_boolean and pattern is not None and _is_plain(pattern) and stock(**options) is None:
-            return None  # A model may have a branch for this.
-        if pattern is not None and (is_boolean or not _may_pad_on_the_left(pattern)):
-            dtype = torch.bool if is_boolean else options["dtype"]
-            mask = LazyMask.of(pattern, (rows, 1, queries, options["kv_length"]), dtype, device)
-            mask.stock = partial(stock, **options)
-            return mask
-    return stock(**options)
+    device = options.get("device")
+    is_complete = "mask_function" in options and "dtype" in options
+    if not (is_long(options["batch_size"], options.get("q_length", 0)) and is_complete):
+        return None
+    is_served = isinstance(device, torch.device) and is_16_bit(options["dtype"], device) and hopper.is_hopper(device)
+    return described_pattern(options) if is_served else None
 
 
 def _is_plain(pattern: Pattern) -> bool:
@@ -68,7 +73,11 @@ def _is_plain(pattern: Pattern) -> bool:
 
 
 def _may_pad_on_the_left(pattern: Pattern) -> bool:
-    """Eager attention gives such padding the mean of all the values, and the last of it predicts a real token."""
+    """Whether a row may start with padding, on which softfuse and eager attention differ.
+
+    Such a query has no keys. Softfuse gives it zeros and eager attention the mean of all the values. That changes the
+    loss, because the last padding token predicts the first real one.
+    """
     return pattern.keep is not None and not (can_wait_for(pattern.keep) and pattern.keep[..., 0].all())
 
 
@@ -83,6 +92,7 @@ def or_sdpa(
     *rest: Any,
     **kwargs: Any,
 ) -> Any:
+    """The attention function of a model that had sdpa. Every call that softfuse does not take goes to `sdpa`."""
     is_square = query.dim() == key.dim() == 4 and query.shape[2] == key.shape[2]
     is_unmasked = attention_mask is None and is_square and is_long(query.shape[0], query.shape[2])
     if not (is_unmasked or isinstance(attention_mask, LazyMask)):
@@ -119,6 +129,7 @@ def or_eager(
     *rest: Any,
     **kwargs: Any,
 ) -> Any:
+    """The attention function of a model that had eager attention, with the layer's own function as `eager`."""
     is_alike = not rest and (kwargs.get("softcap") is None or hook.uses_argument(eager, "softcap"))
     if (
         is_alike

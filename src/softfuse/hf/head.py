@@ -20,10 +20,12 @@ from softfuse.hf import overrides, state
 from softfuse.hf.lazy import can_stand_in
 from softfuse.hf.logits import Product, without_stand_ins
 from softfuse.hf.loss import causal_lm_loss
+from softfuse.ops.attention.checks import autocast
 
 MAX_MEMORY = 8 * 2**30
-"""The default bound. It lets 16,384 tokens of the larger vocabularies keep their slopes, which saves a product."""
+"""The default `max_memory`. Under it, 16,384 tokens of a large vocabulary keep their slopes, which saves a product."""
 NEEDS_OUR_LOSS = ("label_smoothing", "z_loss")
+NO_HEAD = "the model has no LM head"
 OWN_LOSS = "the model computes its loss without transformers' causal LM loss"
 BYPASSED = "the last training step gave the model no labels, or called its layers directly as TRL does"
 _STOCK_ARGUMENTS = ("logits", "labels", "vocab_size", "num_items_in_batch", "ignore_index", "shift_labels")
@@ -64,7 +66,7 @@ def linears_of(model: Any) -> tuple[list[Module], str | None]:
     """
     head = model.get_output_embeddings()
     if not isinstance(head, Module):
-        return [], "the model has no LM head"
+        return [], NO_HEAD
     modules = list(head.modules())
     linears = [x for x in modules if type(x).forward is Linear.forward and not list(x.children())]
     others = [x for x in modules if all(x is not y for y in linears) and list(x.parameters(recurse=False))]
@@ -130,6 +132,7 @@ def _warn(applied: state.Applied, message: str, reason: str) -> None:
 
 
 def run(model: Module, fuses: bool, forward: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, Step]:
+    """Runs `forward` as one `Step`, in which the head returns stand-ins if `fuses`."""
     linears, reason = prepare(model) if fuses else ([], None)
     step, outer = Step(model, linears), current.step
     step.reason, current.step = reason, step
@@ -174,7 +177,7 @@ def _linear_forward(linear: Any, forward: Callable[[Tensor], Tensor], input: Ten
         return forward(input)
     lower, operands = modes.autocast_dtype(input), [input, linear.weight, linear.bias]
     if lower is not None:
-        operands = [x if x is None or x.dtype == torch.float64 else x.to(lower) for x in operands]
+        operands = [None if x is None else autocast(x, lower) for x in operands]
     if any(x is not None and (x.dtype != operands[0].dtype or x.device != input.device) for x in operands):
         return forward(input)  # This raises torch's own error.
     step.products.append(Product(*operands))

@@ -12,7 +12,7 @@ from torch.nn import Module
 from softfuse.core import private
 
 Replacement = Callable[..., Any]
-"""It is called with the module, the method that it replaces, and that method's arguments."""
+"""A replacement is called with the module, the method that it replaces, and that method's arguments."""
 
 
 class Override:

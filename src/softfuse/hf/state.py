@@ -26,7 +26,10 @@ class Applied:
     why_no_loss: str | None = None
     """Why the model's forward pass can never be fused, as far as `apply` could tell."""
     last_step: tuple[str | None] | None = None
-    """What kept the latest training step from being fused, apart from the head's type. None before the first step."""
+    """None before the first training step. After it, a tuple of why the latest step was not fused, or `(None,)`.
+
+    A reason that `head.linears_of` gives is not kept here, because the report checks the head afresh.
+    """
     warned: str | None = None
     """The latest reason that the user has been given, by the report or by a warning."""
 

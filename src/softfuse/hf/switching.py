@@ -45,7 +45,7 @@ def configs_of(model: Module) -> list[Any]:
 
 
 def _may_reach_hopper(model: Any) -> bool:
-    """A model is often still on the CPU, since `Trainer` moves it. Asking a GPU for its capability costs no memory."""
+    """Whether the machine has a Hopper GPU. The model may still be on the CPU, since `Trainer` moves it later."""
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_available() else ()
     return any(torch.cuda.get_device_capability(x) == hopper.CAPABILITY for x in gpus) or hopper.is_hopper(model.device)
 
@@ -65,14 +65,15 @@ def _language_models(model: Module) -> Iterator[Any]:
 
 
 def _prefer(part: Any, model: Module) -> str | None:
+    """Gives one language model the automatic attention, or returns why it keeps its own."""
     config, name = part.config, part.config._attn_implementation
-    users = {type(module) for module in model.modules() if vars(module).get("config") is config}
     if name not in auto.NAMES:
         return f"the model was given {name!r}, whose results may differ; attention=True replaces it"
     if not internals.can_switch_attention(part):
         return OWN_ATTENTION
     if config.output_attentions:
         return "the config asks for the attention weights"
+    users = {type(module) for module in model.modules() if vars(module).get("config") is config}
     if any(_compares_name(kind, name) for kind in users):
         return f"the model has code of its own for {name!r}; attention=True replaces it"
     internals.set_attention(config, auto.NAMES[name])
